@@ -1,0 +1,1 @@
+"""One fast, accurate matmul for any array, dtype and shape."""

@@ -1,0 +1,47 @@
+"""The back ends, each loaded on first use. Each has a function `devices()` that may raise `Unavailable`."""
+
+from __future__ import annotations
+
+import importlib
+import re
+from collections.abc import Sequence
+from functools import cache
+
+from anymul.backends.base import Device, Unavailable
+
+KINDS = ("cpu", "cuda", "opencl")
+
+
+@cache
+def devices_of(kind: str) -> Sequence[Device]:
+    try:
+        return tuple(importlib.import_module(f"anymul.backends.{kind}").devices())
+    except ModuleNotFoundError as error:
+        raise Unavailable(
+            f'the {kind} back end needs {error.name}: run pip install ".[{kind}]" in a clone of anymul'
+        ) from error
+
+
+def survey() -> tuple[list[Device], dict[str, str]]:
+    """Every device found, and the reason why each other back end has none."""
+    found: list[Device] = []
+    reasons = {}
+    for kind in KINDS:
+        try:
+            found += devices_of(kind)
+        except Unavailable as error:
+            reasons[kind] = str(error)
+    return found, reasons
+
+
+def find(device: str | Device) -> Device:
+    """The device that "cpu", "cuda[:i]" or "opencl[:i]" names."""
+    if isinstance(device, Device):
+        return device
+    match = re.fullmatch(rf"({'|'.join(KINDS)})(?::(\d+))?", str(device))
+    if not match:
+        raise ValueError(f'device must be "cpu", "cuda[:i]" or "opencl[:i]", not {device!r}')
+    present, index = devices_of(match[1]), int(match[2] or 0)
+    if index >= len(present):
+        raise ValueError(f"there is no device {device}; there is {', '.join(map(str, present))}")
+    return present[index]

@@ -1,0 +1,121 @@
+"""What every back end provides: devices, and kernels that build launches for them."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from anymul.dtypes import DType
+from anymul.problem import Problem
+
+Config = TypeVar("Config")
+
+# An int on the CPU and CUDA. Whatever it is, adding a number of bytes to it gives another.
+Address = Any
+# None on the CPU, a stream handle on CUDA, a command queue on OpenCL.
+Stream = Any
+# launch(stream, a, b, c, scratch, *extras, *scalars): addresses, then the epilogue's numbers.
+# It may be called from several threads at once. `scratch` is None where the kernel asked for none.
+Launch = Callable[..., object]
+
+
+class Unsupported(ValueError):
+    """A kernel cannot take a problem. The message says why."""
+
+
+class Unavailable(RuntimeError):
+    """A back end cannot run on this machine. The message says why, and what to install."""
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise Unsupported(reason)
+
+
+class Kernel(ABC, Generic[Config]):
+    """A family of kernels on one device. A config is a frozen dataclass of ints, bools and strings."""
+
+    name: str
+
+    @abstractmethod
+    def candidates(self, problem: Problem) -> Iterable[Config]:
+        """Every legal config, each of which meets the contract. Raises `Unsupported` if there is none."""
+
+    @abstractmethod
+    def estimate(self, problem: Problem, config: Config) -> float:
+        """Seconds by the cost model. It never depends on the thread count or on free memory."""
+
+    @abstractmethod
+    def build(self, problem: Problem, config: Config) -> Launch:
+        """Compile, or load from the cache. The config may have been chosen for a problem with a larger
+        batch, M or N, of which this one is a panel; each cell must then get the same bits."""
+
+    @abstractmethod
+    def source(self, problem: Problem, config: Config) -> str:
+        """The generated assembly, PTX or OpenCL C."""
+
+    def recipe(self, problem: Problem, config: Config) -> str:
+        """The arithmetic that the config uses, in a few words."""
+        return f"native {problem.dtype.accumulator} arithmetic"
+
+    def scratch(self, problem: Problem, config: Config) -> int:
+        """Bytes of uninitialised memory that a launch needs from the caller's allocator."""
+        return 0
+
+    def precompile(self, problem: Problem, config: Config) -> None:
+        """Fill the cache. Kernels that can do so without their device override this."""
+        self.build(problem, config)
+
+
+class Buffer(NamedTuple):
+    """Device memory, which is freed when `owner` is dropped."""
+
+    address: Address
+    owner: object
+
+
+class Device(ABC):
+    """A processor that anymul can run on."""
+
+    kind: str  # "cpu", "cuda" or "opencl"
+    index: int = 0
+    name: str  # the product's name
+    architecture: str  # what compiled code depends on, such as "sm_90" or "avx512"
+    memory: int  # bytes
+    measured: bool = False  # whether anymul's kernels were timed on this architecture
+    kernels: Sequence[Kernel[Any]] = ()
+    stream: Stream = None  # for work that no array library has a say in
+
+    def __str__(self) -> str:
+        return self.kind if self.kind == "cpu" else f"{self.kind}:{self.index}"
+
+    def __repr__(self) -> str:
+        return f"<{self} {self.name}>"
+
+    @property
+    @abstractmethod
+    def bandwidth(self) -> float:
+        """Bytes a second to and from main memory, at best."""
+
+    @abstractmethod
+    def peak(self, dtype: DType) -> float:
+        """Operations a second of the fastest unit that multiplies `dtype` natively."""
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Buffer:
+        """Raises `MemoryError` if there is no room."""
+
+    @abstractmethod
+    def upload(self, target: Address, source: np.ndarray) -> None:
+        """Copy a contiguous host array's bytes, in order with the work on `stream`, and wait."""
+
+    @abstractmethod
+    def download(self, target: np.ndarray, source: Address) -> None:
+        """Fill a contiguous host array, in order with the work on `stream`, and wait."""
+
+    @abstractmethod
+    def seconds(self, work: Callable[[Stream], object]) -> float:
+        """How long the device takes over what `work` launches on the stream that it is given."""
