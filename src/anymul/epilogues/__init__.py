@@ -1,1 +1,1 @@
-"""Epilogues: `tracing` turns a Python function into an expression, and `program` into steps for a kernel."""
+"""Epilogues: `tracing` makes an `expression` of a function, and `lowering` a kernel's `program` of that."""

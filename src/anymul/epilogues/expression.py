@@ -1,0 +1,115 @@
+"""The values that an epilogue's function sees while it is traced. They record what is done to them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from numbers import Real
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
+
+Value = TypeVar("Value")
+
+NUMBERS = (int, float, complex, np.generic)
+# Operations go by NumPy's names, so that its scalars, which call these, can stand on the left.
+_UFUNCS = frozenset(
+    "add subtract multiply divide negative absolute conjugate minimum maximum rint floor ceil "  # noqa: SIM905
+    "less less_equal greater greater_equal equal not_equal exp log sqrt tanh".split()
+)
+
+
+def _operator(operation: str, *, reflected: bool = False) -> Callable[..., Any]:
+    return lambda *operands: apply(operation, *(operands[::-1] if reflected else operands))
+
+
+def _refuse(what: str) -> NoReturn:
+    raise TypeError(f"{what} cannot be traced; an epilogue may use operators and anymul.ops")
+
+
+class Expression:
+    """An operation on other expressions, or a leaf with `literal` in place of operands."""
+
+    __slots__ = ("literal", "operands", "operation")
+
+    def __init__(self, operation: str, operands: tuple[Expression, ...] = (), literal: Any = None) -> None:
+        self.operation = operation
+        self.operands = operands
+        self.literal = literal
+
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
+    __and__ = __rand__ = _operator("logical_and")
+    __or__ = __ror__ = _operator("logical_or")
+    __invert__ = _operator("logical_not")
+    __lt__, __le__ = _operator("less"), _operator("less_equal")
+    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
+    __eq__, __ne__ = _operator("equal"), _operator("not_equal")
+    __neg__, __abs__, __round__ = _operator("negative"), _operator("absolute"), _operator("rint")
+    __floor__, __ceil__ = _operator("floor"), _operator("ceil")
+    conj = conjugate = _operator("conjugate")
+    real, imag = property(_operator("real")), property(_operator("imag"))
+
+    def __pos__(self) -> Expression:
+        return self
+
+    def __pow__(self, exponent: float) -> Expression:
+        if not issubclass(type(exponent), Real) or (exponent != 0.5 and exponent % 1):
+            _refuse("a power (**) whose exponent is not a constant integer or 0.5")
+        if exponent == 0.5:
+            return apply("sqrt", self)
+        if exponent < 0:
+            return 1 / self**-exponent
+        if exponent <= 1:
+            return self if exponent else lift(type(exponent)(1))
+        half = self ** (exponent // 2)
+        return half * half * self if exponent % 2 else half * half
+
+    def __bool__(self) -> NoReturn:
+        _refuse("a branch (if, and, or, not, min, max) in place of where, &, |, ~, minimum or maximum")
+
+    def __float__(self) -> NoReturn:
+        _refuse("a conversion to float, which the math module makes,")
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Expression:
+        if method != "__call__" or options or ufunc.__name__ not in _UFUNCS:
+            _refuse(f"numpy.{ufunc.__name__}")
+        return apply(ufunc.__name__, *operands)
+
+    def __array_function__(self, function: Callable[..., Any], *details: Any) -> NoReturn:
+        _refuse(f"{function.__module__}.{function.__name__}")
+
+    @classmethod
+    def __torch_function__(cls, function: Callable[..., Any], *details: Any) -> NoReturn:
+        _refuse(f"PyTorch's {function.__name__}")
+
+
+def lift(value: Any) -> Expression:
+    """`value` as an expression; a number becomes a constant."""
+    if isinstance(value, Expression):
+        return value
+    if isinstance(value, np.ndarray) and value.ndim == 0:  # how NumPy hands its scalars to a comparison
+        value = value[()]
+    if not isinstance(value, NUMBERS):
+        raise TypeError(
+            f"{type(value).__name__} is neither a number nor a traced value; "
+            "an array must be an argument of the epilogue"
+        )
+    return Expression("constant", literal=value)
+
+
+def apply(operation: str, *operands: Any) -> Expression:
+    return Expression(operation, tuple(map(lift, operands)))
+
+
+def fold(root: Expression, visit: Callable[[Expression, list[Value]], Value]) -> Value:
+    """`visit(node, its operands' values)` once for each node under `root`, operands first."""
+    values: dict[int, Value] = {}
+
+    def value_of(node: Expression) -> Value:
+        if id(node) not in values:
+            values[id(node)] = visit(node, [value_of(operand) for operand in node.operands])
+        return values[id(node)]
+
+    return value_of(root)
