@@ -1,0 +1,285 @@
+"""The families of data on which the contract holds."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from anymul import dtypes
+from anymul.dtypes import DType
+
+Shape = tuple[int, ...]
+Pair = tuple[np.ndarray, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Draw:
+    """Random values for the operands of one product. Floats are drawn in double precision."""
+
+    random: np.random.Generator
+    dtype: DType
+    left: Shape
+    right: Shape
+
+    @property
+    def k(self) -> int:
+        return self.left[-1]
+
+    @property
+    def terms(self) -> int:
+        """The real products that are summed into one number."""
+        return self.k * (2 if self.dtype.is_complex else 1)
+
+    @property
+    def limits(self) -> Any:
+        return np.iinfo(self.dtype.numpy) if self.dtype.is_exact else ml_dtypes.finfo(self.dtype.real.numpy)
+
+    @property
+    def reach(self) -> int:
+        """The largest power of two to scale by: 30, or less where the dtype's range is narrow."""
+        return min(30, self.limits.maxexp // 4)
+
+    @property
+    def ceiling(self) -> float:
+        """A sum of this size is safely below overflow in the result."""
+        return float(ml_dtypes.finfo(dtypes.promote(self.dtype, self.dtype).real.numpy).max) / 4
+
+    def parts(self, real: Callable[[Shape], np.ndarray], shape: Shape) -> np.ndarray:
+        return real(shape) + 1j * real(shape) if self.dtype.is_complex else real(shape)
+
+    def both(self, real: Callable[[Shape], np.ndarray]) -> Pair:
+        return self.parts(real, self.left), self.parts(real, self.right)
+
+    def ordinary(self, shape: Shape) -> np.ndarray:
+        """Normal floats, full-range integers, or bools so sparse that about half of the product is true."""
+        if self.dtype is dtypes.bool_:
+            return self.random.random(shape) < math.sqrt(0.7 / max(self.k, 1))
+        if self.dtype.is_exact:
+            return self.random.integers(self.limits.min, self.limits.max, shape, self.dtype.numpy, True)
+        return self.random.standard_normal(shape)
+
+    def signed(self, shape: Shape) -> np.ndarray:
+        return self.random.uniform(-1, 1, shape)
+
+    def whole(self, limit: int) -> Callable[[Shape], np.ndarray]:
+        return lambda shape: self.random.integers(-limit, limit, shape, endpoint=True)
+
+    def scales(self, *shape: int) -> np.ndarray:
+        return 2.0 ** self.whole(self.reach)(shape)
+
+    def picks(self) -> np.ndarray:
+        """A mask for the right operand with one entry in each column."""
+        return np.arange(self.k)[:, None] == self.random.integers(self.k, size=self.right[-1])
+
+
+def normal(draw: Draw) -> Pair:
+    return draw.both(draw.ordinary)
+
+
+def positive(draw: Draw) -> Pair:
+    return draw.both(draw.random.random)
+
+
+def cancelling(draw: Draw) -> Pair:
+    a, b = normal(draw)
+    half = draw.k // 2
+    a[..., half : 2 * half] = a[..., :half]
+    b[..., half : 2 * half, :] = -b[..., :half, :]
+    return a, b
+
+
+def relu(draw: Draw) -> Pair:
+    activations = draw.parts(lambda shape: np.maximum(draw.ordinary(shape), 0), draw.left)
+    return activations, draw.parts(draw.ordinary, draw.right)
+
+
+def softmax(draw: Draw) -> Pair:
+    def weights(shape: Shape) -> np.ndarray:
+        powers = np.exp(4 * draw.ordinary(shape))
+        return powers / powers.sum(axis=-1, keepdims=True)
+
+    return draw.parts(weights, draw.left), draw.parts(draw.ordinary, draw.right)
+
+
+def lognormal(sigma: float, draw: Draw) -> Pair:
+    sigma = min(sigma, draw.reach / 3)
+    return draw.both(lambda shape: np.copysign(np.exp(sigma * draw.ordinary(shape)), draw.signed(shape)))
+
+
+def scaled_outer(draw: Draw) -> Pair:
+    a, b = normal(draw)
+    return a * draw.scales(draw.left[-2], 1), b * draw.scales(draw.right[-1])
+
+
+def scaled_inner(draw: Draw) -> Pair:
+    a, b = normal(draw)
+    scales = draw.scales(draw.k)
+    return a * scales, b / scales[:, None]
+
+
+def triangular(draw: Draw) -> Pair:
+    a, b = normal(draw)
+    return np.tril(a), np.triu(b)
+
+
+def sparse(draw: Draw) -> Pair:
+    a, b = normal(draw)
+    return a * (draw.random.random(a.shape) < 0.01), b * (draw.random.random(b.shape) < 0.01)
+
+
+def zero_rows(draw: Draw) -> Pair:
+    a, b = normal(draw)
+    a[..., 1::3, :] = 0
+    b[..., 1::5] = 0
+    return a, b
+
+
+def identity(draw: Draw) -> Pair:
+    ones = np.broadcast_to(np.eye(*draw.right[-2:], dtype=bool), draw.right)
+    return draw.parts(draw.ordinary, draw.left), ones
+
+
+def one_hot(draw: Draw) -> Pair:
+    return draw.parts(draw.ordinary, draw.left), np.broadcast_to(draw.picks(), draw.right)
+
+
+def integer_valued(draw: Draw) -> Pair:
+    return draw.both(draw.whole(math.isqrt((2**draw.dtype.accumulator.digits - 1) // draw.terms)))
+
+
+def wide_integers(draw: Draw) -> Pair:
+    """One term to a sum, with factors so long that the product of their low halves matters."""
+    a, b = draw.both(draw.whole(math.isqrt((2**draw.dtype.accumulator.digits - 1) * draw.k // draw.terms)))
+    return a, b * draw.picks()
+
+
+def near_overflow(draw: Draw) -> Pair:
+    """The largest finite numbers, against small ones."""
+    a, b = draw.both(draw.signed)
+    a[..., 0] = 1
+    largest = float(draw.limits.max)
+    return a * largest, b * min(1, draw.ceiling / largest / draw.terms)
+
+
+def large_products(draw: Draw) -> Pair:
+    a, b = draw.both(draw.signed)
+    size = min(math.sqrt(draw.ceiling / draw.terms), float(draw.limits.max))
+    return a * size, b * size
+
+
+def subnormal(draw: Draw) -> Pair:
+    """Subnormal numbers, against columns that lift the product back into range or leave it to underflow."""
+    a, b = draw.both(draw.signed)
+    b[..., ::2] *= math.sqrt(draw.limits.max)
+    return a * float(draw.limits.smallest_normal), b
+
+
+def non_finite(value: float, draw: Draw) -> Pair:
+    a, b = normal(draw)
+    position = draw.random.integers(draw.k)
+    a[..., draw.left[-2] // 2, position] = value
+    b[..., position, 1::3] = 0
+    return a, b
+
+
+def nearly_real(draw: Draw) -> Pair:
+    """Imaginary parts so small that a product by three multiplications loses them."""
+    a, b = normal(draw)
+    return a.real + 1e-6j * a.imag, b.real + 1e-6j * b.imag
+
+
+def small(draw: Draw) -> Pair:
+    return draw.both(lambda shape: draw.random.integers(max(draw.limits.min, -99), 100, shape))
+
+
+def one_large(draw: Draw) -> Pair:
+    a, b = (x.astype(draw.dtype.numpy) for x in small(draw))
+    a[..., -1, -1] = b[..., -1, -1] = draw.limits.max
+    return a, b
+
+
+def extremes(draw: Draw) -> Pair:
+    ends = np.array([draw.limits.min, draw.limits.max], draw.dtype.numpy)
+    return draw.both(partial(draw.random.choice, ends))
+
+
+class Family(NamedTuple):
+    make: Callable[[Draw], Pair]
+    kinds: str = "fc"  # the values of `DType.kind` that it has a meaning for
+    exact: bool = False
+
+
+_FAMILIES = {
+    "normal": Family(normal, "biufc"),
+    "positive": Family(positive),
+    "cancelling": Family(cancelling, "ifc"),
+    "relu": Family(relu),
+    "softmax": Family(softmax),
+    **{f"lognormal_{sigma}": Family(partial(lognormal, sigma)) for sigma in (1, 4, 10)},
+    "scaled_outer": Family(scaled_outer),
+    "scaled_inner": Family(scaled_inner),
+    "triangular": Family(triangular, "biufc"),
+    "sparse": Family(sparse, "iufc"),
+    "zero_rows": Family(zero_rows, "biufc"),
+    "identity": Family(identity, "biufc", exact=True),
+    "one_hot": Family(one_hot, "biufc", exact=True),
+    "integer_valued": Family(integer_valued, exact=True),
+    "wide_integers": Family(wide_integers, exact=True),
+    "near_overflow": Family(near_overflow),
+    "large_products": Family(large_products),
+    "subnormal": Family(subnormal),
+    "nan": Family(partial(non_finite, math.nan)),
+    "infinity": Family(partial(non_finite, math.inf)),
+    "nearly_real": Family(nearly_real, "c"),
+    "small": Family(small, "iu"),
+    "one_large": Family(one_large, "iu"),
+    "extremes": Family(extremes, "iu"),
+}
+
+
+def families(dtype: DType) -> list[str]:
+    """The names of the families that have a meaning for `dtype`."""
+    return [name for name, family in _FAMILIES.items() if dtype.kind in family.kinds]
+
+
+def is_exact(family: str, dtype: DType) -> bool:
+    """Whether the contract promises a score of zero."""
+    return dtype.is_exact or (_FAMILIES[family].exact and dtype not in dtypes.FP8)
+
+
+def operands(
+    family: str,
+    dtype: DType,
+    m: int,
+    n: int,
+    k: int,
+    batch: Shape = (),
+    seed: int = 0,
+    mirrored: bool = False,
+) -> Pair:
+    """C-ordered host arrays of shapes `(*batch, m, k)` and `(*batch, k, n)`.
+
+    Some families treat the two operands differently; `mirrored` exchanges their roles.
+    """
+    if family not in families(dtype):
+        raise ValueError(f"{dtype} has no data family {family!r}; it has {', '.join(families(dtype))}")
+    if mirrored:
+        m, n = n, m
+    draw = Draw(np.random.default_rng(seed), dtype, (*batch, m, k), (*batch, k, n))
+    a, b = _FAMILIES[family].make(draw)
+    if mirrored:
+        a, b = b.mT, a.mT
+    return _rounded(a, draw), _rounded(b, draw)
+
+
+def _rounded(values: np.ndarray, draw: Draw) -> np.ndarray:
+    if draw.dtype.kind == "f" and draw.dtype.itemsize < 4:
+        largest = float(draw.limits.max)
+        values = np.where(np.isfinite(values), np.clip(values, -largest, largest), values)
+    return values.astype(draw.dtype.numpy, order="C")
