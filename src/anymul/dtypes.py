@@ -110,7 +110,7 @@ def promote(a: DType, b: DType) -> DType:
 
 
 def check_casts(a: DType, b: DType, product: DType, result: DType, out: DType, casting: Any) -> None:
-    """Raise NumPy's own error unless `casting` lets `a` and `b` become `product`, and `result` become `out`."""
+    """Raise NumPy's own error unless `casting` turns `a` and `b` to `product`, and `result` to `out`."""
 
     def native(dtype: DType) -> np.dtype[Any]:
         return (float16 if dtype in EXTENDED else dtype).numpy
@@ -123,4 +123,6 @@ def check_casts(a: DType, b: DType, product: DType, result: DType, out: DType, c
     for source, target in ((a, product), (b, product), (result, out)):
         allowed = target.holds(source) if casting == "safe" else source is target
         if casting in ("no", "equiv", "safe") and not allowed and {source, target} & set(EXTENDED):
-            raise TypeError(f"Cannot cast ufunc 'matmul' operand from {source} to {target} with rule {casting!r}")
+            raise TypeError(
+                f"Cannot cast ufunc 'matmul' operand from {source} to {target} with rule {casting!r}"
+            )

@@ -75,7 +75,9 @@ class View:
 
     def with_axes(self, axes: list[tuple[int, int]]) -> View:
         return replace(
-            self, shape=tuple(n for n, _ in axes), strides=tuple(0 if n == 1 else stride for n, stride in axes)
+            self,
+            shape=tuple(n for n, _ in axes),
+            strides=tuple(0 if n == 1 else stride for n, stride in axes),
         )
 
     def permuted(self, order: tuple[int, ...]) -> View:
@@ -151,7 +153,8 @@ class Problem:
 
     def __str__(self) -> str:
         batch = "".join(f"{n} x " for n in self.batch)
-        return f"{batch}({self.m}, {self.k}) {self.a.dtype} @ ({self.k}, {self.n}) {self.b.dtype} -> {self.c.dtype}"
+        a, b = (f"({view.rows}, {view.columns}) {view.dtype}" for view in (self.a, self.b))
+        return f"{batch}{a} @ {b} -> {self.c.dtype}"
 
     def with_views(self, a: View, b: View, results: Callable[[View], View]) -> Problem:
         """The problem on other operands, with `results` applied to `c` and the arrays shaped like it."""

@@ -39,6 +39,7 @@ class Kernel(ABC, Generic[Config]):
     """A family of kernels on one device. A config is a frozen dataclass of ints, bools and strings."""
 
     name: str
+    commutes: bool = True  # whether exchanging the operands and transposing gives the same bits
 
     @abstractmethod
     def candidates(self, problem: Problem) -> Iterable[Config]:

@@ -1,0 +1,111 @@
+"""What anymul needs from an array library."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NoReturn
+
+from anymul import dtypes
+from anymul.backends.base import Address, Device, Stream, Unsupported
+from anymul.dtypes import DType
+from anymul.problem import View
+
+Array = Any
+
+
+class Library(ABC):
+    """An adapter. `signature`, `address` and the functions that others return are on the warm path."""
+
+    name: str
+    out_of_memory: type[BaseException] = MemoryError
+    keeps_order = False  # whether order="K" follows the operands' layout, or means "C"
+
+    @staticmethod
+    @abstractmethod
+    def signature(array: Array) -> Hashable:
+        """Everything about the array that any other method's answer depends on, its address apart."""
+
+    @staticmethod
+    @abstractmethod
+    def address(array: Array) -> Address:
+        """Where the array's first element is."""
+
+    @abstractmethod
+    def owns(self, array: object) -> bool:
+        """Whether this is one of the library's arrays."""
+
+    @abstractmethod
+    def device(self, array: Array) -> Device: ...
+
+    @abstractmethod
+    def view(self, array: Array) -> View: ...
+
+    @abstractmethod
+    def allocator(self, view: View, device: Device) -> Callable[[Array], Array]:
+        """A function that makes an uninitialised array with this dense layout, given an operand."""
+
+    @abstractmethod
+    def cast(self, array: Array, dtype: DType) -> Array: ...
+
+    @abstractmethod
+    def adopt(self, array: object) -> Array:
+        """Another library's array, or one that is not `addressable`, as one that is."""
+
+    def stream(self, device: Device) -> Callable[[Array], Stream]:
+        """A function that gives the caller's current stream, given an operand."""
+        return lambda array: None
+
+    def addressable(self, array: Array) -> bool:
+        """Whether a kernel can read the array where it is."""
+        return True
+
+    def front_end(self, arrays: Sequence[Array]) -> Callable[..., Array] | None:
+        """A function with `matmul`'s parameters that takes the call over, for arrays that are more than
+        memory: subclasses, lazy or traced arrays, tensors that need a gradient."""
+        return None
+
+    def check_writable(self, out: Array) -> None:
+        return None
+
+    def wrote(self, out: Array) -> None:
+        """Called after a kernel was launched on the caller's `out`."""
+        return None
+
+    def assign(self, out: Array, values: Array) -> None:
+        out[...] = values
+
+    def scalar(self, result: Array) -> Array:
+        """What the library returns for the product of two vectors."""
+        return result
+
+    def promote(self, a: DType, b: DType) -> DType:
+        return dtypes.promote(a, b)
+
+    def overlap(self, first: View, second: View) -> Callable[[Array, Array], bool]:
+        """A function that says whether two arrays with these views may share memory."""
+        (first_start, first_end), (second_start, second_end) = first.span, second.span
+        low, high, address = second_start - first_end, second_end - first_start, self.address
+        return lambda x, y: low < address(x) - address(y) < high
+
+    def multiplies(self, dtype: DType, device: Device) -> bool:
+        """Whether `matmul` below is a fast path for this type."""
+        return False
+
+    def matmul(self, a: Array, b: Array) -> Array:
+        """The library's own product, at full precision."""
+        raise Unsupported(f"{self.name} has no matrix product")
+
+
+class ForeignDevice(Device):
+    """A device that an array library can use and anymul has no back end for."""
+
+    def __init__(self, kind: str, index: int) -> None:
+        self.kind, self.index = kind, index
+        self.name = self.architecture = f"{kind} devices"
+
+    def _refuse(self, *arguments: object) -> NoReturn:
+        raise Unsupported(f"anymul has no back end for {self.name}")
+
+    bandwidth = property(_refuse)
+    peak = allocate = upload = download = seconds = _refuse  # type: ignore[assignment]

@@ -1,0 +1,84 @@
+"""CuPy arrays."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable
+
+import cupy
+
+from anymul import backends, dtypes
+from anymul.arrays.base import Array, ForeignDevice, Library
+from anymul.backends.base import Device
+from anymul.dtypes import DType
+from anymul.problem import ALIGNMENT, View, dense
+
+_current_device = cupy.cuda.runtime.getDevice
+
+
+class CuPy(Library):
+    name = "CuPy"
+    out_of_memory = cupy.cuda.memory.OutOfMemoryError
+
+    @staticmethod
+    def signature(array: Array) -> Hashable:
+        data = array.data
+        return array.shape, array.strides, array.dtype, data.ptr % ALIGNMENT, data.device_id
+
+    @staticmethod
+    def address(array: Array) -> int:
+        return array.data.ptr
+
+    def owns(self, array: object) -> bool:
+        return isinstance(array, cupy.ndarray)
+
+    def device(self, array: Array) -> Device:
+        index = array.device.id
+        return ForeignDevice("rocm", index) if cupy.cuda.runtime.is_hip else backends.find(f"cuda:{index}")
+
+    def view(self, array: Array) -> View:
+        strides = tuple(stride // array.itemsize for stride in array.strides)
+        return View(dtypes.named(array.dtype.name), array.shape, strides, array.data.ptr % ALIGNMENT == 0)
+
+    def addressable(self, array: Array) -> bool:
+        return all(offset % array.itemsize == 0 for offset in (array.data.ptr, *array.strides))
+
+    def adopt(self, array: object) -> Array:
+        return array.copy() if isinstance(array, cupy.ndarray) else cupy.from_dlpack(array)
+
+    def allocator(self, view: View, device: Device) -> Callable[[Array], Array]:
+        shape, dtype, index = view.shape, view.dtype.numpy, device.index
+        strides = tuple(stride * dtype.itemsize for stride in view.strides)
+        in_c_order = view.strides == dense(view.dtype, shape).strides or not math.prod(shape)
+
+        def allocate(like: Array) -> Array:
+            if _current_device() != index:
+                with like.device:
+                    return allocate(like)
+            if in_c_order:
+                return cupy.ndarray(shape, dtype)
+            return cupy.ndarray(shape, dtype, cupy.cuda.alloc(math.prod(shape) * dtype.itemsize), strides)
+
+        return allocate
+
+    def stream(self, device: Device) -> Callable[[Array], int]:
+        current, index = cupy.cuda.get_current_stream, device.index
+        return lambda array: current(index).ptr
+
+    def cast(self, array: Array, dtype: DType) -> Array:
+        with array.device:
+            return array.astype(dtype.numpy, copy=False)
+
+    def assign(self, out: Array, values: Array) -> None:
+        with out.device:
+            out[...] = values
+
+    def multiplies(self, dtype: DType, device: Device) -> bool:
+        return not device.kernels or not (dtype.is_exact or dtype in dtypes.EXTENDED)
+
+    def matmul(self, a: Array, b: Array) -> Array:
+        with a.device:
+            return cupy.matmul(a, b)
+
+
+LIBRARY = CuPy()

@@ -1,0 +1,86 @@
+"""Keeps scratch memory under a limit by cutting a product along its batch, M and N."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import replace
+from functools import cache
+from typing import Any, NamedTuple
+
+from anymul.backends.base import Address, Kernel, Launch, Stream
+from anymul.problem import ALIGNMENT, Problem, View
+
+GRAIN = 256  # panels start on multiples of every kernel's tile, so that cutting changes no bits
+
+
+class Schedule(NamedTuple):
+    launch: Launch
+    scratch: int
+
+
+def panel_shape(problem: Problem, kernel: Kernel[Any], config: Any, limit: int) -> tuple[int, ...] | None:
+    """The part of `c` to compute at a time, or None if even the smallest needs more than `limit` bytes."""
+    shape = list(problem.c.shape)
+    while kernel.scratch(_panel(problem, tuple(shape)), config) > limit:
+        longest = max(shape[-2:])
+        if batch_axes := [axis for axis, n in enumerate(shape[:-2]) if n > 1]:
+            shape[batch_axes[0]] = -(-shape[batch_axes[0]] // 2)
+        elif longest > GRAIN:
+            for axis in (-2, -1) if problem.symmetric else (shape.index(longest, -2),):
+                shape[axis] = -(-longest // (2 * GRAIN)) * GRAIN
+        else:
+            return None
+    return tuple(shape)
+
+
+def schedule(problem: Problem, kernel: Kernel[Any], config: Any, limit: int) -> Schedule | None:
+    """A launch of the whole product that needs at most `limit` bytes of scratch, if there is one."""
+    shape = panel_shape(problem, kernel, config, limit)
+    if shape is None:
+        return None
+    if shape == problem.c.shape:
+        return Schedule(kernel.build(problem, config), kernel.scratch(problem, config))
+
+    build = cache(lambda panel: Schedule(kernel.build(panel, config), kernel.scratch(panel, config)))
+    steps = []
+    for origin in itertools.product(*map(range, itertools.repeat(0), problem.c.shape, shape)):
+        *batch, row, column = origin
+        corners = [(*batch, row, 0), (*batch, 0, column)] + [origin] * (1 + len(problem.extras))
+        offsets = list(map(_offset, problem.views, corners))
+        lengths = tuple(
+            min(n, whole - at) for n, whole, at in zip(shape, problem.c.shape, origin, strict=True)
+        )
+        panel = _panel(problem, lengths)
+        a, b, c, *extras = (
+            replace(view, aligned=view.aligned and offset % ALIGNMENT == 0)
+            for view, offset in zip(panel.views, offsets, strict=True)
+        )
+        panel = replace(
+            panel, a=a, b=b, c=c, extras=tuple(extras), symmetric=panel.symmetric and row == column
+        )
+        # Below the diagonal, repeat the very sums of the panel above it.
+        swapped = problem.symmetric and row > column and not kernel.commutes
+        steps.append((build(panel.transposed() if swapped else panel), swapped, offsets))
+
+    def launch(stream: Stream, a: Address, b: Address, c: Address, scratch: Address, *rest: Any) -> None:
+        extras, scalars = rest[: len(problem.extras)], rest[len(problem.extras) :]
+        for step, swapped, offsets in steps:
+            left, right, result, *moved = (x + by for x, by in zip((a, b, c, *extras), offsets, strict=True))
+            if swapped:
+                left, right = right, left
+            step.launch(stream, left, right, result, scratch, *moved, *scalars)
+
+    return Schedule(launch, max(step.scratch for step, _, _ in steps))
+
+
+def _offset(view: View, corner: tuple[int, ...]) -> int:
+    return view.dtype.itemsize * sum(at * stride for at, stride in zip(corner, view.strides, strict=True))
+
+
+def _panel(problem: Problem, shape: tuple[int, ...]) -> Problem:
+    def cut(view: View, lengths: tuple[int, ...]) -> View:
+        return view.with_axes(list(zip(lengths, view.strides, strict=True)))
+
+    *batch, m, n = shape
+    a, b = cut(problem.a, (*batch, m, problem.k)), cut(problem.b, (*batch, problem.k, n))
+    return problem.with_views(a, b, lambda view: cut(view, shape))
