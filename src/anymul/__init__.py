@@ -1,6 +1,7 @@
 """One fast, accurate matmul for any array, dtype and shape."""
 
 from anymul import ops
+from anymul.affine import gemm, linear
 from anymul.api import devices, get_num_threads, matmul, plan, set_num_threads
 from anymul.backends.base import Device
 from anymul.epilogues.tracing import epilogue
@@ -11,7 +12,9 @@ __all__ = [
     "Plan",
     "devices",
     "epilogue",
+    "gemm",
     "get_num_threads",
+    "linear",
     "matmul",
     "ops",
     "plan",

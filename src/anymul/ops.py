@@ -14,7 +14,7 @@ def _unary(operation: str, summary: str) -> Callable[[Operand], Expression]:
     def function(x: Operand) -> Expression:
         return apply(operation, x)
 
-    function.__doc__ = summary
+    function.__name__, function.__doc__ = operation, summary
     return function
 
 
@@ -22,7 +22,7 @@ def _binary(operation: str, summary: str) -> Callable[[Operand, Operand], Expres
     def function(x: Operand, y: Operand) -> Expression:
         return apply(operation, x, y)
 
-    function.__doc__ = summary
+    function.__name__, function.__doc__ = operation, summary
     return function
 
 

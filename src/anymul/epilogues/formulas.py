@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 
-from anymul.dtypes import DType
+from anymul.dtypes import DType, float16
 from anymul.epilogues.expression import Expression, apply, lift
 
 Parts = tuple[Expression, ...]  # a real value, or the real and imaginary parts of a complex one
 
 ZERO = lift(0)
+# A minimax fit of log(Phi(t)) for t <= 0, highest power first, where Phi is the normal distribution function.
+# Phi comes out within 2^-15 * Phi + 2^-26: a small part of one rounding to a 16-bit type.
+_LOG_PHI = (0.00027877801, 0.0045581428, 0.035087501, -0.31956775, 0.7975264, -math.log(2))
 
 
 def where(condition: Expression, yes: Expression | float, no: Expression | float) -> Expression:
@@ -37,7 +41,15 @@ def _gelu_tanh(x: Expression) -> Expression:
 
 
 def gelu(x: Expression, result: DType) -> Expression:
-    return 0.5 * x * (1 + apply("erf", x * math.sqrt(0.5)))
+    if result.digits > float16.digits:
+        return 0.5 * x * (1 + apply("erf", x * math.sqrt(0.5)))
+    # gelu(x) = max(x, 0) + t * Phi(t) for t = -|x|, which takes half the instructions of erf.
+    # Phi(-16) underflows to 0, and the bound keeps an infinite x from multiplying that.
+    tail = apply("maximum", apply("minimum", x, -x), -16)
+    log_phi = functools.reduce(
+        lambda total, coefficient: total * tail + coefficient, _LOG_PHI[1:], lift(_LOG_PHI[0])
+    )
+    return tail * apply("exp", log_phi) + apply("maximum", x, 0)
 
 
 REAL: dict[str, Callable[..., Expression]] = {

@@ -14,6 +14,8 @@ from anymul.epilogues import lowering
 from anymul.epilogues.expression import NUMBERS, Expression, lift
 from anymul.epilogues.program import Program
 
+Function = Callable[..., Any]
+
 
 @dataclass(frozen=True, eq=False)
 class Trace:
@@ -27,7 +29,7 @@ class Trace:
 
 
 @functools.lru_cache(maxsize=1024)
-def trace(function: Callable[..., Any], types: tuple[type, ...], keywords: tuple[str, ...]) -> Trace:
+def trace(function: Function, activation: Function | None, keywords: tuple[str, ...], *types: type) -> Trace:
     """Call `function` on stand-ins for arguments of `types`, the last of which go by `keywords`."""
     scalars = tuple(i for i, kind in enumerate(types) if issubclass(kind, NUMBERS))
     arrays = tuple(i for i, kind in enumerate(types) if i not in scalars and kind is not type(None))
@@ -36,51 +38,86 @@ def trace(function: Callable[..., Any], types: tuple[type, ...], keywords: tuple
         for index, position in enumerate(positions):
             leaves[position] = Expression(leaf, literal=index)
     split = len(types) - len(keywords)
-    try:
-        result = function(
-            Expression("sum"), *leaves[:split], **dict(zip(keywords, leaves[split:], strict=True))
-        )
-        expression = lift(result)
-    except (TypeError, AttributeError) as error:
-        frames = traceback.extract_tb(error.__traceback__)[1:]
-        line = f" at `{frames[0].line}`" if frames and frames[0].line and frames[0].name != "lift" else ""
-        name = getattr(function, "__name__", function)
-        raise TypeError(f"cannot trace the epilogue {name}{line}: {error}") from error
+    named = dict(zip(keywords, leaves[split:], strict=True))
+    expression = _called(function, Expression("sum"), *leaves[:split], **named)
+    if activation:
+        expression = _called(activation, expression)
     scalar_types = tuple(types[position] for position in scalars)
     return Trace(expression, arrays, scalars, scalar_types, any(map(lowering.is_complex, scalar_types)))
+
+
+def _called(function: Function, /, *arguments: Any, **named: Any) -> Expression:
+    try:
+        return lift(function(*arguments, **named))
+    except (TypeError, AttributeError) as error:
+        # The user's own line names what Python's message may not, such as a function of `math`.
+        frames = traceback.extract_tb(error.__traceback__)[1:2]
+        line = "".join(f" at `{frame.line}`" for frame in frames if frame.line and frame.name != "lift")
+        raise TypeError(f"cannot trace {getattr(function, '__name__', function)}{line}: {error}") from error
+
+
+@functools.lru_cache(maxsize=1024)
+def _lowered(
+    key: Trace, product: DType, arrays: tuple[DType, ...], default_float: DType
+) -> tuple[Program, DType]:
+    return lowering.lower(key.expression, product, arrays, key.scalar_types, default_float)
 
 
 class Epilogue:
     """A function of the finished sum, with values for its other parameters."""
 
+    __slots__ = ("_arrays", "_key", "activation", "arguments", "function", "keywords")
+    _arrays: tuple[Any, ...]
+
     def __init__(
-        self, function: Callable[..., Any], arguments: tuple[Any, ...] = (), keywords: tuple[str, ...] = ()
+        self,
+        function: Function,
+        arguments: tuple[Any, ...] = (),
+        keywords: tuple[str, ...] = (),
+        activation: Function | None = None,
     ) -> None:
         self.function = function
         self.arguments = arguments
         self.keywords = keywords  # the names of the last arguments
+        self.activation = activation  # applied to what `function` returns
+        self._key: Trace | None = None
 
     def __call__(self, /, *arguments: Any, **named: Any) -> Epilogue:
         """The epilogue with these values for the parameters after the first."""
-        return Epilogue(self.function, (*arguments, *named.values()), tuple(named))
+        if named:
+            return Epilogue(self.function, (*arguments, *named.values()), tuple(named))
+        return Epilogue(self.function, arguments)
 
     def __repr__(self) -> str:
         return f"<epilogue {getattr(self.function, '__name__', self.function)}>"
 
+    def _trace(self) -> Trace:
+        arguments = self.arguments
+        key = trace(self.function, self.activation, self.keywords, *map(type, arguments))
+        self._arrays = tuple(map(arguments.__getitem__, key.arrays))
+        self._key = key
+        return key
+
     @property
     def key(self) -> Trace:
         """The same object for every epilogue that differs from this one in values alone."""
-        return trace(self.function, tuple(map(type, self.arguments)), self.keywords)
+        return self._key or self._trace()
 
     @property
     def arrays(self) -> tuple[Any, ...]:
-        return tuple([self.arguments[position] for position in self.key.arrays])
+        if self._key is None:
+            self._trace()
+        return self._arrays
+
+    @property
+    def numbers(self) -> list[Any]:
+        return [self.arguments[position] for position in self.key.scalars]
 
     def with_arrays(self, arrays: Sequence[Any]) -> Epilogue:
         arguments = list(self.arguments)
         for position, array in zip(self.key.arrays, arrays, strict=True):
             arguments[position] = array
-        return Epilogue(self.function, tuple(arguments), self.keywords)
+        return Epilogue(self.function, tuple(arguments), self.keywords, self.activation)
 
     def lower(
         self, product: DType, array_dtypes: Sequence[DType], default_float: DType = dtypes.float64
@@ -89,23 +126,21 @@ class Epilogue:
 
         `default_float` is what the operands' library makes of an integer array times a Python float.
         """
-        key = self.key
-        return lowering.lower(key.expression, product, array_dtypes, key.scalar_types, default_float)
+        return _lowered(self.key, product, tuple(array_dtypes), default_float)
 
     def scalars(self, program: Program) -> tuple[float, ...]:
         """The real numbers that a launch of `program` takes."""
         if not program.scalars:
             return ()
-        key = self.key
-        numbers = [self.arguments[position] for position in key.scalars]
-        if key.has_complex_scalars:
+        numbers = self.numbers
+        if self.key.has_complex_scalars:
             numbers = [part for number in numbers for part in lowering.parts_of(number)]
         if program.dtype.kind == "f":
             return tuple(map(float, numbers))
         return tuple([lowering.checked_integer(number, program.dtype) for number in numbers])
 
 
-def epilogue(function: Callable[..., Any]) -> Epilogue:
+def epilogue(function: Function) -> Epilogue:
     """Make `function(acc, ...)` an epilogue, which runs on each finished sum inside the kernel.
 
     Call the result with the other arguments, which are numbers, None, or arrays that broadcast against the
