@@ -141,7 +141,7 @@ def zero_rows(draw: Draw) -> Pair:
 
 
 def identity(draw: Draw) -> Pair:
-    ones = np.broadcast_to(np.eye(*draw.right[-2:], dtype=bool), draw.right)
+    ones = np.broadcast_to(np.eye(*draw.right[-2:], dtype=np.bool_), draw.right)
     return draw.parts(draw.ordinary, draw.left), ones
 
 
@@ -206,7 +206,7 @@ def one_large(draw: Draw) -> Pair:
 
 def extremes(draw: Draw) -> Pair:
     ends = np.array([draw.limits.min, draw.limits.max], draw.dtype.numpy)
-    return draw.both(partial(draw.random.choice, ends))
+    return draw.both(lambda shape: draw.random.choice(ends, shape))
 
 
 class Family(NamedTuple):

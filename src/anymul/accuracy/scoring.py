@@ -133,8 +133,10 @@ class _RealProduct:
     def __init__(self, a: np.ndarray, b: np.ndarray, dtype: DType) -> None:
         self.sums = np.finfo(dtype.accumulator.real.numpy)
         left, right = (np.where(np.isfinite(x), x, 0) for x in (a, b))
-        wide = self.sums.bits == 64
-        self.high, self.low = exact.double_double(left, right) if wide else (left @ right, 0)
+        if self.sums.bits == 64:
+            self.high, self.low = exact.double_double(left, right)
+        else:
+            self.high, self.low = left @ right, np.zeros(())
         finite = np.isfinite(a).all() and np.isfinite(b).all()
         self.special = np.zeros_like(self.high) if finite else exact.non_finite(a, b)
         self.magnitude = np.abs(left) @ np.abs(right)
