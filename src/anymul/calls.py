@@ -157,7 +157,8 @@ def _product_type(library: Library, a: DType, b: DType, options: Options) -> DTy
 
 def _is_fortran(view: View) -> bool:
     sizes = [math.prod(view.shape[:axis]) for axis in range(len(view.shape))]
-    return all(n == 1 or stride == size for (n, stride), size in zip(view.axes(), sizes, strict=True))
+    packed = all(n == 1 or stride == size for (n, stride), size in zip(view.axes(), sizes, strict=True))
+    return packed or 0 in view.shape
 
 
 def _is_writable_in_place(view: View) -> bool:

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+numpy_matmul = np.matmul  # kept, because callers may patch `numpy.matmul` with anymul's
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class DType:
@@ -116,7 +118,7 @@ def check_casts(a: DType, b: DType, product: DType, result: DType, out: DType, c
         return (float16 if dtype in EXTENDED else dtype).numpy
 
     for left, right, loop, stored in ((a, b, product, product), (result, result, result, out)):
-        np.matmul.resolve_dtypes(
+        numpy_matmul.resolve_dtypes(
             (native(left), native(right), native(stored)), signature=(native(loop),) * 3, casting=casting
         )
     # float16 stood in for the extended types, which settles only the rules that go by kind.

@@ -75,7 +75,7 @@ def build(a: Array, b: Array, out: Array, epilogue: Epilogue | None, options: Op
     inputs = (a, b, *(epilogue.arrays if epilogue else ()))
     given = inputs if out is None else (*inputs, out)
     library = arrays.library_of(*given)
-    if front_end := library.front_end(given):
+    if front_end := library.front_end(given) or library.front_end_for(options.dtype):
         return _handed_over(front_end, options, f"these arrays need {library.name} itself")
     if out is not None and not library.owns(out):
         raise TypeError(f"matmul: out must be a {library.name} array, not {type(out).__name__}")
@@ -99,7 +99,7 @@ def build(a: Array, b: Array, out: Array, epilogue: Epilogue | None, options: Op
         call.target = target
     plan = call.plan(same_address=library.address(a) == library.address(b))
     if out is None and not call.shapes.result:
-        return replace(plan, run=lambda *given: library.scalar(plan.run(*given)))
+        return replace(plan, run=lambda a, *rest: library.scalar(plan.run(a, *rest), a))
     return plan
 
 

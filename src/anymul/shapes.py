@@ -85,7 +85,8 @@ def arrange(a: View, b: View, out: View | None, axes: Sequence[Any] | None) -> S
             places = _core_last(len(batch) + sum(kept), sum(kept), result_axes)
     a, b = (_broadcast(view, (*batch, *view.shape[-2:])) for view in (a, b))
     shapes = Shapes(a, b, kept, places)
-    if out is not None and out.shape != shapes.result:
+    # Also as in NumPy, `out` may lack leading axes of length 1.
+    if out is not None and (1,) * (len(places) - len(out.shape)) + out.shape != shapes.result:
         raise ValueError(f"matmul: non-broadcastable out of shape {out.shape}: {call} gives {shapes.result}")
     return shapes
 

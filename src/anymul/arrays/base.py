@@ -65,6 +65,10 @@ class Library(ABC):
         memory: subclasses, lazy or traced arrays, tensors that need a gradient."""
         return None
 
+    def front_end_for(self, dtype: Any) -> Callable[..., Array] | None:
+        """The same, for a `dtype=` that only the library has."""
+        return None
+
     def check_writable(self, out: Array) -> None:
         return None
 
@@ -75,8 +79,8 @@ class Library(ABC):
     def assign(self, out: Array, values: Array) -> None:
         out[...] = values
 
-    def scalar(self, result: Array) -> Array:
-        """What the library returns for the product of two vectors."""
+    def scalar(self, result: Array, like: Array) -> Array:
+        """What the library returns for the product of two vectors, given one of them."""
         return result
 
     def promote(self, a: DType, b: DType) -> DType:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -14,7 +15,6 @@ from anymul.backends.base import Device, Unsupported
 from anymul.dtypes import DType
 from anymul.problem import View
 
-_matmul = np.matmul  # kept, because callers may patch `numpy.matmul` with anymul's
 _pointer_at = ctypes.c_size_t.from_address
 _DATA_FIELD = object.__basicsize__  # NumPy's ABI puts the data pointer first after the object header
 _ALIGNED_AND_WRITEABLE = 0x100 | 0x400
@@ -28,7 +28,13 @@ class NumPy(Library):
 
     @staticmethod
     def signature(array: Array) -> Hashable:
-        return array.__class__, array.shape, array.strides, array.dtype, array.flags.num & _ALIGNED_AND_WRITEABLE
+        return (
+            array.__class__,
+            array.shape,
+            array.strides,
+            array.dtype,
+            array.flags.num & _ALIGNED_AND_WRITEABLE,
+        )
 
     @staticmethod
     def address(array: Array) -> int:
@@ -76,18 +82,24 @@ class NumPy(Library):
         if not out.flags.writeable:
             raise ValueError("matmul: output array is read-only")
 
-    def scalar(self, result: Array) -> Array:
-        return result[()]
+    def scalar(self, result: Array, like: Array) -> Array:
+        # C's long and long long may be equal as dtypes, yet each has a scalar type of its own.
+        return (result.view(like.dtype) if like.dtype == result.dtype else result)[()]
 
     def front_end(self, arrays: Sequence[Array]) -> Callable[..., Array] | None:
         return _leave_to_numpy if any(map(_only_numpy_understands, arrays)) else None
+
+    def front_end_for(self, dtype: Any) -> Callable[..., Array] | None:
+        with contextlib.suppress(TypeError):
+            return _leave_to_numpy if np.dtype(dtype).char in "OgG" else None
+        return None
 
     def multiplies(self, dtype: DType, device: Device) -> bool:
         return dtype in _BLAS_TYPES
 
     def matmul(self, a: Array, b: Array) -> Array:
         with np.errstate(all="ignore"):
-            return _matmul(a, b)
+            return dtypes.numpy_matmul(a, b)
 
 
 def _only_numpy_understands(array: object) -> bool:
@@ -105,7 +117,7 @@ def _leave_to_numpy(a: Array, b: Array, out: Array = None, **options: Any) -> Ar
     options.pop("precision", None)
     if out is not None:
         options["out"] = out
-    return _matmul(a, b, **options)
+    return dtypes.numpy_matmul(a, b, **options)
 
 
 LIBRARY = NumPy()
