@@ -69,13 +69,17 @@ class Reference:
     def score(self, result: Any) -> float:
         return float(self._scores(self._cells(result)).max(initial=0))
 
-    def native_score(self) -> float:
-        """NumPy's score, with narrow types cast to float32."""
+    def native_score(self, native: Callable[[], Any] | None = None) -> float:
+        """The score of the product that `native` computes; by default NumPy's, narrow types in float32."""
         if self.dtype.is_exact:
             return 0
         wide = self.dtype.accumulator.numpy
         with np.errstate(all="ignore"):
-            return float(self._scores(self._a.astype(wide) @ self._b.astype(wide)).max(initial=0))
+            scores = self._scores(
+                self._cells(native()) if native else self._a.astype(wide) @ self._b.astype(wide)
+            )
+        # A library's misplaced NaN or infinity excuses nothing.
+        return float(scores[np.isfinite(scores)].max(initial=0))
 
     def judge(self, result: Any, native: Callable[[], Any] | None = None, exactly: bool = False) -> Verdict:
         """Hold `result` to the contract, or `exactly` to a score of zero.
@@ -88,9 +92,7 @@ class Reference:
         score = float(scores.max(initial=0))
         bound: float = 0 if exactly or self.dtype.is_exact else ALWAYS_ALLOWED
         if 0 < bound < score < math.inf:
-            native_score = self.score(native()) if native else self.native_score()
-            # A library that flushes or overflows where it should not excuses nothing.
-            bound = max(bound, 2 * native_score) if math.isfinite(native_score) else bound
+            bound = max(bound, 2 * self.native_score(native))
         return Verdict(score, bound, self._describe(cells, scores) if score else "every cell is exact")
 
     def _take(self, array: Any, *lines: np.ndarray) -> np.ndarray:

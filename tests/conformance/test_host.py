@@ -1,0 +1,118 @@
+"""NumPy's odder arrays, and anymul's manners in a process."""
+
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import anymul
+
+A, B = np.arange(12.0).reshape(3, 4), np.arange(20.0).reshape(4, 5)
+
+
+def misaligned(values):
+    fields = np.zeros(values.shape, [("pad", np.uint8), ("value", values.dtype)])
+    fields["value"] = values
+    return fields["value"]
+
+
+def read_only(values):
+    return np.broadcast_to(values, values.shape)
+
+
+def big_endian(values):
+    return values.astype(values.dtype.newbyteorder(">"))
+
+
+@pytest.mark.parametrize("convert", [misaligned, read_only, big_endian, np.ndarray.tolist, memoryview])
+def test_odd_operands(convert):
+    assert_array_equal(anymul.matmul(convert(A), convert(B)), A @ B, strict=True)
+
+
+@pytest.mark.parametrize("convert", [misaligned, big_endian])
+def test_odd_outs(convert):
+    out = convert(np.zeros((3, 5)))
+    assert anymul.matmul(A, B, out=(out,)) is out
+    assert_array_equal(out, A @ B)
+
+
+def test_lists_of_other_shapes_share_no_plan():
+    assert anymul.matmul([1, 2], [3, 4]) == 11
+    assert anymul.matmul([[0.5]], [[1, 2]]).tolist() == [[0.5, 1]]
+
+
+def test_any_nonzero_byte_is_true():
+    a = np.array([[2, 0], [0, 128]], np.uint8).view(bool)
+    assert anymul.matmul(a, a).view(np.uint8).tolist() == [[1, 0], [0, 1]]
+
+
+def test_a_read_only_out_is_refused_after_a_writable_one():
+    out = np.zeros((3, 5))
+    anymul.matmul(A, B, out=out)
+    with pytest.raises(ValueError, match="read-only"):
+        anymul.matmul(A, B, out=read_only(out))
+
+
+@pytest.mark.parametrize("operand", [np.array(["a"]), np.zeros(1, "M8[s]"), np.zeros(1, "i4,i4")], ids=str)
+def test_arrays_of_things_that_are_not_numbers(operand):
+    with pytest.raises(TypeError):
+        anymul.matmul(operand, operand)
+
+
+@pytest.mark.parametrize("dtype", [object, np.longdouble, np.clongdouble])
+def test_numpy_takes_the_dtypes_that_only_it_has(dtype):
+    assert_array_equal(anymul.matmul(A.astype(dtype), B), A.astype(dtype) @ B, strict=True)
+    assert_array_equal(anymul.matmul(A, B, dtype=dtype), np.matmul(A, B, dtype=dtype), strict=True)
+
+
+def test_subclasses_keep_their_meaning():
+    class Metres(np.ndarray):
+        def __array_ufunc__(self, *arguments, **options):
+            return "square metres"
+
+    assert anymul.matmul(A.view(Metres), B) == "square metres"
+    assert type(anymul.matmul(A.view(np.matrix), B)) is np.matrix
+
+
+def test_a_sparse_matrix_is_refused():
+    sparse = pytest.importorskip("scipy.sparse")
+    with pytest.raises((TypeError, ValueError)):
+        anymul.matmul(sparse.csr_array(A), B)
+
+
+def test_no_floating_point_warning_then_or_later():
+    huge = np.full((784, 784), np.finfo(np.float32).max)
+    with np.errstate(all="raise"), warnings.catch_warnings(action="error"):
+        for a in (np.eye(784), huge):
+            anymul.matmul(a, a, out=np.empty(a.shape, np.float16))
+            assert_array_equal(A @ B, np.dot(A, B))
+
+
+def run_python(source):
+    path = f"import sys; sys.path.insert(0, {str(Path(anymul.__file__).parents[1])!r})\n"
+    done = subprocess.run([sys.executable, "-c", path + source], capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_importing_loads_nothing_heavy():
+    script = "import numpy; before = set(sys.modules); import anymul; print(*set(sys.modules) - before)"
+    packages = {module.partition(".")[0] for module in run_python(script).split()}
+    assert packages - sys.stdlib_module_names == {"anymul"}
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="there is no fork")
+def test_a_forked_child_can_multiply():
+    script = """
+import multiprocessing, numpy, anymul
+def total(size):
+    return anymul.matmul(*numpy.ones((2, size, size))).sum()
+total(500)
+with multiprocessing.get_context("fork").Pool(2) as pool:
+    print(pool.map(total, [500, 500]) == [500**3] * 2)
+"""
+    assert run_python(script).strip() == "True"

@@ -1,0 +1,48 @@
+"""Every test runs anymul's own kernels, from a cache that holds none of the user's tuning records."""
+
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from anymul import backends, planning
+from anymul.backends.base import Unavailable
+
+os.environ["ANYMUL_LIBRARY"] = "0"
+os.environ.setdefault("ANYMUL_CACHE_DIR", str(Path(__file__).parents[1] / ".pytest_cache" / "anymul"))
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="cross every dtype, shape and layout")
+    parser.addoption("--cases", type=int, help="the number of random products on each back end")
+
+
+def pytest_runtest_setup(item):
+    for marker, kind in (("gpu", "cuda"), ("opencl", "opencl")):
+        if item.get_closest_marker(marker):
+            try:
+                backends.devices_of(kind)
+            except Unavailable as reason:
+                # CI installs an OpenCL driver, so a skip there would hide a fault.
+                (pytest.fail if kind == "opencl" and os.environ.get("CI") == "true" else pytest.skip)(
+                    str(reason)
+                )
+
+
+@pytest.fixture
+def set_environment(monkeypatch):
+    """Sets variables for one test. Settings are read when a plan is built, so plans are dropped."""
+
+    def set_variables(**variables):
+        for name, value in variables.items():
+            monkeypatch.setenv(name, str(value))
+        planning.forget()
+
+    yield set_variables
+    planning.forget()

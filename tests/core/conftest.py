@@ -1,0 +1,14 @@
+import pytest
+
+from anymul import backends, planning
+
+from .stand_ins import Interpreted
+
+
+@pytest.fixture
+def interpreted(monkeypatch):
+    """The CPU, with the interpreted kernel in place of its own."""
+    monkeypatch.setattr(backends.find("cpu"), "kernels", [Interpreted()])
+    planning.forget()
+    yield
+    planning.forget()
