@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -11,6 +12,7 @@ from anymul import choice, dtypes, execution, shapes
 from anymul.arrays.base import Array, Library
 from anymul.backends.base import Device
 from anymul.dtypes import DType
+from anymul.epilogues.program import Program
 from anymul.epilogues.tracing import Epilogue
 from anymul.execution import Run
 from anymul.options import Options
@@ -36,17 +38,9 @@ class Call:
         self.out = None if out is None else library.view(out)
         left, right, *extras = self.inputs
 
-        self.product = _product_type(library, left.dtype, right.dtype, options)
-        self.program, result = (None, self.product)
-        if epilogue:
-            if options.modulus:
-                raise ValueError("matmul: modulus= and epilogue= cannot be combined")
-            self.program, result = epilogue.lower(self.product, [view.dtype for view in extras])
-        operands = (self.product,) * 2 if options.modulus else (left.dtype, right.dtype)
-        dtypes.check_casts(
-            *operands, self.product, result, self.out.dtype if self.out else result, options.casting
+        self.product, self.program, result = resolve_types(
+            library, [view.dtype for view in self.inputs], self.out and self.out.dtype, epilogue, options
         )
-
         self.shapes = shapes.arrange(left, right, self.out, options.axes)
         self.extras = tuple(map(self.shapes.as_matrices, extras))
         self.fresh = self.shapes.fresh(result, self._order())
@@ -60,7 +54,7 @@ class Call:
         )
 
     def _order(self) -> str:
-        order = (self.options.order or "K").upper()
+        order = (self.options.order or "K").upper() if self.library.has_layouts else "C"
         if order == "A":
             return "F" if all(map(_is_fortran, self.inputs[:2])) else "C"
         return "C" if order == "K" and not (self.library.keeps_order or self.options.axes) else order
@@ -138,6 +132,22 @@ def _library_run(library: Library, product: DType) -> Run:
         return out
 
     return run
+
+
+def resolve_types(
+    library: Library, inputs: Sequence[DType], out: DType | None, epilogue: Epilogue | None, options: Options
+) -> tuple[DType, Program | None, DType]:
+    """The product's dtype, the epilogue's program and the result's dtype. Raises if a cast is not allowed."""
+    a, b, *extras = inputs
+    product = _product_type(library, a, b, options)
+    program, result = (None, product)
+    if epilogue:
+        if options.modulus:
+            raise ValueError("matmul: modulus= and epilogue= cannot be combined")
+        program, result = epilogue.lower(product, extras, library.default_float)
+    operands = (product, product) if options.modulus else (a, b)
+    dtypes.check_casts(*operands, product, result, out or result, options.casting)
+    return product, program, result
 
 
 def _product_type(library: Library, a: DType, b: DType, options: Options) -> DType:

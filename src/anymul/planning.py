@@ -80,6 +80,8 @@ def build(a: Array, b: Array, out: Array, epilogue: Epilogue | None, options: Op
     if out is not None and not library.owns(out):
         raise TypeError(f"matmul: out must be a {library.name} array, not {type(out).__name__}")
     device = _common_device(given)
+    if epilogue and not device.kernels and library.unfused:
+        return _handed_over(library.unfused, options, f"anymul has no kernels for {device.name}")
 
     def readable(array: Array) -> bool:
         return library.owns(array) and library.addressable(array)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NoReturn
 
 from anymul import dtypes
@@ -20,6 +21,10 @@ class Library(ABC):
     name: str
     out_of_memory: type[BaseException] = MemoryError
     keeps_order = False  # whether order="K" follows the operands' layout, or means "C"
+    has_layouts = True  # whether a new array can lie in any order but C's
+    default_float = dtypes.float64  # the type of an integer array times a Python float
+    # A front end that applies an epilogue in the library's own operations, on devices with no kernels.
+    unfused: Callable[..., Array] | None = None
 
     @staticmethod
     @abstractmethod
@@ -68,6 +73,14 @@ class Library(ABC):
     def front_end_for(self, dtype: Any) -> Callable[..., Array] | None:
         """The same, for a `dtype=` that only the library has."""
         return None
+
+    def describing(self) -> AbstractContextManager[object]:
+        """A context in which arrays that a front end would pass on to a kernel need no front end."""
+        return nullcontext()
+
+    def around(self, run: Callable[..., Array], device: Device) -> Callable[..., Array]:
+        """A plan's `run`, with whatever the library needs before and after each call."""
+        return run
 
     def check_writable(self, out: Array) -> None:
         return None
