@@ -1,0 +1,88 @@
+"""Passes over the cells of a result: joining the splits of K, and mirroring a triangle."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from llvmlite.ir import Module
+
+from anymul.backends.cpu import ir
+from anymul.backends.cpu.compiler import Code
+from anymul.backends.cpu.control import loop
+from anymul.backends.cpu.ir import Value
+from anymul.backends.cpu.isa import InstructionSet
+from anymul.backends.cpu.jobs import Axis, Job, batch_axes
+from anymul.backends.cpu.matrices import Layout
+from anymul.backends.cpu.memory import Variable
+from anymul.backends.cpu.tasks import Signature, Task, define_task
+from anymul.dtypes import complex64, complex128, float32, float64
+from anymul.problem import Problem, View
+
+_COLUMNS, _ROWS = range(2)
+_CYCLES_PER_TASK = 30_000
+_SPLITS_PER_CHAIN = 32
+
+
+def cell_job(code: Code, views: tuple[View, ...], cycles_per_cell: float, widest: int = 4096) -> Job:
+    """A job over views of one shape."""
+    c, cells = views[2], max(64, int(_CYCLES_PER_TASK / cycles_per_cell))
+    width = min(c.columns, widest, cells // 64 * 64)
+    axes = [
+        Axis.along(c.columns, width, [view.column_stride for view in views]),
+        Axis.along(c.rows, cells // width, [view.row_stride for view in views]),
+    ]
+    return Job(code, views, axes + batch_axes(views), math.prod(c.shape) * cycles_per_cell)
+
+
+@contextmanager
+def each_vector(task: Task, lanes: int) -> Iterator[tuple[Value, Value, Value]]:
+    """The row, the column and the count of cells left in the row, for each vector of a cell job's block."""
+    columns = task.extent(_COLUMNS)
+    with loop(task.extent(_ROWS)) as row, loop(columns, lanes) as column:
+        yield row, column, columns - column
+
+
+def join_job(isa: InstructionSet, problem: Problem, partial: View, splits: int, jump: int) -> Job:
+    """Add the partial sums, which lie `jump` elements apart, in a fixed order, and finish them."""
+    views = (partial, partial, *problem.views[2:])
+    signature = Signature(problem.dtype, tuple(map(Layout.of, views)), problem.epilogue)
+    job = cell_job(Code(isa, _join, (signature,)), views, 0.5 + splits * partial.dtype.itemsize / 16)
+    return replace(job, epilogue=problem.epilogue, constants=(splits, jump))
+
+
+def _join(module: Module, name: str, signature: Signature) -> None:
+    with define_task(module, name, signature) as task:
+        dtype, splits = task.a.dtype, task.constants[0]
+        lanes = ir.target.get().vector_bytes // dtype.itemsize
+        zero = ir.constant(0, {float32: float64, complex64: complex128}.get(dtype, dtype), lanes)
+        partial = replace(task.a, layer_stride=task.constants[1])
+        with each_vector(task, lanes) as (row, column, count):
+            total = Variable(zero)
+            with loop(splits, _SPLITS_PER_CHAIN) as first:
+                chain = Variable(zero)
+                with loop(ir.minimum(first + _SPLITS_PER_CHAIN, splits), start=first) as split:
+                    sums = partial.at(row, column, split).read(lanes, count)
+                    chain.value = task.add(chain.value, sums.cast(zero.dtype))
+                total.value = task.add(total.value, chain.value)
+            task.finish(total.value.cast(dtype), count, row, column)
+
+
+def mirror_job(isa: InstructionSet, c: View) -> Job:
+    """Copy the upper triangle to the lower. Launch it with the address of `c` for all three views."""
+    views = (c.T, c.T, c)
+    signature = Signature(c.dtype, tuple(map(Layout.of, views)))
+    return cell_job(Code(isa, _mirror, (signature,)), views, 1.0, widest=64)
+
+
+def _mirror(module: Module, name: str, signature: Signature) -> None:
+    with define_task(module, name, signature) as task:
+        lanes = min(8, ir.target.get().vector_bytes // task.c.dtype.itemsize)
+        with loop(task.extent(_ROWS)) as row:
+            below = ir.minimum(task.extent(_COLUMNS), task.start(_ROWS) + row - task.start(_COLUMNS))
+            with loop(below, lanes) as column:
+                task.c.at(row, column).write(
+                    task.a.at(row, column).read(lanes, below - column), below - column
+                )

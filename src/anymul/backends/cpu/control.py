@@ -1,0 +1,77 @@
+"""Functions, loops and branches in generated code."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from llvmlite import ir as llvm
+
+from anymul.backends.cpu.ir import POINTER, Index, Value, builder, lift
+from anymul.backends.cpu.memory import Pointer
+from anymul.dtypes import int64
+
+
+@contextmanager
+def function(
+    module: llvm.Module, name: str, parameters: int, returns: llvm.Type | None = None
+) -> Iterator[list[Pointer]]:
+    """Define a function whose parameters all point to words."""
+    defined = llvm.Function(
+        module, llvm.FunctionType(returns or llvm.VoidType(), [POINTER] * parameters), name
+    )
+    defined.attributes.add("nounwind")
+    # The entry block is kept for stack slots, which LLVM turns into registers only there.
+    entry, body = defined.append_basic_block(), defined.append_basic_block()
+    llvm.IRBuilder(entry).branch(body)
+    token = builder.set(llvm.IRBuilder(body))
+    try:
+        yield [Pointer(argument, int64) for argument in defined.args]
+        if not builder.get().block.is_terminated:
+            leave()
+    finally:
+        builder.reset(token)
+
+
+def leave(result: Any = None) -> None:
+    """Return from the function."""
+    if result is None:
+        builder.get().ret_void()
+    else:
+        builder.get().ret(result)
+
+
+@contextmanager
+def loop(stop: Index, step: Index = 1, start: Index = 0) -> Iterator[Value]:
+    """`for index in range(start, stop, step)`, for a positive step."""
+    emit, first = builder.get(), lift(start)
+    before, body, after = emit.block, emit.append_basic_block(), emit.append_basic_block()
+    emit.cbranch((first < stop).ref, body, after)
+    emit.position_at_end(body)
+    index = Value(emit.phi(first.ref.type), int64)
+    yield index
+    following = index.like(emit.add(index.ref, lift(step).ref, flags=["nsw"]))
+    index.ref.add_incoming(first.ref, before)
+    index.ref.add_incoming(following.ref, emit.block)
+    emit.cbranch((following < stop).ref, body, after)
+    emit.position_at_end(after)
+
+
+@contextmanager
+def forever() -> Iterator[None]:
+    emit = builder.get()
+    body = emit.append_basic_block()
+    emit.branch(body)
+    emit.position_at_end(body)
+    yield
+    emit.branch(body)
+
+
+def when(condition: Value) -> AbstractContextManager[Any]:
+    return builder.get().if_then(condition.ref)
+
+
+def either(condition: Value) -> AbstractContextManager[Any]:
+    """`with either(condition) as (then, otherwise)`, each of which is entered in turn."""
+    return builder.get().if_else(condition.ref)

@@ -1,0 +1,64 @@
+"""The processor, as a device."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import time
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+from llvmlite import binding as llvm
+
+from anymul.backends.base import Buffer, Device, Stream
+from anymul.backends.cpu import isa
+from anymul.backends.cpu.blocked import Blocked
+from anymul.backends.cpu.jobs import CLOCK
+from anymul.backends.cpu.machine import MEMORY_BYTES_PER_CYCLE
+from anymul.backends.cpu.memory import CACHE_LINE
+from anymul.backends.cpu.primitives import ladder
+from anymul.backends.cpu.threads import get_num_threads
+from anymul.dtypes import DType
+from anymul.problem import Problem, dense
+
+
+class CpuDevice(Device):
+    """The processor as one instruction set sees it. One that it does not run can still be compiled for."""
+
+    kind = "cpu"
+
+    def __init__(self, instruction_set: str | None = None) -> None:
+        self.isa = isa.named(instruction_set) if instruction_set else isa.default()
+        self.name = llvm.get_host_cpu_name()
+        self.architecture = self.isa.name
+        self.measured = self.isa.has("avx2")
+        self.memory = (
+            os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 0
+        )
+        self.kernels = (Blocked(self.isa),)
+
+    @cached_property
+    def bandwidth(self) -> float:
+        return MEMORY_BYTES_PER_CYCLE * CLOCK * get_num_threads()
+
+    def peak(self, dtype: DType) -> float:
+        view = dense(dtype, (1, 1))
+        primitive = ladder(self.isa, Problem(view, view, view, dtype))[0]
+        products = self.isa.vector_bytes // primitive.cell.real.itemsize * primitive.group
+        return 2 * products / primitive.cycles * CLOCK * get_num_threads()
+
+    def allocate(self, nbytes: int) -> Buffer:
+        memory = np.empty(nbytes + CACHE_LINE, np.uint8)
+        return Buffer(memory.ctypes.data + -memory.ctypes.data % CACHE_LINE, memory)
+
+    def upload(self, target: int, source: np.ndarray) -> None:
+        ctypes.memmove(target, source.ctypes.data, source.nbytes)
+
+    def download(self, target: np.ndarray, source: int) -> None:
+        ctypes.memmove(target.ctypes.data, source, target.nbytes)
+
+    def seconds(self, work: Callable[[Stream], object]) -> float:
+        start = time.perf_counter()
+        work(None)
+        return time.perf_counter() - start

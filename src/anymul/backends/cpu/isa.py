@@ -1,0 +1,93 @@
+"""The instruction sets that kernels are generated for, and which of them this processor runs."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from functools import cache
+
+from llvmlite import binding as llvm
+
+_X86, _ARM = "x86_64", "aarch64"
+_AVX2 = ("avx2", "fma", "f16c", "bmi2")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+
+
+@cache
+def _host_family() -> str:
+    return llvm.get_process_triple().split("-")[0].replace("arm64", _ARM)
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    name: str
+    family: str
+    features: tuple[str, ...]  # by LLVM's names
+    vector_bytes: int
+    registers: int
+
+    @property
+    def is_x86(self) -> bool:
+        return self.family == _X86
+
+    @property
+    def is_arm(self) -> bool:
+        return self.family == _ARM
+
+    @property
+    def triple(self) -> str:
+        return llvm.get_process_triple() if self.family == _host_family() else f"{self.family}-linux-gnu"
+
+    @property
+    def runs_here(self) -> bool:
+        if self.family != _host_family():
+            return False
+        present = {"neon": True, **_host_features()}
+        return all(present.get(feature) for feature in self.features)
+
+    def has(self, feature: str) -> bool:
+        return feature in self.features
+
+    def masks(self, itemsize: int) -> bool:
+        """Whether one instruction loads some of a vector's elements and leaves the rest untouched."""
+        return self.has("avx512bw") or (self.has("avx2") and itemsize >= 4)
+
+
+@cache
+def _host_features() -> dict[str, bool]:
+    try:
+        return dict(llvm.get_host_cpu_features())
+    except RuntimeError:  # LLVM cannot ask every operating system
+        return {}
+
+
+# Best first. Only AMD has sse4a, and only there is the bfloat16 dot instruction faster than float32.
+INSTRUCTION_SETS = {
+    isa.name: isa
+    for isa in (
+        InstructionSet("avx512_bf16", _X86, (*_AVX512, "avx512vnni", "avx512bf16", "sse4a"), 64, 32),
+        InstructionSet("avx512_vnni", _X86, (*_AVX512, "avx512vnni"), 64, 32),
+        InstructionSet("avx512", _X86, _AVX512, 64, 32),
+        InstructionSet("avx2_vnni", _X86, (*_AVX2, "avxvnni"), 32, 16),
+        InstructionSet("avx2", _X86, _AVX2, 32, 16),
+        InstructionSet("neon_dot", _ARM, ("neon", "dotprod"), 16, 32),
+        InstructionSet("neon", _ARM, ("neon",), 16, 32),
+        InstructionSet("baseline", _host_family(), (), 16, 16),
+    )
+}
+BASELINE = INSTRUCTION_SETS["baseline"]
+
+
+def named(name: str) -> InstructionSet:
+    if name not in INSTRUCTION_SETS:
+        raise ValueError(f"there is no instruction set {name!r}; there is {', '.join(INSTRUCTION_SETS)}")
+    return INSTRUCTION_SETS[name]
+
+
+def default() -> InstructionSet:
+    """The one that ANYMUL_CPU_ISA names, or else the best that this processor runs."""
+    usable = [name for name, isa in INSTRUCTION_SETS.items() if isa.runs_here]
+    name = os.environ.get("ANYMUL_CPU_ISA") or usable[0]
+    if name not in usable:
+        raise ValueError(f"ANYMUL_CPU_ISA is {name!r}, but this processor runs only {', '.join(usable)}")
+    return INSTRUCTION_SETS[name]

@@ -1,0 +1,28 @@
+"""What the cost models know about this machine. None of it changes with the thread count or the load."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from anymul.settings import parse_size
+
+CORES = os.cpu_count() or 1
+L1_BYTES = 32 << 10
+L3_BYTES = 16 << 20
+MEMORY_BYTES_PER_CYCLE = 8.0  # for one core
+
+
+def _l2_bytes() -> int:
+    try:
+        return parse_size(Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().strip() + "iB")
+    except (OSError, ValueError):
+        return 1 << 20
+
+
+L2_BYTES = _l2_bytes()
+
+
+def memory_cycles(moved: float, footprint: float) -> float:
+    """The time to move bytes that belong to a working set of `footprint` bytes."""
+    return moved / (48 if footprint <= L2_BYTES else 20 if footprint <= L3_BYTES else MEMORY_BYTES_PER_CYCLE)

@@ -1,0 +1,134 @@
+"""Pointers and variables in generated code."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from anymul.backends.cpu import ir
+from anymul.backends.cpu.ir import POINTER, Index, Value, builder, constant, llvm_type
+from anymul.dtypes import DType, int32, int64, uint8
+
+CACHE_LINE = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Pointer:
+    """The address of an element, aligned to no more than its type."""
+
+    ref: Any
+    dtype: DType
+
+    @staticmethod
+    def at(address: Value, dtype: DType) -> Pointer:
+        return Pointer(builder.get().inttoptr(address.ref, POINTER), dtype)
+
+    @property
+    def address(self) -> Value:
+        return Value(builder.get().ptrtoint(self.ref, llvm_type(int64)), int64)
+
+    def __add__(self, elements: Index) -> Pointer:
+        if isinstance(elements, int) and elements == 0:
+            return self
+        moved = builder.get().gep(self.ref, [ir.lift(elements).ref], source_etype=llvm_type(self.dtype))
+        return Pointer(moved, self.dtype)
+
+    def __getitem__(self, index: Index) -> Value:
+        return (self + index).load()
+
+    def __setitem__(self, index: Index, value: Index) -> None:
+        (self + index).store(ir.lift(value))
+
+    def view(self, dtype: DType) -> Pointer:
+        return Pointer(self.ref, dtype)
+
+    def unless(self, condition: Value, other: Pointer) -> Pointer:
+        return Pointer(builder.get().select(condition.ref, other.ref, self.ref), self.dtype)
+
+    def load(self, lanes: int = 1) -> Value:
+        loaded = builder.get().load(
+            self.ref, align=self.dtype.real.itemsize, typ=llvm_type(self.dtype, lanes)
+        )
+        return Value(loaded, self.dtype, lanes)
+
+    def store(self, value: Value) -> None:
+        builder.get().store(value.ref, self.ref, align=self.dtype.real.itemsize)
+
+    def load_first(self, count: Index, lanes: int) -> Value:
+        """A vector whose lanes from `count` on are zero, and are not read."""
+        zero = constant(0, self.dtype, lanes)
+        name = f"llvm.masked.load.{ir.suffix(self.dtype, lanes)}.p0"
+        return zero.like(
+            ir.call(name, zero.ref.type, self, constant(1, int32), self._mask(count, lanes), zero)
+        )
+
+    def store_first(self, count: Index, value: Value) -> None:
+        name = f"llvm.masked.store.{ir.suffix(self.dtype, value.lanes)}.p0"
+        ir.call(name, None, value, self, constant(1, int32), self._mask(count, value.lanes))
+
+    def _mask(self, count: Index, lanes: int) -> Value:
+        parts = ir.parts_of(self.dtype)
+        positions = [lane // parts for lane in range(lanes * parts)]
+        if isinstance(count, int):
+            return constant([position < count for position in positions], ir.MASK, len(positions))
+        if ir.target.get().has("avx512f") and len(positions) <= 64:
+            kept = ir.minimum(ir.maximum(count, 0), lanes) * parts
+            bits = ir.call("llvm.x86.bmi.bzhi.64", kept.ref.type, constant(-1), kept)
+            bits = builder.get().trunc(bits, ir.llvm.IntType(len(positions)))
+            return Value(
+                builder.get().bitcast(bits, llvm_type(ir.MASK, len(positions))), ir.MASK, len(positions)
+            )
+        limit = ir.minimum(count, lanes).cast(int32).broadcast(len(positions))
+        return constant(positions, int32, len(positions)) < limit
+
+    def prefetch(self, level: int = 1) -> None:
+        """Start to fetch the line into the cache of that level. Any address will do."""
+        ir.call("llvm.prefetch.p0", None, self, *(constant(flag, int32) for flag in (0, 4 - level, 1)))
+
+    def load_shared(self) -> Value:
+        """A word that other threads write."""
+        word = builder.get().load_atomic(self.ref, "acquire", 8, typ=llvm_type(int64))
+        return Value(word, int64)
+
+    def update_shared(self, operation: str, operand: Index) -> Value:
+        """Apply "add" or "xchg" atomically, and return what was there."""
+        return Value(builder.get().atomic_rmw(operation, self.ref, ir.lift(operand).ref, "seq_cst"), int64)
+
+    def replace_shared(self, expected: Index, new: Index) -> Value:
+        """Whether the word was `expected`, in which case it is now `new`."""
+        outcome = builder.get().cmpxchg(self.ref, ir.lift(expected).ref, ir.lift(new).ref, "seq_cst")
+        return Value(builder.get().extract_value(outcome, 1), ir.MASK)
+
+
+def stack(dtype: DType, count: Index = 1) -> Pointer:
+    """Uninitialised memory that lasts until the function returns."""
+    emit = builder.get()
+    if isinstance(count, Value):
+        slot = emit.alloca(llvm_type(dtype), count.ref)
+    else:
+        with emit.goto_entry_block():
+            slot = emit.alloca(llvm_type(dtype, count))
+    slot.type = POINTER
+    return Pointer(slot, dtype)
+
+
+def prefetch_span(start: Pointer, elements: int, level: int = 1) -> None:
+    for offset in range(0, elements * start.dtype.itemsize, CACHE_LINE):
+        (start.view(uint8) + offset).prefetch(level)
+
+
+class Variable:
+    """A value that loops and branches may change. LLVM keeps it in a register."""
+
+    def __init__(self, initial: Index) -> None:
+        initial = ir.lift(initial)
+        self._slot, self._lanes = stack(initial.dtype, initial.lanes), initial.lanes
+        self.value = initial
+
+    @property
+    def value(self) -> Value:
+        return self._slot.load(self._lanes)
+
+    @value.setter
+    def value(self, value: Value) -> None:
+        self._slot.store(value)

@@ -1,0 +1,44 @@
+"""The one inner loop: a tile of sums held in registers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from anymul.backends.cpu import ir
+from anymul.backends.cpu.ir import Value
+from anymul.backends.cpu.memory import Variable
+from anymul.backends.cpu.primitives import Primitive
+
+
+class Tile:
+    """`rows` by `vectors` vectors of sums, each of `lanes` cells.
+
+    A complex product is a real one with twice the rows: the left operand's real and imaginary parts each
+    multiply the right operand's interleaved vectors, and the two sums meet at the end.
+    """
+
+    def __init__(
+        self, primitive: Primitive, rows: int, vectors: int, lanes: int, start: Sequence[Value] = ()
+    ) -> None:
+        self._primitive, self._rows, self._parts = primitive, rows, ir.parts_of(primitive.sums)
+        start = start or [ir.constant(0, primitive.sums.real, lanes * self._parts)] * vectors
+        self._sums = [[Variable(value) for value in start] for _ in range(rows * self._parts)]
+
+    def step(self, left: Callable[[int, int], Value], right: Sequence[Value]) -> None:
+        """Add the products of `left(row, part)` with each vector of `right`."""
+        right = [vector.view(vector.dtype.real) for vector in right]
+        for index, sums in enumerate(self._sums):
+            a = left(*divmod(index, self._parts)).broadcast(right[0].lanes)
+            for total, b in zip(sums, right, strict=True):
+                total.value = self._primitive.multiply_add(total.value, a, b)
+
+    def sums(self) -> list[list[Value]]:
+        rows = [[total.value for total in sums] for sums in self._sums]
+        if self._parts == 1:
+            return rows
+        return [list(map(self._join, *pair)) for pair in zip(rows[::2], rows[1::2], strict=True)]
+
+    def _join(self, by_real: Value, by_imaginary: Value) -> Value:
+        swapped = by_imaginary.shuffle(lane ^ 1 for lane in range(by_real.lanes))
+        signs = ir.constant([-1, 1] * (by_real.lanes // 2), by_real.dtype, by_real.lanes)
+        return ir.multiply_add(swapped, signs, by_real).view(self._primitive.sums)

@@ -1,0 +1,122 @@
+"""Copying a block of an operand, of any type and strides, into the cells that a primitive multiplies."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from anymul.backends.cpu import ir
+from anymul.backends.cpu.control import loop
+from anymul.backends.cpu.ir import Index, Value
+from anymul.backends.cpu.matrices import Matrix
+from anymul.backends.cpu.memory import Pointer, prefetch_span
+from anymul.backends.cpu.primitives import Encoder, Primitive
+from anymul.backends.cpu.tasks import Task
+from anymul.dtypes import uint32
+
+_ROWS_AHEAD = 8  # the hardware's prefetcher does not follow a walk from one short row to the next
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()
+
+
+@dataclass(frozen=True)
+class Panels:
+    """Strips of `width` lines, one after another. In a strip, the cells of one k lie side by side."""
+
+    start: Pointer
+    width: int
+    depth: Index  # each has one more row of cells, for whole-vector stores to run into
+
+    def holding(self, line: Index) -> Matrix:
+        """The strip that starts at `line`, with K down its rows."""
+        return Matrix(self.start + line * (self.depth + 1), self.width)
+
+
+@dataclass(frozen=True)
+class Packer:
+    """Each method takes a `source` of `lines` rows and `span` columns of K, and pads it with zeros."""
+
+    task: Task
+    primitive: Primitive
+    side: int  # 0 for the left operand and 1 for the right
+
+    @property
+    def _lanes(self) -> int:
+        return self.primitive.lanes(ir.target.get())
+
+    def _encoder(self, source: Matrix, lanes: int) -> Encoder:
+        return Encoder(self.primitive, self.side, self.task.dtype, source.dtype, lanes)
+
+    def _check(self, encode: Encoder) -> None:
+        if self.primitive.limits[self.side]:
+            self.task.abandon_if(encode.misfit())
+
+    def to_rows(self, source: Matrix, lines: Value, span: Value, target: Matrix, padded_lines: Index) -> None:
+        """Convert, and keep K along the rows."""
+        group, cell = self.primitive.group, self.primitive.cell
+        elements = self._lanes * group
+        encode = self._encoder(source, elements)
+        with loop(padded_lines) as line:
+            row, length = source.at(line), ir.select(line < lines, span, 0)
+            with loop((span + (group - 1)) // group, self._lanes) as step:
+                piece = row.at(0, step * group)
+                if source.row_major:
+                    prefetch_span(piece.at(2).start, elements)
+                target.at(line, step).start.store(
+                    encode(piece.read(elements, length - step * group)).view(cell)
+                )
+        self._check(encode)
+
+    def to_panels(self, source: Matrix, lines: Value, span: Value, target: Panels) -> None:
+        """For a source whose lines lie side by side, as the panels' do."""
+        group, cell = self.primitive.group, self.primitive.cell
+        lanes = self._lanes if target.width % self._lanes == 0 else power_of_two(target.width)
+        encode = self._encoder(source, lanes)
+        with loop((span + (group - 1)) // group) as step, loop(lines, target.width) as first:
+            row = target.holding(first).at(step)
+            with loop(target.width, lanes) as offset:
+                members = []
+                for member in range(group):
+                    k, line = step * group + member, first + offset
+                    piece = source.T.at(k, line)
+                    if piece.row_major:
+                        prefetch_span(piece.at(_ROWS_AHEAD).start, lanes)
+                    count = ir.select(k < span, lines - line, 0) if member else lines - line
+                    members.append(encode(piece.read(lanes, count)))
+                row.at(0, offset).start.store(_cells(members).view(cell))
+        self._check(encode)
+
+    def transposing(self, source: Matrix, lines: Value, span: Value, target: Panels, buffer: Matrix) -> None:
+        """For a source with K along its rows. They pass through `buffer`, a vector's worth at a time."""
+        lanes, group = self._lanes, self.primitive.group
+        with loop(lines, target.width) as first, loop(target.width, lanes) as offset:
+            self.to_rows(source.at(first + offset), lines - first - offset, span, buffer, lanes)
+            with loop((span + (group - 1)) // group, lanes) as step:
+                rows, columns = buffer.at(0, step), target.holding(first).at(step, offset)
+                for k, vector in enumerate(transpose([rows.at(line).read(lanes) for line in range(lanes)])):
+                    columns.at(k).start.store(vector)
+
+
+def _cells(members: list[Value]) -> Value:
+    """Lane by lane, the members of a group as one word, the first in its lowest bits."""
+    if len(members) == 1:
+        return members[0]
+    word = members[0].cast(uint32)
+    for index, member in enumerate(members[1:], 1):
+        word |= member.cast(uint32) << index * 32 // len(members)
+    return word
+
+
+def transpose(vectors: list[Value]) -> list[Value]:
+    """Of a square. Every round uses the same two shuffles, which interleave halves."""
+    lanes, half = len(vectors), len(vectors) // 2
+    for _ in range(half.bit_length()):
+        vectors = [
+            vectors[index].shuffle(
+                (start + lane // 2 + lane % 2 * lanes for lane in range(lanes)), vectors[index + half]
+            )
+            for index in range(half)
+            for start in (0, half)
+        ]
+    return vectors

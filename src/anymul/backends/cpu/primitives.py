@@ -1,0 +1,160 @@
+"""The multiply instructions. A dtype is one of these and a rule for packing, never another kernel."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from anymul.backends.cpu import ir
+from anymul.backends.cpu.conversions import convert, convert_operand
+from anymul.backends.cpu.ir import Value
+from anymul.backends.cpu.isa import InstructionSet
+from anymul.backends.cpu.memory import Variable
+from anymul.dtypes import DType, bfloat16, float32, int8, int16, int32, int64, uint8, uint16
+from anymul.problem import Problem
+
+Range = tuple[int, int]
+
+# The bfloat16 instruction flushes subnormals. Products of values from 2^-56 up, and their sums, have none.
+_SMALLEST_BFLOAT16 = (127 - 56) << 7
+
+
+@dataclass(frozen=True)
+class Primitive:
+    """`sums += a * b` on vectors of cells. A cell holds `group` elements that are neighbours along K."""
+
+    name: str
+    element: DType
+    sums: DType
+    group: int = 1
+    intrinsic: str = ""  # LLVM's name for it, unless it is plain arithmetic
+    cycles: float = 0.5  # for a vector
+    limits: tuple[Range | None, Range | None] = (None, None)  # what each operand must be checked against
+    offset: int = 0  # added to the left operand, where the instruction takes it as unsigned
+    longest_chain: int = 1 << 30  # cells that can be summed before the sums might overflow
+
+    @property
+    def cell(self) -> DType:
+        return self.sums if self.group == 1 else int32
+
+    @property
+    def is_guarded(self) -> bool:
+        return any(self.limits)
+
+    def lanes(self, isa: InstructionSet) -> int:
+        return isa.vector_bytes // self.cell.itemsize
+
+    def multiply_add(self, sums: Value, a: Value, b: Value) -> Value:
+        if self.intrinsic.endswith(("pmadd.wd", "pmaddw.d.512")):
+            return sums + sums.like(ir.call(self.intrinsic, sums.ref.type, a.view(int16), b.view(int16)))
+        if "sdot" in self.intrinsic:
+            a, b = a.view(int8), b.view(int8)
+        if self.intrinsic:
+            return sums.like(ir.call(self.intrinsic, sums.ref.type, sums, a, b))
+        if self.element is not self.sums:  # LLVM sees a widening multiply in this
+            a, b = (a << 32) >> 32, (b << 32) >> 32
+        return ir.multiply_add(a, b, sums)
+
+
+class Encoder:
+    """Turns vectors of one operand into a primitive's elements, and notes any value that does not fit."""
+
+    def __init__(self, primitive: Primitive, side: int, dtype: DType, source: DType, lanes: int) -> None:
+        self._primitive, self._dtype = primitive, dtype
+        self._limits, self._offset = primitive.limits[side], 0 if side else primitive.offset
+        self._checked = bfloat16 if primitive.element is bfloat16 else _effective(source, dtype)
+        if self._limits:
+            self._farthest = Variable(ir.constant(0, ir.unsigned(self._checked.itemsize), lanes))
+
+    def __call__(self, values: Value) -> Value:
+        primitive = self._primitive
+        if self._limits:
+            values = convert_operand(values, self._dtype, self._checked)
+            bits = values.view(ir.unsigned(values.dtype.itemsize))
+            # Negating a float's doubled bits puts zero first, and the smallest magnitudes last.
+            distance = -(bits + bits) if values.dtype is bfloat16 else bits - self._limits[0]
+            self._farthest.value = ir.intrinsic("umax", self._farthest.value, distance)
+            values = convert(values, primitive.element)
+        else:
+            values = convert_operand(values, self._dtype, primitive.element)
+        if primitive.group == 1:
+            return convert(values, primitive.cell)
+        return values.view(ir.unsigned(values.dtype.itemsize)) + self._offset
+
+    def misfit(self) -> Value:
+        if not self._limits:
+            return ir.constant(0, ir.MASK)
+        return (self._farthest.value > self._limits[1] - self._limits[0]).any()
+
+
+def _effective(source: DType, dtype: DType) -> DType:
+    """The narrowest type known to hold an operand once it is converted to `dtype`."""
+    return source if dtype.holds(source) else dtype
+
+
+def _range(dtype: DType) -> Range:
+    return -(1 << dtype.digits) * (dtype.kind == "i"), (1 << dtype.digits) - 1
+
+
+def _guarded(primitive: Primitive, problem: Problem, *ranges: Range) -> Primitive:
+    """An integer primitive that is exact within `ranges`, with a check for each operand that needs one."""
+    if problem.dtype.itemsize <= primitive.element.itemsize:  # the result wraps as the elements do
+        return replace(primitive, offset=0)
+
+    def limits(source: DType, allowed: Range) -> Range | None:
+        low, high = _range(_effective(source, problem.dtype))
+        return (
+            None
+            if allowed[0] <= low and high <= allowed[1]
+            else (max(low, allowed[0]), min(high, allowed[1]))
+        )
+
+    return replace(primitive, limits=(limits(problem.a.dtype, ranges[0]), limits(problem.b.dtype, ranges[1])))
+
+
+def plain(isa: InstructionSet, dtype: DType) -> Primitive:
+    """The arithmetic of the type that a product is summed in, which takes any values."""
+    sums = dtype.accumulator
+    fast = isa.has("sse4a") and isa.has("avx512f")  # AMD multiplies integers as fast as floats
+    cycles = {int32: 0.55 if fast else 1.5, int64: 0.6 if fast else 2.5}.get(sums, 0.5)
+    return Primitive(sums.name, sums, sums, cycles=cycles)
+
+
+def _integer_primitives(isa: InstructionSet, problem: Problem) -> list[Primitive]:
+    found, bits, wide = [], 8 * isa.vector_bytes, problem.dtype.itemsize == 8
+    vnni = isa.has("avx512vnni") or isa.has("avxvnni")
+    if vnni:
+        signed = _effective(problem.a.dtype, problem.dtype).kind == "i"
+        quads = Primitive("int8", int8, int32, 4, f"llvm.x86.avx512.vpdpbusd.{bits}", offset=128 * signed)
+        found.append(_guarded(quads, problem, _range(int8 if signed else uint8), _range(int8)))
+    elif isa.has("dotprod"):
+        quads = Primitive("int8", int8, int32, 4, "llvm.aarch64.neon.sdot.v4i32.v16i8")
+        found.append(_guarded(quads, problem, _range(int8), _range(int8)))
+    if isa.is_x86:
+        names = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}
+        name = f"avx512.vpdpwssd.{bits}" if vnni else names[bits]
+        pairs = Primitive("int16", int16, int32, 2, f"llvm.x86.{name}", cycles=0.5 if vnni else 0.8)
+        # For a 64-bit result the 32-bit sums must not wrap: 256 products of 12-bit values cannot.
+        allowed = (-2048, 2047) if wide else _range(int16)
+        found.append(
+            _guarded(replace(pairs, longest_chain=128) if wide else pairs, problem, allowed, allowed)
+        )
+    if wide and plain(isa, int64).cycles > 1:
+        found.append(
+            _guarded(Primitive("int32", int32, int64, cycles=1), problem, _range(int32), _range(int32))
+        )
+    return found
+
+
+def ladder(isa: InstructionSet, problem: Problem) -> list[Primitive]:
+    """The primitives to try, fastest first. Only the last takes every value of the operands' types."""
+    dtype, found = problem.dtype, []
+    sources = [_effective(view.dtype, dtype) for view in (problem.a, problem.b)]
+    if dtype.is_exact:
+        found = _integer_primitives(isa, problem)
+    elif isa.has("avx512bf16") and dtype.accumulator is float32 and all(map(bfloat16.holds, sources)):
+        check = (0, _range(uint16)[1] + 1 - 2 * _SMALLEST_BFLOAT16)
+        left, right = (check if source is bfloat16 else None for source in sources)
+        name = "llvm.x86.avx512bf16.dpbf16ps.512"
+        found = [Primitive("bfloat16", bfloat16, float32, 2, name, limits=(left, right))]
+    found.append(plain(isa, dtype))
+    return found[: 1 + next(index for index, each in enumerate(found) if not each.is_guarded)]

@@ -1,0 +1,130 @@
+"""What the kernel families share: transposing a problem, splitting K, and falling back to a wider primitive."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, TypeVar
+
+from anymul.backends.base import Kernel, Launch
+from anymul.backends.cpu.cells import join_job, mirror_job
+from anymul.backends.cpu.isa import InstructionSet
+from anymul.backends.cpu.jobs import CLOCK, Axis, Job, batch_axes, ceil_div, useful_threads
+from anymul.backends.cpu.machine import CORES, memory_cycles
+from anymul.problem import Problem, dense
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProductConfig:
+    transposed: bool = False  # compute c.T = b.T @ a.T
+    split: int = 0  # the stretch of K that one task sums; 0 for all of it
+    triangle: bool = False  # of a symmetric result, compute the upper half and mirror it
+
+
+Config = TypeVar("Config", bound=ProductConfig)
+
+
+def splits_of(problem: Problem, config: ProductConfig) -> int:
+    return ceil_div(problem.k, config.split or problem.k)
+
+
+def grid(problem: Problem, config: ProductConfig, height: int, width: int) -> list[Axis]:
+    """The axes of rows, columns, K and the batch, for tasks that make `height` by `width` cells."""
+    a, b, *results = problem.views
+    split = config.split or problem.k
+    partial_sums = problem.count * problem.m * problem.n
+    return [
+        Axis.along(problem.m, height, [a.row_stride, 0, *(view.row_stride for view in results)]),
+        Axis.along(problem.n, width, [0, b.column_stride, *(view.column_stride for view in results)]),
+        Axis(
+            problem.k, split, (split * a.column_stride, split * b.row_stride, *[partial_sums] * len(results))
+        ),
+        *batch_axes(problem.views),
+    ]
+
+
+class ProductKernel(Kernel[Config]):
+    """A family says what its jobs are and cost, on a problem that is already transposed and split."""
+
+    def __init__(self, isa: InstructionSet) -> None:
+        self.isa = isa
+
+    @abstractmethod
+    def attempts(self, problem: Problem, config: Config) -> Sequence[Job]:
+        """Jobs to run in turn until one is not abandoned."""
+
+    @abstractmethod
+    def cost(self, problem: Problem, config: Config) -> tuple[float, int]:
+        """The cycles that one core would take, and among how many cores they can well be shared."""
+
+    def estimate(self, problem: Problem, config: Config) -> float:
+        cycles, parallelism = self.cost(problem.transposed() if config.transposed else problem, config)
+        if partial_bytes := self.scratch(problem, config):
+            cycles += 2000 + 2 * memory_cycles(partial_bytes, partial_bytes)
+        if config.triangle:
+            cycles += 2000 + math.prod(problem.c.shape)
+        return cycles / useful_threads(cycles, min(parallelism, CORES)) / CLOCK
+
+    def scratch(self, problem: Problem, config: Config) -> int:
+        splits = splits_of(problem, config)
+        return 0 if splits == 1 else splits * math.prod(problem.c.shape) * problem.dtype.accumulator.itemsize
+
+    def source(self, problem: Problem, config: Config) -> str:
+        return "\n".join(job.code.assembly() for job in self._all_jobs(problem, config))
+
+    def precompile(self, problem: Problem, config: Config) -> None:
+        for job in self._all_jobs(problem, config):
+            job.precompile()
+
+    def build(self, problem: Problem, config: Config) -> Launch:
+        attempts, join, mirror = self._jobs(problem, config)
+        launch = _first_to_finish(attempts)
+        if join:
+            launch = _joined(launch, join.launcher())
+        if mirror:
+            launch = _mirrored(launch, mirror.launcher())
+        if config.transposed:
+            return lambda stream, a, b, *rest: launch(stream, b, a, *rest)
+        return launch
+
+    def _jobs(self, problem: Problem, config: Config) -> tuple[Sequence[Job], Job | None, Job | None]:
+        problem = problem.transposed() if config.transposed else problem
+        join = None
+        mirror = mirror_job(self.isa, problem.c) if config.triangle and problem.symmetric else None
+        if (splits := splits_of(problem, config)) > 1:
+            partial = dense(problem.dtype.accumulator, problem.c.shape)
+            join = join_job(self.isa, problem, partial, splits, math.prod(partial.shape))
+            problem = replace(problem, c=partial, epilogue=None, extras=())
+        return self.attempts(problem, config), join, mirror
+
+    def _all_jobs(self, problem: Problem, config: Config) -> list[Job]:
+        attempts, *passes = self._jobs(problem, config)
+        return [*attempts, *filter(None, passes)]
+
+
+def _first_to_finish(attempts: Sequence[Job]) -> Launch:
+    """Later attempts are compiled only when some data needs them."""
+    first = attempts[0].launcher()
+    if len(attempts) == 1:
+        return first
+    fallback = cache(lambda: _first_to_finish(attempts[1:]))
+    return lambda *arguments: first(*arguments) and fallback()(*arguments)
+
+
+def _joined(multiply: Launch, join: Launch) -> Launch:
+    def launch(stream: None, a: int, b: int, c: int, scratch: int, *rest: Any) -> None:
+        multiply(stream, a, b, scratch, None)
+        join(stream, scratch, scratch, c, None, *rest)
+
+    return launch
+
+
+def _mirrored(multiply: Launch, mirror: Launch) -> Launch:
+    def launch(stream: None, a: int, b: int, c: int, scratch: int | None) -> None:
+        multiply(stream, a, b, c, scratch)
+        mirror(stream, c, c, c, None)
+
+    return launch

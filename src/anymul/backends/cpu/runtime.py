@@ -1,0 +1,205 @@
+"""The generated scheduler, which spreads a grid of tasks over native threads.
+
+Its entry is a Python builtin, since a call through ctypes costs as much as a small product. It reaches the
+operating system only through Python's own C API, which is the same everywhere.
+"""
+
+from __future__ import annotations
+
+from enum import IntEnum
+
+from llvmlite import ir as llvm
+
+from anymul.backends.cpu import ir
+from anymul.backends.cpu.control import either, forever, function, leave, loop, when
+from anymul.backends.cpu.ir import POINTER, Index, Value, constant, llvm_type
+from anymul.backends.cpu.memory import CACHE_LINE, Pointer, Variable, stack
+from anymul.dtypes import float64, int32, int64
+
+WORKSPACE_BYTES = 8 << 20  # each thread's packing memory
+RECORD_WORDS = 16  # two cache lines, so that neighbours in the pool do not disturb each other
+_SPINS = 10_000  # a few hundred microseconds, after which a waiting thread sleeps
+
+# A job is these words, then a row for each axis, then the task's constants.
+Header = IntEnum(
+    "Header", "TASK POOL NONE TASKS GRAIN THREADS KEEPS_GIL VIEWS INTEGERS WORDS AXES END", start=0
+)
+# An axis is cut into COUNT steps. From one to the next, each view's address jumps by a number of bytes.
+Row = IntEnum("Row", "COUNT STEP LENGTH JUMPS", start=0)
+# The pool is this record, then one for each thread. The first thread is whichever caller holds the pool.
+Pool = IntEnum("Pool", "BUSY LIMIT WORKERS", start=0)
+Thread = IntEnum("Thread", "STATE CALL WORKSPACE OFFERED FINISHED", start=0)
+_Call = IntEnum("_Call", "NEXT JOB WORDS STATUS", start=0)
+_IDLE, _OFFERED, _RUNNING, _ASLEEP = 0, 1, 2, 4
+
+PYTHON_API = (
+    *("PyBytes_AsString", "PyErr_NoMemory", "PyErr_Occurred", "PyEval_RestoreThread", "PyEval_SaveThread"),
+    *("PyFloat_AsDouble", "PyLong_AsUnsignedLongLongMask", "PyLong_FromLongLong"),
+    *("PyMem_RawFree", "PyMem_RawMalloc", "PyThread_acquire_lock", "PyThread_allocate_lock"),
+    *("PyThread_release_lock", "PyThread_start_new_thread"),
+)
+
+
+def generate(module: llvm.Module, name: str) -> None:
+    """`name(job, arguments)`, a METH_FASTCALL function of a `Launch`'s arguments that returns the status.
+
+    In place of the stream it takes None, or the address of the status word. Tasks stop once that is not 0.
+    """
+    with function(module, "drain", 2) as (call, workspace):
+        _drain(call, workspace)
+    with function(module, "work", 1) as (thread,):
+        _work(thread)
+    for internal in ("drain", "work"):
+        module.globals[internal].linkage = "internal"
+    with function(module, name, 2, POINTER) as (job_bytes, arguments):
+        job = Pointer(ir.call("PyBytes_AsString", POINTER, job_bytes), int64)
+        call = _parse(job, arguments)
+        _run(job, call)
+        leave(ir.call("PyLong_FromLongLong", POINTER, _follow(call, _Call.STATUS)[0]))
+
+
+def _follow(record: Pointer, field: Index) -> Pointer:
+    return Pointer.at(record[field], int64)
+
+
+def _api(name: str, *arguments: object) -> Value:
+    """Call a function that returns an integer or a pointer."""
+    return Value(ir.call(name, llvm_type(int64), *arguments), int64)
+
+
+def _parse(job: Pointer, arguments: Pointer) -> Pointer:
+    words, call, status = (
+        stack(int64, job[Header.WORDS]),
+        stack(int64, RECORD_WORDS),
+        stack(int64, RECORD_WORDS),
+    )
+    with loop(job[Header.WORDS]) as index:
+        argument = arguments[index + ir.select(index < 3, 1, 2)]  # neither the stream nor the scratch
+        with either(index < job[Header.INTEGERS]) as (integer, real):
+            with integer:
+                words[index] = _api("PyLong_AsUnsignedLongLongMask", argument)
+            with real:
+                words[index] = Value(ir.call("PyFloat_AsDouble", llvm_type(float64), argument), float64)
+    status[0] = 0
+    call[_Call.NEXT], call[_Call.JOB] = 0, job.address
+    call[_Call.WORDS], call[_Call.STATUS] = words.address, status.address
+    with when(arguments[0].differs(job[Header.NONE])):
+        call[_Call.STATUS] = _api("PyLong_AsUnsignedLongLongMask", arguments[0])
+    with when(_api("PyErr_Occurred").differs(0)):
+        leave(POINTER(None))
+    return call
+
+
+def _run(job: Pointer, call: Pointer) -> None:
+    """A caller that finds the pool busy works alone, in memory of its own."""
+    pool = _follow(job, Header.POOL)
+    caller, workers = pool + RECORD_WORDS, pool + 2 * RECORD_WORDS
+    holds_pool = (pool + Pool.BUSY).replace_shared(0, 1)
+    helpers, memory, interpreter = Variable(0), Variable(caller[Thread.WORKSPACE]), Variable(0)
+    with either(holds_pool) as (shared, alone):
+        with shared:
+            wanted = ir.minimum(job[Header.THREADS], pool[Pool.LIMIT]) - 1
+            with loop(wanted, start=pool[Pool.WORKERS]):
+                _start_worker(pool, workers + pool[Pool.WORKERS] * RECORD_WORDS)
+            helpers.value = ir.minimum(wanted, pool[Pool.WORKERS])
+        with alone:
+            memory.value = _api("PyMem_RawMalloc", constant(WORKSPACE_BYTES + CACHE_LINE))
+            with when(memory.value.equals(0)):
+                leave(ir.call("PyErr_NoMemory", POINTER))
+    with loop(helpers.value) as index:
+        worker = workers + index * RECORD_WORDS
+        worker[Thread.CALL] = call.address
+        _announce(worker, _OFFERED, Thread.OFFERED)
+    with when(job[Header.KEEPS_GIL].equals(0)):
+        interpreter.value = _api("PyEval_SaveThread")
+    ir.call("drain", None, call, Pointer.at((memory.value + (CACHE_LINE - 1)) & -CACHE_LINE, int64))
+    with loop(helpers.value) as index:
+        worker = workers + index * RECORD_WORDS
+        # An offer that was not taken up is withdrawn, so a worker that is slow to wake delays nobody.
+        with when(~(worker + Thread.STATE).replace_shared(_OFFERED, _IDLE)):
+            _wait_while(worker, _RUNNING, Thread.FINISHED)
+    with either(holds_pool) as (shared, alone):
+        with shared:
+            (pool + Pool.BUSY).update_shared("xchg", 0)
+        with alone:
+            ir.call("PyMem_RawFree", None, memory.value)
+    with when(interpreter.value.differs(0)):
+        ir.call("PyEval_RestoreThread", None, interpreter.value)
+
+
+def _start_worker(pool: Pointer, worker: Pointer) -> None:
+    """If the system refuses a thread, the job runs on those that there are."""
+    worker[Thread.STATE] = _IDLE
+    for lock in (Thread.OFFERED, Thread.FINISHED):
+        with when(worker[lock].equals(0)):
+            worker[lock] = _api("PyThread_allocate_lock")
+    with when(worker[Thread.OFFERED].differs(0) & worker[Thread.FINISHED].differs(0)):
+        for lock in (Thread.OFFERED, Thread.FINISHED):
+            _api("PyThread_acquire_lock", worker[lock], constant(0, int32))
+        entry = ir.builder.get().module.globals["work"]
+        started = _api("PyThread_start_new_thread", entry, worker).cast(int32).differs(-1)
+        pool[Pool.WORKERS] += started.cast(int64)
+
+
+def _work(thread: Pointer) -> None:
+    with forever():
+        _wait_while(thread, _IDLE, Thread.OFFERED)
+        with when((thread + Thread.STATE).replace_shared(_OFFERED, _RUNNING)):
+            ir.call("drain", None, _follow(thread, Thread.CALL), _follow(thread, Thread.WORKSPACE))
+            _announce(thread, _IDLE, Thread.FINISHED)
+
+
+def _wait_while(thread: Pointer, state: int, lock: int) -> None:
+    emit = ir.builder.get()
+    done = emit.append_basic_block()
+    with loop(_SPINS):
+        with when((thread + Thread.STATE).load_shared().differs(state)):
+            emit.branch(done)
+        if ir.target.get().is_x86:
+            ir.call("llvm.x86.sse2.pause", None)
+        elif ir.target.get().is_arm:
+            ir.call("llvm.aarch64.isb", None, constant(15, int32))
+    with when((thread + Thread.STATE).replace_shared(state, state | _ASLEEP)):
+        _api("PyThread_acquire_lock", thread[lock], constant(1, int32))
+    emit.branch(done)
+    emit.position_at_end(done)
+
+
+def _announce(thread: Pointer, state: int, lock: int) -> None:
+    with when(((thread + Thread.STATE).update_shared("xchg", state) & _ASLEEP).differs(0)):
+        ir.call("PyThread_release_lock", None, thread[lock])
+
+
+def _drain(call: Pointer, workspace: Pointer) -> None:
+    """Claim and run tasks until none is left."""
+    job, given, status = (_follow(call, field) for field in (_Call.JOB, _Call.WORDS, _Call.STATUS))
+    tasks, grain, views, axes = (
+        job[field] for field in (Header.TASKS, Header.GRAIN, Header.VIEWS, Header.AXES)
+    )
+    words, ranges = stack(int64, job[Header.WORDS]), stack(int64, 2 * axes)
+    rows, row_words = job + Header.END, views + Row.JUMPS
+    signature = llvm.FunctionType(llvm.VoidType(), [POINTER] * 5)
+    task = ir.builder.get().inttoptr(job[Header.TASK].ref, llvm.PointerType(signature))
+    with forever():
+        first = (call + _Call.NEXT).update_shared("add", grain)
+        with loop(ir.minimum(first + grain, tasks), start=first) as index:
+            with when(status.load_shared().differs(0)):
+                leave()
+            with loop(job[Header.WORDS]) as word:
+                words[word] = given[word]
+            rest = Variable(index)
+            with loop(axes) as axis:
+                row, position = rows + axis * row_words, Variable(0)
+                with when(row[Row.COUNT] > 1):
+                    position.value, rest.value = rest.value % row[Row.COUNT], rest.value // row[Row.COUNT]
+                    with loop(views) as view:
+                        words[view] += position.value * row[view + Row.JUMPS]
+                start = position.value * row[Row.STEP]
+                ranges[2 * axis], ranges[2 * axis + 1] = (
+                    start,
+                    ir.minimum(row[Row.STEP], row[Row.LENGTH] - start),
+                )
+            arguments = (words, ranges, rows + axes * row_words, workspace, status)
+            ir.builder.get().call(task, [argument.ref for argument in arguments])
+        with when(first + grain >= tasks):
+            leave()

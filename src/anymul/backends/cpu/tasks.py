@@ -1,0 +1,121 @@
+"""A task as its generator sees it: one block of each matrix, and the way to finish a cell of the result."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import reduce
+from typing import NamedTuple
+
+from llvmlite.ir import Module
+
+from anymul.backends.cpu import ir
+from anymul.backends.cpu.control import function, leave, when
+from anymul.backends.cpu.conversions import convert
+from anymul.backends.cpu.functions import OPERATIONS
+from anymul.backends.cpu.ir import Index, Value
+from anymul.backends.cpu.matrices import Layout, Matrix
+from anymul.backends.cpu.memory import Pointer
+from anymul.dtypes import DType, bool_, float64, int64
+from anymul.epilogues.program import Program
+from anymul.problem import Problem, View
+
+STRIDES = 3  # each view's row, column and layer strides lead a task's constants
+
+
+class Signature(NamedTuple):
+    """What code is specialised to, of a problem."""
+
+    dtype: DType
+    layouts: tuple[Layout, ...]
+    epilogue: Program | None = None
+
+    @staticmethod
+    def of(problem: Problem, layout: Callable[[View], Layout] = Layout.of) -> Signature:
+        return Signature(problem.dtype, tuple(map(layout, problem.views)), problem.epilogue)
+
+    @property
+    def stores_sums(self) -> bool:
+        """Whether a row of the result is a row of sums as they stand."""
+        c = self.layouts[2]
+        return (
+            not self.epilogue
+            and c.dtype is self.dtype.accumulator
+            and c.column_stride == 1
+            and not c.conjugate
+        )
+
+
+class Task:
+    def __init__(self, signature: Signature, parameters: list[Pointer]) -> None:
+        words, self._ranges, constants, self.workspace, self._status = parameters
+        self.dtype, self._epilogue = signature.dtype, signature.epilogue
+        matrices = []
+        for index, layout in enumerate(signature.layouts):
+            strides = constants + STRIDES * index
+            row_stride = strides[0] if layout.row_stride is None else layout.row_stride
+            column_stride = strides[1] if layout.column_stride is None else layout.column_stride
+            start = Pointer.at(words[index], layout.dtype)
+            matrices.append(Matrix(start, row_stride, column_stride, strides[2], layout.conjugate))
+        self.a, self.b, self.c, *self._extras = matrices
+        self._scalars = words + len(matrices)
+        self.constants = constants + STRIDES * len(matrices)
+
+    def start(self, axis: int) -> Value:
+        """Where along an axis of the job this task's block begins."""
+        return self._ranges[2 * axis]
+
+    def extent(self, axis: int) -> Value:
+        return self._ranges[2 * axis + 1]
+
+    def abandon_if(self, condition: Value) -> None:
+        """Stop the whole job, which then returns a status of 1."""
+        with when(condition):
+            self._status.update_shared("xchg", 1)
+            leave()
+
+    def leave_if_stopped(self) -> None:
+        with when(self._status.load_shared().differs(0)):
+            leave()
+
+    def add(self, *sums: Value) -> Value:
+        """Join the sums of stretches of K. Counts of true products are not added, since they could wrap."""
+        return reduce(Value.__or__ if self.dtype is bool_ else Value.__add__, sums)
+
+    def finish(self, sums: Value, count: Index, row: Index, column: Index, layer: Index = 0) -> None:
+        """Pass `count` sums of a row through the epilogue, into the result."""
+        if program := self._epilogue:
+            extras = [extra.at(row, column, layer) for extra in self._extras]
+            sums = self._evaluate(
+                program, convert(sums, self.dtype) if self.dtype.is_exact else sums, extras, count
+            )
+        self.c.at(row, column, layer).write(convert(sums, self.c.dtype), count)
+
+    def _evaluate(self, program: Program, sums: Value, extras: list[Matrix], count: Index) -> Value:
+        dtype, lanes = program.dtype, sums.lanes
+        scalars = self._scalars.view(int64 if dtype.is_exact else float64)
+
+        def part_of(value: Value, part: int) -> Value:
+            return convert(value.parts()[part], dtype) if part < ir.parts_of(value.dtype) else number(0)
+
+        def number(value: float) -> Value:
+            return ir.constant(value, dtype, lanes)
+
+        leaves: dict[str, Callable[..., Value]] = {
+            "sum": lambda part: part_of(sums, part),
+            "array": lambda index, part: part_of(extras[index].read(lanes, count), part),
+            "scalar": lambda index: scalars[index].cast(dtype).broadcast(lanes),
+            "constant": number,
+        }
+        parts = program.evaluate(OPERATIONS | leaves)
+        return (
+            parts[0]
+            if len(parts) == 1
+            else ir.interleave(*(convert(part, self.c.dtype.real) for part in parts))
+        )
+
+
+@contextmanager
+def define_task(module: Module, name: str, signature: Signature) -> Iterator[Task]:
+    with function(module, name, 5) as parameters:
+        yield Task(signature, parameters)

@@ -1,0 +1,95 @@
+"""How many threads a product may use, and the memory of the pool that they form."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import math
+import operator
+import os
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from anymul.backends.cpu.runtime import RECORD_WORDS, WORKSPACE_BYTES, Pool, Thread
+
+MAX_THREADS = 512
+_HUGE_PAGE = 2 << 20
+
+
+def _cpu_quotas(root: Path, membership: Path) -> Iterator[float]:
+    """The cores that each control group around this process allows it, in either version of cgroups."""
+    with contextlib.suppress(OSError):
+        for line in membership.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controllers and "cpu" not in controllers.split(","):
+                continue
+            names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+            group = Path(path.lstrip("/"))
+            for folder in (group, *group.parents):
+                with contextlib.suppress(OSError, ValueError):  # no such group, or "max"
+                    text = " ".join((root / controllers / folder / name).read_text() for name in names)
+                    quota, period = map(int, text.split())
+                    if quota > 0:
+                        yield quota / period
+
+
+def usable_cores(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min([allowed, MAX_THREADS, *map(math.ceil, _cpu_quotas(root, membership))])
+
+
+@cache
+def default_threads() -> int:
+    if text := os.environ.get("ANYMUL_NUM_THREADS"):
+        if not text.strip().isdecimal() or int(text) < 1:
+            raise ValueError(f"ANYMUL_NUM_THREADS must be a positive integer, not {text!r}")
+        return min(int(text), usable_cores())
+    # This one belongs to other libraries too, so a value that means nothing here is no error.
+    outermost = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    return min(int(outermost) if outermost.isdecimal() and int(outermost) else MAX_THREADS, usable_cores())
+
+
+def _immortal(nbytes: int, alignment: int) -> np.ndarray:
+    """Zeroed words that outlive the interpreter, as the workers do. NumPy asks for huge pages for them."""
+    memory = np.zeros(nbytes + alignment, np.uint8)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(memory))
+    return memory[-memory.ctypes.data % alignment :][:nbytes].view(np.int64)
+
+
+_records = _immortal(8 * RECORD_WORDS * (1 + MAX_THREADS), 8 * RECORD_WORDS).reshape(-1, RECORD_WORDS)
+_pool, _threads = _records[0], _records[1:]
+
+
+def set_num_threads(n: int) -> None:
+    """Let CPU products use up to `n` threads. No result depends on the number."""
+    if not 1 <= operator.index(n) <= MAX_THREADS:
+        raise ValueError(f"the number of threads must be from 1 to {MAX_THREADS}, not {n}")
+    for thread in _threads[:n]:
+        if not thread[Thread.WORKSPACE]:
+            thread[Thread.WORKSPACE] = _immortal(WORKSPACE_BYTES, _HUGE_PAGE).ctypes.data
+    _pool[Pool.LIMIT] = n
+
+
+def get_num_threads() -> int:
+    """The most threads that a CPU product uses."""
+    if not _pool[Pool.LIMIT]:
+        set_num_threads(default_threads())
+    return int(_pool[Pool.LIMIT])
+
+
+def pool_address() -> int:
+    get_num_threads()
+    return _pool.ctypes.data
+
+
+def _forget_workers() -> None:
+    """A forked child has none of its parent's threads. The scheduler starts new ones when it needs them."""
+    _pool[[Pool.BUSY, Pool.WORKERS]] = 0
+    _threads[:, [Thread.OFFERED, Thread.FINISHED]] = 0
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_workers)
