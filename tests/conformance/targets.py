@@ -95,7 +95,7 @@ class NumPy(Target):
 class NumPyOnAVX2(NumPy):
     @contextlib.contextmanager
     def active(self):
-        if self.device.architecture != "avx512":
+        if not self.device.architecture.startswith("avx512"):
             pytest.skip("AVX2 is not a step down on this processor")
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("ANYMUL_CPU_ISA", "avx2")
