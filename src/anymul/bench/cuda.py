@@ -1,0 +1,258 @@
+"""The rig for CUDA. Data, graphs and events come from PyTorch, and operands never leave the device."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from anymul import dtypes
+from anymul.backends.base import Device, Unavailable, require
+from anymul.bench import pytorch
+from anymul.bench.cases import Case
+from anymul.bench.rig import Pair, Peer, Rig, laid_out
+from anymul.bench.timing import Call, Stopwatch, wall_clock
+
+MOST_COPIES = 128  # each is captured for each contender, and a smaller product is all latency anyway
+GRAPH_BELOW_SECONDS = 1e-3
+LAUNCH_CYCLES = 100_000  # device cycles in which the host can surely launch one call
+
+
+def cupy_matmul(case: Case, a: Any, b: Any) -> Call:
+    require(not case.modulus, "CuPy has no modular product")
+    import cupy
+
+    options = {"dtype": case.into.numpy} if case.into else {}
+    return partial(cupy.matmul, cupy.from_dlpack(a), cupy.from_dlpack(b), **options)
+
+
+def jax_matmul(case: Case, a: Any, b: Any) -> Call:
+    require(not case.modulus, "JAX has no modular product")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    import jax
+
+    jax.config.update("jax_enable_x64", True)
+    return partial(_jitted(case), *(jax.dlpack.from_dlpack(x.contiguous()) for x in (a, b)))
+
+
+@cache
+def _jitted(case: Case) -> Any:
+    import jax
+
+    precision = "high" if case.precision == "tf32" else "highest"
+    return jax.jit(
+        lambda a, b: jax.numpy.matmul(
+            a, b, precision=precision, preferred_element_type=case.problem.dtype.numpy
+        )
+    )
+
+
+def compiled_matmul(case: Case, a: Any, b: Any) -> Call:
+    eager = pytorch.matmul(case, a, b)
+    require(not case.into, "it is the peer for plain products")
+    eager()  # what PyTorch cannot multiply fails here, not after a compile
+    return partial(_compiled(case), a, b)
+
+
+@cache
+def _compiled(case: Case) -> Any:
+    # After a few shapes of one function, PyTorch stops compiling it and runs it eagerly.
+    torch.compiler.reset()
+    return torch.compile(lambda a, b: a @ b, dynamic=False)
+
+
+def offloaded_matmul(case: Case, a: Any, b: Any) -> Call:
+    require(case.arrays == "numpy", "it is the peer for host arrays")
+    left, right = a.cpu(), b.cpu()
+    return lambda: pytorch.matmul(case, left.cuda(), right.cuda())().cpu()  # type: ignore[attr-defined]
+
+
+def _families(case: Case) -> dict[str, Callable[[], Pair]]:
+    """The families of `accuracy` that timings use, drawn on the device."""
+    dtype, shapes = case.dtype, ((*case.stack, case.m, case.k), (*case.stack, case.k, case.n))
+    drawn = pytorch.torch_dtype(dtypes.float32 if dtype in dtypes.FP8 else dtype)
+
+    def both(draw: Callable[..., Any], **options: Any) -> Any:
+        return tuple(draw(shape, device="cuda", **options) for shape in shapes)
+
+    def full_range() -> Any:
+        size = dtype.itemsize
+        raw = (torch.randint(256, (*s[:-1], s[-1] * size), dtype=torch.uint8, device="cuda") for s in shapes)
+        return tuple(x.view(drawn) for x in raw)
+
+    def relu() -> Pair:
+        a, b = normal()
+        return a.relu_(), b
+
+    def lognormal(sigma: float) -> Any:
+        return tuple((sigma * torch.randn_like(x)).exp_().copysign_(x) for x in normal())
+
+    def scaled_inner() -> Pair:
+        a, b = normal()
+        scales = torch.randint(-30, 31, (case.k,), device="cuda").to(drawn).exp2_()
+        return a * scales, b / scales[:, None]
+
+    if dtype is dtypes.bool_:
+        return {"normal": lambda: tuple(x < math.sqrt(0.7 / case.k) for x in both(torch.rand))}
+    if dtype.is_exact:
+        return {
+            "normal": full_range,
+            "small": partial(both, partial(torch.randint, -99 * (dtype.kind == "i"), 100)),
+        }
+    normal = partial(both, torch.randn, dtype=drawn)
+    families: dict[str, Any] = {"normal": normal, "positive": partial(both, torch.rand, dtype=drawn)}
+    if dtype in (dtypes.bfloat16, dtypes.float32, dtypes.float64):
+        wide = {f"lognormal_{sigma}": partial(lognormal, sigma) for sigma in (1, 4, 10)}
+        return families | wide | {"relu": relu, "scaled_inner": scaled_inner}
+    return families
+
+
+class _Readable:
+    """A tensor of which only the indexed cells are downloaded."""
+
+    def __init__(self, tensor: Any) -> None:
+        self.tensor, self.shape = tensor, tuple(tensor.shape)
+
+    def swapaxes(self, first: int, second: int) -> _Readable:
+        return _Readable(self.tensor.swapaxes(first, second))
+
+    def __getitem__(self, index: tuple[np.ndarray, ...]) -> np.ndarray:
+        dtype = dtypes.parse(self.tensor.dtype)
+        cells = self.tensor.view(pytorch.torch_dtype(pytorch.bits(dtype)))[tuple(map(torch.tensor, index))]
+        return cells.cpu().numpy().view(dtype.numpy)
+
+
+class CudaRig(Rig):
+    budget, careful_budget = 0.025, 0.4
+    peers = {  # noqa: RUF012
+        "torch": Peer(pytorch.matmul),
+        "torch._int_mm": Peer(pytorch.int_mm),
+        "torch._scaled_mm": Peer(pytorch.scaled_mm),
+        "cupy": Peer(cupy_matmul),
+        "torch.offload": Peer(offloaded_matmul),
+        "torch.compile": Peer(compiled_matmul, usual=False),
+        "jax": Peer(jax_matmul, usual=False),
+    }
+
+    def __init__(self, device: Device) -> None:
+        if not torch.cuda.is_available():
+            raise Unavailable("benchmarks on CUDA need a build of PyTorch with CUDA")
+        super().__init__(device)
+        torch.cuda.set_device(device.index)
+        self._cache_bytes = torch.cuda.get_device_properties(device.index).L2_cache_size
+        self._capturing = torch.cuda.Stream()
+        # All graphs share a pool, to spare each the cost of fresh memory. It lasts while one of them does.
+        self._pool = torch.cuda.graph_pool_handle()
+        self._anchor = self._capture([partial(torch.ones, 1, device="cuda")])
+
+    @cached_property
+    def copy_bandwidth(self) -> float:
+        source = torch.rand(min(2**28, self.device.memory // 32), device="cuda")
+        stopwatch = _events(partial(torch.empty_like(source).copy_, source))
+        return 2 * source.nbytes / min(stopwatch(1, 3) for _ in range(3))
+
+    def notes(self) -> dict[str, str]:
+        return {"torch": torch.__version__, "CUDA": torch.version.cuda}
+
+    def operands(self, case: Case, seed: int) -> Pair:
+        torch.cuda.manual_seed(seed)
+        if draw := _families(case).get(case.data):
+            a, b = (x.to(pytorch.torch_dtype(case.dtype)) for x in draw())
+        else:
+            a, b = (pytorch.from_numpy(x).cuda() for x in super().operands(case, seed))
+        return laid_out(case, a, b, torch.Tensor.contiguous)
+
+    def rotation(self, case: Case, a: Any, b: Any) -> Sequence[Pair]:
+        """Enough copies that each has left the L2 cache before its next turn."""
+        count = min(MOST_COPIES, math.ceil(2 * self._cache_bytes / case.nbytes))
+        copies = [a.clone() for _ in range(0 if _on_host_clock(case) else count - 1)]
+        return [(a, b), *((copy, copy.mT if case.gram else b.clone()) for copy in copies)]
+
+    def place(self, case: Case, array: Any) -> Any:
+        if case.arrays == "cupy":
+            import cupy
+
+            return cupy.from_dlpack(array)
+        return array.cpu().numpy() if case.arrays == "numpy" else array
+
+    def options(self, case: Case) -> dict[str, Any]:
+        return case.options | ({"device": str(self.device)} if case.arrays == "numpy" else {})
+
+    def readable(self, array: Any) -> Any:
+        if isinstance(array, np.ndarray):
+            return array
+        return _Readable(array if isinstance(array, torch.Tensor) else torch.from_dlpack(array))
+
+    def native(self, case: Case, a: Any, b: Any) -> Call:
+        def product() -> Any:
+            if case.dtype not in dtypes.FP8:
+                return pytorch.matmul(case, a, b)()
+            return pytorch.scaled_mm(case, a.contiguous(), b.mT.contiguous().mT)()
+
+        return product
+
+    def stopwatch(self, case: Case, name: str, calls: Sequence[Call]) -> Stopwatch:
+        def one_pass() -> list[Any]:
+            return [call() for call in calls]  # kept, so that the results rotate too
+
+        if name == "jax":  # it has streams of its own
+            return wall_clock(lambda: one_pass()[-1].block_until_ready())
+        if _on_host_clock(case):
+            return wall_clock(calls[0], torch.cuda.synchronize)
+        if _events(calls[0])(0, 1) > GRAPH_BELOW_SECONDS:
+            return _events(one_pass)
+        if name == "cupy" or (name == "anymul" and case.arrays == "cupy"):
+            return _events(one_pass, head_start=len(calls) * LAUNCH_CYCLES)  # CuPy refuses to capture cuBLAS
+        with torch.cuda.stream(self._capturing):
+            calls[0]()  # what a library keeps for each stream must not be made during a capture
+        return _events(self._capture(calls).replay)
+
+    def pause(self) -> None:
+        torch.cuda.synchronize()
+
+    def lost(self) -> bool:
+        try:
+            torch.rand(1, device="cuda").item()  # this also fails after a capture that was broken off
+        except RuntimeError:
+            return True
+        return False
+
+    def _capture(self, calls: Sequence[Call]) -> Any:
+        # `torch.cuda.graph` would also collect garbage and empty the allocator, at more cost than the timing.
+        graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self._capturing):
+            graph.capture_begin(pool=self._pool, capture_error_mode="relaxed")
+            try:
+                [call() for call in calls]
+            finally:
+                graph.capture_end()
+        return graph
+
+
+def _on_host_clock(case: Case) -> bool:
+    return case.host_time or case.arrays == "numpy"
+
+
+def _events(work: Call, head_start: int = 0) -> Stopwatch:
+    """Times on the device, which first idles `head_start` cycles a pass so that the host stays ahead."""
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+
+    def stopwatch(untimed: int, timed: int) -> float:
+        if head_start:
+            torch.cuda._sleep(head_start * (untimed + timed))
+        for _ in range(untimed):
+            work()
+        start.record()
+        for _ in range(timed):
+            work()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1000 / timed
+
+    return stopwatch

@@ -1,0 +1,98 @@
+"""The rig for NumPy arrays, and the peers on the CPU."""
+
+from __future__ import annotations
+
+import operator
+import os
+import sys
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import threadpoolctl
+
+import anymul
+from anymul import dtypes
+from anymul.backends.base import require
+from anymul.bench import pytorch
+from anymul.bench.cases import Case
+from anymul.bench.rig import Peer, Rig
+from anymul.bench.timing import Call, Stopwatch, wait_for_idle_threads, wall_clock
+
+# These override OpenBLAS's own choice of kernel and block size, which can slow it severalfold.
+OPENBLAS_OVERRIDES = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
+
+
+def numpy_matmul(case: Case, a: np.ndarray, b: np.ndarray) -> Call:
+    require(not case.modulus, "NumPy has no modular product")
+    return partial(np.matmul, a, b, dtype=case.into.numpy) if case.into else partial(np.matmul, a, b)
+
+
+def numpy_cast(case: Case, a: np.ndarray, b: np.ndarray) -> Call:
+    """Through the narrowest float type in which BLAS gives the same answer, casts included."""
+    require(not case.modulus and case.dtype.rank < 3, "there is no cast to make")
+    result = case.problem.dtype
+    if case.dtype.is_exact:
+        largest_a, largest_b = (max(-int(x.min()), int(x.max())) for x in (a, b))
+        reach = case.k * largest_a * largest_b
+        require(reach <= 2**53, "float64 cannot hold the sums")
+        through = np.float32 if reach <= 2**24 else np.float64
+        # A float that is out of an integer type's range does not wrap, so it passes through a wider one.
+        fits = result is dtypes.bool_ or (result.kind == "i" and reach < 2**result.digits)
+        whole = result.numpy if fits else np.dtype(np.int32 if reach < 2**31 else np.int64)
+    else:
+        require(case.dtype.itemsize < 4, "BLAS takes this type as it is")
+        through, whole = np.float32, result.numpy
+    return lambda: (a.astype(through) @ b.astype(through)).astype(whole).astype(result.numpy, copy=False)
+
+
+def flint_matmul(case: Case, a: np.ndarray, b: np.ndarray) -> Call:
+    require(case.modulus and not case.stack, "FLINT is the peer for one modular product")
+    import flint
+
+    flint.ctx.threads = anymul.get_num_threads()
+    return partial(operator.mul, *(flint.nmod_mat(x.tolist(), case.modulus or 0) for x in (a, b)))
+
+
+def on_tensors(prepare: Any, case: Case, a: np.ndarray, b: np.ndarray) -> Call:
+    import torch
+
+    torch.set_num_threads(anymul.get_num_threads())
+    return prepare(case, pytorch.from_numpy(a), pytorch.from_numpy(b))
+
+
+NUMPY = Peer(numpy_matmul, compiles=False)
+
+
+class HostRig(Rig):
+    """Host arrays in, a host array out. On any device but the CPU, the transfers are part of the time."""
+
+    budget, careful_budget = 0.3, 1.0
+    peers = {  # noqa: RUF012
+        "numpy": NUMPY,
+        "numpy.cast": Peer(numpy_cast, compiles=False),
+        "torch": Peer(partial(on_tensors, pytorch.matmul), compiles=False),
+        "torch._int_mm": Peer(partial(on_tensors, pytorch.int_mm)),
+        "flint": Peer(flint_matmul, compiles=False),
+    }
+
+    def notes(self) -> dict[str, str]:
+        pools = [pool for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas"]
+        notes = {"threads": str(anymul.get_num_threads())} | {
+            pool["internal_api"]: f"{pool['version']} {pool.get('architecture', '')} on {pool['num_threads']}"
+            for pool in pools
+        }
+        notes |= {name: sys.modules[name].__version__ for name in ("numpy", "torch") if name in sys.modules}
+        return notes | {
+            name: "is set, which may slow NumPy" for name in OPENBLAS_OVERRIDES if name in os.environ
+        }
+
+    def options(self, case: Case) -> dict[str, Any]:
+        return case.options | ({} if self.device.kind == "cpu" else {"device": str(self.device)})
+
+    def stopwatch(self, case: Case, name: str, calls: Sequence[Call]) -> Stopwatch:
+        return wall_clock(calls[0])
+
+    def pause(self) -> None:
+        wait_for_idle_threads()

@@ -1,0 +1,57 @@
+"""PyTorch's products as peers, on the CPU and on CUDA."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from anymul import dtypes
+from anymul.backends.base import require
+from anymul.bench.cases import Case
+from anymul.bench.timing import Call
+from anymul.dtypes import DType
+
+
+def torch_dtype(dtype: DType) -> Any:
+    import torch
+
+    return getattr(torch, dtype.name)
+
+
+def bits(dtype: DType) -> DType:
+    """A type of the same size that NumPy and PyTorch can both exchange and index."""
+    return dtype if dtype.is_complex else dtypes.named(f"int{8 * dtype.itemsize}")
+
+
+def from_numpy(array: np.ndarray) -> Any:
+    import torch
+
+    dtype = dtypes.parse(array.dtype)
+    return torch.from_numpy(array.view(bits(dtype).numpy)).view(torch_dtype(dtype))
+
+
+def matmul(case: Case, a: Any, b: Any) -> Call:
+    import torch
+
+    require(not case.modulus, "PyTorch has no modular product")
+    torch.set_float32_matmul_precision("high" if case.precision == "tf32" else "highest")
+    if case.into:
+        return partial(torch.bmm if case.stack else torch.mm, a, b, out_dtype=torch_dtype(case.into))
+    return partial(torch.matmul, a, b)
+
+
+def int_mm(case: Case, a: Any, b: Any) -> Call:
+    import torch
+
+    require((case.dtype, case.into) == (dtypes.int8, dtypes.int32), "it multiplies int8 into int32")
+    return partial(torch._int_mm, a, b)
+
+
+def scaled_mm(case: Case, a: Any, b: Any) -> Call:
+    import torch
+
+    require(case.dtype in dtypes.FP8, "it multiplies fp8")
+    one = torch.ones((), device=a.device)
+    return partial(torch._scaled_mm, a, b, one, one, out_dtype=torch_dtype(case.problem.dtype))

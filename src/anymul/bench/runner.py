@@ -1,0 +1,174 @@
+"""Takes cases from compilation through the check to the race."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any
+
+import anymul
+from anymul import backends, choice, shapes, workers
+from anymul.accuracy import Reference, Verdict
+from anymul.backends.base import Device
+from anymul.bench.cases import Case
+from anymul.bench.rig import Rig
+from anymul.bench.timing import Call, Stopwatch, race
+
+RIGS = {"cpu": ("host", "HostRig"), "cuda": ("cuda", "CudaRig"), "opencl": ("opencl", "OpenCLRig")}
+SAMPLED_LINES = 3  # rows and columns, beside the first, middle and last
+
+
+@dataclass(frozen=True)
+class Settings:
+    budget: float | None = None  # seconds of timing for a case; None takes the device's default
+    peers: tuple[str, ...] = ()  # in place of each case's own; "all" is every one installed
+    control: bool = False  # race a peer against itself in every case
+    seed: int = 0
+
+
+@dataclass
+class Result:
+    """What became of a case. Times are seconds a call."""
+
+    case: Case
+    kernel: str = ""
+    config: str = ""
+    recipe: str = ""
+    score: float | None = None
+    error: str | None = None
+    seconds: float | None = None
+    peers: dict[str, float] = field(default_factory=dict)
+    absent: dict[str, str] = field(default_factory=dict)  # why a peer did not run
+    control: float | None = None  # a peer's ratio to itself: the noise in the other ratios
+    roofline: float = 0  # the floor that the device's peak rate and copy bandwidth set, over the time taken
+    bandwidth: float = 0  # the share of copy bandwidth
+
+    @property
+    def ratios(self) -> dict[str, float]:
+        """How many times faster than each peer anymul is."""
+        return {name: seconds / self.seconds for name, seconds in self.peers.items()} if self.seconds else {}
+
+
+def prepare(device: Device, cases: Sequence[Case]) -> Rig:
+    """The device's rig, with the kernels for `cases` compiled while it starts."""
+    jobs = []
+    for case in cases:
+        with contextlib.suppress(Exception):  # it is reported when its turn comes
+            problem, _ = shapes.fold(case.problem)
+            kernel, config, _ = choice.choose(problem, device, case.kernel, library_can=False)
+            jobs += [workers.Job(kernel.name, problem, config)] if kernel else []
+    with ThreadPoolExecutor(1) as background:
+        if len(jobs) > 1:
+            background.submit(list, workers.precompile(partial(backends.find, str(device)), jobs))
+        return rig_for(device)
+
+
+@cache
+def rig_for(device: Device) -> Rig:
+    module, name = RIGS[device.kind]
+    return getattr(importlib.import_module(f"anymul.bench.{module}"), name)(device)
+
+
+def run(rig: Rig, cases: Sequence[Case], settings: Settings) -> Iterator[Result]:
+    """A result for each case. If a kernel's fault ruins this process's context, a child does the rest."""
+    remaining = iter(cases)
+    for case in remaining:
+        yield (result := measure(rig, case, settings))
+        if result.error and rig.lost():
+            break
+    with contextlib.closing(workers.Worker()) as worker:
+        for case in remaining:
+            try:
+                result, lost = worker.call(partial(_measure_in_child, str(rig.device), case, settings))
+            except ChildProcessError as error:
+                result, lost = Result(case, error=str(error)), True
+            if lost:
+                worker.close()
+            yield result
+
+
+def _measure_in_child(device: str, case: Case, settings: Settings) -> tuple[Result, bool]:
+    rig = rig_for(backends.find(device))
+    return measure(rig, case, settings), rig.lost()
+
+
+def measure(rig: Rig, case: Case, settings: Settings) -> Result:
+    result = Result(case)
+    try:
+        _measure(rig, case, settings, result)
+    except Exception as error:
+        result.error = _describe(error)
+    return result
+
+
+def _measure(rig: Rig, case: Case, settings: Settings, result: Result) -> None:
+    a, b = rig.operands(case, settings.seed)
+    rotation, options = rig.rotation(case, a, b), rig.options(case)
+    placed = [(rig.place(case, left), rig.place(case, right)) for left, right in rotation]
+    plan = anymul.plan(*placed[0], **options)
+    result.kernel, result.config, result.recipe = plan.kernel, str(plan.config), plan.recipe
+    ours = [partial(anymul.matmul, *pair, **options) for pair in placed]
+
+    verdict = _check(rig, case, a, b, ours[0]())
+    result.score = verdict.score
+    if not verdict.passed:
+        result.error = f"wrong: {verdict}"
+        return
+
+    budget = settings.budget or (rig.careful_budget if case.careful else rig.budget)
+    stopwatches: dict[str, Stopwatch] = {"anymul": rig.stopwatch(case, "anymul", ours)}
+    for name in _peer_names(rig, case, settings):
+        try:
+            calls: list[Call] = [rig.peers[name].prepare(case, *pair) for pair in rotation]
+            start = time.perf_counter()
+            calls[0]()
+            result.peers[name] = time.perf_counter() - start
+            # One run is enough of a peer that is so far behind.
+            if rig.peers[name].compiles or result.peers[name] < max(budget, 1):
+                stopwatches[name] = rig.stopwatch(case, name, calls)
+        except Exception as error:
+            result.peers.pop(name, None)
+            result.absent[name] = _describe(error)
+
+    rivals = [name for name in stopwatches if name != "anymul"]
+    rival = min(rivals, key=result.peers.__getitem__, default=None)
+    if rival and (case.careful or settings.control):
+        stopwatches["control"] = stopwatches[rival]
+    times = {name: seconds / len(rotation) for name, seconds in race(stopwatches, budget, rig.pause).items()}
+    if rival and "control" in times:
+        result.control = times[rival] / times.pop("control")
+    result.seconds = times.pop("anymul")
+    result.peers |= times
+    result.bandwidth = case.nbytes / result.seconds / rig.copy_bandwidth
+    result.roofline = max(
+        result.bandwidth, case.problem.operations / result.seconds / rig.device.peak(case.dtype)
+    )
+
+
+def _check(rig: Rig, case: Case, a: Any, b: Any, product: Any) -> Verdict:
+    """Judge a few cells; if they fail, judge more, since a few say little of the native library's worst."""
+    native = rig.native(case, a, b)
+    operands, cells = (rig.readable(a), rig.readable(b)), rig.readable(product)
+    for lines in (SAMPLED_LINES, 64):
+        reference = Reference(*operands, case.into, modulus=case.modulus, lines=lines)
+        verdict = reference.judge(cells, native and (lambda: rig.readable(native())))
+        if verdict.passed:
+            break
+    return verdict
+
+
+def _peer_names(rig: Rig, case: Case, settings: Settings) -> Sequence[str]:
+    if "all" in settings.peers:
+        return list(rig.peers)
+    return settings.peers or case.peers or [name for name, peer in rig.peers.items() if peer.usual]
+
+
+def _describe(error: Exception) -> str:
+    """One line. A compiler's log ends with its cause, and other messages begin with theirs."""
+    text = " ".join(str(error).split())
+    return f"{type(error).__name__}: {text if len(text) < 400 else f'{text[:200]} ... {text[-200:]}'}"

@@ -1,0 +1,184 @@
+"""The named suites of each kind of device."""
+
+from __future__ import annotations
+
+import itertools
+import random
+from collections.abc import Iterable
+from typing import Any
+
+from anymul.bench.cases import LAYOUTS, Case, from_shape
+from anymul.dtypes import (
+    FP8,
+    HALVES,
+    DType,
+    bfloat16,
+    bool_,
+    complex64,
+    complex128,
+    float16,
+    float32,
+    float64,
+    int8,
+    int16,
+    int32,
+    int64,
+)
+
+Suites = dict[str, list[Case]]
+
+REALS = (float32, float64)
+USUAL = ("nn", "nt")
+TORCH = ("torch",)
+TINY = ("2x2x2", "3x3x3", "4x4x4", "8x8x8", "9x7x17")
+STREAMED_BYTES = 256_000_000  # several times any cache, so that main memory sets the pace
+
+
+def grid(
+    group: str,
+    shapes: Iterable[int | str],
+    dtypes: Iterable[DType],
+    layouts: Iterable[str] = ("nn",),
+    families: Iterable[str] = ("normal",),
+    **fields: Any,
+) -> list[Case]:
+    """Every combination. `group` may name `{shape}`, `{dtype}` and `{layout}`, to split it."""
+    return [
+        from_shape(
+            str(shape),
+            dtype=dtype,
+            layout=layout,
+            data=data,
+            group=group.format(shape=shape, dtype=dtype, layout=layout),
+            **fields,
+        )
+        for dtype, shape, layout, data in itertools.product(dtypes, shapes, layouts, families)
+    ]
+
+
+def filled(
+    group: str, patterns: Iterable[str], dtypes: Iterable[DType], nbytes: int, **fields: Any
+) -> list[Case]:
+    """Shapes in which the size `{}` is as large as makes the product pass over `nbytes`."""
+
+    def shape(pattern: str, dtype: DType) -> str:
+        one, two = (from_shape(pattern.format(size), dtype=dtype).nbytes for size in (1, 2))
+        return pattern.format(nbytes // (two - one) // 1024 * 1024)
+
+    return [
+        case
+        for dtype, pattern in itertools.product(dtypes, patterns)
+        for case in grid(group, [shape(pattern, dtype)], [dtype], **fields)
+    ]
+
+
+def stacks(*shapes: str) -> list[str]:
+    return ["{}x" + shape for shape in shapes]
+
+
+def scattered(count: int, largest: int, dtypes: Iterable[DType], seed: int, **fields: Any) -> list[Case]:
+    """Random layouts, and sizes that are log-uniform from 32 to `largest`."""
+    draw = random.Random(seed)
+
+    def size() -> int:
+        return round(32 * (largest / 32) ** draw.random())
+
+    return [
+        Case(size(), size(), size(), 1, dtype, draw.choice(LAYOUTS), group=f"random {dtype}", **fields)
+        for dtype in dtypes
+        for _ in range(count)
+    ]
+
+
+def cuda(seed: int) -> Suites:
+    large = (1024, 2048, 4096, 8192)
+    streamed = [
+        *stacks(*TINY, "16x16x16", "32x32x32", "3x1x3"),
+        "{}x3x3",
+        "{}x8x8",
+        "{}x32x32",
+        "8x8x{}",
+        "33x33x{}",
+    ]
+    cupy = ("cupy",)
+    headline: dict[str, Any] = {"peers": TORCH, "careful": True}
+    return {
+        "halves": grid("halves", (2048, 4096, 8192, 16384), HALVES, LAYOUTS, **headline),
+        "float32": [
+            *grid("float32 {shape}", large, [float32], USUAL, ("normal", "relu", "positive"), **headline),
+            *grid("float32 wide", [4096], [float32], USUAL, ("lognormal_4", "scaled_inner"), **headline),
+            *grid("complex64", [4096], [complex64], USUAL, **headline),
+        ],
+        "float64": grid("{dtype}", large, (float64, complex128), USUAL, **headline),
+        "integers": [
+            *grid("int8 {layout}", [4096], [int8], USUAL, into=int32, peers=("torch._int_mm",), careful=True),
+            *grid("{dtype}", [4096], (int16, int32, int64), USUAL, peers=cupy),
+            *grid("small values", [4096], (int32, int64), USUAL, ["small"], peers=cupy),
+            *grid("small values", [4096], [bool_], USUAL, peers=cupy),
+        ],
+        # The peer takes no other layout, and no product of two e5m2 matrices.
+        "fp8": grid("fp8", [4096], FP8[:1], ["nt"], peers=("torch._scaled_mm",), careful=True),
+        "streaming": filled("streaming", streamed, (bfloat16, *REALS), STREAMED_BYTES, peers=TORCH),
+        "odd": grid("odd", (4095, "4096x50257x768", "4096x768x50257"), [bfloat16], peers=TORCH),
+        "random": scattered(200, 16384, (bfloat16, float32), seed, peers=TORCH),
+        "small": [
+            *grid("small {dtype}", [1024], [float16], ["tt"], **headline),
+            *grid("small {dtype}", [512], [float32], ["nt"], peers=TORCH),
+        ],
+        "gram": grid("gram", [4096], (bfloat16, *REALS), ("nt", "tn"), gram=True, peers=TORCH),
+        "calls": [
+            *grid("call torch", [64], (float16, float32), host_time=True, peers=TORCH),
+            *grid("call cupy", [64], (float16, float32), host_time=True, arrays="cupy", peers=cupy),
+        ],
+        "residues": [
+            *grid("residues {shape}", (4096, 8192, 16384), [float64], **headline),
+            *grid("residues wide", [8192], [float64], families=["lognormal_10"], peers=TORCH),
+            *grid("residues {dtype}", [8192], [complex128], peers=TORCH),
+            *grid("residues {dtype}", [4096], [int64], peers=cupy),
+        ],
+        "offload": grid("offload", [16384], [float32], arrays="numpy", peers=("torch.offload",)),
+    }
+
+
+def cpu(seed: int) -> Suites:
+    both, cast = ("numpy", "torch"), ("numpy.cast",)
+    skinny = [*(f"{m}x4096x4096" for m in (1, 2, 4, 8, 16)), "1000000x8x8", "32x32x1000000"]
+    return {
+        "floats": grid("floats", (512, 1024, 2048, 4096), REALS, peers=("numpy",), careful=True),
+        "small": grid("small", (64, 128, 256, 512), REALS, peers=both),
+        "integers": [
+            *grid("full range", [1024], (int8, int16, int32, int64)),
+            *grid("small values", [1024], (int32, int64), families=["small"], peers=cast),
+            *grid("small values", [1024], [bool_], peers=cast),
+            *grid("int8 to int32", [1024], [int8], USUAL, into=int32, peers=("torch._int_mm",), careful=True),
+        ],
+        "halves": [
+            *grid("bfloat16", [1024], [bfloat16], USUAL, careful=True),
+            *grid("float16", [1024], [float16]),
+        ],
+        "complex": grid("complex", (512, 1024, 2048), (complex64, complex128), peers=both, careful=True),
+        "stacks": filled("stacks", stacks(*TINY), REALS, 16_000_000, peers=both),
+        "skinny": grid("skinny", skinny, REALS, peers=both),
+        "gram": grid("gram", ["1000x1000x20000"], [float64], ["tn"], gram=True, peers=both, careful=True),
+        "random": scattered(20, 2048, REALS, seed, peers=both),
+        "calls": grid("call", [4], REALS, host_time=True, peers=("numpy",)),
+        "modulus": [
+            case
+            for prime in (2**31 - 1, 2**61 - 1)
+            for case in grid("modulus", [1024], [int64], modulus=prime, peers=("flint",))
+        ],
+    }
+
+
+def opencl(seed: int) -> Suites:
+    return {
+        "floats": grid("floats", (1024, 1023), REALS),
+        "large": grid("large", (4096, 4095), [float32], peers=("clblast",)),
+        "integers": grid("integers", [1024], (int16, int32)),
+        "stacks": filled("stacks", stacks(*TINY), [float32], STREAMED_BYTES, peers=("numpy",)),
+        "random": scattered(20, 2048, [float32], seed),
+    }
+
+
+def suites(kind: str, seed: int = 0) -> Suites:
+    return {"cpu": cpu, "cuda": cuda, "opencl": opencl}[kind](seed)

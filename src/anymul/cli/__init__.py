@@ -1,0 +1,39 @@
+"""The command line. Each command is the function of its own name in a module of that name."""
+
+import importlib
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import typer
+
+from anymul.backends.base import Unavailable
+
+COMMANDS = ("demo", "devices", "bench")
+
+app = typer.Typer(
+    help="One fast, accurate matmul for any array, dtype and shape.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
+    """Bad input and a lack of resources end the command with one line, not a traceback."""
+
+    @wraps(command)
+    def run(*arguments: Any, **options: Any) -> None:
+        try:
+            command(*arguments, **options)
+        except BrokenPipeError:
+            raise  # the reader has left, which Typer takes quietly
+        except (ValueError, TypeError, OSError, MemoryError, Unavailable, ModuleNotFoundError) as error:
+            typer.echo(f"anymul: {error}", err=True)
+            raise typer.Exit(1) from None
+
+    return run
+
+
+for _name in COMMANDS:
+    app.command()(reporting_errors(getattr(importlib.import_module(f"{__name__}.{_name}"), _name)))

@@ -1,0 +1,169 @@
+"""`anymul bench`."""
+
+import json
+import os
+import re
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from anymul import backends, dtypes
+
+if TYPE_CHECKING:
+    from anymul.bench.cases import Case
+    from anymul.bench.runner import Result
+
+
+class Format(StrEnum):
+    table = "table"
+    plain = "plain"
+    summary = "summary"
+
+
+TARGETS = """Suites (or `all`), shapes (SIZE, MxNxK or BATCHxMxNxK) and CSV files of shapes.
+Add `:DTYPE,...` to one to give it its own dtypes. With none, the device's suites are listed."""
+SHAPES, CHOICE, OUTPUT = "For shapes and CSV files", "Choosing cases", "Output"
+
+
+def bench(
+    targets: Annotated[list[str] | None, Argument(help=TARGETS, show_default=False)] = None,
+    device: Annotated[str | None, Option(help="By default cuda if there is one, or else cpu.")] = None,
+    dtype: Annotated[str, Option(help="Of the operands; a list.", rich_help_panel=SHAPES)] = "float32",
+    layout: Annotated[str, Option(help="A list of nn, nt, tn, tt.", rich_help_panel=SHAPES)] = "nn",
+    data: Annotated[str, Option(help="A list of data families.", rich_help_panel=SHAPES)] = "normal",
+    into: Annotated[str | None, Option(help="matmul's dtype=.", rich_help_panel=SHAPES)] = None,
+    modulus: Annotated[int | None, Option(help="matmul's modulus=.", rich_help_panel=SHAPES)] = None,
+    rows: Annotated[str, Option(help="M, for a CSV of layers.", rich_help_panel=SHAPES)] = "1,8,32,128",
+    only: Annotated[str, Option(help="A regex on group and product.", rich_help_panel=CHOICE)] = "",
+    sample: Annotated[int | None, Option(min=1, help="Cases for each group.", rich_help_panel=CHOICE)] = None,
+    near: Annotated[int, Option(min=0, help="Move sizes by multiples of this.", rich_help_panel=CHOICE)] = 0,
+    seed: Annotated[int, Option(min=0, help="For shapes, samples and data.", rich_help_panel=CHOICE)] = 0,
+    kernel: Annotated[str | None, Option(help="Force this kernel.")] = None,
+    precision: Annotated[str, Option(help="matmul's precision=.")] = "full",
+    peers: Annotated[str, Option(help="A list of peers, or all.")] = "",
+    control: Annotated[bool, Option("--control", help="Also race a peer against itself.")] = False,
+    budget: Annotated[float | None, Option(min=0, help="Seconds of timing for each case.")] = None,
+    limit: Annotated[float | None, Option(min=0, help="Start no case after this many seconds.")] = None,
+    style: Annotated[Format, Option("--format", rich_help_panel=OUTPUT)] = Format.table,
+    json_path: Annotated[
+        Path | None, Option("--json", help="Also write here.", rich_help_panel=OUTPUT)
+    ] = None,
+) -> None:
+    """Check and time products beside other libraries. The library kernel is never used."""
+    from rich.console import Console
+    from rich.progress import track
+
+    from anymul.bench import cases, report, runner, suites
+
+    start = time.perf_counter()
+    os.environ["ANYMUL_LIBRARY"] = "0"
+    processor = backends.find(device) if device else _default_device()
+    named = suites.suites(processor.kind, seed)
+    if not targets:
+        for name, members in named.items():
+            typer.echo(f"{name:<10} {len(members):>3} cases, from {members[0]} to {members[-1]}")
+        return
+
+    variants = [
+        {"layout": letters, "data": family, "into": into and dtypes.named(into), "modulus": modulus}
+        for letters in layout.split(",")
+        for family in data.split(",")
+    ]
+    try:
+        pattern = re.compile(only)
+    except re.error as error:
+        raise ValueError(f"--only needs a regular expression: {error}") from None
+    heights = [int(height) for height in rows.split(",")]
+    chosen = [
+        replace(case, kernel=kernel, precision=precision)
+        for target in targets
+        for case in _expand(target, named, dtype, variants, heights)
+        if pattern.search(f"{case.group} {case}")
+    ]
+    chosen = cases.sample(chosen, sample, seed) if sample else chosen
+    chosen = [cases.nearby(case, near, seed) for case in chosen] if near else chosen
+    if not chosen:
+        raise ValueError("no case is left to run")
+    if json_path:
+        json_path.touch()  # so that a bad path costs no run
+
+    settings = runner.Settings(budget, tuple(filter(None, peers.split(","))), control, seed)
+    rig = runner.prepare(processor, chosen)
+    if unknown := set(settings.peers) - {"all", *rig.peers}:
+        raise ValueError(f"{processor} has no peer {unknown.pop()!r}; it has {', '.join(rig.peers)}")
+    facts: dict[str, Any] = {
+        "device": f"{processor} {processor.name}",
+        "copy GB/s": round(rig.copy_bandwidth / 1e9),
+    }
+    facts["seconds to start"] = round(time.perf_counter() - start, 1)
+
+    console, results = Console(markup=False, highlight=False), []
+    if style is Format.plain:
+        typer.echo(report.line(report.HEADINGS))
+    try:
+        # A bar that redrew itself from a thread would disturb the timings.
+        bar: dict[str, Any] = {"auto_refresh": False, "transient": True, "console": console}
+        quiet = style is Format.plain or not console.is_terminal
+        for result in track(runner.run(rig, chosen, settings), "timing", len(chosen), disable=quiet, **bar):
+            results.append(result)
+            if style is Format.plain:
+                typer.echo(report.line(report.cells(result)))
+            if limit is not None and time.perf_counter() - start > limit:
+                break
+    finally:
+        failures = sum(result.error is not None for result in results)
+        facts |= {"seconds in all": round(time.perf_counter() - start, 1), **rig.notes()}
+        facts |= {"cases": len(chosen), "run": len(results), "failed": failures}
+        if json_path:
+            json_path.write_text(json.dumps(report.as_json(facts, results), indent=1), encoding="utf-8")
+        _conclude(console, style, results)
+        typer.echo(", ".join(f"{name}: {fact}" for name, fact in facts.items()))
+    raise typer.Exit(int(failures > 0))
+
+
+def _default_device() -> backends.Device:
+    try:
+        return backends.find("cuda")
+    except backends.Unavailable:
+        return backends.find("cpu")
+
+
+def _expand(
+    target: str, named: dict[str, list["Case"]], dtype: str, variants: list[dict[str, Any]], rows: list[int]
+) -> Iterator["Case"]:
+    from anymul.bench import cases
+
+    name, own = re.fullmatch(r"(.*?)(?::([\w,]+))?", target, re.DOTALL).groups()  # type: ignore[union-attr]
+    types = [dtypes.named(word) for word in (own or dtype).split(",")]
+    if name in (*named, "all"):
+        members = named.get(name) or [case for suite in named.values() for case in suite]
+        yield from (case for case in members if not own or case.dtype in types)
+        return
+    for fields in ({"dtype": element} | variant for element in types for variant in variants):
+        if cases.is_shape(name):
+            yield cases.from_shape(name, group=str(fields["dtype"]), **fields)
+        elif Path(name).exists() or Path(name).suffix:
+            yield from cases.from_csv(
+                Path(name), rows, group=f"{Path(name).stem} {fields['dtype']}", **fields
+            )
+        else:
+            raise ValueError(f"{name!r} is not a shape, a file or one of the suites {', '.join(named)}")
+
+
+def _conclude(console: Any, style: Format, results: list["Result"]) -> None:
+    from anymul.bench import report
+
+    summaries = [summary.cells() for summary in report.summarise(results)]
+    if style is Format.table:
+        console.print(report.table(report.HEADINGS, list(map(report.cells, results))))
+        console.print(report.table(report.SUMMARY_HEADINGS, summaries))
+        return
+    shown = report.most_telling(results) if style is Format.summary else []
+    for entries in (*map(report.cells, shown), report.SUMMARY_HEADINGS, *summaries):
+        typer.echo(report.line(entries))

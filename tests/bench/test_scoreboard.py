@@ -1,0 +1,145 @@
+import json
+import os
+import time
+from functools import partial
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+import anymul
+from anymul import backends, choice, dtypes, workers
+from anymul.bench import host, report, runner
+from anymul.bench.cases import LAYOUTS, Case
+from anymul.cli import app
+
+QUICK = runner.Settings(budget=0.002, peers=("numpy",))
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)))
+
+
+@pytest.fixture
+def rig():
+    return runner.rig_for(backends.find("cpu"))
+
+
+def test_shapes_and_tables_share_a_run(tmp_path):
+    table, output = tmp_path / "[layers].csv", tmp_path / "out.json"
+    table.write_text("k,n\n24,40\n")
+    options = ["--device", "cpu", "--rows", "1,3", "--peers", "numpy", "--budget", 0.002, "--control"]
+    outcome = invoke("bench", "9x7x17", f"{table}:int32", *options, "--json", output)
+    assert outcome.exit_code == 0, outcome.output
+    assert "[layers]" in outcome.output
+    written = json.loads(output.read_text())
+    labels = [result["label"] for result in written["results"]]
+    assert labels == ["9x7x17 float32 nn", "1x40x24 int32 nt", "3x40x24 int32 nt"]
+    for result in written["results"]:
+        assert result["kernel"] not in ("", "library") and result["config"] and result["control"] > 0
+        assert result["ratios"] == {"numpy": result["peers"]["numpy"] / result["seconds"]}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["nonsense"], "not a shape"),
+        (["missing.csv"], "missing.csv"),
+        (["8:float7"], "no dtype float7"),
+        (["8", "--layout", "nx"], "layout"),
+        (["8", "--peers", "abacus"], "no peer 'abacus'"),
+        (["8", "--only", "("], "regular expression"),
+    ],
+)
+def test_bad_arguments_give_one_line(arguments, cause):
+    outcome = invoke("bench", "--device", "cpu", *arguments)
+    assert outcome.exit_code == 1
+    assert cause in outcome.output and outcome.output.count("\n") == 1
+
+
+def test_wrong_result_is_not_timed_and_the_run_goes_on(rig, monkeypatch):
+    def flawed(a, b):
+        product = a @ b
+        product[-1, -1] += len(a) == 300
+        return product
+
+    monkeypatch.setattr(anymul, "matmul", flawed)
+    wrong, broken, right = runner.run(
+        rig, [Case(300, 90, 8), Case(8, 8, 8, kernel="none"), Case(9, 9, 9)], QUICK
+    )
+    assert wrong.seconds is None and "cell [299, 89]" in wrong.error
+    assert "no kernel 'none'" in broken.error
+    assert right.error is None and right.seconds > 0
+
+
+def test_child_takes_over_from_a_lost_device(rig, monkeypatch):
+    monkeypatch.setattr(rig, "lost", lambda: True)
+    monkeypatch.setattr(anymul, "matmul", None)
+    first, second = runner.run(rig, [Case(9, 9, 9)] * 2, QUICK)
+    assert first.error and second.error is None and second.ratios["numpy"] > 0
+
+
+def test_summary_shows_losses():
+    results = [
+        runner.Result(Case(size, 1, 1, group="g"), seconds=1, peers=peers, bandwidth=0.5)
+        for size, peers in ((1, {"x": 8, "y": 2}), (2, {"x": 0.5, "y": 2}))
+    ]
+    found = {row.against: (round(row.geometric_mean, 9), row.worst) for row in report.summarise(results)}
+    assert found == {"x": (2, 0.5), "y": (2, 2), "the best peer": (1, 0.5), "copy bandwidth": (0.5, 0.5)}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "data"),
+    [("int8", "normal"), ("uint8", "normal"), ("int16", "extremes"), ("int64", "small"), ("bool", "normal")],
+)
+def test_cast_through_floats_is_exact(rig, dtype, data):
+    case = Case(20, 30, 1024, dtype=dtypes.named(dtype), data=data)
+    a, b = rig.operands(case, 0)
+    np.testing.assert_array_equal(host.numpy_cast(case, a, b)(), a @ b, strict=True)
+
+
+def test_cast_through_floats_declines_what_it_would_round(rig):
+    result = runner.measure(rig, Case(8, 8, 8, dtype=dtypes.int32), runner.Settings(0.002, ("numpy.cast",)))
+    assert not result.peers and "cannot hold" in result.absent["numpy.cast"]
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_host_operands_have_their_layout(rig, layout, batch):
+    case = Case(5, 6, 7, batch, layout=layout)
+    strides = [tuple(s // 4 for s in x.strides) for x in rig.operands(case, 0)]
+    assert strides == [case.problem.a.strides, case.problem.b.strides]
+
+
+def test_devices_explains_each_back_end():
+    output = invoke("devices").output
+    assert all(kind in output for kind in backends.KINDS)
+
+
+def test_demo(monkeypatch):
+    monkeypatch.setattr("anymul.cli.demo.PRODUCTS", [("16", dtypes.float32)])
+    outcome = invoke("demo")
+    assert outcome.exit_code == 0 and "numpy" in outcome.output, outcome.output
+
+
+def test_worker_survives_errors_crashes_and_hangs():
+    worker = workers.Worker()
+    faults = {"ValueError": partial(int, "x"), "status 3": partial(os._exit, 3)}
+    for message, function in faults.items():
+        with pytest.raises(ChildProcessError, match=message):
+            worker.call(function)
+    with pytest.raises(ChildProcessError, match="no answer"):
+        worker.call(partial(time.sleep, 60), timeout=0.1)
+    assert worker.call(partial(print, "noise")) is None
+    assert worker.call(os.getpid) != os.getpid()
+    worker.close()
+
+
+def test_precompile_fills_the_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("ANYMUL_CACHE_DIR", str(tmp_path))
+    problem = Case(64, 64, 64).problem
+    kernel, config, _ = choice.choose(problem, backends.find("cpu"), None, False)
+    good, bad = workers.Job(kernel.name, problem, config), workers.Job(kernel.name, problem, None)
+    outcomes = dict(workers.precompile(partial(backends.find, "cpu"), [good, bad]))
+    assert outcomes[good] is None and outcomes[bad]
+    assert list(tmp_path.rglob("*.bin"))
