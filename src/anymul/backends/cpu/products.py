@@ -1,4 +1,4 @@
-"""What the kernel families share: transposing a problem, splitting K, and falling back to a wider primitive."""
+"""What the kernel families share: transposing, splitting K, and falling back to a wider primitive."""
 
 from __future__ import annotations
 
