@@ -1,5 +1,8 @@
 """One fast, accurate matmul for any array, dtype and shape."""
 
+import importlib
+from types import ModuleType
+
 from anymul import ops
 from anymul.affine import gemm, linear
 from anymul.api import devices, get_num_threads, matmul, plan, set_num_threads
@@ -20,3 +23,10 @@ __all__ = [
     "plan",
     "set_num_threads",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`anymul.torch` and `anymul.lab` are heavy, so they load on first use."""
+    if name in ("lab", "torch"):
+        return importlib.import_module(f"anymul.{name}")
+    raise AttributeError(f"module 'anymul' has no attribute {name!r}")

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from anymul import backends
+from anymul import arrays, backends
 from anymul.arrays.base import Array
 from anymul.backends.base import Device
 from anymul.epilogues.tracing import Epilogue
@@ -45,6 +46,10 @@ def matmul(
         kernel: the name of a kernel to use, whatever the cost model says.
     """
     options = (dtype, casting, order, axes, precision, modulus, device, kernel)
+    if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+        from anymul.torch import compiling
+
+        return compiling.matmul(a, b, out, epilogue, options)
     return lookup(a, b, out, epilogue, options).run(a, b, out, epilogue)
 
 
@@ -58,7 +63,8 @@ def plan(a: Array, b: Array, *, out: Array = None, epilogue: Epilogue | None = N
         return lookup(a, b, out, epilogue, checked).run(a, b, out, epilogue)
 
     lookup(a, b, out, epilogue, checked)  # so that the first run is warm
-    return replace(build(a, b, out, epilogue, checked), run=run)
+    with arrays.library_of(a, b).describing():
+        return replace(build(a, b, out, epilogue, checked), run=run)
 
 
 def _shape(array: Array) -> tuple[int, ...]:

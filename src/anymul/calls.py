@@ -39,7 +39,7 @@ class Call:
         left, right, *extras = self.inputs
 
         self.product, self.program, result = resolve_types(
-            library, [view.dtype for view in self.inputs], self.out and self.out.dtype, epilogue, options
+            library, [view.dtype for view in self.inputs], self.out.dtype if self.out else None, epilogue, options
         )
         self.shapes = shapes.arrange(left, right, self.out, options.axes)
         self.extras = tuple(map(self.shapes.as_matrices, extras))

@@ -18,6 +18,7 @@ from anymul.plans import Plan
 
 MAX_PLANS = 4096
 _plans: dict[Hashable, Plan] = {}
+recall = _plans.get
 
 
 def lookup(a: Array, b: Array, out: Array, epilogue: Epilogue | None, options: tuple[Any, ...]) -> Plan:
@@ -46,10 +47,16 @@ def lookup(a: Array, b: Array, out: Array, epilogue: Epilogue | None, options: t
         return replace(plan, run=lambda a, b, out, epilogue: plan.run(a, b, out[0], epilogue))
     plan = build(a, b, out, epilogue, checked)
     if key is not None:
-        if len(_plans) >= MAX_PLANS:
-            with contextlib.suppress(KeyError, RuntimeError):  # another thread is evicting too
-                del _plans[next(iter(_plans))]
-        _plans[key] = plan
+        keep(key, plan)
+    return plan
+
+
+def keep(key: Hashable, plan: Plan) -> Plan:
+    """Store a plan for `recall`, in place of the oldest if there are too many."""
+    if len(_plans) >= MAX_PLANS:
+        with contextlib.suppress(KeyError, RuntimeError):  # another thread is evicting too
+            del _plans[next(iter(_plans))]
+    _plans[key] = plan
     return plan
 
 
@@ -100,9 +107,10 @@ def build(a: Array, b: Array, out: Array, epilogue: Epilogue | None, options: Op
             raise ValueError(f"matmul: the operands are on {device}, but device= names {target}")
         call.target = target
     plan = call.plan(same_address=library.address(a) == library.address(b))
+    run = library.around(plan.run, device)
     if out is None and not call.shapes.result:
-        return replace(plan, run=lambda a, *rest: library.scalar(plan.run(a, *rest), a))
-    return plan
+        return replace(plan, run=lambda a, *rest: library.scalar(run(a, *rest), a))
+    return replace(plan, run=run)
 
 
 def _common_device(given: Sequence[Array]) -> Device:

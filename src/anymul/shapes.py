@@ -59,12 +59,10 @@ def arrange(a: View, b: View, out: View | None, axes: Sequence[Any] | None) -> S
     call = f"{a.shape} @ {b.shape}"
     if not a.shape or not b.shape:
         raise ValueError(f"matmul: an operand of {call} does not have enough dimensions; use * for scalars")
-    if axes is not None and len(axes) != 3:
-        raise ValueError(f"matmul: axes needs an entry for each operand and for the result, not {axes}")
-    a_axes, b_axes, result_axes = axes or (None, None, None)
+    a_axes, b_axes, result_axes = entries(axes)
     kept = (len(a.shape) > 1, len(b.shape) > 1)
-    a = a.permuted(_core_last(len(a.shape), 1 + kept[0], a_axes))
-    b = b.permuted(_core_last(len(b.shape), 1 + kept[1], b_axes))
+    a = a.permuted(core_last(len(a.shape), 1 + kept[0], a_axes))
+    b = b.permuted(core_last(len(b.shape), 1 + kept[1], b_axes))
     a = a if kept[0] else a.with_axes([(1, 0), *a.axes()])
     b = b if kept[1] else b.with_axes([*b.axes(), (1, 0)])
     if a.columns != b.rows:
@@ -74,15 +72,15 @@ def arrange(a: View, b: View, out: View | None, axes: Sequence[Any] | None) -> S
     except ValueError:
         raise ValueError(f"matmul: the batches of {call} could not be broadcast together") from None
 
-    places = _core_last(len(batch) + sum(kept), sum(kept), result_axes)
+    places = core_last(len(batch) + sum(kept), sum(kept), result_axes)
     if out is not None and len(out.shape) >= len(places):
         # As in NumPy, the batch may broadcast up to that of `out`, but never down.
-        places = _core_last(len(out.shape), sum(kept), result_axes)
+        places = core_last(len(out.shape), sum(kept), result_axes)
         wider = out.permuted(places).shape[: len(places) - sum(kept)]
-        if _broadcasts(batch, wider):
+        if broadcasts(batch, wider):
             batch = wider
         else:
-            places = _core_last(len(batch) + sum(kept), sum(kept), result_axes)
+            places = core_last(len(batch) + sum(kept), sum(kept), result_axes)
     a, b = (_broadcast(view, (*batch, *view.shape[-2:])) for view in (a, b))
     shapes = Shapes(a, b, kept, places)
     # Also as in NumPy, `out` may lack leading axes of length 1.
@@ -91,7 +89,14 @@ def arrange(a: View, b: View, out: View | None, axes: Sequence[Any] | None) -> S
     return shapes
 
 
-def _core_last(rank: int, core: int, entry: Any) -> tuple[int, ...]:
+def entries(axes: Sequence[Any] | None) -> Sequence[Any]:
+    """What `axes=` says of each operand and of the result."""
+    if axes is not None and len(axes) != 3:
+        raise ValueError(f"matmul: axes needs an entry for each operand and for the result, not {axes}")
+    return axes or (None, None, None)
+
+
+def core_last(rank: int, core: int, entry: Any) -> tuple[int, ...]:
     """The permutation that moves the `core` axes named by an entry of `axes=` to the end."""
     if entry is None:
         return tuple(range(rank))
@@ -102,14 +107,18 @@ def _core_last(rank: int, core: int, entry: Any) -> tuple[int, ...]:
     return (*(axis for axis in range(rank) if axis not in named), *named)
 
 
-def _broadcasts(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
+def broadcasts(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
     tail = target[len(target) - len(shape) :]
     return len(shape) <= len(target) and all(n in (1, goal) for n, goal in zip(shape, tail, strict=True))
 
 
+def check_broadcasts(shape: tuple[int, ...], target: tuple[int, ...]) -> None:
+    if not broadcasts(shape, target):
+        raise ValueError(f"matmul: an array of shape {shape} could not be broadcast to {target}")
+
+
 def _broadcast(view: View, shape: tuple[int, ...]) -> View:
-    if not _broadcasts(view.shape, shape):
-        raise ValueError(f"matmul: an array of shape {view.shape} could not be broadcast to {shape}")
+    check_broadcasts(view.shape, shape)
     axes = [(1, 0)] * (len(shape) - len(view.shape)) + view.axes()
     return view.with_axes(
         [(goal, stride * (n == goal)) for goal, (n, stride) in zip(shape, axes, strict=True)]

@@ -2,46 +2,170 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+import contextlib
+import importlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
+from torch.autograd import forward_ad
 
 from anymul import backends, dtypes
 from anymul.arrays.base import Array, ForeignDevice, Library
 from anymul.backends.base import Device
 from anymul.dtypes import DType
-from anymul.problem import ALIGNMENT, View, dense
+from anymul.problem import ALIGNMENT, View
 
+MAX_SHAPES = 8192
+MAX_KINDS_PER_SHAPE = 8
+
+_guards = torch._C._dynamo.guards  # the fast checks and allocators behind torch.compile's own code
+_grad_enabled = torch.is_grad_enabled
+_dispatch_modes = torch._C._len_torch_dispatch_stack
 _foreign = cache(ForeignDevice)
+# A kind of plain tensor: its check, whether it requires grad, and its signatures if aligned and if not.
+Kind = tuple[Callable[[Array], bool], bool, str, str]
+_seen: dict[torch.Size, tuple[Kind, ...]] = {}
+
+
+class _Thread(threading.local):
+    wants_pytorch = False  # the `library` kernel is running, so `accelerate()` must stand aside
+
+
+this_thread = _Thread()
+
+
+def signature(tensor: Array, recording: bool = True) -> str | None:
+    """A plain tensor's layout, or None if PyTorch has to take part in a call on it.
+
+    `recording` is false below autograd, where `requires_grad` has already been dealt with.
+    """
+    if _dispatch_modes():
+        return None
+    try:
+        kinds = _seen[tensor.shape]
+    except (KeyError, TypeError, RuntimeError):  # a new shape, a symbolic one, or a nested tensor's
+        kinds = ()
+    for kind in kinds:
+        # One check covers the type, dtype, device, strides and dispatch keys, the thread's included,
+        # in a tenth of the time that reading them takes.
+        if kind[0](tensor):
+            break
+    else:
+        if not _is_plain(tensor):
+            return None
+        kind = _remember(tensor)
+    _, requires_grad, aligned, unaligned = kind
+    if recording and (
+        (requires_grad and _grad_enabled()) or (forward_ad._current_level >= 0 and has_tangent(tensor))
+    ):
+        return None
+    return unaligned if tensor.data_ptr() % ALIGNMENT else aligned
+
+
+def _is_plain(tensor: Array) -> bool:
+    """Whether the tensor is just memory, and no mode of PyTorch's wants to see what is done to it."""
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or is_exotic(tensor):
+        return False
+    if torch._C._is_tracing() or torch._C._dispatch_tls_is_dispatch_key_included(
+        torch.DispatchKey.PreDispatch
+    ):
+        return False
+    if torch._C._are_functorch_transforms_active() or tensor.is_meta or autocast_type(tensor):
+        return False
+    try:
+        return bool(tensor.data_ptr()) or not tensor.numel()
+    except RuntimeError:  # a wrapper, which has no storage
+        return False
+
+
+def _remember(tensor: Array) -> Kind:
+    if len(_seen) >= MAX_SHAPES:
+        _seen.clear()
+    shape = tensor.shape
+    layout = f"{shape} {tensor.stride()} {tensor.dtype} {tensor.device} {tensor.is_conj()} {tensor.is_neg()}"
+    check = _guards.TensorGuards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    kind = (check, tensor.requires_grad, f"{layout} aligned", layout)
+    _seen[shape] = (kind, *_seen.get(shape, ()))[:MAX_KINDS_PER_SHAPE]
+    return kind
+
+
+def is_exotic(tensor: Array) -> bool:
+    """Whether the tensor is not a strided array of numbers."""
+    return tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized
+
+
+def has_tangent(tensor: Array) -> bool:
+    return forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def autocast_type(tensor: Array) -> torch.dtype | None:
+    """The dtype in which autocast would multiply the tensor now, if it has a say."""
+    if not torch._C._is_any_autocast_enabled() or tensor.dtype not in _AUTOCAST_TYPES:
+        return None
+    kind = tensor.device.type
+    enabled = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if enabled else None
+
+
+_AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def native(dtype: DType) -> torch.dtype:
+    return getattr(torch, dtype.name)
+
+
+def _front_end() -> Any:
+    return importlib.import_module("anymul.torch.front_end")
+
+
+@contextlib.contextmanager
+def _at_full_precision(tensor: Array) -> Iterator[None]:
+    """Suspend `accelerate()`, and whichever of PyTorch's settings would lower this tensor's precision."""
+    settings = torch.backends.cuda.matmul if tensor.is_cuda else torch.backends.mkldnn.matmul
+    name, full = {
+        torch.float16: ("allow_fp16_reduced_precision_reduction", False),
+        torch.bfloat16: ("allow_bf16_reduced_precision_reduction", False),
+    }.get(tensor.dtype if tensor.is_cuda else None, ("fp32_precision", "ieee"))
+    before = getattr(settings, name)
+    with contextlib.ExitStack() as restore:
+        if before not in (full, "none"):
+            setattr(settings, name, full)
+            restore.callback(setattr, settings, name, before)
+        restore.callback(setattr, this_thread, "wants_pytorch", this_thread.wants_pytorch)
+        this_thread.wants_pytorch = True
+        yield
 
 
 class PyTorch(Library):
     name = "PyTorch"
     out_of_memory = torch.OutOfMemoryError
+    default_float = dtypes.float32
 
-    @staticmethod
-    def signature(array: Array) -> Hashable:
-        return (
-            array.shape,
-            array.stride(),
-            array.dtype,
-            array.device,
-            array.data_ptr() % ALIGNMENT,
-            array.requires_grad,
-            array.is_conj(),
-            array.is_neg(),
-        )
-
+    signature = staticmethod(signature)  # type: ignore[assignment]
     address = staticmethod(torch.Tensor.data_ptr)
 
     def owns(self, array: object) -> bool:
         return isinstance(array, torch.Tensor)
 
+    def front_end(self, arrays: Sequence[Array]) -> Callable[..., Array] | None:
+        plain = all(signature(array) for array in arrays if self.owns(array))
+        return None if plain else _front_end().matmul
+
+    def unfused(self, *arguments: Any, **options: Any) -> Array:
+        return _front_end().matmul(*arguments, fused=False, **options)
+
+    @contextlib.contextmanager
+    def describing(self) -> Iterator[None]:
+        with torch.no_grad():
+            yield
+
     def device(self, array: Array) -> Device:
         if array.is_cpu or (array.is_cuda and not torch.version.hip):
-            return backends.find(str(array.device))
+            return backends.find("cpu" if array.is_cpu else str(array.device))
         return _foreign("rocm" if array.is_cuda else array.device.type, array.device.index or 0)
 
     def view(self, array: Array) -> View:
@@ -59,27 +183,22 @@ class PyTorch(Library):
         host = np.asarray(array)
         dtype = dtypes.named(host.dtype.name)
         host = np.require(host, dtype.numpy, ["C", "W", "A"])
-        return torch.from_numpy(host.view(f"i{dtype.itemsize}") if dtype in dtypes.EXTENDED else host).view(
-            getattr(torch, dtype.name)
-        )
+        bits = host.view(f"i{dtype.itemsize}") if dtype in dtypes.EXTENDED else host
+        return torch.from_numpy(bits).view(native(dtype))
 
     def allocator(self, view: View, device: Device) -> Callable[[Array], Array]:
-        shape, strides, dtype = view.shape, view.strides, getattr(torch, view.dtype.name)
+        shape, strides, dtype = view.shape, view.strides, native(view.dtype)
+
+        def dispatched(like: Array) -> Array:
+            return like.new_empty_strided(shape, strides, dtype=dtype)
+
+        if device.kind == "cpu":
+            empty = _guards._empty_strided_cpu
+            return lambda like: empty(shape, strides, dtype)
         if device.kind == "cuda":
-            # What torch.compile's own code allocates with: it skips the dispatcher.
-            empty, current, index = (
-                torch._C._dynamo.guards._empty_strided_cuda,
-                torch._C._cuda_getDevice,
-                device.index,
-            )
-            return lambda like: (
-                empty(shape, strides, dtype)
-                if current() == index
-                else like.new_empty_strided(shape, strides, dtype=dtype)
-            )
-        if strides == dense(view.dtype, shape).strides:
-            return lambda like: like.new_empty(shape, dtype=dtype)
-        return lambda like: like.new_empty_strided(shape, strides, dtype=dtype)
+            empty, current, index = _guards._empty_strided_cuda, torch._C._cuda_getDevice, device.index
+            return lambda like: empty(shape, strides, dtype) if current() == index else dispatched(like)
+        return dispatched
 
     def stream(self, device: Device) -> Callable[[Array], int | None]:
         if device.kind != "cuda":
@@ -88,7 +207,13 @@ class PyTorch(Library):
         return lambda array: current(index)
 
     def cast(self, array: Array, dtype: DType) -> Array:
-        return array.to(getattr(torch, dtype.name))
+        if array.is_complex() and dtype.kind not in "cb":
+            array = array.real  # which `to` would take with a warning
+        return array.to(native(dtype))
+
+    def check_writable(self, out: Array) -> None:
+        if any(n > 1 and stride == 0 for n, stride in zip(out.shape, out.stride(), strict=True)):
+            raise ValueError("matmul: out is an expanded tensor, whose elements share memory")
 
     def wrote(self, out: Array) -> None:
         torch.autograd.graph.increment_version(out)
@@ -97,7 +222,7 @@ class PyTorch(Library):
         if a in dtypes.FP8 or b in dtypes.FP8:
             return dtypes.promote(a, b)
         try:
-            return dtypes.parse(torch.promote_types(getattr(torch, a.name), getattr(torch, b.name)))
+            return dtypes.parse(torch.promote_types(native(a), native(b)))
         except RuntimeError:  # PyTorch has no rule for its wide unsigned types
             return dtypes.promote(a, b)
 
@@ -106,7 +231,8 @@ class PyTorch(Library):
         return not device.kernels or not (dtype.is_exact or dtype in dtypes.FP8 or halves_are_slow)
 
     def matmul(self, a: Array, b: Array) -> Array:
-        return torch.matmul(a, b)
+        with _at_full_precision(a):
+            return torch.matmul(a, b)
 
 
 LIBRARY = PyTorch()

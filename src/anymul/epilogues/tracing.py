@@ -82,8 +82,10 @@ class Epilogue:
         self.activation = activation  # applied to what `function` returns
         self._key: Trace | None = None
 
-    def __call__(self, /, *arguments: Any, **named: Any) -> Epilogue:
+    def __call__(self, /, *arguments: Any, **named: Any) -> Any:
         """The epilogue with these values for the parameters after the first."""
+        if arguments and type(arguments[0]) is Expression:  # called by another, which is being traced
+            return self.function(*arguments, **named)
         if named:
             return Epilogue(self.function, (*arguments, *named.values()), tuple(named))
         return Epilogue(self.function, arguments)

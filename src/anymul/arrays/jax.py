@@ -1,0 +1,141 @@
+"""JAX arrays. Concrete ones go to anymul's kernels; traced or sharded ones go to `jnp.matmul`."""
+
+from __future__ import annotations
+
+import importlib
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from anymul import backends, dtypes
+from anymul.arrays.base import Array, ForeignDevice, Library
+from anymul.backends.base import Device
+from anymul.dtypes import DType
+from anymul.problem import ALIGNMENT, View, dense
+
+_foreign = cache(ForeignDevice)
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.in_use: list[Array] = []  # JAX would give a dropped array's memory away before the kernel ends
+
+
+_this_thread = _Thread()
+
+
+def _is_concrete(array: Array) -> bool:
+    return not isinstance(array, jax.core.Tracer) and len(array.sharding.device_set) == 1
+
+
+def available(dtype: DType) -> np.dtype[Any]:
+    """The dtype as JAX names it. JAX itself would put a 32-bit type in the place of one that it lacks."""
+    if jax.dtypes.canonicalize_dtype(dtype.numpy) != dtype.numpy:
+        raise TypeError(f"matmul: the result would be {dtype}, which JAX has only with jax_enable_x64")
+    return dtype.numpy
+
+
+class JAX(Library):
+    name = "JAX"
+    out_of_memory = jax.errors.JaxRuntimeError
+    has_layouts = False
+
+    @property
+    def default_float(self) -> DType:  # type: ignore[override]
+        return dtypes.parse(jnp.result_type(float))
+
+    @staticmethod
+    def signature(array: Array) -> Hashable:
+        if not _is_concrete(array):
+            return JAX.name
+        aligned = JAX.address(array) % ALIGNMENT == 0
+        return array.shape, array.dtype, array.format, aligned, jax.config.jax_enable_x64
+
+    @staticmethod
+    def address(array: Array) -> int:
+        """JAX does not lend its stream out, so the array is waited for."""
+        return array.block_until_ready().unsafe_buffer_pointer()
+
+    def owns(self, array: object) -> bool:
+        return isinstance(array, jax.Array)
+
+    def front_end(self, arrays: Sequence[Array]) -> Callable[..., Array] | None:
+        return None if all(_is_concrete(array) for array in arrays if self.owns(array)) else self.unfused
+
+    def device(self, array: Array) -> Device:
+        (place,) = array.devices()
+        if place.platform == "cpu":
+            return backends.find("cpu")
+        if "cuda" in place.client.platform_version.lower():
+            return backends.find(f"cuda:{place.local_hardware_id}")
+        return _foreign(place.platform, place.id)
+
+    def view(self, array: Array) -> View:
+        layout = dense(dtypes.parse(array.dtype), array.shape, array.format.layout.major_to_minor)
+        return View(layout.dtype, layout.shape, layout.strides, self.address(array) % ALIGNMENT == 0)
+
+    def adopt(self, array: object) -> Array:
+        if hasattr(array, "__dlpack__") and not isinstance(array, np.ndarray):
+            return jnp.from_dlpack(array)
+        return jnp.asarray(array, device=jax.devices("cpu")[0])
+
+    def allocator(self, view: View, device: Device) -> Callable[[Array], Array]:
+        shape, dtype = view.shape, available(view.dtype)
+        maker = cache(lambda sharding: jax.jit(lambda: jnp.zeros(shape, dtype), out_shardings=sharding))
+
+        def allocate(like: Array) -> Array:
+            _this_thread.in_use.append(maker(like.sharding)())
+            return _this_thread.in_use[-1]
+
+        return allocate
+
+    def assign(self, out: Array, values: Array) -> None:
+        assert values == 0, "`out` is refused, so only a new array is assigned to, and it starts as zeros"
+
+    def stream(self, device: Device) -> Callable[[Array], Any]:
+        return lambda array: device.stream
+
+    def around(self, run: Callable[..., Array], device: Device) -> Callable[..., Array]:
+        def waiting(*given: Any) -> Array:
+            try:
+                # Arrays may be concrete inside `jit`, where a new one would otherwise be traced.
+                with jax.core.eval_context():
+                    result = run(*given)
+                if device.kind == "cuda" and result.size:
+                    # JAX takes the result for finished. A download waits for the work before it.
+                    device.download(np.empty(1, np.uint8), self.address(result))
+                return result
+            finally:
+                _this_thread.in_use.clear()
+
+        return waiting
+
+    def cast(self, array: Array, dtype: DType) -> Array:
+        if jnp.iscomplexobj(array) and dtype.kind not in "cb":
+            array = array.real  # which `asarray` would take with a warning
+        return jnp.asarray(array, jax.dtypes.canonicalize_dtype(dtype.numpy))
+
+    def check_writable(self, out: Array) -> None:
+        raise TypeError("matmul: JAX arrays cannot be changed, so there is no out= for them")
+
+    def promote(self, a: DType, b: DType) -> DType:
+        if a in dtypes.FP8 or b in dtypes.FP8:
+            return dtypes.promote(a, b)
+        return dtypes.parse(jnp.result_type(a.numpy, b.numpy))
+
+    def multiplies(self, dtype: DType, device: Device) -> bool:
+        return not device.kernels or not (dtype.is_exact or dtype in dtypes.FP8)
+
+    def matmul(self, a: Array, b: Array) -> Array:
+        return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
+
+    def unfused(self, *arguments: Any, **options: Any) -> Array:
+        return importlib.import_module("anymul.jax").matmul(*arguments, **options)
+
+
+LIBRARY = JAX()

@@ -1,0 +1,157 @@
+"""Calls that PyTorch has to take part in: autocast, gradients, transforms, tracing and tensor subclasses."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.nn import functional
+
+from anymul import api, composing, dtypes
+from anymul.affine import affine
+from anymul.arrays.torch import LIBRARY, autocast_type, is_exotic, native, signature
+from anymul.backends.base import require
+from anymul.calls import resolve_types
+from anymul.dtypes import DType
+from anymul.epilogues.expression import NUMBERS
+from anymul.epilogues.tracing import Epilogue
+from anymul.options import Options
+from anymul.torch import operators
+from anymul.torch.gradients import is_followed, product
+
+_ORDINARY_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
+
+
+def _convert(value: Any, dtype: DType, like: Tensor) -> Tensor:
+    if isinstance(value, Tensor):
+        return LIBRARY.cast(value, dtype)
+    return torch.full((), value, dtype=native(dtype), device=like.device)
+
+
+_OPERATIONS = composing.Operations(
+    composing.functions_of(
+        torch,
+        conjugate=torch.conj,
+        imag=lambda x: x.imag if x.is_complex() else torch.zeros_like(x),
+        rint=torch.round,
+        equal=torch.eq,
+        where=lambda condition, yes, no: torch.where(condition != 0, yes, no),
+        silu=functional.silu,
+        gelu=functional.gelu,
+        gelu_tanh=partial(functional.gelu, approximate="tanh"),
+    ),
+    _convert,
+    torch.permute,
+)
+
+
+def matmul(
+    a: Any, b: Any, out: Any = None, *, epilogue: Epilogue | None = None, fused: bool = True, **options: Any
+) -> Tensor:
+    """`anymul.matmul`, in steps that each end in a call on plain tensors or in an operator."""
+    a, b, *extras = inputs = [_tensor(x) for x in (a, b, *(epilogue.arrays if epilogue else ()))]
+    epilogue = epilogue and epilogue.with_arrays(extras)
+    if out is not None and not isinstance(out, Tensor):
+        raise TypeError(f"matmul: out must be a PyTorch tensor, not {type(out).__name__}")
+    if out is not None and torch.is_grad_enabled() and any(x.requires_grad for x in (*inputs, out)):
+        raise RuntimeError(
+            "matmul: out= does not support automatic differentiation, but a tensor requires grad"
+        )
+    if out is None and "dtype" not in options and (lowered := autocast_type(a)) and autocast_type(b):
+        a, b = inputs[:2] = a.to(lowered), b.to(lowered)
+
+    with torch._C._DisableAutocast():
+        if fused and all(map(signature, inputs)) and (out is None or signature(out)):
+            return api.matmul(a, b, out, epilogue=epilogue, **options)
+        if len(devices := {x.device for x in (*inputs, out) if x is not None}) > 1:
+            raise ValueError(f"matmul: the tensors are on two devices, {devices.pop()} and {devices.pop()}")
+        result = _result(inputs, out, epilogue, options, fused)
+        if out is None:
+            return _in_order(result, options.get("order") or "K", a, b)
+        if out.shape[out.ndim - result.ndim :] != result.shape:
+            raise ValueError(
+                f"matmul: non-broadcastable out of shape {out.shape} for a result of {result.shape}"
+            )
+        return out.copy_(result)
+
+
+def _tensor(value: Any) -> Tensor:
+    return value if isinstance(value, Tensor) else LIBRARY.adopt(value)
+
+
+def _result(
+    inputs: Sequence[Tensor],
+    out: Tensor | None,
+    epilogue: Epilogue | None,
+    options: dict[str, Any],
+    fused: bool,
+) -> Tensor:
+    a, b = inputs[:2]
+    dtype, program, result = resolve_types(
+        LIBRARY,
+        [dtypes.parse(x.dtype) for x in inputs],
+        None if out is None else dtypes.parse(out.dtype),
+        epilogue,
+        Options(**options),
+    )
+    axes = options.get("axes")
+    rest = {name: value for name, value in options.items() if name not in ("axes", "order")}
+    if fused and axes is None and not any(map(_has_its_own_meaning, inputs)):
+        if not is_followed(inputs):
+            return operators.record(a, b, epilogue, rest)
+        if epilogue and result is dtype and _is_scaled_and_shifted(a, b, epilogue):
+            shifted = product(a, b, dtype, rest, *epilogue.arguments)
+            activation = epilogue.activation and Epilogue(epilogue.activation)
+            return (
+                composing.unfused(_OPERATIONS, activation, shifted, dtype.real, dtype)
+                if activation
+                else shifted
+            )
+
+    if epilogue and dtype is dtypes.float16:
+        # A kernel's epilogue sees sums beyond float16's range, and may scale them back into it.
+        a, b, dtype = LIBRARY.cast(a, dtype), LIBRARY.cast(b, dtype), dtypes.float32
+        rest.pop("casting", None)
+    multiply = _by_pytorch if _has_its_own_meaning(a) or _has_its_own_meaning(b) else product
+    sums = composing.along_axes(_OPERATIONS, lambda a, b: multiply(a, b, dtype, rest), a, b, axes)
+    return (
+        composing.unfused(_OPERATIONS, epilogue, sums, program.dtype, result)
+        if epilogue and program
+        else sums
+    )
+
+
+def _has_its_own_meaning(tensor: Tensor) -> bool:
+    return type(tensor) not in _ORDINARY_TYPES or is_exotic(tensor)
+
+
+def _is_scaled_and_shifted(a: Tensor, b: Tensor, epilogue: Epilogue) -> bool:
+    """Whether this is a `gemm` or `linear` whose scaling `product` can fuse and still differentiate."""
+    if epilogue.function is not affine or min(a.ndim, b.ndim) < 2:
+        return False
+    c, *factors = epilogue.arguments
+    fits = c is None or (isinstance(c, Tensor) and c.ndim <= max(a.ndim, b.ndim))
+    return fits and all(factor is None or isinstance(factor, NUMBERS) for factor in factors)
+
+
+def _by_pytorch(a: Tensor, b: Tensor, dtype: DType, options: dict[str, Any]) -> Tensor:
+    for name in ("modulus", "device", "kernel"):
+        require(
+            options.get(name) in (None, "library"), f"{name}= needs dense tensors that are not subclasses"
+        )
+    return LIBRARY.matmul(LIBRARY.cast(a, dtype), LIBRARY.cast(b, dtype))
+
+
+def _in_order(result: Tensor, order: str, a: Tensor, b: Tensor) -> Tensor:
+    def reverse(tensor: Tensor) -> Tensor:
+        return tensor.permute(tuple(reversed(range(tensor.ndim))))
+
+    order = order.upper()
+    if order == "F" or (order == "A" and reverse(a).is_contiguous() and reverse(b).is_contiguous()):
+        return reverse(reverse(result).contiguous())
+    return result if order == "K" else result.contiguous()

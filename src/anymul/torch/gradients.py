@@ -1,0 +1,142 @@
+"""`alpha * a @ b + beta * c` for autograd and `torch.func`: its derivatives are products of the same kind."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from anymul import api
+from anymul.affine import affine
+from anymul.arrays.torch import LIBRARY, has_tangent, native
+from anymul.dtypes import DType
+from anymul.epilogues.text import builtin
+from anymul.epilogues.tracing import Epilogue
+
+_transforms_active = torch._C._are_functorch_transforms_active
+
+
+def is_followed(tensors: Sequence[Tensor]) -> bool:
+    """Whether autograd, in either direction, or a `torch.func` transform follows one of the tensors."""
+    return (
+        _transforms_active()
+        or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
+        or (forward_ad._current_level >= 0 and any(map(has_tangent, tensors)))
+    )
+
+
+def product(
+    a: Tensor,
+    b: Tensor,
+    dtype: DType,
+    options: dict[str, Any],
+    c: Tensor | None = None,
+    alpha: Any = None,
+    beta: Any = None,
+) -> Tensor:
+    """The product in `dtype`. `c` and the numbers `alpha` and `beta` cannot go with vectors."""
+    if not (dtype.is_exact or a.dtype == b.dtype == native(dtype)):
+        a, b = LIBRARY.cast(a, dtype), LIBRARY.cast(b, dtype)
+    if a.ndim == 1 and b.ndim:
+        return product(a.unsqueeze(0), b, dtype, options).squeeze(-min(b.ndim, 2))
+    if b.ndim == 1 and a.ndim:
+        return product(a, b.unsqueeze(1), dtype, options).squeeze(-1)
+    arguments = (a, b, c, builtin(alpha), builtin(beta), {**options, "dtype": native(dtype)})
+    return Product.apply(*arguments)
+
+
+def _scaled(tensor: Tensor, factor: complex | None) -> Tensor:
+    return tensor if factor is None else tensor * factor
+
+
+def _product_like(
+    target: tuple[torch.Size, bool], left: Tensor, right: Tensor, options: dict[str, Any]
+) -> Tensor:
+    """`left @ right`, summed down to a target's shape, and by columns if the target lies that way."""
+    shape, by_columns = target
+    if by_columns:
+        return _product_like(((*shape[:-2], shape[-1], shape[-2]), False), right.mT, left.mT, options).mT
+    rank = max(left.ndim, right.ndim)
+    left, right = (x.reshape((1,) * (rank - x.ndim) + x.shape) if x.ndim < rank else x for x in (left, right))
+    padded = (1,) * (rank - len(shape)) + tuple(shape)
+    # Batch axes that the target was broadcast along join the contraction, so that no stack is ever made.
+    for axis in reversed(range(rank - 2)):
+        if padded[axis] == 1:
+            left = _joined(left.movedim(axis, -2), -2)
+            right = _joined(right.movedim(axis, -3), -3)
+    result = api.matmul(left, right, **options)
+    return result if result.ndim == len(shape) else result.reshape(shape)
+
+
+def _joined(tensor: Tensor, axis: int) -> Tensor:
+    """The tensor with a negative `axis` and the next as one."""
+    before, (outer, inner, *after) = tensor.shape[:axis], tensor.shape[axis:]
+    return tensor.reshape(*before, outer * inner, *after)
+
+
+class Product(torch.autograd.Function):
+    """`a` and `b` are stacks of matrices, and `options` holds `dtype`, so that autocast has no say."""
+
+    @staticmethod
+    def forward(
+        a: Tensor, b: Tensor, c: Tensor | None, alpha: Any, beta: Any, options: dict[str, Any]
+    ) -> Tensor:
+        plain = c is None and alpha is None
+        return api.matmul(a, b, epilogue=None if plain else Epilogue(affine, (c, alpha, beta)), **options)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        a, b, c, ctx.alpha, ctx.beta, options = inputs
+        needs_a, needs_b = ctx.needs_input_grad[:2]
+        ctx.save_for_backward(a if needs_b else None, b if needs_a else None)
+        ctx.save_for_forward(a, b)
+        ctx.set_materialize_grads(False)
+        # A forced kernel may not take the shapes of the derivatives.
+        ctx.options = {name: value for name, value in options.items() if name != "kernel"}
+        ctx.a, ctx.b = ((x.shape, x.stride(-2) == 1 and x.stride(-1) != 1) for x in (a, b))
+        ctx.c = None if c is None else (c.shape, c.is_complex())
+        ctx.shape = output.shape
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        a, b = ctx.saved_tensors
+        needs_a, needs_b, needs_c = (grad is not None and needs for needs in ctx.needs_input_grad[:3])
+        alpha, beta = (factor and factor.conjugate() for factor in (ctx.alpha, ctx.beta))
+        grad_a = grad_b = grad_c = None
+        if needs_a:
+            grad_a = _scaled(_product_like(ctx.a, grad, b.mH, ctx.options), alpha)
+        if needs_b:
+            grad_b = _scaled(_product_like(ctx.b, a.mH, grad, ctx.options), alpha)
+        if needs_c and grad is not None:
+            shape, is_complex = ctx.c
+            grad_c = _scaled(grad.sum_to_size(shape), beta)
+            grad_c = grad_c if is_complex else grad_c.real
+        return grad_a, grad_b, grad_c, None, None, None
+
+    @staticmethod
+    def jvp(ctx: Any, da: Tensor | None, db: Tensor | None, dc: Tensor | None, *constants: None) -> Tensor:
+        a, b = ctx.saved_tensors
+        pairs = [
+            (left, right) for left, right in ((da, b), (a, db)) if left is not None and right is not None
+        ]
+        terms = [_scaled(api.matmul(left, right, **ctx.options), ctx.alpha) for left, right in pairs]
+        if dc is not None:
+            terms.append(_scaled(dc.to(a.dtype), ctx.beta).expand(ctx.shape))
+        return sum(terms[1:], terms[0])
+
+    @staticmethod
+    def vmap(info: Any, axes: tuple[Any, ...], *inputs: Any) -> tuple[Tensor, int]:
+        rank = max(x.ndim - (axis is not None) for x, axis in zip(inputs[:2], axes, strict=False))
+
+        def stacked(tensor: Tensor, axis: int | None) -> Tensor:
+            if axis is None:
+                return tensor
+            return tensor.movedim(axis, 0)[(slice(None), *[None] * (rank + 1 - tensor.ndim))]
+
+        a, b, c = map(stacked, inputs[:3], axes)
+        if axes[0] is None and axes[1] is None:
+            a = a.expand(info.batch_size, *[1] * (rank - a.ndim), *a.shape)
+        return Product.apply(a, b, c, *inputs[3:]), 0

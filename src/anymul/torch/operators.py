@@ -1,0 +1,108 @@
+"""The operators in `torch.ops.anymul`, through which compilers, tracers and dispatch modes see a call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anymul import affine, api, dtypes, shapes
+from anymul.arrays.torch import LIBRARY, native
+from anymul.calls import resolve_types
+from anymul.epilogues import text
+from anymul.epilogues.tracing import Epilogue
+from anymul.options import Options
+from anymul.torch.gradients import is_followed
+
+_OPTIONS = (
+    'ScalarType? dtype=None, str casting="same_kind", str precision="full", int? modulus=None, '
+    "str? device_name=None, str? kernel=None"
+)
+_library = torch.library.Library("anymul", "DEF")
+
+
+def record(a: Tensor, b: Tensor, epilogue: Epilogue | None, options: dict[str, Any]) -> Tensor:
+    """The call as one operator."""
+    options = dict(options)
+    if "dtype" in options:
+        options["dtype"] = native(dtypes.parse(options["dtype"]))
+    if "device" in options:
+        # Fake tensors take an argument that is called `device` for the place of the result.
+        options["device_name"] = str(options.pop("device"))
+    if epilogue is None:
+        return torch.ops.anymul.matmul.default(a, b, **options)
+    numbers = list(map(text.builtin, epilogue.numbers))
+    return torch.ops.anymul.fused_matmul.default(
+        a, b, text.dumps(epilogue.key), list(epilogue.arrays), numbers, **options
+    )
+
+
+def restored(source: str | None, arrays: Sequence[Tensor], numbers: Sequence[Any]) -> Epilogue | None:
+    """The epilogue that was recorded. A compiler's symbolic numbers are fixed at their present values."""
+    concrete = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+    values = [concrete[type(number)](number) if type(number) in concrete else number for number in numbers]
+    return None if source is None else Epilogue(text.loads(source), (*arrays, *values))
+
+
+def _run(
+    a: Tensor,
+    b: Tensor,
+    source: str | None = None,
+    arrays: Sequence[Tensor] = (),
+    numbers: Sequence[Any] = (),
+    device_name: str | None = None,
+    **options: Any,
+) -> Tensor:
+    with torch._C._DisableAutocast():
+        epilogue = restored(source, arrays, numbers)
+        return api.matmul(a, b, epilogue=epilogue, device=device_name, **options).contiguous()
+
+
+def _fake(
+    a: Tensor,
+    b: Tensor,
+    source: str | None = None,
+    arrays: Sequence[Tensor] = (),
+    numbers: Sequence[Any] = (),
+    device_name: str | None = None,
+    **options: Any,
+) -> Tensor:
+    """An empty result. Sizes may be symbolic, which `shapes.arrange` would fix at their present values."""
+    inputs = [dtypes.parse(tensor.dtype) for tensor in (a, b, *arrays)]
+    epilogue = restored(source, arrays, numbers)
+    *_, dtype = resolve_types(LIBRARY, inputs, None, epilogue, Options(**options).checked())
+    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
+        raise ValueError(f"matmul: mismatch in the core dimension of {tuple(a.shape)} @ {tuple(b.shape)}")
+    columns = b.shape[-1:] if b.ndim > 1 else ()
+    shape = (*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1], *columns)
+    for array in arrays:
+        shapes.check_broadcasts(tuple(array.shape), shape)
+    return a.new_empty(shape, dtype=native(dtype))
+
+
+def _differentiating(operator: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """The operator's kernel for autograd: `anymul.matmul` is differentiable, and ends in plain calls."""
+
+    def kernel(a: Tensor, b: Tensor, *fused: Any, **options: Any) -> Tensor:
+        if is_followed([a, b, *(fused[1] if fused else ())]):
+            return _run(a, b, *fused, **options)
+        with torch._C._AutoDispatchBelowAutograd():
+            return operator(a, b, *fused, **options)
+
+    return kernel
+
+
+for _name, _fused in (("matmul", ""), ("fused_matmul", "str epilogue, Tensor[] arrays, Scalar[] numbers, ")):
+    _library.define(
+        f"{_name}(Tensor a, Tensor b, {_fused}*, {_OPTIONS}) -> Tensor", tags=torch.Tag.pt2_compliant_tag
+    )
+    _library.impl(_name, _run, "CompositeExplicitAutograd")
+    _library.impl(_name, _differentiating(getattr(torch.ops.anymul, _name).default), "Autograd")
+    torch.library.register_fake(f"anymul::{_name}", _fake, lib=_library)
+
+_library.define("gemm(Tensor a, Tensor b, Tensor? c=None, *, Scalar alpha=1, Scalar beta=1) -> Tensor")
+_library.impl("gemm", affine.gemm, "CompositeImplicitAutograd")
+_library.define("linear(Tensor x, Tensor weight, Tensor? bias=None, str? activation=None) -> Tensor")
+_library.impl("linear", affine.linear, "CompositeImplicitAutograd")

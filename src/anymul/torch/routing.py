@@ -1,0 +1,117 @@
+"""Which of PyTorch's calls `accelerate()` takes: those that PyTorch would accept and anymul can speed up."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anymul import choice, dtypes, planning, settings, shapes
+from anymul.arrays.torch import LIBRARY, native
+from anymul.dtypes import DType
+from anymul.epilogues.tracing import Epilogue
+from anymul.options import Options
+from anymul.plans import Plan
+from anymul.problem import ALIGNMENT
+
+LEFT = Plan(lambda a, b, out, epilogue: NotImplemented, choice.LIBRARY, "accelerate() leaves it to PyTorch")
+# The types that PyTorch multiplies on the CPU. For any other it has an error to raise.
+_TYPES = {
+    native(dtype): dtype
+    for dtype in dtypes.ALL
+    if dtype not in (dtypes.bool_, dtypes.uint16, dtypes.uint32, dtypes.uint64, *dtypes.FP8)
+}
+_TILE = 128  # with every size at least this, a vendor's tiled kernel is in its element
+_SMALL_ON_CPU = 2**15  # multiplications that PyTorch finishes in the time that a launch from Python takes
+
+
+def route(
+    ranks: tuple[int, int],
+    a: Tensor,
+    b: Tensor,
+    out: Tensor | None,
+    epilogue: Epilogue | None,
+    precision: str,
+) -> Plan:
+    """The plan for calls like this one, which is `LEFT` to leave them, and their errors, to PyTorch."""
+    others = [*(epilogue.arrays if epilogue else ()), *(() if out is None else (out,))]
+    if (a.ndim, b.ndim) != ranks or a.shape[:-2] != b.shape[:-2] or a.dtype not in _TYPES:
+        return LEFT
+    if any(x.dtype != a.dtype or x.device != a.device for x in (b, *others)):
+        return LEFT
+    if out is not None and out.shape != _result_shape(a, b):
+        return LEFT
+    dtype = _TYPES[a.dtype]
+    lowered = dtype.real is dtypes.float32 and precision in ("tf32", "bf16")
+    if not LIBRARY.device(a).kernels or (
+        settings.library_allowed() and _pytorch_is_as_fast(a, b, dtype, lowered)
+    ):
+        return LEFT
+    try:
+        with torch.no_grad():
+            plan = planning.build(a, b, out, epilogue, Options(precision="tf32" if lowered else "full"))
+    except ValueError:  # shapes that do not fit
+        return LEFT
+    return LEFT if plan.kernel == choice.LIBRARY else plan
+
+
+def can_scale(c: Tensor, a: Tensor, b: Tensor, alpha: Any, beta: Any) -> bool:
+    """Whether `gemm` does with these factors what PyTorch does, which has rules and errors of its own."""
+    if a.dtype not in _TYPES or alpha == 0 or (beta == 0 and not _would_add(c, a, b)):
+        return False
+    if a.is_complex():
+        return True
+    kinds = (int, float) if a.is_floating_point() else (int,)
+    limits = (torch.finfo if a.is_floating_point() else torch.iinfo)(a.dtype)
+    return all(type(factor) in kinds and limits.min <= factor <= limits.max for factor in (alpha, beta))
+
+
+def _would_add(c: Tensor, a: Tensor, b: Tensor) -> bool:
+    """PyTorch checks `c` even when it will not read it."""
+    fits = shapes.broadcasts(tuple(c.shape), _result_shape(a, b))
+    return fits and c.dtype == a.dtype and c.device == a.device
+
+
+def _result_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
+    return (*a.shape[:-1], *(b.shape[-1:] if b.ndim > 1 else ()))
+
+
+def _pytorch_is_as_fast(a: Tensor, b: Tensor, dtype: DType, lowered: bool) -> bool:
+    sizes = (*a.shape[-2:], b.shape[-1] if b.ndim > 1 else 1)
+    tiled = a.ndim > 1 and min(sizes) >= _TILE
+    if a.is_cpu:
+        if a.numel() * sizes[-1] < _SMALL_ON_CPU:
+            return True
+        return tiled and _has_onednn_kernels(dtype, lowered)
+    if dtype.is_exact:
+        return False
+    at_the_limit = lowered or dtype in (*dtypes.HALVES, dtypes.float64) or not LIBRARY.device(a).measured
+    return (
+        tiled
+        and at_the_limit
+        and _is_aligned(a)
+        and _is_aligned(b)
+        and sizes[-1] * dtype.itemsize % ALIGNMENT == 0
+    )
+
+
+def _has_onednn_kernels(dtype: DType, lowered: bool) -> bool:
+    if not torch.backends.mkldnn.is_available():
+        return False
+    if dtype is dtypes.float16:
+        return torch.ops.mkldnn._is_mkldnn_fp16_supported()
+    wants_bfloat16 = dtype is dtypes.bfloat16 or (
+        lowered and torch.backends.mkldnn.matmul.fp32_precision == "bf16"
+    )
+    return wants_bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def _is_aligned(tensor: Tensor) -> bool:
+    """Whether cuBLAS can use its widest loads: on every row or column, from end to end."""
+    steps = [n if stride == 1 else stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+    return (
+        1 in tensor.stride()[-2:]
+        and math.gcd(tensor.data_ptr(), math.gcd(*steps) * tensor.itemsize) % ALIGNMENT == 0
+    )

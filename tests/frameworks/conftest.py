@@ -1,0 +1,25 @@
+import pytest
+
+from anymul import planning
+from anymul.calls import Call
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def planned(monkeypatch):
+    """The plans that are made for anymul's own kernels from now on."""
+    plans, make = [], Call.plan
+
+    def recording(*arguments, **named):
+        plan = make(*arguments, **named)
+        if plan.config is not None:
+            plans.append(plan)
+        return plan
+
+    monkeypatch.setattr(Call, "plan", recording)
+    planning.forget()
+    return plans

@@ -1,0 +1,174 @@
+"""`anymul.torch.accelerate()`."""
+
+import threading
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import anymul
+
+SAMPLED = (
+    "matmul",
+    "__rmatmul__",
+    "mm",
+    "bmm",
+    "mv",
+    "dot",
+    "addmm",
+    "addmv",
+    "baddbmm",
+    "einsum",
+    "nn.functional.linear",
+)
+
+
+@pytest.fixture(scope="module")
+def operators():
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    return {info.name: info for info in op_db if info.name in SAMPLED and not info.variant_test_name}
+
+
+def outcome(info, sample):
+    """The result and its gradients, or the type of the error."""
+    try:
+        result = info(sample.input, *sample.args, **sample.kwargs)
+    except Exception as error:
+        return type(error)
+    given = [*(sample.input if isinstance(sample.input, list) else [sample.input]), *sample.args]
+    leaves = [x for x in given if isinstance(x, torch.Tensor) and x.requires_grad]
+    return result, leaves and torch.autograd.grad(result, leaves, torch.ones_like(result))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex128, torch.int64], ids=str)
+@pytest.mark.parametrize("name", SAMPLED)
+def test_pytorchs_own_samples(operators, name, dtype, device):
+    info = operators[name]
+    for sample in info.sample_inputs("cpu", dtype, requires_grad=dtype != torch.int64):
+        expected = outcome(info, sample)
+        moved = sample.transform(lambda x: x.to(device) if isinstance(x, torch.Tensor) else x)
+        with anymul.torch.accelerate():
+            actual = outcome(info, moved)
+        if isinstance(expected, type):
+            assert actual is expected
+        else:
+            assert_close(
+                actual,
+                expected,
+                check_device=False,
+                **({"atol": 2e-4, "rtol": 1e-5} if dtype == torch.float32 else {}),
+            )
+        if name == "matmul":
+            assert_close(anymul.matmul(moved.input, *moved.args), actual[0], atol=2e-4, rtol=1e-5)
+
+
+def test_forward_and_backward_passes_are_taken(planned, device):
+    layer, x = torch.nn.Linear(3, 4, device=device), torch.ones(2, 5, 3, device=device, requires_grad=True)
+    with anymul.torch.accelerate():
+        layer(x).sum().backward()
+    assert [bool(plan.problem.epilogue) for plan in planned] == [True, False, False]
+    assert_close(layer.weight.grad, torch.full_like(layer.weight, 10))
+
+
+def test_it_is_undone_by_the_last_to_leave(planned):
+    def is_taken():
+        before = len(planned)
+        torch.ones(2, before + 2) @ torch.ones(before + 2, 2)
+        return len(planned) > before
+
+    kernels = torch._C._dispatch_dump("aten::mm")
+    with pytest.raises(KeyError), anymul.torch.accelerate():
+        plain = anymul.torch.accelerate()
+        with anymul.torch.accelerate():
+            assert is_taken()
+        raise KeyError
+    assert is_taken()
+    plain.undo()
+    plain.undo()
+    assert not is_taken()
+    assert torch._C._dispatch_dump("aten::mm") == kernels
+
+
+def test_other_threads_are_taken_too(planned):
+    with anymul.torch.accelerate():
+        thread = threading.Thread(target=torch.mm, args=(torch.ones(2, 3), torch.ones(3, 2)))
+        thread.start()
+        thread.join()
+    assert len(planned) == 1
+
+
+BAD_CALLS = {
+    "shapes": lambda x: x @ x[:2],
+    "dtypes": lambda x: x @ x.double(),
+    "ranks": lambda x: torch.mm(x[None], x),
+    "batches": lambda x: torch.bmm(x[None], x.expand(2, 3, 3)),
+    "bool": lambda x: x.bool() @ x.bool(),
+    "addend": lambda x: torch.addmm(x[:2], x, x),
+    "unread addend": lambda x: torch.addmm(x[:2], x, x, beta=0),
+    "alpha": lambda x: torch.addmm(x, x, x, alpha=1j),
+    "out": lambda x: torch.mm(x, x, out=x.double()),
+}
+
+
+@pytest.mark.parametrize("call", BAD_CALLS.values(), ids=BAD_CALLS)
+def test_errors_are_pytorchs(call, device):
+    x = torch.ones(3, 3, device=device)
+    with pytest.raises(RuntimeError) as expected:
+        call(x)
+    with anymul.torch.accelerate(), pytest.raises(expected.type) as raised:
+        call(x)
+    assert str(raised.value) == str(expected.value)
+
+
+def test_out_is_filled_or_resized(planned):
+    x, out, empty = torch.ones(3, 3), torch.zeros(3, 3), torch.empty(0)
+    with anymul.torch.accelerate():
+        assert torch.addmm(x, x, x, alpha=2, out=out) is out
+        torch.mm(x, x, out=empty)
+    assert (out == 7).all() and empty.tolist() == [[3] * 3] * 3 and len(planned) == 1
+
+
+@pytest.mark.parametrize(("setting", "precision"), [("highest", "full"), ("high", "tf32")])
+def test_it_follows_the_float32_precision(planned, setting, precision, device):
+    x = torch.ones(3, 3, device=device)
+    with anymul.torch.accelerate():
+        x @ x
+        torch.set_float32_matmul_precision(setting)
+        try:
+            x @ x
+        finally:
+            torch.set_float32_matmul_precision("highest")
+    assert planned[-1].problem.precision == precision
+
+
+def test_autocast_and_transforms_pass_through(planned):
+    x = torch.ones(2, 3, 3)
+    with anymul.torch.accelerate():
+        with torch.autocast("cpu", torch.bfloat16):
+            assert (x @ x).dtype == torch.bfloat16
+        assert planned[0].problem.dtype.name == "bfloat16"
+        assert_close(torch.vmap(torch.func.grad(lambda m: (m @ m).sum()))(x), 6 * x)
+        assert_close(torch.func.jvp(lambda m: m @ m, (x,), (x,))[1], 6 * x)
+
+
+def test_small_products_and_the_library_kernel_are_left_to_pytorch(planned, set_environment):
+    set_environment(ANYMUL_LIBRARY=1)
+    small, large = torch.ones(4, 4), torch.ones(100, 100)
+    with anymul.torch.accelerate():
+        assert_close(small @ small, 4 * small)
+        assert_close(anymul.matmul(large, large, kernel="library"), 100 * large)
+        assert not planned
+        assert_close(large @ large, 100 * large)
+    assert len(planned) == 1
+
+
+def test_the_library_kernel_runs_at_full_precision(set_environment, device):
+    set_environment(ANYMUL_LIBRARY=1)
+    x = torch.full((256, 256), 1 + 2**-12, device=device)
+    torch.set_float32_matmul_precision("medium")
+    try:
+        assert torch.equal(anymul.matmul(x, torch.eye(256, device=device), kernel="library"), x)
+        assert torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")

@@ -1,0 +1,84 @@
+"""JAX arrays, concrete and traced."""
+
+import os
+from functools import partial
+
+import numpy as np
+import pytest
+
+import anymul
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # other tests need the GPU's memory too
+jax = pytest.importorskip("jax")
+jnp = jax.numpy
+
+A, B = np.arange(12).reshape(3, 4) - 5, np.arange(8).reshape(4, 2) - 3
+eager_and_jit = pytest.mark.parametrize("wrap", [lambda function: function, jax.jit], ids=["eager", "jit"])
+
+
+@pytest.fixture
+def put(device):
+    return lambda array, dtype="float32": jax.device_put(array.astype(dtype), jax.devices(device)[0])
+
+
+@eager_and_jit
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8", "bool", "complex64"])
+def test_products(put, planned, wrap, dtype):
+    a, b = put(A, dtype), put(B, dtype)
+    result = wrap(anymul.matmul)(a, b)
+    assert (result.dtype, result.devices()) == (a.dtype, a.devices())
+    np.testing.assert_array_equal(result, A.astype(dtype) @ B.astype(dtype))
+    assert len(planned) == (wrap is not jax.jit)
+
+
+@eager_and_jit
+def test_options(put, wrap):
+    a, b = put(A), put(B)
+    np.testing.assert_array_equal(
+        wrap(partial(anymul.linear, activation="relu"))(a, b.T, b[0]), np.maximum(A @ B + B[0], 0)
+    )
+    np.testing.assert_array_equal(
+        wrap(partial(anymul.matmul, axes=[(0, 1), (0, 1), (1, 0)], order="F"))(a, b), (A @ B).T
+    )
+    np.testing.assert_array_equal(
+        wrap(partial(anymul.matmul, modulus=7))(put(A, "i4"), put(B, "i4")), A @ B % 7
+    )
+    np.testing.assert_array_equal(wrap(anymul.gemm)(a[:, :0], b[:0], b[0]), [B[0]] * 3)
+    assert wrap(anymul.matmul)(a[0], a[1]) == A[0] @ A[1]
+    assert wrap(partial(anymul.gemm, alpha=0.5))(put(A, "i4"), put(B, "i4")).dtype == "float32"
+
+
+def test_results_are_new_arrays(put):
+    a = put(A)
+    first, second = anymul.matmul(a[0], a[0]), anymul.matmul(a[0], a[1])
+    assert (first, second) == (A[0] @ A[0], A[0] @ A[1])
+
+
+def test_gradients_and_vmap():
+    x, weight = jnp.asarray(A, "f4") / 9, jnp.asarray(B.T, "f4")
+    ours = jax.grad(lambda w: jax.vmap(lambda row: anymul.linear(row, w, activation="gelu"))(x).sum())
+    theirs = jax.grad(lambda w: jax.nn.gelu(jnp.matmul(x, w.T, precision="highest"), approximate=False).sum())
+    np.testing.assert_allclose(ours(weight), theirs(weight), atol=1e-6)
+
+
+def test_concrete_arrays_inside_jit(put):
+    a, b = put(A), put(B)
+    np.testing.assert_array_equal(jax.jit(lambda scale: scale * anymul.matmul(a, b))(2), 2 * A @ B)
+
+
+def test_numpy_arrays_mix_in():
+    with jax.default_device(jax.devices("cpu")[0]):
+        result = anymul.matmul(A.astype("f8"), jnp.asarray(B, "f4"))
+    assert isinstance(result, jax.Array)
+    np.testing.assert_array_equal(result, A @ B)
+
+
+@eager_and_jit
+def test_bad_input(put, wrap):
+    a, b = put(A), put(B)
+    with pytest.raises(ValueError, match=r"\(3, 4\) @ \(3, 4\)"):
+        wrap(anymul.matmul)(a, a)
+    with pytest.raises(TypeError, match="out="):
+        wrap(anymul.matmul)(a, b, a[:, :2])
+    with pytest.raises(TypeError, match="jax_enable_x64"):
+        wrap(partial(anymul.matmul, dtype="float64"))(a, b)
