@@ -20,36 +20,42 @@ class Poisoned:
         self.view = view
         start, end = view.span
         self.offset = GUARD_BYTES * (1 - start // GUARD_BYTES) + (0 if view.aligned else view.dtype.itemsize)
-        size = self.offset + max(end, 0) + GUARD_BYTES
+        word = np.dtype(f"u{min(view.dtype.itemsize, 8)}")
+        count = (self.offset + max(end, 0) + GUARD_BYTES) // word.itemsize
         # All ones is a NaN in every float type. Any integer may be a right answer, so those get noise.
-        noise = np.random.default_rng(0).integers(256, size=4093, dtype=np.uint8)
-        self._poison = np.resize(noise, size) if view.dtype.is_exact else np.full(size, 255, np.uint8)
-        self.memory = self._poison.copy()
+        if view.dtype.is_exact:
+            self._poison = np.random.SFC64(0).random_raw(count * word.itemsize // 8 + 1).view(word)[:count]
+        else:
+            self._poison = np.broadcast_to(~word.type(0), count)
+        self._words = self._poison.copy()
+        self.memory = self._words.view(np.uint8)
 
     @property
     def array(self) -> np.ndarray:
-        return self._cells(self.memory, self.view.dtype.numpy)
+        strides = [stride * self.view.dtype.itemsize for stride in self.view.strides]
+        return np.ndarray(self.view.shape, self.view.dtype.numpy, self.memory, self.offset, strides)
+
+    def reset(self) -> None:
+        self._words[:] = self._poison
 
     def untouched(self) -> bool:
-        return np.array_equal(self.memory, self._poison)
+        return np.array_equal(self._words, self._poison)
 
     def fault(self) -> str | None:
         """What is amiss with where a kernel wrote, if anything."""
-        word = np.dtype(f"u{min(self.view.dtype.itemsize, 8)}")
-        whole = np.dtype((word, (self.view.dtype.itemsize // word.itemsize,)))
-        changes = self.memory ^ self._poison
-        cells = self._cells(changes, whole)
-        skipped = (cells == 0).any(axis=-1)
-        cells[...] = 0
-        if changes.any():
-            stray = np.flatnonzero(changes) - self.offset
-            return f"{len(stray)} bytes written outside the result, at offsets {stray[0]} to {stray[-1]}"
-        by_chance = 8 + 2 * skipped.size // 256**word.itemsize if self.view.dtype.is_exact else 0
+        view, size = self.view, self._words.itemsize
+        written, words = self._words != self._poison, view.dtype.itemsize // size
+        strides = [1, *(stride * words for stride in view.strides)]
+        cells = np.ndarray((words, *view.shape), bool, written, self.offset // size, strides)
+        skipped = ~cells.all(axis=0)
+        cells[...] = False
+        if written.any():
+            stray = np.flatnonzero(written) * size - self.offset
+            return (
+                f"{len(stray) * size} bytes written outside the result, at offsets {stray[0]} to {stray[-1]}"
+            )
+        by_chance = 12 + 2 * skipped.size // 256**size if view.dtype.is_exact else 0
         return _describe(np.atleast_2d(skipped)) if np.count_nonzero(skipped) > by_chance else None
-
-    def _cells(self, memory: np.ndarray, dtype: np.dtype) -> np.ndarray:
-        strides = [stride * self.view.dtype.itemsize for stride in self.view.strides]
-        return np.ndarray(self.view.shape, dtype, memory, self.offset, strides)
 
 
 def _describe(skipped: np.ndarray) -> str:
