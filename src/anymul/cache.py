@@ -4,15 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import itertools
 import os
+import stat
 import tempfile
+import time
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
 from anymul import settings
 
+DEFAULT_LIMIT = 10**9
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_WRITES_BETWEEN_TRIMS = 32  # a trim lists the whole folder
+_ABANDONED_SECONDS = 3600  # a part-written file of this age has lost its writer
+_writes = itertools.count()
 
 
 @cache
@@ -21,9 +28,15 @@ def fingerprint(folder: Path) -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.rglob("*.py")))).hexdigest()
 
 
+def folder() -> Path:
+    return settings.cache_folder() / "binaries"
+
+
 def write_atomically(path: Path, content: bytes) -> None:
     """Replace `path`, so that a reader or a crash sees the old file or the new one."""
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    for parent in reversed(path.parents):
+        if not parent.exists():
+            parent.mkdir(mode=0o700, exist_ok=True)
     handle, temporary = tempfile.mkstemp(dir=path.parent, suffix=".part")
     try:
         with os.fdopen(handle, "wb") as file:
@@ -39,14 +52,57 @@ def fetch(key: tuple[object, ...], compile_binary: Callable[[], bytes]) -> bytes
     The key must hold the architecture, the compiler's version and the source or its fingerprint.
     """
     label = repr(key).encode()
-    path = settings.cache_folder() / "binaries" / f"{hashlib.sha256(label).hexdigest()}.bin"
-    with contextlib.suppress(OSError):
-        stored = path.read_bytes()
-        binary = stored[_DIGEST_BYTES:]
+    path = folder() / f"{hashlib.sha256(label).hexdigest()}.bin"
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        digest, binary = file.read(_DIGEST_BYTES), file.read()
         # The checksum covers the key, so that a sound file under the wrong name is a miss too.
-        if stored[:_DIGEST_BYTES] == hashlib.sha256(label + binary).digest():
+        if _is_trusted(os.fstat(file.fileno())) and digest == hashlib.sha256(label + binary).digest():
+            with contextlib.suppress(OSError):
+                os.utime(path)  # the longest unused go first
             return binary
     binary = compile_binary()
     with contextlib.suppress(OSError):
         write_atomically(path, hashlib.sha256(label + binary).digest() + binary)
+        if next(_writes) % _WRITES_BETWEEN_TRIMS == 0:
+            trim(limit())
     return binary
+
+
+def _is_trusted(status: os.stat_result) -> bool:
+    """A binary is code, so nobody but this user and root may have been able to write it."""
+    if not hasattr(os, "geteuid"):
+        return True  # on Windows the user's profile is private by its access list
+    return status.st_uid in (os.geteuid(), 0) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+def limit() -> int:
+    """The bytes that the binaries are kept to."""
+    try:
+        return settings.parse_size((settings.cache_folder() / "limit").read_text(encoding="ascii"))
+    except (OSError, ValueError):
+        return DEFAULT_LIMIT
+
+
+def set_limit(nbytes: int) -> None:
+    write_atomically(settings.cache_folder() / "limit", f"{nbytes}\n".encode())
+    trim(nbytes)
+
+
+def entries(pattern: str = "*.bin") -> list[tuple[Path, os.stat_result]]:
+    """The stored binaries, the last used first."""
+    found = []
+    for path in folder().glob(pattern):
+        with contextlib.suppress(FileNotFoundError):  # another process is trimming too
+            found.append((path, path.stat()))
+    return sorted(found, key=lambda entry: -entry[1].st_mtime)
+
+
+def trim(nbytes: int) -> None:
+    """Delete the longest unused binaries until the rest take at most `nbytes`."""
+    for path, status in entries("*.part"):
+        if status.st_mtime < time.time() - _ABANDONED_SECONDS:
+            path.unlink(missing_ok=True)
+    for path, status in entries():
+        nbytes -= max(status.st_size, 1)
+        if nbytes < 0:
+            path.unlink(missing_ok=True)
