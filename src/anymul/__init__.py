@@ -9,6 +9,7 @@ from anymul.api import devices, get_num_threads, matmul, plan, set_num_threads
 from anymul.backends.base import Device
 from anymul.epilogues.tracing import epilogue
 from anymul.plans import Plan
+from anymul.tuning import tune
 
 __all__ = [
     "Device",
@@ -22,6 +23,7 @@ __all__ = [
     "ops",
     "plan",
     "set_num_threads",
+    "tune",
 ]
 
 

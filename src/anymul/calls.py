@@ -39,7 +39,11 @@ class Call:
         left, right, *extras = self.inputs
 
         self.product, self.program, result = resolve_types(
-            library, [view.dtype for view in self.inputs], self.out.dtype if self.out else None, epilogue, options
+            library,
+            [view.dtype for view in self.inputs],
+            self.out.dtype if self.out else None,
+            epilogue,
+            options,
         )
         self.shapes = shapes.arrange(left, right, self.out, options.axes)
         self.extras = tuple(map(self.shapes.as_matrices, extras))
@@ -114,7 +118,9 @@ class Call:
         library, options, device = self.library, self.options, self.device
         plain = not (self.program or options.modulus or options.axes) and self._order() != "F"
         library_can = library_may and plain and library.multiplies(self.product, device)
-        kernel, config, reason = choice.choose(problem, device, options.kernel, library_can)
+        kernel, config, reason = choice.choose(
+            problem, device, options.kernel, library.name if library_can else None
+        )
         if kernel is None:
             return Plan(_library_run(library, self.product), choice.LIBRARY, reason, device, problem)
         run, scratch = execution.kernel_run(library, device, problem, swapped, kernel, config, self.fresh)

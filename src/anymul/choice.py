@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from anymul import panels, settings
+from anymul import panels, records, settings
 from anymul.backends.base import Device, Kernel, Unsupported, require
 from anymul.problem import Problem
+from anymul.records import journal
 
 LIBRARY = "library"
 _LARGE = 1024  # from this size up, vendor libraries run aligned products near the hardware's limit
@@ -16,6 +18,12 @@ class Choice(NamedTuple):
     kernel: Kernel[Any] | None  # None stands for the operands' own library
     config: Any
     reason: str
+
+
+class Offer(NamedTuple):
+    estimate: float  # seconds, by the cost model
+    kernel: Kernel[Any]
+    config: Any
 
 
 def ranked(problem: Problem, kernel: Kernel[Any]) -> list[tuple[float, Any]]:
@@ -32,41 +40,54 @@ def ranked(problem: Problem, kernel: Kernel[Any]) -> list[tuple[float, Any]]:
     )
 
 
-def choose(problem: Problem, device: Device, forced: str | None, library_can: bool) -> Choice:
-    """`library_can` says whether the operands' own library does this product natively."""
-    if forced is not None:
-        return _force(problem, device, forced, library_can)
-    if library_can and settings.library_allowed():
-        if not device.kernels:
-            return Choice(None, None, f"anymul has no kernels for {device.name}")
-        if not device.measured and _is_large_and_aligned(problem):
-            return Choice(
-                None, None, f"a large aligned product, and anymul was not measured on {device.name}"
-            )
-    offers, refusals = [], []
-    for kernel in device.kernels:
+def offers(problem: Problem, device: Device, kernels: Iterable[Kernel[Any]]) -> list[Offer]:
+    """Every config of these kernels, fastest first by the cost model."""
+    found, refusals = [], []
+    for kernel in kernels:
         try:
-            offers.append((*ranked(problem, kernel)[0], kernel))
+            found += [Offer(seconds, kernel, config) for seconds, config in ranked(problem, kernel)]
         except Unsupported as error:
-            refusals.append(f"{kernel.name}: {error}")
-    if not offers:
-        raise Unsupported(f"no kernel on {device} ({device.name}) takes {problem}. " + "; ".join(refusals))
-    seconds, config, kernel = min(offers, key=lambda offer: offer[0])
-    return Choice(kernel, config, f"the cost model, which expects {seconds * 1e6:.1f} us")
+            refusals.append(f"kernel {kernel.name!r} cannot take it: {error}")
+    if not found:
+        raise Unsupported(f"nothing on {device} ({device.name}) takes {problem}; " + "; ".join(refusals))
+    return sorted(found, key=lambda offer: offer.estimate)
 
 
-def _force(problem: Problem, device: Device, name: str, library_can: bool) -> Choice:
-    kernels = {kernel.name: kernel for kernel in device.kernels}
-    if name not in (*kernels, LIBRARY):
-        raise ValueError(f"{device} has no kernel {name!r}; it has {', '.join([*kernels, LIBRARY])}")
-    try:
-        if name == LIBRARY:
-            require(settings.library_allowed(), "ANYMUL_LIBRARY=0 removes it")
-            require(library_can, "the operands' library has no such product")
-            return Choice(None, None, "kernel= asked for it")
-        return Choice(kernels[name], ranked(problem, kernels[name])[0][1], "kernel= asked for it")
-    except Unsupported as error:
-        raise Unsupported(f"kernel {name!r} cannot take {problem}: {error}") from None
+def preferred(
+    problem: Problem, device: Device, candidates: Sequence[Offer]
+) -> tuple[Offer, str, records.Record]:
+    """The offer that a record names, or else the cost model's; the reason; and that record, if any.
+
+    A record whose config is not on offer is stale, or is for a neighbouring shape, and is passed over.
+    """
+    for path, record in records.find(device, problem):
+        for offer in candidates:
+            if offer.kernel.name == record.get("kernel") and records.names_config(record, offer.config):
+                owner = "a shipped" if path.is_relative_to(records.SHIPPED) else "your"
+                return offer, f"{owner} tuning record, in {path}", record
+    return candidates[0], f"the cost model, which expects {candidates[0].estimate * 1e6:.1f} us", {}
+
+
+def choose(problem: Problem, device: Device, forced: str | None = None, library: str | None = None) -> Choice:
+    """`library` names the operands' own library, if that does this product natively."""
+    if forced == LIBRARY:
+        refusal = f"kernel {LIBRARY!r} cannot take {problem}"
+        require(settings.library_allowed(), f"{refusal}: ANYMUL_LIBRARY=0 removes it")
+        require(library, f"{refusal}: the operands' library has no such product")
+        return Choice(None, None, "kernel= asked for it")
+    library_may = library and not forced and settings.library_allowed()
+    if library_may and not device.kernels:
+        return Choice(None, None, f"anymul has no kernels for {device.name}")
+
+    kernels = device.kernels if forced is None else [device.kernel(forced)]
+    offer, reason, record = preferred(problem, device, offers(problem, device, kernels))
+    if path := settings.journal():
+        journal.append(path, device, problem)
+    if library_may and record.get("library") == library:
+        return Choice(None, None, reason)
+    if library_may and not (record or device.measured) and _is_large_and_aligned(problem):
+        return Choice(None, None, f"a large aligned product, and anymul was not measured on {device.name}")
+    return Choice(offer.kernel, offer.config, f"kernel=, and then {reason}" if forced else reason)
 
 
 def _is_large_and_aligned(problem: Problem) -> bool:

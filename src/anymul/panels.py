@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -42,7 +43,29 @@ def schedule(problem: Problem, kernel: Kernel[Any], config: Any, limit: int) -> 
         return Schedule(kernel.build(problem, config), kernel.scratch(problem, config))
 
     build = cache(lambda panel: Schedule(kernel.build(panel, config), kernel.scratch(panel, config)))
-    steps = []
+    steps = [(build(panel), swapped, offsets) for panel, swapped, offsets in _cut(problem, kernel, shape)]
+
+    def launch(stream: Stream, a: Address, b: Address, c: Address, scratch: Address, *rest: Any) -> None:
+        extras, scalars = rest[: len(problem.extras)], rest[len(problem.extras) :]
+        for step, swapped, offsets in steps:
+            left, right, result, *moved = (x + by for x, by in zip((a, b, c, *extras), offsets, strict=True))
+            if swapped:
+                left, right = right, left
+            step.launch(stream, left, right, result, scratch, *moved, *scalars)
+
+    return Schedule(launch, max(step.scratch for step, _, _ in steps))
+
+
+def parts(problem: Problem, kernel: Kernel[Any], config: Any, limit: int) -> set[Problem]:
+    """The problems that `schedule` builds the kernel for."""
+    shape = panel_shape(problem, kernel, config, limit)
+    return {panel for panel, _, _ in _cut(problem, kernel, shape)} if shape else set()
+
+
+def _cut(
+    problem: Problem, kernel: Kernel[Any], shape: tuple[int, ...]
+) -> Iterator[tuple[Problem, bool, list[int]]]:
+    """Each panel, whether its operands change places, and the byte offset of each of its arrays."""
     for origin in itertools.product(*map(range, itertools.repeat(0), problem.c.shape, shape)):
         *batch, row, column = origin
         corners = [(*batch, row, 0), (*batch, 0, column)] + [origin] * (1 + len(problem.extras))
@@ -60,17 +83,7 @@ def schedule(problem: Problem, kernel: Kernel[Any], config: Any, limit: int) -> 
         )
         # Below the diagonal, repeat the very sums of the panel above it.
         swapped = problem.symmetric and row > column and not kernel.commutes
-        steps.append((build(panel.transposed() if swapped else panel), swapped, offsets))
-
-    def launch(stream: Stream, a: Address, b: Address, c: Address, scratch: Address, *rest: Any) -> None:
-        extras, scalars = rest[: len(problem.extras)], rest[len(problem.extras) :]
-        for step, swapped, offsets in steps:
-            left, right, result, *moved = (x + by for x, by in zip((a, b, c, *extras), offsets, strict=True))
-            if swapped:
-                left, right = right, left
-            step.launch(stream, left, right, result, scratch, *moved, *scalars)
-
-    return Schedule(launch, max(step.scratch for step, _, _ in steps))
+        yield panel.transposed() if swapped else panel, swapped, offsets
 
 
 def _offset(view: View, corner: tuple[int, ...]) -> int:

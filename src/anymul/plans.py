@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from anymul import dtypes
 from anymul.backends.base import Device
 from anymul.execution import Run
 from anymul.problem import Problem
@@ -29,6 +30,23 @@ class Plan:
     def __call__(self, a: Array, b: Array, out: Array = None) -> Array:
         return self.run(a, b, out, None)
 
+    def source(self) -> str:
+        """The generated assembly, PTX or OpenCL C."""
+        if not (self.device and self.problem) or self.config is None:
+            raise ValueError(f"anymul generates no code for this product: {self.reason}")
+        return self.device.kernel(self.kernel).source(self.problem, self.config)
+
+    def _roofline(self) -> str | None:
+        problem, device = self.problem, self.device
+        if not (problem and device and device.kernels):
+            return None
+        narrowest = min(
+            problem.dtype, dtypes.promote(problem.a.dtype, problem.b.dtype), key=lambda dtype: dtype.itemsize
+        )
+        arithmetic = 1e6 * problem.operations / device.peak(narrowest)
+        memory = 1e6 * problem.nbytes / device.bandwidth
+        return f"{memory:.1f} us of memory traffic, {arithmetic:.1f} us of native {narrowest} arithmetic"
+
     def __str__(self) -> str:
         facts = {
             "problem": self.problem,
@@ -38,5 +56,6 @@ class Plan:
             "config": self.config,
             "scratch": f"{self.scratch} bytes",
             "chosen by": self.reason,
+            "roofline": self._roofline(),
         }
         return "\n".join(f"{label:<10} {fact}" for label, fact in facts.items() if fact is not None)

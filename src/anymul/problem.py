@@ -160,6 +160,10 @@ class Problem:
         """The problem on other operands, with `results` applied to `c` and the arrays shaped like it."""
         return replace(self, a=a, b=b, c=results(self.c), extras=tuple(map(results, self.extras)))
 
+    def plain(self) -> Problem:
+        """The product alone, without its epilogue."""
+        return replace(self, c=replace(self.c, dtype=self.dtype), epilogue=None, extras=())
+
     def transposed(self) -> Problem:
         """`c.T = b.T @ a.T`: launch it with the addresses of `a` and `b` exchanged."""
         return self.with_views(self.b.T, self.a.T, lambda view: view.T)

@@ -26,6 +26,11 @@ def library_allowed() -> bool:
     return os.environ.get("ANYMUL_LIBRARY") != "0"
 
 
+def journal() -> Path | None:
+    """Where to list the problems that are planned. `anymul tune` sets it for the program that it runs."""
+    return Path(name) if (name := os.environ.get("ANYMUL_JOURNAL")) else None
+
+
 def cache_folder() -> Path:
     if folder := os.environ.get("ANYMUL_CACHE_DIR"):
         return Path(folder)

@@ -7,6 +7,7 @@ or else run the user's script again.
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import pickle
 import queue
@@ -14,7 +15,7 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import partial
 from typing import Any, NamedTuple
@@ -29,33 +30,42 @@ class Job(NamedTuple):
     config: Any
 
 
+class Late(ChildProcessError):
+    """A call took too long, and its process was ended."""
+
+
 class Worker:
     """A child process that runs picklable functions. One that crashes or hangs is replaced."""
 
-    def __init__(self) -> None:
+    def __init__(self, environment: Mapping[str, str] = {}) -> None:
+        self._environment = {**os.environ, **environment, "PYTHONPATH": os.pathsep.join(sys.path)}
         self._process: subprocess.Popen[bytes] | None = None
 
     def call(self, function: Callable[[], Any], timeout: float | None = None) -> Any:
         """The function's value. Raises `ChildProcessError` if it raises, crashes or takes too long."""
+        request = pickle.dumps(function)
         process = self._process = self._process or subprocess.Popen(
             [sys.executable, "-P", "-c", f"from {__name__} import _serve; _serve()"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            env=self._environment,
         )
         assert process.stdin and process.stdout
-        watchdog = threading.Timer(timeout or threading.TIMEOUT_MAX, process.kill)
+        watchdog = threading.Timer(min(timeout or math.inf, threading.TIMEOUT_MAX), process.kill)
         watchdog.start()
         try:
-            pickle.dump(function, process.stdin)
+            pickle.dump(request, process.stdin)
             process.stdin.flush()
             error, value = pickle.load(process.stdout)
-        except (EOFError, OSError, pickle.UnpicklingError):
+        except (EOFError, OSError, ValueError, pickle.UnpicklingError):
             status, late = process.wait(), watchdog.finished.wait(0.05)
             self.close()
-            raise ChildProcessError(
-                f"no answer in {timeout:g} s" if late else f"the process died with status {status}"
-            ) from None
+            if late:
+                raise Late(f"it hung: no answer in {timeout:.3g} s") from None
+            raise ChildProcessError(f"it crashed: the process died with status {status}") from None
+        except KeyboardInterrupt:
+            self.close()  # or the next call would get this one's answer
+            raise
         finally:
             watchdog.cancel()
         if error:
@@ -111,18 +121,25 @@ def _kind(job: Job) -> tuple[Any, ...]:
 
 
 def _compile(device: Callable[[], Device], job: Job) -> None:
-    kernel = next(kernel for kernel in device().kernels if kernel.name == job.kernel)
-    kernel.precompile(job.problem, job.config)
+    device().kernel(job.kernel).precompile(job.problem, job.config)
 
 
 def _serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C ends
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever a compiler prints must stay out of the answers
-    requests = os.fdopen(0, "rb")
-    while requests.peek():
+    requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+
+    def listen() -> None:
+        with contextlib.suppress(EOFError), os.fdopen(0, "rb") as pipe:
+            while True:
+                requests.put(pickle.load(pipe))
+        os._exit(0)  # the parent is gone, and a kernel that hangs must not outlive it
+
+    threading.Thread(target=listen, daemon=True).start()
+    while True:
         try:
-            answer: tuple[str | None, Any] = None, pickle.load(requests)()
+            answer: tuple[str | None, Any] = None, pickle.loads(requests.get())()
         except Exception as error:
             answer = f"{type(error).__name__}: {error}", None
         pickle.dump(answer, answers)

@@ -12,3 +12,9 @@ def interpreted(monkeypatch):
     planning.forget()
     yield
     planning.forget()
+
+
+@pytest.fixture
+def empty_cache(tmp_path, set_environment):
+    set_environment(ANYMUL_CACHE_DIR=tmp_path / "cache")
+    return tmp_path / "cache"

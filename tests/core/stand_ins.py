@@ -1,7 +1,9 @@
-"""A kernel that compiles nothing, so that the core can be tried on thousands of calls."""
+"""Kernels that compile nothing: a right one to try the core on thousands of calls, and wrong ones."""
 
 import ctypes
-from dataclasses import dataclass
+import os
+import time
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -50,5 +52,49 @@ class Interpreted(Kernel):
         def launch(stream, a, b, c, scratch):
             ctypes.memset(scratch, 1, self.scratch(problem, config))
             multiply(problem, a, b, c)
+
+        return launch
+
+
+class Planted(Kernel):
+    """Each config is one behaviour, most of them faults. The cost model prefers them in the order given."""
+
+    name = "planted"
+
+    def __init__(self, *styles):
+        self.styles = styles
+
+    def candidates(self, problem):
+        return list(map(Config, self.styles))
+
+    def estimate(self, problem, config):
+        return 1e-3 * (1 + self.styles.index(config.style) / 100)
+
+    def source(self, problem, config):
+        return config.style
+
+    def precompile(self, problem, config):
+        if config.style == "does not compile":
+            raise SyntaxError("expected ';'")
+        if config.style == "compiles for ever":
+            time.sleep(1000)
+
+    def build(self, problem, config):
+        def launch(stream, a, b, c, scratch):
+            style, computed = config.style, problem
+            if style == "crashes":
+                os._exit(3)
+            if style == "skips rows":
+                computed = replace(problem, a=problem.a.resized(0, 4), c=problem.c.resized(0, 4))
+            if style == "drops a k":
+                computed = replace(
+                    problem, a=problem.a.resized(1, problem.k - 1), b=problem.b.resized(0, problem.k - 1)
+                )
+            if style == "overruns":
+                ctypes.memset(c + problem.c.nbytes, 0, 4)
+            result = multiply(computed, a, b, c)
+            if style == "fails on wide data" and abs(result).max() > 1000:
+                result[0, 0] = 0
+            time.sleep({"hangs": 1000, "slow": 0.02, "slow too": 0.02, "quick": 0.004}.get(style, 0))
 
         return launch

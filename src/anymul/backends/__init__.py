@@ -6,6 +6,7 @@ import importlib
 import re
 from collections.abc import Sequence
 from functools import cache
+from types import ModuleType
 
 from anymul.backends.base import Device, Unavailable
 
@@ -14,8 +15,12 @@ KINDS = ("cpu", "cuda", "opencl")
 
 @cache
 def devices_of(kind: str) -> Sequence[Device]:
+    return tuple(_back_end(kind).devices())
+
+
+def _back_end(kind: str) -> ModuleType:
     try:
-        return tuple(importlib.import_module(f"anymul.backends.{kind}").devices())
+        return importlib.import_module(f"anymul.backends.{kind}")
     except ModuleNotFoundError as error:
         raise Unavailable(
             f'the {kind} back end needs {error.name}: run pip install ".[{kind}]" in a clone of anymul'
@@ -45,3 +50,11 @@ def find(device: str | Device) -> Device:
     if index >= len(present):
         raise ValueError(f"there is no device {device}; there is {', '.join(map(str, present))}")
     return present[index]
+
+
+@cache
+def target(architecture: str) -> Device:
+    """A device to compile for, which need not be here: "sm_90", or an instruction set such as "avx2"."""
+    if architecture.startswith("sm_"):
+        return _back_end("cuda").target(architecture)
+    return _back_end("cpu").CpuDevice(architecture)

@@ -96,6 +96,12 @@ class Device(ABC):
     def __repr__(self) -> str:
         return f"<{self} {self.name}>"
 
+    def kernel(self, name: str) -> Kernel[Any]:
+        kernels = {kernel.name: kernel for kernel in self.kernels}
+        if name not in kernels:
+            raise ValueError(f"{self} has no kernel {name!r}; it has {', '.join(kernels) or 'none'}")
+        return kernels[name]
+
     @property
     @abstractmethod
     def bandwidth(self) -> float:

@@ -60,7 +60,7 @@ def prepare(device: Device, cases: Sequence[Case]) -> Rig:
     for case in cases:
         with contextlib.suppress(Exception):  # it is reported when its turn comes
             problem, _ = shapes.fold(case.problem)
-            kernel, config, _ = choice.choose(problem, device, case.kernel, library_can=False)
+            kernel, config, _ = choice.choose(problem, device, case.kernel)
             jobs += [workers.Job(kernel.name, problem, config)] if kernel else []
     with ThreadPoolExecutor(1) as background:
         if len(jobs) > 1:

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import time
-from collections.abc import Iterator
 from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
@@ -13,10 +12,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
-from anymul import backends, dtypes
+from anymul.cli import products
 
 if TYPE_CHECKING:
-    from anymul.bench.cases import Case
     from anymul.bench.runner import Result
 
 
@@ -26,26 +24,25 @@ class Format(StrEnum):
     summary = "summary"
 
 
-TARGETS = """Suites (or `all`), shapes (SIZE, MxNxK or BATCHxMxNxK) and CSV files of shapes.
-Add `:DTYPE,...` to one to give it its own dtypes. With none, the device's suites are listed."""
-SHAPES, CHOICE, OUTPUT = "For shapes and CSV files", "Choosing cases", "Output"
+TARGETS = f"{products.TARGETS} With none, the device's suites are listed."
+CHOICE, OUTPUT = "Choosing cases", "Output"
 
 
 def bench(
     targets: Annotated[list[str] | None, Argument(help=TARGETS, show_default=False)] = None,
-    device: Annotated[str | None, Option(help="By default cuda if there is one, or else cpu.")] = None,
-    dtype: Annotated[str, Option(help="Of the operands; a list.", rich_help_panel=SHAPES)] = "float32",
-    layout: Annotated[str, Option(help="A list of nn, nt, tn, tt.", rich_help_panel=SHAPES)] = "nn",
-    data: Annotated[str, Option(help="A list of data families.", rich_help_panel=SHAPES)] = "normal",
-    into: Annotated[str | None, Option(help="matmul's dtype=.", rich_help_panel=SHAPES)] = None,
-    modulus: Annotated[int | None, Option(help="matmul's modulus=.", rich_help_panel=SHAPES)] = None,
-    rows: Annotated[str, Option(help="M, for a CSV of layers.", rich_help_panel=SHAPES)] = "1,8,32,128",
+    device: products.DeviceName = None,
+    dtype: products.DTypes = "float32",
+    layout: products.Layouts = "nn",
+    data: Annotated[str, Option(help="A list of data families.", rich_help_panel=products.SHAPES)] = "normal",
+    into: products.Into = None,
+    modulus: products.Modulus = None,
+    rows: products.Rows = products.DECODING_ROWS,
     only: Annotated[str, Option(help="A regex on group and product.", rich_help_panel=CHOICE)] = "",
     sample: Annotated[int | None, Option(min=1, help="Cases for each group.", rich_help_panel=CHOICE)] = None,
     near: Annotated[int, Option(min=0, help="Move sizes by multiples of this.", rich_help_panel=CHOICE)] = 0,
     seed: Annotated[int, Option(min=0, help="For shapes, samples and data.", rich_help_panel=CHOICE)] = 0,
-    kernel: Annotated[str | None, Option(help="Force this kernel.")] = None,
-    precision: Annotated[str, Option(help="matmul's precision=.")] = "full",
+    kernel: products.KernelName = None,
+    precision: products.Precision = "full",
     peers: Annotated[str, Option(help="A list of peers, or all.")] = "",
     control: Annotated[bool, Option("--control", help="Also race a peer against itself.")] = False,
     budget: Annotated[float | None, Option(min=0, help="Seconds of timing for each case.")] = None,
@@ -63,29 +60,18 @@ def bench(
 
     start = time.perf_counter()
     os.environ["ANYMUL_LIBRARY"] = "0"
-    processor = backends.find(device) if device else _default_device()
-    named = suites.suites(processor.kind, seed)
+    processor = products.find_device(device)
     if not targets:
-        for name, members in named.items():
+        for name, members in suites.suites(processor.kind, seed).items():
             typer.echo(f"{name:<10} {len(members):>3} cases, from {members[0]} to {members[-1]}")
         return
 
-    variants = [
-        {"layout": letters, "data": family, "into": into and dtypes.named(into), "modulus": modulus}
-        for letters in layout.split(",")
-        for family in data.split(",")
-    ]
     try:
         pattern = re.compile(only)
     except re.error as error:
         raise ValueError(f"--only needs a regular expression: {error}") from None
-    heights = [int(height) for height in rows.split(",")]
-    chosen = [
-        replace(case, kernel=kernel, precision=precision)
-        for target in targets
-        for case in _expand(target, named, dtype, variants, heights)
-        if pattern.search(f"{case.group} {case}")
-    ]
+    chosen = products.select(targets, processor, dtype, layout, into, modulus, rows, precision, data, seed)
+    chosen = [replace(case, kernel=kernel) for case in chosen if pattern.search(f"{case.group} {case}")]
     chosen = cases.sample(chosen, sample, seed) if sample else chosen
     chosen = [cases.nearby(case, near, seed) for case in chosen] if near else chosen
     if not chosen:
@@ -125,35 +111,6 @@ def bench(
         _conclude(console, style, results)
         typer.echo(", ".join(f"{name}: {fact}" for name, fact in facts.items()))
     raise typer.Exit(int(failures > 0))
-
-
-def _default_device() -> backends.Device:
-    try:
-        return backends.find("cuda")
-    except backends.Unavailable:
-        return backends.find("cpu")
-
-
-def _expand(
-    target: str, named: dict[str, list["Case"]], dtype: str, variants: list[dict[str, Any]], rows: list[int]
-) -> Iterator["Case"]:
-    from anymul.bench import cases
-
-    name, own = re.fullmatch(r"(.*?)(?::([\w,]+))?", target, re.DOTALL).groups()  # type: ignore[union-attr]
-    types = [dtypes.named(word) for word in (own or dtype).split(",")]
-    if name in (*named, "all"):
-        members = named.get(name) or [case for suite in named.values() for case in suite]
-        yield from (case for case in members if not own or case.dtype in types)
-        return
-    for fields in ({"dtype": element} | variant for element in types for variant in variants):
-        if cases.is_shape(name):
-            yield cases.from_shape(name, group=str(fields["dtype"]), **fields)
-        elif Path(name).exists() or Path(name).suffix:
-            yield from cases.from_csv(
-                Path(name), rows, group=f"{Path(name).stem} {fields['dtype']}", **fields
-            )
-        else:
-            raise ValueError(f"{name!r} is not a shape, a file or one of the suites {', '.join(named)}")
 
 
 def _conclude(console: Any, style: Format, results: list["Result"]) -> None:

@@ -1,0 +1,100 @@
+"""How commands name a device and the products to work on."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from anymul import backends, calls, dtypes, shapes
+from anymul.arrays import numpy
+from anymul.options import Options
+from anymul.problem import Problem
+
+if TYPE_CHECKING:
+    from anymul.bench.cases import Case
+
+TARGETS = """Suites (or `all`), shapes (SIZE, MxNxK or BATCHxMxNxK) and CSV files of shapes.
+Add `:DTYPE,...` to one to give it its own dtypes."""
+SHAPES = "For shapes and CSV files"
+DECODING_ROWS = "1,8,32,128"
+
+DeviceName = Annotated[str | None, Option(help="By default cuda if there is one, or else cpu.")]
+Architecture = Annotated[str | None, Option(help="An architecture that need not be here: sm_90, avx2...")]
+DTypes = Annotated[str, Option(help="Of the operands; a list.", rich_help_panel=SHAPES)]
+Layouts = Annotated[str, Option(help="A list of nn, nt, tn, tt.", rich_help_panel=SHAPES)]
+Into = Annotated[str | None, Option(help="matmul's dtype=.", rich_help_panel=SHAPES)]
+Modulus = Annotated[int | None, Option(help="matmul's modulus=.", rich_help_panel=SHAPES)]
+Rows = Annotated[str, Option(help="M, for a CSV of layers.", rich_help_panel=SHAPES)]
+Precision = Annotated[str, Option(help="matmul's precision=.")]
+KernelName = Annotated[str | None, Option(help="Force this kernel.")]
+
+
+def find_device(name: str | None, architecture: str | None = None) -> backends.Device:
+    if name and architecture:
+        raise ValueError("give --device or --target, not both")
+    if architecture:
+        return backends.target(architecture)
+    try:
+        return backends.find(name or "cuda")
+    except backends.Unavailable:
+        if name:
+            raise
+        return backends.find("cpu")
+
+
+def select(
+    targets: list[str],
+    device: backends.Device,
+    dtype: str,
+    layout: str,
+    into: str | None,
+    modulus: int | None,
+    rows: str,
+    precision: str,
+    data: str = "normal",
+    seed: int = 0,
+) -> list["Case"]:
+    """The cases that a command's arguments name."""
+    from anymul.bench import suites
+
+    Options(precision=precision, modulus=modulus).checked()
+    variants = [
+        {"layout": letters, "data": family, "into": into and dtypes.named(into), "modulus": modulus}
+        for letters in layout.split(",")
+        for family in data.split(",")
+    ]
+    named, heights = suites.suites(device.kind, seed), [int(height) for height in rows.split(",")]
+    chosen = (case for target in targets for case in _expand(target, named, dtype, variants, heights))
+    return [replace(case, precision=precision) for case in chosen]
+
+
+def problem_of(case: "Case") -> Problem:
+    """What `matmul` would hand to a kernel."""
+    options = Options(**case.options)
+    product, _, _ = calls.resolve_types(numpy.LIBRARY, [case.dtype] * 2, None, None, options)
+    return shapes.fold(replace(case, into=product).problem)[0]
+
+
+def _expand(
+    target: str, named: dict[str, list["Case"]], dtype: str, variants: list[dict[str, Any]], rows: list[int]
+) -> Iterator["Case"]:
+    from anymul.bench import cases
+
+    name, own = re.fullmatch(r"(.*?)(?::([\w,]+))?", target, re.DOTALL).groups()  # type: ignore[union-attr]
+    types = [dtypes.named(word) for word in (own or dtype).split(",")]
+    if name in (*named, "all"):
+        members = named.get(name) or [case for suite in named.values() for case in suite]
+        yield from (case for case in members if not own or case.dtype in types)
+        return
+    for fields in ({"dtype": element} | variant for element in types for variant in variants):
+        if cases.is_shape(name):
+            yield cases.from_shape(name, group=str(fields["dtype"]), **fields)
+        elif Path(name).exists() or Path(name).suffix:
+            yield from cases.from_csv(
+                Path(name), rows, group=f"{Path(name).stem} {fields['dtype']}", **fields
+            )
+        else:
+            raise ValueError(f"{name!r} is not a shape, a file or one of the suites {', '.join(named)}")

@@ -1,0 +1,111 @@
+"""Tuning records: which kernel and config to use for a bucket of problems on a device.
+
+A file of records is JSON that maps keys to records. The tuner gives each record a file of its own, so that
+concurrent writers lose nothing. The files beside this one are the records that ship with anymul.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from anymul import cache, settings
+from anymul.backends.base import Device
+from anymul.problem import ALIGNMENT, Problem, View
+
+FORMAT = 1
+SHIPPED = Path(__file__).parent
+
+# "kernel" is a name and "config" holds a config's fields. "library", if present, names an array library
+# whose own product was faster still. Other entries are for the reader.
+Record = dict[str, Any]
+
+
+def folder() -> Path:
+    return settings.cache_folder() / "records"
+
+
+def stored() -> list[Path]:
+    """The user's files of records."""
+    return sorted(folder().rglob("*.json"))
+
+
+def key(problem: Problem) -> str:
+    """Problems with one key share a record. An epilogue is not part of it."""
+    traits = (
+        f"{problem.a.dtype}.{problem.b.dtype}.{problem.dtype}",
+        ".".join(map(_layout, problem.views[:3])),
+        "x".join(str(_bucket(size)) for size in (problem.count, problem.m, problem.n, problem.k)),
+        problem.precision != "full" and problem.precision,
+        problem.symmetric and "symmetric",
+        problem.modulus and f"modulus{problem.modulus.bit_length()}",
+    )
+    return "-".join(trait for trait in traits if trait)
+
+
+def _bucket(size: int) -> int:
+    """Eight buckets to each doubling, named by their largest size. Wider ones would hide uneven waves."""
+    step = 1 << max(size.bit_length() - 4, 0)
+    return -(-size // step) * step
+
+
+def _layout(view: View) -> str:
+    """Row-major, transposed or strided; then whether it is unaligned, and whether broadcast."""
+    order = "n" if view.row_major else "t" if view.column_major else "s"
+    steps = [stride * view.dtype.itemsize for stride in view.strides if stride != 1]
+    unaligned = not view.aligned or any(step % ALIGNMENT for step in steps)
+    return order + "u" * unaligned + "b" * (0 in view.batch_strides)
+
+
+def _names(device: Device) -> list[str]:
+    """The file names for records of this very model, and for any device of its architecture."""
+    family = f"{device.kind} {device.architecture}"
+    model = family if device.name in family else f"{family} {device.name}"
+    return [re.sub(r"\W+", "-", name.lower(), flags=re.ASCII)[:120].strip("-") for name in (model, family)]
+
+
+def find(device: Device, problem: Problem) -> Iterator[tuple[Path, Record]]:
+    """The records for a problem and their files: the user's before the shipped, the most specific first."""
+    wanted, (model, family) = key(problem), _names(device)
+    for root in (folder(), SHIPPED):
+        for name in (f"{model}/{wanted}", model, family):
+            path = root / f"{name}.json"
+            if isinstance(record := read(path).get(wanted), dict):
+                yield path, record
+
+
+def names_config(record: Record, config: Any) -> bool:
+    """Whether this is the record's config. Fields that only one of them has are from another version."""
+    stored = record.get("config")
+    return isinstance(stored, dict) and all(
+        stored.get(name, value) == value for name, value in asdict(config).items()
+    )
+
+
+def read(path: Path) -> Mapping[str, Record]:
+    """The records in a file. One that is missing, damaged or of another format has none."""
+    try:
+        status = path.stat()
+        return _parse(path, status.st_ino, status.st_mtime_ns, status.st_size)
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+        return {}
+
+
+@lru_cache(maxsize=64)
+def _parse(path: Path, *version: int) -> Mapping[str, Record]:
+    content = json.loads(path.read_bytes())
+    return dict(content["records"]) if content["format"] == FORMAT else {}
+
+
+def store(device: Device, problem: Problem, record: Record) -> None:
+    write(folder() / _names(device)[0] / f"{key(problem)}.json", device, {key(problem): record})
+
+
+def write(path: Path, device: Device, records: Mapping[str, Record]) -> None:
+    content = {"format": FORMAT, "device": device.name, "records": dict(sorted(records.items()))}
+    cache.write_atomically(path, json.dumps(content, indent=1).encode() + b"\n")

@@ -1,0 +1,239 @@
+"""The tuner: compile in parallel, verify, time, and let the best challenge the default."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+from anymul import api, choice
+from anymul.backends.base import Device, Kernel
+from anymul.choice import Offer
+from anymul.problem import Problem
+from anymul.records import Record
+from anymul.tuning import tasks
+from anymul.tuning.explorer import Explorer
+from anymul.tuning.tasks import Job
+from anymul.workers import Late, Worker
+
+LEAST_GAIN = 1.03  # a smaller one does not survive a change of clock speed or neighbours
+_MOST_WORKERS = 12
+_FINALISTS = 3
+_FINAL_LAUNCHES = 28  # what the two races need at the least
+
+
+class Trial(NamedTuple):
+    """One config's fate. It has `seconds` if it is right, and a `fault` if not."""
+
+    offer: Offer
+    seconds: float | None = None
+    score: float | None = None
+    fault: str | None = None
+
+
+@dataclass
+class Outcome:
+    problem: Problem
+    modelled: Offer  # the cost model's choice
+    default: Offer  # the choice before tuning, which a record may have made
+    winner: Offer
+    trials: list[Trial] = field(default_factory=list)
+    before: float | None = None  # the default's seconds; None if it is faulty or there was no time to run it
+    after: float | None = None  # the winner's
+    interrupted: bool = False  # by Ctrl-C, which the caller should pass on once it has kept the result
+
+    @property
+    def gain(self) -> float | None:
+        return self.before / self.after if self.before and self.after else None
+
+    def note(self, trial: Trial) -> None:
+        """The first config that is right holds the title, until another takes it in a race."""
+        self.trials.append(trial)
+        if trial.seconds and not self.after:
+            self.winner, self.after = trial.offer, trial.seconds
+            self.before = trial.seconds if trial.offer is self.default else None
+
+    def record(self) -> Record:
+        def named(offer: Offer) -> Record:
+            return {"kernel": offer.kernel.name, "config": asdict(offer.config)}
+
+        record = named(self.winner) | {"tuned on": str(self.problem)}
+        if self.gain:
+            record["speed-up"] = round(self.gain, 2)
+        skipped = [named(trial.offer) | {"fault": trial.fault} for trial in self.trials if trial.fault]
+        return record | {"skipped": skipped} if skipped else record
+
+
+class Tuner(contextlib.AbstractContextManager["Tuner"]):
+    """Tries kernels on a device, in child processes that last until the end of the `with` block.
+
+    A kernel that is not one of the device's own must survive pickling.
+    """
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        threads = api.get_num_threads()
+        # The BLAS threads that check a result would still be spinning while it is timed.
+        environment = {"ANYMUL_NUM_THREADS": str(threads), "OPENBLAS_NUM_THREADS": "1"}
+        self._runner = Worker(environment)
+        self._compilers = [Worker(environment) for _ in range(min(threads, _MOST_WORKERS))]
+
+    def __exit__(self, *error: object) -> None:
+        for worker in (self._runner, *self._compilers):
+            worker.close()
+
+    def tune(
+        self,
+        problem: Problem,
+        budget: float,
+        kernels: Sequence[Kernel[Any]] | None = None,
+        report: Callable[[Trial], object] = lambda trial: None,
+    ) -> Outcome:
+        """Search these kernels' configs, by default the device's, for about `budget` seconds at most."""
+        deadline, problem = time.monotonic() + budget, problem.plain()
+        offers = choice.offers(problem, self.device, self.device.kernels if kernels is None else kernels)
+        default, _, _ = choice.preferred(problem, self.device, offers)
+        outcome = Outcome(problem, offers[0], default, default)
+        try:
+            self._explore(outcome, offers, budget, deadline, report)
+        except KeyboardInterrupt:
+            outcome.interrupted = True
+            budget = min(budget, 5)
+            deadline = min(deadline, time.monotonic() + budget)
+        try:
+            with contextlib.suppress(ChildProcessError):
+                self._decide(outcome, budget, deadline + 0.1 * budget)
+        except KeyboardInterrupt:
+            outcome.interrupted = True
+        return outcome
+
+    def trial(
+        self, problem: Problem, offer: Offer, patience: float, timing: float = 0, family: str = "normal"
+    ) -> Trial:
+        """Verify a config, and if it is right time it for `timing` seconds. `patience` tells a hang."""
+        job = Job(str(self.device), problem, family)
+        try:
+            deadline = time.monotonic() + patience
+            trial = Trial(
+                offer, *_call(self._runner, deadline, tasks.try_out, job, self._entry(offer), timing)
+            )
+        except ChildProcessError as error:
+            trial = Trial(offer, fault=str(error))
+        if trial.fault:
+            self._runner.close()  # it may have written anywhere, or left the device unusable
+        return trial
+
+    def _entry(self, offer: Offer) -> tasks.Entry:
+        own = any(offer.kernel is kernel for kernel in self.device.kernels)
+        return offer.kernel.name if own else offer.kernel, offer.config
+
+    def _explore(
+        self,
+        outcome: Outcome,
+        offers: list[Offer],
+        budget: float,
+        deadline: float,
+        report: Callable[[Trial], object],
+    ) -> None:
+        job, explorer = Job(str(self.device), outcome.problem), Explorer(offers)
+        end, patience = deadline - min(budget / 4, 4), budget / 2 + 20 * outcome.default.estimate
+        batch = [explorer.take(outcome.default)]
+        while (batch or explorer) and time.monotonic() < end:
+            batch += [explorer.take() for _ in range(min(len(explorer), len(self._compilers) - len(batch)))]
+            errors = self._compile(job, batch, end, budget / 3, deadline)
+            for offer, error in zip(batch, errors, strict=True):
+                if isinstance(error, Late) and outcome.trials:
+                    continue
+                if isinstance(error, Late) or not self._prepare(job, end if outcome.trials else deadline):
+                    return
+                start = time.monotonic()
+                if error:
+                    trial = Trial(offer, fault=f"it did not compile: {error}")
+                else:
+                    trial = self.trial(
+                        job.problem, offer, min(patience, deadline - start), min(budget / 200, 0.03)
+                    )
+                if trial.fault and time.monotonic() >= deadline:
+                    return  # it was cut short, which is no fault of its own
+                outcome.note(trial)
+                report(trial)
+                if trial.seconds:
+                    explorer.learn(offer, trial.seconds)
+                if trial.seconds and offer is outcome.winner:
+                    took = time.monotonic() - start
+                    patience = max(min(budget / 4, 5), 5 * took)
+                    end = min(end, deadline - _FINAL_LAUNCHES * trial.seconds - 2 * took)
+            batch = []
+
+    def _prepare(self, job: Job, deadline: float) -> bool:
+        """Have the runner hold the operands, which it loses whenever it is restarted. False if time is up."""
+        try:
+            _call(self._runner, deadline, tasks.prepare, job)
+        except Late:
+            return False
+        except ChildProcessError as error:
+            raise ValueError(f"cannot tune {job.problem} on {self.device}: {error}") from None
+        return True
+
+    def _compile(
+        self, job: Job, batch: list[Offer], end: float, patience: float, deadline: float
+    ) -> list[BaseException | None]:
+        """Fill the cache, while the runner makes its operands. Nothing is timed meanwhile.
+
+        The first config may take until `end`. The rest get `patience` seconds, or as long as it took.
+        """
+        start = time.monotonic()
+        with ThreadPoolExecutor(len(batch)) as pool:
+            calls = [
+                pool.submit(_call, worker, end, tasks.precompile, job, self._entry(offer))
+                for worker, offer in zip(self._compilers, batch, strict=False)
+            ]
+            try:
+                self._prepare(job, deadline)
+                calls[0].exception()
+                wait(calls, start + patience - time.monotonic())
+                return [call.exception() if call.done() else Late() for call in calls]
+            finally:
+                for worker, call in zip(self._compilers, calls, strict=False):
+                    if not call.done():
+                        worker.close()
+
+    def _decide(self, outcome: Outcome, budget: float, deadline: float) -> None:
+        """The quickest of many noisy timings flatters itself, so it must win two fresh races."""
+        job, holder, held = Job(str(self.device), outcome.problem), outcome.winner, outcome.after
+        timed = sorted((trial.seconds, i) for i, trial in enumerate(outcome.trials) if trial.seconds)
+        rivals = [outcome.trials[i].offer for seconds, i in timed[:_FINALISTS] if held and seconds < held]
+
+        def race(*offers: Offer) -> list[float]:
+            entries = list(map(self._entry, offers))
+            return _call(self._runner, deadline, tasks.race, job, entries, min(budget / 12, 1))
+
+        if not rivals:
+            return
+        held, *times = race(holder, *rivals)
+        if held < LEAST_GAIN * min(times):
+            return
+        rival = rivals[times.index(min(times))]
+        held, challenge, control = race(holder, rival, holder)
+        noise = max(held, control) / min(held, control)
+        if min(held, control) < max(LEAST_GAIN, noise**2) * challenge:
+            return
+        # Fast recipes hand such data to other code, which the timed data never reached.
+        family = "small" if outcome.problem.dtype.is_exact else "lognormal_4"
+        trial = self.trial(outcome.problem, rival, deadline - time.monotonic(), family=family)
+        if not trial.fault:
+            outcome.winner, outcome.after = rival, challenge
+            outcome.before = outcome.before and min(held, control)
+        elif time.monotonic() < deadline:
+            outcome.trials.append(trial)
+
+
+def _call(worker: Worker, deadline: float, function: Callable[..., Any], *arguments: object) -> Any:
+    seconds = deadline - time.monotonic()
+    if seconds <= 0:
+        raise Late("there was no time left")
+    return worker.call(partial(function, *arguments), seconds)

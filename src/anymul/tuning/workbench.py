@@ -1,0 +1,122 @@
+"""One problem's operands on a device, against which launches are checked and timed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from anymul import accuracy, dtypes
+from anymul.accuracy import Poisoned, Reference
+from anymul.backends.base import Device, Stream
+from anymul.bench.timing import Stopwatch
+from anymul.panels import Schedule
+from anymul.problem import Problem, View
+
+_PERIOD = 524_287  # of the random values in an operand: a prime, so that no two rows or tiles repeat
+_PAST_THE_CACHE = 150 * 2**20  # bytes that push an operand out of a GPU's L2 before it is read again
+_MOST_COPIES = 32
+_MOST_LAUNCHES = 500  # in one timing: queueing more of a tiny kernel costs time and tells nothing new
+
+
+class Workbench:
+    """`family` is one whose values are independent of each other, since they are tiled over the operands."""
+
+    def __init__(self, device: Device, problem: Problem, family: str = "normal") -> None:
+        self.device, self.problem = device, problem
+        left = _filled(problem.a, family, seed=0)
+        right = left if problem.symmetric else _filled(problem.b, family, seed=1)
+        a = _values(left.array, problem.a)
+        b = a.mT if problem.symmetric else _values(right.array, problem.b)
+        self._reference = Reference(a, b, problem.dtype, modulus=problem.modulus)
+        self._out = Poisoned(problem.c)
+
+        copies = (
+            min(math.ceil(_PAST_THE_CACHE / problem.nbytes), _MOST_COPIES) if device.kind == "cuda" else 1
+        )
+        self._buffers = [device.allocate(1)]  # the first is the scratch
+        self._scratch_bytes = 1
+        self._operands = []
+        for _ in range(copies):
+            address = self._place(left)
+            self._operands.append((address, address if problem.symmetric else self._place(right)))
+        self._c = self._place(self._out)
+
+    def _place(self, array: Poisoned) -> object:
+        self._buffers.append(buffer := self.device.allocate(array.memory.nbytes))
+        self.device.upload(buffer.address, array.memory)
+        return buffer.address + array.offset
+
+    def _passes(self, schedule: Schedule) -> Callable[[Stream, int], None]:
+        if schedule.scratch > self._scratch_bytes:
+            self._buffers[0], self._scratch_bytes = self.device.allocate(schedule.scratch), schedule.scratch
+        launch, operands, c = schedule.launch, self._operands, self._c
+
+        def run(stream: Stream, count: int) -> None:
+            scratch = self._buffers[0].address if schedule.scratch else None
+            for i in range(count):
+                a, b = operands[i % len(operands)]
+                launch(stream, a, b, c, scratch)
+
+        return run
+
+    def check(self, schedule: Schedule) -> tuple[float, str | None]:
+        """The score of one launch on a poisoned result, and what is wrong with it, if anything."""
+        device, out, memory = self.device, self._out, self._buffers[-1].address
+        run = self._passes(schedule)
+        out.reset()
+        device.upload(memory, out.memory)
+        # What an earlier config left in the scratch must not help this one.
+        device.upload(self._buffers[0].address, np.full(schedule.scratch, 255, np.uint8))
+        run(device.stream, 1)
+        device.download(out.memory, memory)
+        verdict = self._reference.judge(out.array)
+        if fault := out.fault():
+            return verdict.score, fault
+        if verdict.score > max(verdict.bound, self._allowance()):
+            return verdict.score, str(verdict)
+        if self.problem.symmetric and not np.array_equal(out.array, out.array.mT, equal_nan=True):
+            return verdict.score, "a @ a.T is not symmetric"
+        return verdict.score, None
+
+    def _allowance(self) -> float:
+        """The score of arithmetic that may be less accurate than NumPy's, against which verdicts are made."""
+        problem = self.problem
+        operands = {problem.a.dtype, problem.b.dtype}
+        if problem.dtype.accumulator.real is not dtypes.float32:
+            return 0
+        if problem.precision == "tf32" or (self.device.kind == "cuda" and operands <= set(dtypes.FP8)):
+            return 2**15 + problem.k / 4
+        # Tensor cores truncate each time that they add 16 products to a sum, in cuBLAS too.
+        narrow = problem.dtype in dtypes.HALVES or all(dtype.itemsize <= 2 for dtype in operands)
+        return 16 + problem.k / 4 if self.device.kind == "cuda" and narrow else 0
+
+    def stopwatch(self, schedule: Schedule) -> Stopwatch:
+        run = self._passes(schedule)
+
+        def seconds(count: int) -> float:
+            count = min(count, _MOST_LAUNCHES)
+            return self.device.seconds(lambda stream: run(stream, count)) / count
+
+        def stopwatch(untimed: int, timed: int) -> float:
+            if untimed:
+                seconds(untimed)
+            return seconds(timed)
+
+        return stopwatch
+
+
+def _filled(view: View, family: str, seed: int) -> Poisoned:
+    """Random values from the array's first byte to its last, between guards."""
+    memory, (start, end), dtype = Poisoned(view), view.span, view.dtype
+    span = memory.memory[memory.offset + start : memory.offset + end].view(dtype.numpy)
+    family = family if family in accuracy.families(dtype) else "normal"
+    k = max(view.shape[-2:])
+    values, _ = accuracy.operands(family, dtype, math.ceil(min(len(span), _PERIOD) / k), 1, k, seed=seed)
+    span[:] = np.resize(values.ravel()[:_PERIOD], len(span))
+    return memory
+
+
+def _values(array: np.ndarray, view: View) -> np.ndarray:
+    return array.conj() if view.conjugate else array

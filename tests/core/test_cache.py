@@ -1,0 +1,147 @@
+"""Whatever happens to the cache costs at most a recompile."""
+
+import errno
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pytest
+
+from anymul import cache
+from anymul.workers import Worker
+
+pytestmark = pytest.mark.usefixtures("empty_cache")
+posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX permissions and limits")
+
+BINARY = bytes(range(256)) * 1000
+
+
+def compiles(key="kernel"):
+    """Whether fetching had to compile. Either way it must give the right bytes."""
+    calls = []
+    assert cache.fetch((key,), lambda: calls.append(key) or BINARY) == BINARY
+    return bool(calls)
+
+
+def only_entry():
+    ((path, _),) = cache.entries()
+    return path
+
+
+def in_child(function):
+    worker = Worker()
+    try:
+        return worker.call(function, timeout=60)
+    finally:
+        worker.close()
+
+
+def test_a_binary_is_compiled_once_for_each_key():
+    assert [compiles(), compiles(), compiles("other")] == [True, False, True]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: data[:-1],
+        lambda data: b"",
+        lambda data: data[:99] + b"?" + data[100:],
+        lambda data: BINARY,
+    ],
+)
+def test_a_truncated_or_garbled_entry_is_replaced(damage):
+    compiles()
+    only_entry().write_bytes(damage(only_entry().read_bytes()))
+    assert [compiles(), compiles()] == [True, False]
+
+
+def test_another_keys_entry_is_a_miss():
+    cache.fetch(("other",), lambda: b"other code")
+    foreign = only_entry().read_bytes()
+    cache.trim(0)
+    compiles()
+    only_entry().write_bytes(foreign)
+    assert compiles()
+
+
+def rewrite_and_fetch(_):
+    for _ in range(30):
+        compiles()
+        cache.trim(0)
+
+
+def test_concurrent_writers_and_trimmers():
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(in_child, [partial(rewrite_and_fetch, i) for i in range(3)]))
+    assert [compiles(), compiles()] == [True, False]
+    assert not cache.entries("*.part")
+
+
+def test_a_read_only_cache_serves_what_it_has(monkeypatch):
+    compiles()
+
+    def refuse(*arguments, **options):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    # Permissions would not stop root, as whom containers run.
+    for name in ("open", "mkdir", "utime", "replace", "unlink"):
+        monkeypatch.setattr(os, name, refuse)
+    assert [compiles(), compiles("new"), compiles("new")] == [False, True, True]
+
+
+def test_a_cache_folder_that_cannot_be_made(empty_cache):
+    empty_cache.write_text("a file")
+    assert [compiles(), compiles()] == [True, True]
+
+
+def fetch_with_room_for(nbytes, killed):
+    import resource
+    import signal
+
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL if killed else signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (nbytes, nbytes))
+    return compiles()
+
+
+@posix
+def test_a_full_disk_leaves_nothing_behind():
+    assert in_child(partial(fetch_with_room_for, 1000, killed=False))
+    assert not list(cache.folder().iterdir())
+
+
+@posix
+def test_a_kill_during_a_write_leaves_a_scrap_that_is_swept_up_later():
+    with pytest.raises(ChildProcessError, match="crashed"):
+        in_child(partial(fetch_with_room_for, 1000, killed=True))
+    ((scrap, status),) = cache.entries("*.part")
+    assert status.st_size == 1000
+    assert [compiles(), compiles()] == [True, False]
+    os.utime(scrap, (0, 0))
+    cache.trim(cache.limit())
+    assert not scrap.exists()
+
+
+@posix
+def test_the_cache_is_private_and_what_others_could_write_is_not_loaded(empty_cache):
+    compiles()
+    assert not any(path.stat().st_mode & 0o077 for path in (empty_cache, cache.folder(), only_entry()))
+    only_entry().chmod(0o666)
+    assert compiles()
+
+
+def test_the_longest_unused_binaries_make_room():
+    for age, key in enumerate(("newer", "old but used")):
+        compiles(key)
+        os.utime(cache.entries()[0][0], (9 - age, 9 - age))
+    compiles("old but used")
+    cache.set_limit(3 * len(BINARY) // 2)
+    assert [compiles("old but used"), compiles("newer")] == [False, True]
+
+
+def test_writing_keeps_the_cache_near_its_limit():
+    cache.set_limit(2 * len(BINARY))
+    for key in range(100):
+        compiles(key)
+    assert len(cache.entries()) < 35
