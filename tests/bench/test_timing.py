@@ -1,6 +1,6 @@
 import pytest
 
-from anymul.bench.timing import race
+from anymul.timing import race
 
 
 def recording(log, name, seconds):

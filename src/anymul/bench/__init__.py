@@ -1,5 +1,5 @@
 """The scoreboard: products checked, then timed through the public call beside other libraries.
 
-`cases` and `suites` say what to multiply, a `Rig` holds what differs between devices, `timing` runs the
-race, `runner` takes a case through all of it, and `report` prints the outcome.
+`cases` and `suites` say what to multiply, a `Rig` holds what differs between devices, `runner`
+takes a case through its check and its race, and `report` prints the outcome.
 """

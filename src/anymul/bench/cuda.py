@@ -16,7 +16,7 @@ from anymul.backends.base import Device, Unavailable, require
 from anymul.bench import pytorch
 from anymul.bench.cases import Case
 from anymul.bench.rig import Pair, Peer, Rig, laid_out
-from anymul.bench.timing import Call, Stopwatch, wall_clock
+from anymul.timing import Call, Stopwatch, wall_clock
 
 MOST_COPIES = 128  # each is captured for each contender, and a smaller product is all latency anyway
 GRAPH_BELOW_SECONDS = 1e-3

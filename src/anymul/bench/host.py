@@ -18,7 +18,7 @@ from anymul.backends.base import require
 from anymul.bench import pytorch
 from anymul.bench.cases import Case
 from anymul.bench.rig import Peer, Rig
-from anymul.bench.timing import Call, Stopwatch, wait_for_idle_threads, wall_clock
+from anymul.timing import Call, Stopwatch, wait_for_idle_threads, wall_clock
 
 # These override OpenBLAS's own choice of kernel and block size, which can slow it severalfold.
 OPENBLAS_OVERRIDES = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")

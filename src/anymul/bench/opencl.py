@@ -18,7 +18,7 @@ from anymul.backends.base import Device, require
 from anymul.bench.cases import Case
 from anymul.bench.host import NUMPY, HostRig
 from anymul.bench.rig import Peer
-from anymul.bench.timing import Call, Stopwatch, wall_clock
+from anymul.timing import Call, Stopwatch, wall_clock
 
 ROW_MAJOR = 101
 TRANSPOSE = {"n": 111, "t": 112}

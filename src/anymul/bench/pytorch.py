@@ -10,8 +10,8 @@ import numpy as np
 from anymul import dtypes
 from anymul.backends.base import require
 from anymul.bench.cases import Case
-from anymul.bench.timing import Call
 from anymul.dtypes import DType
+from anymul.timing import Call
 
 
 def torch_dtype(dtype: DType) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 from anymul import accuracy
 from anymul.backends.base import Device
 from anymul.bench.cases import Case
-from anymul.bench.timing import Call, Stopwatch
+from anymul.timing import Call, Stopwatch
 
 Pair = tuple[Any, Any]
 

@@ -17,7 +17,7 @@ from anymul.accuracy import Reference, Verdict
 from anymul.backends.base import Device
 from anymul.bench.cases import Case
 from anymul.bench.rig import Rig
-from anymul.bench.timing import Call, Stopwatch, race
+from anymul.timing import Call, Stopwatch, race
 
 RIGS = {"cpu": ("host", "HostRig"), "cuda": ("cuda", "CudaRig"), "opencl": ("opencl", "OpenCLRig")}
 SAMPLED_LINES = 3  # rows and columns, beside the first, middle and last

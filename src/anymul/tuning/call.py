@@ -6,10 +6,9 @@ import time
 from functools import partial
 from typing import Any
 
-from anymul import api, arrays, choice, planning, records
+from anymul import api, arrays, choice, planning, records, timing
 from anymul.arrays.base import Array
 from anymul.backends.base import Unsupported
-from anymul.bench import timing
 from anymul.plans import Plan
 from anymul.tuning.search import LEAST_GAIN, Tuner
 

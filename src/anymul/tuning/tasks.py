@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from anymul import backends, panels, settings
+from anymul import backends, panels, settings, timing
 from anymul.backends.base import Kernel
-from anymul.bench import timing
 from anymul.problem import Problem
 from anymul.tuning.workbench import Workbench
 

@@ -10,9 +10,9 @@ import numpy as np
 from anymul import accuracy, dtypes
 from anymul.accuracy import Poisoned, Reference
 from anymul.backends.base import Device, Stream
-from anymul.bench.timing import Stopwatch
 from anymul.panels import Schedule
 from anymul.problem import Problem, View
+from anymul.timing import Stopwatch
 
 _PERIOD = 524_287  # of the random values in an operand: a prime, so that no two rows or tiles repeat
 _PAST_THE_CACHE = 150 * 2**20  # bytes that push an operand out of a GPU's L2 before it is read again
