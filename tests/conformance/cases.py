@@ -41,6 +41,12 @@ def operands(family, dtype, shape, **options):
     return accuracy.operands(family, dtype, *shape, **options)
 
 
+def counting(*shape, dtype=np.float32):
+    """Small whole numbers, whose products are exact in any order."""
+    real, imaginary = np.random.default_rng(shape).integers(-5, 6, (2, *shape), np.int8)
+    return (real + 1j * imaginary if np.dtype(dtype).kind == "c" else real).astype(dtype)
+
+
 def estimates(device, dtype, shape):
     """The seconds that the cost model expects of each kernel that takes this product."""
     m, n, k, batch = shape

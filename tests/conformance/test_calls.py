@@ -12,15 +12,10 @@ from anymul.accuracy import Poisoned
 from anymul.problem import dense
 
 from . import cases
-from .cases import SHAPES
+from .cases import SHAPES, counting
 from .targets import LIBRARIES, on
 
 pytestmark = on(*LIBRARIES)
-
-
-def counting(*shape, dtype=np.float32):
-    """Small whole numbers, whose products are exact in any order."""
-    return np.random.default_rng(shape).integers(-5, 6, shape).astype(dtype)
 
 
 def small_pair():
@@ -53,6 +48,7 @@ def test_dtype_takes_the_librarys_own_objects(target):
         ((131,), (2, 131, 45)),
         ((2, 67, 131), (131,)),
         ((2, 1, 67, 131), (3, 131, 45)),
+        ((2, 1, 2, 1, 2, 1, 9, 17), (2, 1, 2, 1, 2, 17, 7)),
         ((4, 0), (0, 4)),
         ((5, 0, 7), (5, 7, 9)),
         ((0,), (0,)),
@@ -79,6 +75,12 @@ def test_fortran_order(target):
 def test_slices_of_one_array(target):
     x = counting(40, 40, 40)
     target.check(x[:, 0, :], x[:, :, 20], exactly=True)
+
+
+def test_operands_whose_cells_share_memory(target):
+    m, n, k, _ = SHAPES["small"]
+    windows = np.lib.stride_tricks.sliding_window_view(counting(m + k - 1), k)
+    target.check(windows, np.broadcast_to(counting(k, 1), (k, n)), exactly=True)
 
 
 def test_a_shared_matrix_is_folded_into_one_product(target):

@@ -116,3 +116,26 @@ with multiprocessing.get_context("fork").Pool(2) as pool:
     print(pool.map(total, [500, 500]) == [500**3] * 2)
 """
     assert run_python(script).strip() == "True"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="there is no mprotect")
+def test_nothing_is_read_past_either_end_of_an_operand():
+    script = """
+import ctypes, itertools, mmap, numpy, anymul
+def fenced(shape, dtype, at_end):
+    size, page = numpy.prod(shape) * numpy.dtype(dtype).itemsize, mmap.PAGESIZE
+    room = -(-size // page) * page
+    memory = numpy.frombuffer(mmap.mmap(-1, room + 2 * page), numpy.uint8)
+    for fence in (0, page + room):
+        assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory[fence:].ctypes.data), page, 0)
+    array = memory[page + (room - size) * at_end :][:size].view(dtype).reshape(shape)
+    array[...] = 1
+    return array
+shapes = [(1, 67, 45, 131), (1, 3, 301, 77), (1, 301, 1, 77), (1, 5, 3, 3001), (33, 3, 3, 3), (1, 999, 3, 5)]
+for dtype, (count, m, n, k), at_end in itertools.product(["i1", "f2", "f4", "c8"], shapes, (0, 1)):
+    a, b, columns = (fenced((count, *shape), dtype, at_end) for shape in ((m, k), (k, n), (n, k)))
+    for right in (b, columns.mT):
+        assert (anymul.matmul(a, right) == numpy.array(k).astype(dtype)).all()
+print("done")
+"""
+    assert run_python(script).strip() == "done"
