@@ -46,7 +46,16 @@ def matmul(
         kernel: the name of a kernel to use, whatever the cost model says.
     """
     options = (dtype, casting, order, axes, precision, modulus, device, kernel)
-    if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+    if "torch._dynamo" in sys.modules:
+        return _beside_dynamo(a, b, out, epilogue, options)
+    return lookup(a, b, out, epilogue, options).run(a, b, out, epilogue)
+
+
+def _beside_dynamo(
+    a: Array, b: Array, out: Array, epilogue: Epilogue | None, options: tuple[Any, ...]
+) -> Array:
+    """A call in a process where `torch.compile` may be reading this code and not running it."""
+    if sys.modules["torch"].compiler.is_dynamo_compiling():
         from anymul.torch import compiling
 
         return compiling.matmul(a, b, out, epilogue, options)
@@ -60,6 +69,8 @@ def plan(a: Array, b: Array, *, out: Array = None, epilogue: Epilogue | None = N
     def run(a: Array, b: Array, out: Array, _: Epilogue | None) -> Array:
         if (_shape(a), _shape(b)) != shapes:
             raise ValueError(f"this plan is for {shapes[0]} @ {shapes[1]}, not {_shape(a)} @ {_shape(b)}")
+        if "torch._dynamo" in sys.modules:
+            return _beside_dynamo(a, b, out, epilogue, checked)
         return lookup(a, b, out, epilogue, checked).run(a, b, out, epilogue)
 
     lookup(a, b, out, epilogue, checked)  # so that the first run is warm

@@ -12,7 +12,6 @@ from torch.nn import functional
 import anymul
 from anymul import dtypes, ops
 from anymul.epilogues import text
-from anymul.epilogues.tracing import Epilogue
 
 SPECIAL = [0.0, -0.0, 0.5, 1.5, 2.5, -2.5, 1e-30, 30.0, -30.0, 200.0, -200.0, 1e30, math.nan]
 
@@ -182,8 +181,9 @@ def test_text_keeps_the_program():
         return ops.where(acc.real > -math.inf, acc * scale * 2j, bias)
 
     bias = np.ones(1, "f4")
-    given = anymul.epilogue(function)(0.5, bias)
-    restored = Epilogue(text.loads(text.dumps(given.key)), (bias, 0.5))
+    given = anymul.epilogue(function)(np.complex64(0.5j), bias)
+    restored = text.loads(text.dumps(text.nodes_of(given.key.expression), given.numbers), [bias])
+    assert restored.numbers == [0.5j]
     assert restored.lower(dtypes.complex64, [dtypes.float32]) == given.lower(
         dtypes.complex64, [dtypes.float32]
     )

@@ -1,5 +1,6 @@
 """Autograd, autocast, transforms and compilers."""
 
+import io
 from functools import partial
 
 import numpy as np
@@ -181,6 +182,33 @@ def test_one_compiled_graph_takes_every_batch_size():
             assert_close(compiled(*inputs, "relu"), functional.linear(*inputs).relu())
 
 
+def test_compiled_code_notices_another_epilogue():
+    a, b = tensors((2, 3), (3, 2))
+    compiled = torch.compile(
+        lambda given: anymul.matmul(a, b, epilogue=given), fullgraph=True, backend="aot_eager"
+    )
+    for factor in (2, 3):
+        assert_close(compiled(anymul.epilogue(lambda acc, factor=factor: acc * factor)), a @ b * factor)
+
+
+def test_inductor_takes_a_plan():
+    a, b = tensors((2, 3), (3, 2))
+    plan = anymul.plan(a, b, precision="native", device="cpu")
+    assert_close(torch.compile(lambda a, b: plan(a, b), fullgraph=True)(a, b), a @ b)
+
+
+def test_an_exported_layer_survives_saving_and_still_trains():
+    class Layer(torch.nn.Linear):
+        def forward(self, x):
+            return anymul.linear(x, self.weight, self.bias, "silu")
+
+    layer, x, file = Layer(3, 2), torch.ones(4, 3), io.BytesIO()
+    torch.export.save(torch.export.export(layer, (x,)), file)
+    result = torch.export.load(file).module()(x)
+    assert_close(result, layer(x))
+    assert result.requires_grad
+
+
 def test_tracers_record_one_fused_operator():
     ours, theirs, shapes = CALLS["epilogue"]
     ours(*tensors(*shapes))  # so that there is a plan to be misled by
@@ -197,7 +225,7 @@ def test_tracers_record_one_fused_operator():
         ("matmul", [(2, 3), (3, 4)], ()),
         ("gemm", [(2, 3), (3, 4), (4,)], ()),
         ("linear", [(2, 3), (4, 3), (4,)], ("gelu",)),
-        ("fused_matmul", [(2, 3), (3, 4)], ('[["sum"],["argument",0],["multiply",0,1]]', [], [2.0])),
+        ("fused_matmul", [(2, 3), (3, 4)], ('[["sum",null],["scalar",0],["multiply",0,1]]\n[2.0]', [])),
     ],
 )
 @pytest.mark.parametrize("requires_grad", [False, True])

@@ -4,12 +4,27 @@ from __future__ import annotations
 
 import functools
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from anymul.epilogues.expression import Expression, apply, fold, lift
-from anymul.epilogues.tracing import Function, Trace
+from anymul.epilogues.tracing import Epilogue, Function
+
+# An operation and the positions of its operands among the earlier nodes, or a leaf and its literal.
+Node = tuple[Any, ...]
+
+
+def nodes_of(root: Expression) -> list[Node]:
+    nodes: list[Node] = []
+
+    def record(node: Expression, operands: list[int]) -> int:
+        nodes.append((node.operation, *operands) if operands else (node.operation, node.literal))
+        return len(nodes) - 1
+
+    fold(root, record)
+    return nodes
 
 
 def builtin(number: Any) -> Any:
@@ -17,40 +32,37 @@ def builtin(number: Any) -> Any:
     return number.item() if isinstance(number, np.generic) else number
 
 
-@functools.lru_cache(maxsize=1024)
-def dumps(key: Trace) -> str:
-    """The text of a function whose parameters are the sum, the trace's arrays and then its scalars."""
-    nodes: list[list[Any]] = []
+def dumps(nodes: Sequence[Node], numbers: Sequence[Any]) -> str:
+    """The nodes on one line, and the values of the scalar arguments on the next."""
 
-    def record(node: Expression, operands: list[int]) -> int:
-        if node.operation == "constant":
-            value = builtin(node.literal)
-            nodes.append(
-                ["complex", value.real, value.imag] if type(value) is complex else ["constant", value]
-            )
-        elif node.operation in ("array", "scalar"):
-            nodes.append(["argument", node.literal + len(key.arrays) * (node.operation == "scalar")])
-        else:
-            nodes.append([node.operation, *operands])
-        return len(nodes) - 1
+    def encode(number: Any) -> Any:
+        return {"real": number.real, "imag": number.imag} if type(number) is complex else builtin(number)
 
-    fold(key.expression, record)
-    return json.dumps(nodes, separators=(",", ":"))
+    return "\n".join(json.dumps(part, default=encode, separators=(",", ":")) for part in (nodes, numbers))
+
+
+def loads(text: str, arrays: Sequence[Any]) -> Epilogue:
+    """The epilogue that `dumps` wrote, with these arrays for its array arguments."""
+    nodes, _, numbers = text.partition("\n")
+    return Epilogue(_function(nodes, len(arrays)), (*arrays, *_parsed(numbers)))
 
 
 @functools.lru_cache(maxsize=1024)
-def loads(text: str) -> Function:
-    """The function that `dumps` wrote."""
+def _parsed(line: str) -> list[Any]:
+    return json.loads(line, object_hook=lambda parts: complex(**parts))
 
+
+@functools.lru_cache(maxsize=1024)
+def _function(nodes: str, arrays: int) -> Function:
     def recorded(acc: Expression, *arguments: Expression) -> Expression:
         leaves: dict[str, Function] = {
-            "sum": lambda: acc,
-            "argument": arguments.__getitem__,
+            "sum": lambda _: acc,
+            "array": lambda index: arguments[index],
+            "scalar": lambda index: arguments[arrays + index],
             "constant": lift,
-            "complex": lambda real, imaginary: lift(complex(real, imaginary)),
         }
         values: list[Expression] = []
-        for name, *rest in json.loads(text):
+        for name, *rest in _parsed(nodes):
             values.append(leaves[name](*rest) if name in leaves else apply(name, *(values[i] for i in rest)))
         return values[-1]
 

@@ -33,17 +33,28 @@ def trace(function: Function, activation: Function | None, keywords: tuple[str, 
     """Call `function` on stand-ins for arguments of `types`, the last of which go by `keywords`."""
     scalars = tuple(i for i, kind in enumerate(types) if issubclass(kind, NUMBERS))
     arrays = tuple(i for i, kind in enumerate(types) if i not in scalars and kind is not type(None))
-    leaves: list[Expression | None] = [None] * len(types)
+    expression = express(function, activation, keywords, len(types), arrays, scalars)
+    scalar_types = tuple(types[position] for position in scalars)
+    return Trace(expression, arrays, scalars, scalar_types, any(map(lowering.is_complex, scalar_types)))
+
+
+def express(
+    function: Function,
+    activation: Function | None,
+    keywords: tuple[str, ...],
+    count: int,
+    arrays: Sequence[int],
+    scalars: Sequence[int],
+) -> Expression:
+    """What `function` makes of the sum and `count` arguments: leaves at the given positions, or else None."""
+    leaves: list[Expression | None] = [None] * count
     for leaf, positions in (("scalar", scalars), ("array", arrays)):
         for index, position in enumerate(positions):
             leaves[position] = Expression(leaf, literal=index)
-    split = len(types) - len(keywords)
+    split = count - len(keywords)
     named = dict(zip(keywords, leaves[split:], strict=True))
     expression = _called(function, Expression("sum"), *leaves[:split], **named)
-    if activation:
-        expression = _called(activation, expression)
-    scalar_types = tuple(types[position] for position in scalars)
-    return Trace(expression, arrays, scalars, scalar_types, any(map(lowering.is_complex, scalar_types)))
+    return expression if activation is None else _called(activation, expression)
 
 
 def _called(function: Function, /, *arguments: Any, **named: Any) -> Expression:

@@ -1,7 +1,12 @@
-"""What `torch.compile` sees of a call. Dynamo reads `matmul` below, and none of anymul's planning."""
+"""What `torch.compile` sees of a call.
+
+Dynamo reads `matmul` below and the epilogue's own function, so that it notices when that changes. It reads
+none of anymul's planning.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,31 +14,28 @@ from torch import Tensor
 
 from anymul import api
 from anymul.epilogues import text
-from anymul.epilogues.tracing import Epilogue, Function, trace
+from anymul.epilogues.tracing import Epilogue, express
 from anymul.options import Options
-from anymul.torch.operators import restored
 
+_CONCRETE = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 _outside_the_graph = torch.compiler.disable(api.matmul)
 
 
 def matmul(a: Any, b: Any, out: Any, epilogue: Epilogue | None, options: tuple[Any, ...]) -> Any:
-    arguments = epilogue.arguments if epilogue else ()
-    arrays = [x for x in arguments if isinstance(x, Tensor)]
-    numbers = [x for x in arguments if isinstance(x, (int, float, complex))]
-    kinds = tuple("none" if x is None else "array" if isinstance(x, Tensor) else "number" for x in arguments)
     keywords = dict(zip(Options._fields, options, strict=True))
-    if not (isinstance(a, Tensor) and isinstance(b, Tensor)) or len(numbers) != kinds.count("number"):
+    arguments = epilogue.arguments if epilogue else ()
+    arrays = [i for i, x in enumerate(arguments) if isinstance(x, Tensor)]
+    scalars = [i for i, x in enumerate(arguments) if isinstance(x, (int, float, complex))]
+    others = [x for i, x in enumerate(arguments) if x is not None and i not in arrays + scalars]
+    if others or not (isinstance(a, Tensor) and isinstance(b, Tensor)):
         return _outside_the_graph(a, b, out, epilogue=epilogue, **keywords)
-    source = _source(epilogue.function, epilogue.activation, epilogue.keywords, kinds) if epilogue else None
-    return _in_the_graph(a, b, out, source, arrays, numbers, **keywords)
-
-
-@torch.compiler.assume_constant_result
-def _source(
-    function: Function, activation: Function | None, keywords: tuple[str, ...], kinds: tuple[str, ...]
-) -> str:
-    types = {"none": type(None), "array": Tensor, "number": float}
-    return text.dumps(trace(function, activation, keywords, *(types[kind] for kind in kinds)))
+    nodes: list[text.Node] = []
+    if epilogue:
+        function, activation, names = epilogue.function, epilogue.activation, epilogue.keywords
+        nodes = text.nodes_of(express(function, activation, names, len(arguments), arrays, scalars))
+    return _in_the_graph(
+        a, b, out, nodes, [arguments[i] for i in arrays], [arguments[i] for i in scalars], **keywords
+    )
 
 
 @torch.compiler.allow_in_graph
@@ -41,10 +43,18 @@ def _in_the_graph(
     a: Tensor,
     b: Tensor,
     out: Any,
-    source: str | None,
+    nodes: list[text.Node],
     arrays: list[Tensor],
     numbers: list[Any],
     **options: Any,
 ) -> Tensor:
     """The next stage runs this on fake tensors, and records the operators that the front end calls."""
-    return api.matmul(a, b, out, epilogue=restored(source, arrays, numbers), **options)
+    epilogue = (
+        text.loads(text.dumps([_fixed(node) for node in nodes], _fixed(numbers)), arrays) if nodes else None
+    )
+    return api.matmul(a, b, out, epilogue=epilogue, **options)
+
+
+def _fixed(values: Sequence[Any]) -> list[Any]:
+    """The values, with the compiler's symbolic numbers fixed at what they are now."""
+    return [_CONCRETE[type(value)](value) if type(value) in _CONCRETE else value for value in values]

@@ -102,7 +102,7 @@ def _result(
     axes = options.get("axes")
     rest = {name: value for name, value in options.items() if name not in ("axes", "order")}
     if fused and axes is None and not any(map(_has_its_own_meaning, inputs)):
-        if not is_followed(inputs):
+        if torch._C._is_tracing() or not is_followed(inputs):
             return operators.record(a, b, epilogue, rest)
         if epilogue and result is dtype and _is_scaled_and_shifted(a, b, epilogue):
             shifted = product(a, b, dtype, rest, *epilogue.arguments)

@@ -18,61 +18,40 @@ from anymul.torch.gradients import is_followed
 
 _OPTIONS = (
     'ScalarType? dtype=None, str casting="same_kind", str precision="full", int? modulus=None, '
-    "str? device_name=None, str? kernel=None"
+    "str? device_name=None, str? kernel_name=None"
 )
+_RENAMED = {"device": "device_name", "kernel": "kernel_name"}  # PyTorch's compilers have uses for these names
 _library = torch.library.Library("anymul", "DEF")
 
 
 def record(a: Tensor, b: Tensor, epilogue: Epilogue | None, options: dict[str, Any]) -> Tensor:
     """The call as one operator."""
-    options = dict(options)
-    if "dtype" in options:
-        options["dtype"] = native(dtypes.parse(options["dtype"]))
-    if "device" in options:
-        # Fake tensors take an argument that is called `device` for the place of the result.
-        options["device_name"] = str(options.pop("device"))
+    named = {
+        _RENAMED.get(name, name): str(value) if name in _RENAMED else value for name, value in options.items()
+    }
+    if "dtype" in named:
+        named["dtype"] = native(dtypes.parse(named["dtype"]))
     if epilogue is None:
-        return torch.ops.anymul.matmul.default(a, b, **options)
-    numbers = list(map(text.builtin, epilogue.numbers))
-    return torch.ops.anymul.fused_matmul.default(
-        a, b, text.dumps(epilogue.key), list(epilogue.arrays), numbers, **options
-    )
+        return torch.ops.anymul.matmul.default(a, b, **named)
+    source = text.dumps(text.nodes_of(epilogue.key.expression), epilogue.numbers)
+    return torch.ops.anymul.fused_matmul.default(a, b, source, list(epilogue.arrays), **named)
 
 
-def restored(source: str | None, arrays: Sequence[Tensor], numbers: Sequence[Any]) -> Epilogue | None:
-    """The epilogue that was recorded. A compiler's symbolic numbers are fixed at their present values."""
-    concrete = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
-    values = [concrete[type(number)](number) if type(number) in concrete else number for number in numbers]
-    return None if source is None else Epilogue(text.loads(source), (*arrays, *values))
+def _options(device_name: str | None = None, kernel_name: str | None = None, **others: Any) -> dict[str, Any]:
+    return {"device": device_name, "kernel": kernel_name, **others}
 
 
-def _run(
-    a: Tensor,
-    b: Tensor,
-    source: str | None = None,
-    arrays: Sequence[Tensor] = (),
-    numbers: Sequence[Any] = (),
-    device_name: str | None = None,
-    **options: Any,
-) -> Tensor:
+def _run(a: Tensor, b: Tensor, source: str = "", arrays: Sequence[Tensor] = (), **named: Any) -> Tensor:
+    epilogue = text.loads(source, arrays) if source else None
     with torch._C._DisableAutocast():
-        epilogue = restored(source, arrays, numbers)
-        return api.matmul(a, b, epilogue=epilogue, device=device_name, **options).contiguous()
+        return api.matmul(a, b, epilogue=epilogue, **_options(**named)).contiguous()
 
 
-def _fake(
-    a: Tensor,
-    b: Tensor,
-    source: str | None = None,
-    arrays: Sequence[Tensor] = (),
-    numbers: Sequence[Any] = (),
-    device_name: str | None = None,
-    **options: Any,
-) -> Tensor:
+def _fake(a: Tensor, b: Tensor, source: str = "", arrays: Sequence[Tensor] = (), **named: Any) -> Tensor:
     """An empty result. Sizes may be symbolic, which `shapes.arrange` would fix at their present values."""
     inputs = [dtypes.parse(tensor.dtype) for tensor in (a, b, *arrays)]
-    epilogue = restored(source, arrays, numbers)
-    *_, dtype = resolve_types(LIBRARY, inputs, None, epilogue, Options(**options).checked())
+    epilogue = text.loads(source, arrays) if source else None
+    *_, dtype = resolve_types(LIBRARY, inputs, None, epilogue, Options(**_options(**named)).checked())
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
         raise ValueError(f"matmul: mismatch in the core dimension of {tuple(a.shape)} @ {tuple(b.shape)}")
     columns = b.shape[-1:] if b.ndim > 1 else ()
@@ -94,7 +73,7 @@ def _differentiating(operator: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return kernel
 
 
-for _name, _fused in (("matmul", ""), ("fused_matmul", "str epilogue, Tensor[] arrays, Scalar[] numbers, ")):
+for _name, _fused in (("matmul", ""), ("fused_matmul", "str epilogue, Tensor[] arrays, ")):
     _library.define(
         f"{_name}(Tensor a, Tensor b, {_fused}*, {_OPTIONS}) -> Tensor", tags=torch.Tag.pt2_compliant_tag
     )
