@@ -50,7 +50,6 @@ def unfused(
     for array in epilogue.arrays:
         shapes.check_broadcasts(tuple(array.shape), tuple(sums.shape))
     leaves = {"array": epilogue.arrays, "scalar": epilogue.numbers}
-    complex_arithmetic = dtypes.promote(arithmetic, dtypes.complex64)
 
     def visit(node: Expression, operands: list[Array]) -> Array:
         if operands:
@@ -59,10 +58,9 @@ def unfused(
             value = leaves[node.operation][node.literal]
         else:
             value = sums if node.operation == "sum" else node.literal
-        is_complex = (
-            dtypes.parse(value.dtype).is_complex if hasattr(value, "dtype") else type(value) is complex
-        )
-        return operations.convert(value, complex_arithmetic if is_complex else arithmetic, sums)
+        is_complex = "complex" in str(getattr(value, "dtype", type(value)))
+        dtype = dtypes.promote(arithmetic, dtypes.complex64) if is_complex else arithmetic
+        return operations.convert(value, dtype, sums)
 
     values = operations.convert(fold(epilogue.key.expression, visit), result, sums)
     if values.shape == sums.shape:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -111,6 +111,7 @@ def promote(a: DType, b: DType) -> DType:
     return next((dtype for dtype in wider if dtype.holds(a) and dtype.holds(b)), float64)
 
 
+@cache
 def check_casts(a: DType, b: DType, product: DType, result: DType, out: DType, casting: Any) -> None:
     """Raise NumPy's own error unless `casting` turns `a` and `b` to `product`, and `result` to `out`."""
 

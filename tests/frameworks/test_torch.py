@@ -187,8 +187,12 @@ def test_compiled_code_notices_another_epilogue():
     compiled = torch.compile(
         lambda given: anymul.matmul(a, b, epilogue=given), fullgraph=True, backend="aot_eager"
     )
+
+    def times(factor):
+        return anymul.epilogue(lambda acc: acc * factor)
+
     for factor in (2, 3):
-        assert_close(compiled(anymul.epilogue(lambda acc, factor=factor: acc * factor)), a @ b * factor)
+        assert_close(compiled(times(factor)), a @ b * factor)
 
 
 def test_inductor_takes_a_plan():

@@ -114,8 +114,12 @@ def autocast_type(tensor: Array) -> torch.dtype | None:
 _AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
+@cache
 def native(dtype: DType) -> torch.dtype:
     return getattr(torch, dtype.name)
+
+
+parse = cache(dtypes.parse)  # for PyTorch's own dtype objects
 
 
 def _front_end() -> Any:
@@ -170,7 +174,7 @@ class PyTorch(Library):
 
     def view(self, array: Array) -> View:
         aligned = array.data_ptr() % ALIGNMENT == 0
-        return View(dtypes.parse(array.dtype), tuple(array.shape), array.stride(), aligned, array.is_conj())
+        return View(parse(array.dtype), tuple(array.shape), array.stride(), aligned, array.is_conj())
 
     def addressable(self, array: Array) -> bool:
         return not array.is_neg()
@@ -207,6 +211,8 @@ class PyTorch(Library):
         return lambda array: current(index)
 
     def cast(self, array: Array, dtype: DType) -> Array:
+        if array.dtype is native(dtype):
+            return array
         if array.is_complex() and dtype.kind not in "cb":
             array = array.real  # which `to` would take with a warning
         return array.to(native(dtype))
@@ -222,7 +228,7 @@ class PyTorch(Library):
         if a in dtypes.FP8 or b in dtypes.FP8:
             return dtypes.promote(a, b)
         try:
-            return dtypes.parse(torch.promote_types(native(a), native(b)))
+            return parse(torch.promote_types(native(a), native(b)))
         except RuntimeError:  # PyTorch has no rule for its wide unsigned types
             return dtypes.promote(a, b)
 

@@ -41,14 +41,8 @@ def _kernel(operator: str, key: str) -> Callable[..., Tensor]:
 
     def route(a: Tensor, b: Tensor, out: Tensor | None, epilogue: Epilogue | None, addend: Hashable) -> Plan:
         precision = _float32_precision(backend, "matmul")
-        kind = (
-            signature(a, False),
-            signature(b, False),
-            out is None or signature(out, False),
-            addend,
-            precision,
-            name,
-        )
+        result = out is None or signature(out, False)
+        kind = (name, precision, signature(a, False), signature(b, False), result, addend)
         if plan := recall(kind):
             return plan
         return keep(kind, LEFT if None in kind else routing.route(ranks, a, b, out, epilogue, precision))
@@ -60,12 +54,14 @@ def _kernel(operator: str, key: str) -> Callable[..., Tensor]:
         return pytorch(keys, a, b, **named)
 
     def product_and_sum(c: Tensor, a: Tensor, b: Tensor, **named: Any) -> Tensor:
+        # PyTorch passes only the arguments that differ from their defaults.
         out, alpha, beta = named.get("out"), named.get("alpha", 1), named.get("beta", 1)
-        if not this_thread.wants_pytorch and (not named or routing.can_scale(c, a, b, alpha, beta)):
-            epilogue, addend = scaling(c, alpha, beta), signature(c, False)
-            plan = route(a, b, out, epilogue, addend and (addend, epilogue and epilogue.key))
-            if plan is not LEFT:
-                return plan.run(a, b, out, epilogue)
+        epilogue = scaling(c, alpha, beta)
+        addend: Hashable = signature(c, False)
+        if named and addend:
+            addend = (addend, epilogue and epilogue.key) if routing.can_scale(c, a, b, alpha, beta) else None
+        if not this_thread.wants_pytorch and (plan := route(a, b, out, epilogue, addend)) is not LEFT:
+            return plan.run(a, b, out, epilogue)
         return pytorch(keys, c, a, b, **named)
 
     kernel = product if name in PRODUCTS else product_and_sum

@@ -55,6 +55,6 @@ def _in_the_graph(
     return api.matmul(a, b, out, epilogue=epilogue, **options)
 
 
-def _fixed(values: Sequence[Any]) -> list[Any]:
+def _fixed(values: Sequence[Any]) -> tuple[Any, ...]:
     """The values, with the compiler's symbolic numbers fixed at what they are now."""
-    return [_CONCRETE[type(value)](value) if type(value) in _CONCRETE else value for value in values]
+    return tuple(_CONCRETE[type(value)](value) if type(value) in _CONCRETE else value for value in values)

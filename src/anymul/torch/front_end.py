@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from anymul import api, composing, dtypes
 from anymul.affine import affine
-from anymul.arrays.torch import LIBRARY, autocast_type, is_exotic, native, signature
+from anymul.arrays.torch import LIBRARY, autocast_type, is_exotic, native, parse, signature
 from anymul.backends.base import require
 from anymul.calls import resolve_types
 from anymul.dtypes import DType
@@ -94,8 +94,8 @@ def _result(
     a, b = inputs[:2]
     dtype, program, result = resolve_types(
         LIBRARY,
-        [dtypes.parse(x.dtype) for x in inputs],
-        None if out is None else dtypes.parse(out.dtype),
+        [parse(x.dtype) for x in inputs],
+        None if out is None else parse(out.dtype),
         epilogue,
         Options(**options),
     )

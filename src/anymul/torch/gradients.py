@@ -38,14 +38,14 @@ def product(
     beta: Any = None,
 ) -> Tensor:
     """The product in `dtype`. `c` and the numbers `alpha` and `beta` cannot go with vectors."""
-    if not (dtype.is_exact or a.dtype == b.dtype == native(dtype)):
+    if not dtype.is_exact:
         a, b = LIBRARY.cast(a, dtype), LIBRARY.cast(b, dtype)
     if a.ndim == 1 and b.ndim:
         return product(a.unsqueeze(0), b, dtype, options).squeeze(-min(b.ndim, 2))
     if b.ndim == 1 and a.ndim:
         return product(a, b.unsqueeze(1), dtype, options).squeeze(-1)
     arguments = (a, b, c, builtin(alpha), builtin(beta), {**options, "dtype": native(dtype)})
-    return Product.apply(*arguments)
+    return (TransformedProduct if _transforms_active() else Product).apply(*arguments)
 
 
 def _scaled(tensor: Tensor, factor: complex | None) -> Tensor:
@@ -77,7 +77,7 @@ def _joined(tensor: Tensor, axis: int) -> Tensor:
     return tensor.reshape(*before, outer * inner, *after)
 
 
-class Product(torch.autograd.Function):
+class TransformedProduct(torch.autograd.Function):
     """`a` and `b` are stacks of matrices, and `options` holds `dtype`, so that autocast has no say."""
 
     @staticmethod
@@ -139,4 +139,16 @@ class Product(torch.autograd.Function):
         a, b, c = map(stacked, inputs[:3], axes)
         if axes[0] is None and axes[1] is None:
             a = a.expand(info.batch_size, *[1] * (rank - a.ndim), *a.shape)
-        return Product.apply(a, b, c, *inputs[3:]), 0
+        return TransformedProduct.apply(a, b, c, *inputs[3:]), 0
+
+
+class Product(TransformedProduct):
+    """The same in the form that `torch.func` cannot take, whose `apply` is 20 us quicker."""
+
+    setup_context = staticmethod(torch.autograd.Function.setup_context)
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        output = TransformedProduct.forward(*inputs)
+        TransformedProduct.setup_context(ctx, inputs, output)
+        return output
