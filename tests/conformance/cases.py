@@ -30,6 +30,7 @@ SHAPES = {
     "tiny": Shape(3, 3, 3, (4099,)),
     "narrow": Shape(20011, 8, 8),
     "skinny": Shape(3, 1000, 1040),
+    "vector": Shape(301, 1, 5003),
     "deep": Shape(17, 9, 30011),
 }
 

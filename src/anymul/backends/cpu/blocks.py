@@ -12,18 +12,19 @@ from anymul.backends.cpu.control import loop, when
 from anymul.backends.cpu.conversions import convert_operand
 from anymul.backends.cpu.ir import Value
 from anymul.backends.cpu.matrices import Matrix
-from anymul.backends.cpu.memory import CACHE_LINE, Pointer, Variable
+from anymul.backends.cpu.memory import CACHE_LINE, Pointer, Variable, prefetch_span, stack
 from anymul.backends.cpu.microkernel import Tile
 from anymul.backends.cpu.packing import Packer, Panels
 from anymul.backends.cpu.primitives import Primitive
+from anymul.backends.cpu.products import COLUMNS, DEPTH, ROWS
 from anymul.backends.cpu.runtime import WORKSPACE_BYTES
 from anymul.backends.cpu.tasks import Signature, Task, define_task
-from anymul.dtypes import DType, uint8
+from anymul.dtypes import DType, int64, uint8
 
 # A thread's workspace holds the packed right block, the packed left block, and the sums between blocks of K.
 RIGHT_BYTES, LEFT_BYTES = 2 << 20, 1 << 20
 SUMS_BYTES = WORKSPACE_BYTES - RIGHT_BYTES - LEFT_BYTES
-ROWS, COLUMNS, DEPTH = range(3)  # the job's first axes
+_ROTATION = 8  # at least the rows of any tile
 
 
 class Shape(NamedTuple):
@@ -35,6 +36,7 @@ class Shape(NamedTuple):
     pack_left: bool
     pack_right: bool
     ragged: bool  # the right operand is read in place, and its last tile is partial
+    streams: bool  # the right operand is read in place, from memory
     triangle: bool  # tiles below the diagonal are skipped
 
 
@@ -44,6 +46,7 @@ class Blocking(NamedTuple):
     depth: int  # cells of K in a block
     chain: int  # cells of K that are summed in registers
     height: int  # rows of the left operand that are packed at a time
+    share: int = 0  # bytes of the next matrix in the stack that each tile prefetches
 
 
 def generate(module: Module, name: str, signature: Signature, shape: Shape) -> None:
@@ -57,9 +60,10 @@ class _Blocks:
         self.lanes = self.primitive.lanes(ir.target.get())
         self.width = shape.vectors * self.lanes
         self.m, self.n, self.k = map(task.extent, (ROWS, COLUMNS, DEPTH))
-        self.depth, self.chain, self.height = (
+        self.depth, self.chain, self.height, self.share = (
             task.constants[index] for index in range(len(Blocking._fields))
         )
+        self.fetched = Variable(0)
         cell = self.primitive.cell
         self.panels = Panels(self._region(0, cell), self.width, self.depth)
         # The odd cache line keeps the rows out of each other's sets.
@@ -92,9 +96,7 @@ class _Blocks:
                     with loop(self.n, self.width, start=skipped) as column:
                         kept = Matrix(self.kept_sums + offset.value, self.width)
                         offset.value += tile_stride
-                        self._tile(
-                            lines, right(column), steps, kept, row, column, k.equals(0), k + span >= self.k
-                        )
+                        self._tile(lines, right(column), steps, kept, row, column, k)
 
     def _right(self, block: Matrix, span: Value, steps: Value) -> Callable[[Value], Matrix]:
         """Make a block ready, and return the way from a column to its strip."""
@@ -132,11 +134,27 @@ class _Blocks:
         # A tile that overhangs the block repeats the last row.
         return lambda line: [block.at(ir.minimum(line + index, height - 1)) for index in range(rows)]
 
-    def _vectors(self, row: Matrix, count: Value | None = None) -> list[Value]:
-        starts = range(0, self.width, self.lanes)
-        return [
-            row.at(0, start).read(self.lanes, None if count is None else count - start) for start in starts
-        ]
+    def _rows_ahead(self, block: Matrix, turn: Value, at_hand: Pointer) -> Pointer:
+        """A table of the left operand's next rows, which a tile prefetches in rotation as it multiplies.
+
+        The first tiles of a row of tiles are enough to touch every cache line. The rest get `at_hand`.
+        """
+        table, steps_per_line = (
+            stack(int64, _ROTATION),
+            CACHE_LINE // (block.dtype.itemsize * self.primitive.group),
+        )
+        wanted = turn * steps_per_line < _ROTATION
+        rows = Matrix(
+            at_hand.view(block.dtype).unless(wanted, block.start), ir.select(wanted, block.row_stride, 0)
+        )
+        for index in range(_ROTATION):
+            table[
+                index if steps_per_line >= _ROTATION else (turn * steps_per_line + index) & (_ROTATION - 1)
+            ] = rows.at(index).start.address
+        return table
+
+    def _vectors(self, row: Matrix) -> list[Value]:
+        return [row.at(0, start).read(self.lanes) for start in range(0, self.width, self.lanes)]
 
     def _tile(
         self,
@@ -146,22 +164,25 @@ class _Blocks:
         kept: Matrix,
         row: Value,
         column: Value,
-        first_block: Value,
-        last_block: Value,
+        k: Value,
     ) -> None:
         task, shape = self.task, self.shape
         result = task.c.at(row, column)
+        first_block, last_block = k.equals(0), k + self.depth * self.primitive.group >= self.k
         # A whole tile of plain sums goes from the registers to the result.
         direct = (
             last_block & (row + shape.rows <= self.m) & (column + self.width <= self.n) & self.stores_sums
         )
+        self._prefetch(result, last_block)
         with loop(steps, self.chain) as begin:
             end = ir.minimum(begin + self.chain, steps)
-            tile = self._multiply(lines, strip, begin, end, self.n - column)
+            tile = self._multiply(
+                [line.at(0, begin) for line in lines], strip, begin, end - begin, row, column, k
+            )
             sums = [[Variable(value.cast(kept.dtype)) for value in line] for line in tile.sums()]
             with when(~first_block | (begin > 0)):
-                for index, line in enumerate(sums):
-                    for total, earlier in zip(line, self._vectors(kept.at(index)), strict=True):
+                for index, totals in enumerate(sums):
+                    for total, earlier in zip(totals, self._vectors(kept.at(index)), strict=True):
                         total.value = task.add(total.value, earlier)
             target = kept
             if self.stores_sums:
@@ -169,21 +190,54 @@ class _Blocks:
                 target = Matrix(
                     kept.start.unless(done, result.start), ir.select(done, result.row_stride, self.width)
                 )
-            for index, line in enumerate(sums):
-                for vector, total in enumerate(line):
+            for index, totals in enumerate(sums):
+                for vector, total in enumerate(totals):
                     target.at(index, vector * self.lanes).start.store(total.value)
-        with when(last_block & ~direct), loop(ir.minimum(self.m - row, shape.rows)) as index:
+        with when(last_block & ~direct), loop(ir.minimum(self.m - row, shape.rows)) as line:
             count = ir.minimum(self.n - column, self.width)
             with loop(count, self.lanes) as lane:
-                task.finish(kept.at(index, lane).read(self.lanes), count - lane, row + index, column + lane)
+                task.finish(kept.at(line, lane).read(self.lanes), count - lane, row + line, column + lane)
 
-    def _multiply(self, lines: list[Matrix], strip: Matrix, begin: Value, end: Value, count: Value) -> Tile:
-        shape = self.shape
+    def _prefetch(self, result: Matrix, last_block: Value) -> None:
+        """The tile's cells of the result, and its share of the right operand that is next in the stack."""
+        if result.row_major:
+            with when(last_block), loop(self.shape.rows) as index:
+                prefetch_span(result.at(index).start, self.width + 1)
+        following = self.task.b.at(layer=1).start.view(uint8)
+        with loop(self.fetched.value + self.share, CACHE_LINE, start=self.fetched.value) as offset:
+            (following + offset).prefetch(level=2)
+        self.fetched.value += self.share
+
+    def _multiply(
+        self,
+        lines: list[Matrix],
+        strip: Matrix,
+        begin: Value,
+        steps: Value,
+        row: Value,
+        column: Value,
+        k: Value,
+    ) -> Tile:
+        task, shape, group = self.task, self.shape, self.primitive.group
         start = self._vectors(strip.at(self.depth)) if self.primitive.offset else ()
         tile = Tile(self.primitive, shape.rows, shape.vectors, self.lanes, start)
-        with loop(end, start=begin) as step:
-            right = self._vectors(strip.at(step), count if shape.ragged else None)
+        # Masked loads also keep AMD's stride prefetcher from running down the columns of a stream.
+        readers = {
+            lane: strip.reader(self.lanes, self.n - column - lane if shape.ragged or shape.streams else None)
+            for lane in range(0, self.width, self.lanes)
+        }
+        if fetches_left := task.a.row_major and not shape.streams:
+            ahead = self._rows_ahead(
+                task.a.at(row + self.height, k + begin * group), column // self.width, lines[0].start
+            )
+        strip = strip.at(begin)
+        with loop(steps) as step:
+            right = [read(strip.at(step, lane)) for lane, read in readers.items()]
             if not shape.pack_right:
-                right = [convert_operand(vector, self.task.dtype, self.primitive.cell) for vector in right]
+                right = [convert_operand(vector, task.dtype, self.primitive.cell) for vector in right]
+            if shape.streams:
+                prefetch_span(strip.at(step + self.depth).start, self.width, level=2)
+            if fetches_left:
+                (Pointer.at(ahead[step & (_ROTATION - 1)], task.a.dtype) + step * group).prefetch(level=2)
             tile.step(lambda row, part: lines[row].at(0, step).part(part), right)
         return tile

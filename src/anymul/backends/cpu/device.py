@@ -14,11 +14,13 @@ from llvmlite import binding as llvm
 from anymul.backends.base import Buffer, Device, Stream
 from anymul.backends.cpu import isa
 from anymul.backends.cpu.blocked import Blocked
-from anymul.backends.cpu.jobs import CLOCK
-from anymul.backends.cpu.machine import MEMORY_BYTES_PER_CYCLE
+from anymul.backends.cpu.dot import Dot
+from anymul.backends.cpu.machine import CLOCK, MEMORY_BYTES_PER_CYCLE
 from anymul.backends.cpu.memory import CACHE_LINE
+from anymul.backends.cpu.modular import Modular
 from anymul.backends.cpu.primitives import ladder
 from anymul.backends.cpu.threads import get_num_threads
+from anymul.backends.cpu.tiny import Tiny
 from anymul.dtypes import DType
 from anymul.problem import Problem, dense
 
@@ -36,7 +38,7 @@ class CpuDevice(Device):
         self.memory = (
             os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 0
         )
-        self.kernels = (Blocked(self.isa),)
+        self.kernels = [family(self.isa) for family in (Blocked, Dot, Tiny, Modular)]
 
     @cached_property
     def bandwidth(self) -> float:

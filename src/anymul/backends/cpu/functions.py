@@ -80,7 +80,7 @@ def _erfc_fit(dtype: DType) -> tuple[float, list[float]]:
     end, degree = (4.0, 7) if dtype is float32 else (6.0, 21)
     scaled = np.vectorize(lambda t: math.erfc(1 / (t + 0.5)) * math.exp((t + 0.5) ** -2))
     fit = np.polynomial.Chebyshev.interpolate(scaled, degree, (1 / end - 0.5, 0.5))
-    return end, fit.convert(kind=np.polynomial.Polynomial).coef.tolist()
+    return end, list(map(float, fit.convert(kind=np.polynomial.Polynomial).coef.real))
 
 
 def _erf(x: Value) -> Value:

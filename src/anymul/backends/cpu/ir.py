@@ -221,5 +221,13 @@ def intrinsic(name: str, first: Value, *rest: Value | float) -> Value:
     return first.like(call(full_name, first.ref.type, first, *map(first.match, rest)))
 
 
+def finish_before_next_load(vectors: Sequence[Value]) -> None:
+    """An order for the compiler alone: no instruction is emitted."""
+    register = "v" if target.get().is_x86 else "w" if target.get().is_arm else "X"
+    kind = llvm.FunctionType(llvm.VoidType(), [vector.ref.type for vector in vectors])
+    constraints = ",".join([register] * len(vectors) + ["~{memory}"])
+    builder.get().asm(kind, "", constraints, [vector.ref for vector in vectors], side_effect=True)
+
+
 def multiply_add(x: Value, y: Value | float, addend: Value | float) -> Value:
     return x * y + addend if x.dtype.is_exact else intrinsic("fmuladd", x, y, addend)

@@ -17,12 +17,13 @@ from anymul.backends.base import Launch
 from anymul.backends.cpu import runtime, threads
 from anymul.backends.cpu.compiler import Code
 from anymul.backends.cpu.isa import BASELINE
+from anymul.backends.cpu.machine import CLOCK
 from anymul.backends.cpu.runtime import Header
 from anymul.epilogues.program import Program
 from anymul.problem import View
 
-CLOCK = 3.5e9  # the cost models count cycles of one core
 _CYCLES_PER_THREAD = 6_000  # less work than this is done sooner than handed over
+_CYCLES_PER_TASK = 150_000
 _CYCLES_PER_CLAIM = 20_000  # short tasks are claimed several at a time
 _CYCLES_WITH_GIL = 50_000  # getting the GIL back can take far longer than a small product
 _CYCLES_UNINTERRUPTED = 0.25 * CLOCK
@@ -59,12 +60,19 @@ class Axis(NamedTuple):
         return ceil_div(self.length, self.step)
 
 
-def batch_axes(views: Sequence[View]) -> list[Axis]:
-    """One task for each matrix of the result, innermost axis first."""
-    batch = views[2].shape[:-2]
-    return [Axis.along(batch[axis], 1, [view.strides[axis] for view in views]) for axis in range(len(batch))][
-        ::-1
+def batch_axes(views: Sequence[View], layers: int = 1) -> list[Axis]:
+    """Innermost first, and at least one. A task takes `layers` matrices along that one."""
+    lengths = reversed(views[2].shape[:-2] or (1,))
+    strides = zip(*(reversed(view.batch_strides or (0,)) for view in views), strict=True)
+    return [
+        Axis.along(length, 1 if axis else layers, each)
+        for axis, (length, each) in enumerate(zip(lengths, strides, strict=True))
     ]
+
+
+def task_count(cycles: float) -> int:
+    """Into how many equal tasks to cut work that loses nothing by being cut."""
+    return round_up(int(cycles / _CYCLES_PER_TASK) + 1, useful_threads(cycles))
 
 
 @dataclass(frozen=True)
@@ -119,10 +127,10 @@ def _scheduler() -> int:
     """The address of a PyMethodDef for the scheduler's entry."""
     for name in runtime.PYTHON_API:
         llvm.add_symbol(name, ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value)
-    name = ctypes.create_string_buffer(b"launch")
+    label = ctypes.create_string_buffer(b"launch")
     entry = Code(BASELINE, runtime.generate).address()
-    definition = (ctypes.c_void_p * 4)(ctypes.addressof(name), entry, _METH_FASTCALL, None)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object((name, definition)))  # builtins refer to it to the very end
+    definition = (ctypes.c_void_p * 4)(ctypes.addressof(label), entry, _METH_FASTCALL, None)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((label, definition)))  # builtins refer to it to the very end
     return ctypes.addressof(definition)
 
 

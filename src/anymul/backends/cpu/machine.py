@@ -8,9 +8,11 @@ from pathlib import Path
 from anymul.settings import parse_size
 
 CORES = os.cpu_count() or 1
+CLOCK = 3.5e9  # the models count cycles of one core
+_HANDOVER_CYCLES = 4000
 L1_BYTES = 32 << 10
 L3_BYTES = 16 << 20
-MEMORY_BYTES_PER_CYCLE = 8.0  # for one core
+MEMORY_BYTES_PER_CYCLE = 11.0  # for one core
 
 
 def _l2_bytes() -> int:
@@ -21,6 +23,11 @@ def _l2_bytes() -> int:
 
 
 L2_BYTES = _l2_bytes()
+
+
+def shared_seconds(cycles: float, parallelism: int = CORES) -> float:
+    """The time for work that up to `parallelism` cores can share."""
+    return min(cycles, cycles / min(parallelism, CORES) + _HANDOVER_CYCLES) / CLOCK
 
 
 def memory_cycles(moved: float, footprint: float) -> float:

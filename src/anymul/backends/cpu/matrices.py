@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -90,7 +91,7 @@ class Matrix:
         if isinstance(count, int | None):
             values = self._read_known(lanes, lanes if count is None else min(count, lanes))
         elif self._is_masked(lanes):
-            values = self.start.load_first(count, lanes)
+            return self.reader(lanes, count)(self)
         else:
             result = Variable(constant(0, self.dtype, lanes))
             with either(count >= lanes) as (whole, partial):
@@ -101,6 +102,13 @@ class Matrix:
             values = result.value
         return self._conjugated(values)
 
+    def reader(self, lanes: int, count: Index | None) -> Callable[[Matrix], Value]:
+        """`read` for matrices like this one, with the mask made once, ahead of a loop."""
+        if count is None or not self._is_masked(lanes):
+            return lambda matrix: matrix.read(lanes, count)
+        mask = self.start.mask(count, lanes)
+        return lambda matrix: self._conjugated(matrix.start.load_masked(mask))
+
     def write(self, values: Value, count: Index) -> None:
         values, lanes = self._conjugated(values), values.lanes
         # AVX2's masked stores take dozens of cycles on AMD processors.
@@ -108,7 +116,7 @@ class Matrix:
         if isinstance(count, int) and (count >= lanes or not masked):
             self._write_known(values, min(count, lanes))
         elif masked:
-            self.start.store_first(count, values)
+            self.start.store_masked(self.start.mask(count, lanes), values)
         else:
             with either(ir.lift(count) >= lanes) as (whole, partial):
                 with whole:
@@ -126,7 +134,7 @@ class Matrix:
 
     def _read_known(self, lanes: int, count: int) -> Value:
         if count < lanes and self._is_masked(lanes):
-            return self.start.load_first(count, lanes)
+            return self.start.load_masked(self.start.mask(count, lanes))
         if self.row_major:
             return self.start.load(count).resized(lanes)
         if _is(self.column_stride, 0):

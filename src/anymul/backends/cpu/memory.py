@@ -54,19 +54,19 @@ class Pointer:
     def store(self, value: Value) -> None:
         builder.get().store(value.ref, self.ref, align=self.dtype.real.itemsize)
 
-    def load_first(self, count: Index, lanes: int) -> Value:
-        """A vector whose lanes from `count` on are zero, and are not read."""
+    def load_masked(self, mask: Value) -> Value:
+        """A vector whose other lanes are zero, and are not read."""
+        lanes = mask.lanes // ir.parts_of(self.dtype)
         zero = constant(0, self.dtype, lanes)
         name = f"llvm.masked.load.{ir.suffix(self.dtype, lanes)}.p0"
-        return zero.like(
-            ir.call(name, zero.ref.type, self, constant(1, int32), self._mask(count, lanes), zero)
-        )
+        return zero.like(ir.call(name, zero.ref.type, self, constant(1, int32), mask, zero))
 
-    def store_first(self, count: Index, value: Value) -> None:
+    def store_masked(self, mask: Value, value: Value) -> None:
         name = f"llvm.masked.store.{ir.suffix(self.dtype, value.lanes)}.p0"
-        ir.call(name, None, value, self, constant(1, int32), self._mask(count, value.lanes))
+        ir.call(name, None, value, self, constant(1, int32), mask)
 
-    def _mask(self, count: Index, lanes: int) -> Value:
+    def mask(self, count: Index, lanes: int) -> Value:
+        """Of the first `count` elements of a vector."""
         parts = ir.parts_of(self.dtype)
         positions = [lane // parts for lane in range(lanes * parts)]
         if isinstance(count, int):

@@ -31,6 +31,9 @@ class Tile:
             a = left(*divmod(index, self._parts)).broadcast(right[0].lanes)
             for total, b in zip(sums, right, strict=True):
                 total.value = self._primitive.multiply_add(total.value, a, b)
+            if len(self._sums) * len(right) > ir.target.get().registers // 4:
+                # Left to itself, LLVM loads for every row first, and then spills sums to make room.
+                ir.finish_before_next_load([total.value for total in sums])
 
     def sums(self) -> list[list[Value]]:
         rows = [[total.value for total in sums] for sums in self._sums]

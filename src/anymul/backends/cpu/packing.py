@@ -62,7 +62,7 @@ class Packer:
             with loop((span + (group - 1)) // group, self._lanes) as step:
                 piece = row.at(0, step * group)
                 if source.row_major:
-                    prefetch_span(piece.at(2).start, elements)
+                    prefetch_span(piece.at(_ROWS_AHEAD).start, elements)
                 target.at(line, step).start.store(
                     encode(piece.read(elements, length - step * group)).view(cell)
                 )

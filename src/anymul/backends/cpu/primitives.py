@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 from anymul.backends.cpu import ir
 from anymul.backends.cpu.conversions import convert, convert_operand
@@ -95,22 +97,23 @@ def _range(dtype: DType) -> Range:
     return -(1 << dtype.digits) * (dtype.kind == "i"), (1 << dtype.digits) - 1
 
 
-def _guarded(primitive: Primitive, problem: Problem, *ranges: Range) -> Primitive:
+def _guarded(primitive: Primitive, dtype: DType, sources: tuple[DType, DType], *ranges: Range) -> Primitive:
     """An integer primitive that is exact within `ranges`, with a check for each operand that needs one."""
-    if problem.dtype.itemsize <= primitive.element.itemsize:  # the result wraps as the elements do
+    if dtype.itemsize <= primitive.element.itemsize:  # the result wraps as the elements do
         return replace(primitive, offset=0)
 
     def limits(source: DType, allowed: Range) -> Range | None:
-        low, high = _range(_effective(source, problem.dtype))
+        low, high = _range(source)
         return (
             None
             if allowed[0] <= low and high <= allowed[1]
             else (max(low, allowed[0]), min(high, allowed[1]))
         )
 
-    return replace(primitive, limits=(limits(problem.a.dtype, ranges[0]), limits(problem.b.dtype, ranges[1])))
+    return replace(primitive, limits=(limits(sources[0], ranges[0]), limits(sources[1], ranges[1])))
 
 
+@cache
 def plain(isa: InstructionSet, dtype: DType) -> Primitive:
     """The arithmetic of the type that a product is summed in, which takes any values."""
     sums = dtype.accumulator
@@ -119,16 +122,16 @@ def plain(isa: InstructionSet, dtype: DType) -> Primitive:
     return Primitive(sums.name, sums, sums, cycles=cycles)
 
 
-def _integer_primitives(isa: InstructionSet, problem: Problem) -> list[Primitive]:
-    found, bits, wide = [], 8 * isa.vector_bytes, problem.dtype.itemsize == 8
+def _integer_primitives(isa: InstructionSet, dtype: DType, sources: tuple[DType, DType]) -> list[Primitive]:
+    found, bits, wide = [], 8 * isa.vector_bytes, dtype.itemsize == 8
     vnni = isa.has("avx512vnni") or isa.has("avxvnni")
     if vnni:
-        signed = _effective(problem.a.dtype, problem.dtype).kind == "i"
+        signed = sources[0].kind == "i"
         quads = Primitive("int8", int8, int32, 4, f"llvm.x86.avx512.vpdpbusd.{bits}", offset=128 * signed)
-        found.append(_guarded(quads, problem, _range(int8 if signed else uint8), _range(int8)))
+        found.append(_guarded(quads, dtype, sources, _range(int8 if signed else uint8), _range(int8)))
     elif isa.has("dotprod"):
         quads = Primitive("int8", int8, int32, 4, "llvm.aarch64.neon.sdot.v4i32.v16i8")
-        found.append(_guarded(quads, problem, _range(int8), _range(int8)))
+        found.append(_guarded(quads, dtype, sources, _range(int8), _range(int8)))
     if isa.is_x86:
         names = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}
         name = f"avx512.vpdpwssd.{bits}" if vnni else names[bits]
@@ -136,21 +139,26 @@ def _integer_primitives(isa: InstructionSet, problem: Problem) -> list[Primitive
         # For a 64-bit result the 32-bit sums must not wrap: 256 products of 12-bit values cannot.
         allowed = (-2048, 2047) if wide else _range(int16)
         found.append(
-            _guarded(replace(pairs, longest_chain=128) if wide else pairs, problem, allowed, allowed)
+            _guarded(replace(pairs, longest_chain=128) if wide else pairs, dtype, sources, allowed, allowed)
         )
     if wide and plain(isa, int64).cycles > 1:
         found.append(
-            _guarded(Primitive("int32", int32, int64, cycles=1), problem, _range(int32), _range(int32))
+            _guarded(Primitive("int32", int32, int64, cycles=1), dtype, sources, _range(int32), _range(int32))
         )
     return found
 
 
-def ladder(isa: InstructionSet, problem: Problem) -> list[Primitive]:
+def ladder(isa: InstructionSet, problem: Problem) -> Sequence[Primitive]:
     """The primitives to try, fastest first. Only the last takes every value of the operands' types."""
-    dtype, found = problem.dtype, []
-    sources = [_effective(view.dtype, dtype) for view in (problem.a, problem.b)]
+    dtype = problem.dtype
+    return _ladder(isa, dtype, (_effective(problem.a.dtype, dtype), _effective(problem.b.dtype, dtype)))
+
+
+@cache
+def _ladder(isa: InstructionSet, dtype: DType, sources: tuple[DType, DType]) -> Sequence[Primitive]:
+    found = []
     if dtype.is_exact:
-        found = _integer_primitives(isa, problem)
+        found = _integer_primitives(isa, dtype, sources)
     elif isa.has("avx512bf16") and dtype.accumulator is float32 and all(map(bfloat16.holds, sources)):
         check = (0, _range(uint16)[1] + 1 - 2 * _SMALLEST_BFLOAT16)
         left, right = (check if source is bfloat16 else None for source in sources)

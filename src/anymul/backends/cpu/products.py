@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, TypeVar
 
-from anymul.backends.base import Kernel, Launch
+from anymul.backends.base import Kernel, Launch, require
 from anymul.backends.cpu.cells import join_job, mirror_job
 from anymul.backends.cpu.isa import InstructionSet
-from anymul.backends.cpu.jobs import CLOCK, Axis, Job, batch_axes, ceil_div, useful_threads
-from anymul.backends.cpu.machine import CORES, memory_cycles
+from anymul.backends.cpu.jobs import Axis, Job, batch_axes, ceil_div
+from anymul.backends.cpu.machine import memory_cycles, shared_seconds
 from anymul.problem import Problem, dense
+
+ROWS, COLUMNS, DEPTH, LAYERS = range(4)  # the first axes of a product's grid
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +33,7 @@ def splits_of(problem: Problem, config: ProductConfig) -> int:
     return ceil_div(problem.k, config.split or problem.k)
 
 
-def grid(problem: Problem, config: ProductConfig, height: int, width: int) -> list[Axis]:
+def grid(problem: Problem, config: ProductConfig, height: int, width: int, layers: int = 1) -> list[Axis]:
     """The axes of rows, columns, K and the batch, for tasks that make `height` by `width` cells."""
     a, b, *results = problem.views
     split = config.split or problem.k
@@ -42,7 +44,7 @@ def grid(problem: Problem, config: ProductConfig, height: int, width: int) -> li
         Axis(
             problem.k, split, (split * a.column_stride, split * b.row_stride, *[partial_sums] * len(results))
         ),
-        *batch_axes(problem.views),
+        *batch_axes(problem.views, layers),
     ]
 
 
@@ -53,6 +55,10 @@ class ProductKernel(Kernel[Config]):
         self.isa = isa
 
     @abstractmethod
+    def configs(self, problem: Problem) -> Iterable[Config]:
+        """The candidates for the problem as it was given."""
+
+    @abstractmethod
     def attempts(self, problem: Problem, config: Config) -> Sequence[Job]:
         """Jobs to run in turn until one is not abandoned."""
 
@@ -60,13 +66,17 @@ class ProductKernel(Kernel[Config]):
     def cost(self, problem: Problem, config: Config) -> tuple[float, int]:
         """The cycles that one core would take, and among how many cores they can well be shared."""
 
+    def candidates(self, problem: Problem) -> list[Config]:
+        require(problem.modulus is None, "it takes no modulus")
+        return list(self.configs(problem))
+
     def estimate(self, problem: Problem, config: Config) -> float:
         cycles, parallelism = self.cost(problem.transposed() if config.transposed else problem, config)
         if partial_bytes := self.scratch(problem, config):
             cycles += 2000 + 2 * memory_cycles(partial_bytes, partial_bytes)
         if config.triangle:
             cycles += 2000 + math.prod(problem.c.shape)
-        return cycles / useful_threads(cycles, min(parallelism, CORES)) / CLOCK
+        return shared_seconds(cycles, parallelism)
 
     def scratch(self, problem: Problem, config: Config) -> int:
         splits = splits_of(problem, config)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import reduce
 from typing import NamedTuple
 
 from llvmlite.ir import Module
@@ -78,9 +77,9 @@ class Task:
         with when(self._status.load_shared().differs(0)):
             leave()
 
-    def add(self, *sums: Value) -> Value:
+    def add(self, x: Value, y: Value) -> Value:
         """Join the sums of stretches of K. Counts of true products are not added, since they could wrap."""
-        return reduce(Value.__or__ if self.dtype is bool_ else Value.__add__, sums)
+        return x | y if self.dtype is bool_ else x + y
 
     def finish(self, sums: Value, count: Index, row: Index, column: Index, layer: Index = 0) -> None:
         """Pass `count` sums of a row through the epilogue, into the result."""

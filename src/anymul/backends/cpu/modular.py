@@ -1,0 +1,217 @@
+"""Exact products modulo any number: a stack of int8 products, one for each modulus of a residue basis."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+from llvmlite.ir import Module
+
+from anymul import residues
+from anymul.backends.base import Kernel, Launch, require
+from anymul.backends.cpu import ir
+from anymul.backends.cpu.blocked import Blocked, BlockedConfig
+from anymul.backends.cpu.cells import cell_job, each_vector
+from anymul.backends.cpu.compiler import Code
+from anymul.backends.cpu.control import loop, when
+from anymul.backends.cpu.conversions import convert
+from anymul.backends.cpu.ir import Value, multiply_add, select
+from anymul.backends.cpu.isa import InstructionSet
+from anymul.backends.cpu.jobs import Job, round_up
+from anymul.backends.cpu.machine import shared_seconds
+from anymul.backends.cpu.matrices import Layout
+from anymul.backends.cpu.memory import CACHE_LINE, Variable, stack
+from anymul.backends.cpu.tasks import Signature, define_task
+from anymul.dtypes import float64, int8, int32, int64, uint64
+from anymul.epilogues.program import Program, Step
+from anymul.problem import Problem, View, dense
+
+_INT32_DEPTH = 2**31 // 128**2
+# sum - modulus * round(sum * reciprocal)
+_REDUCE = Program(
+    float64,
+    (
+        *(Step("sum", (0,)), Step("array", (0, 0)), Step("array", (1, 0))),
+        *(Step("multiply", (0, 2)), Step("round", (3,)), Step("multiply", (4, 1)), Step("subtract", (0, 5))),
+    ),
+    outputs=(6,),
+    scalars=0,
+)
+
+
+class Modular(Kernel[BlockedConfig]):
+    """Its configs are those of the int8 products."""
+
+    name = "modular"
+
+    def __init__(self, isa: InstructionSet) -> None:
+        self.isa, self._inner = isa, Blocked(isa)
+
+    def candidates(self, problem: Problem) -> Iterable[BlockedConfig]:
+        require(problem.modulus, "it needs a modulus")
+        return self._inner.candidates(_Passes(self.isa, problem).product)
+
+    def recipe(self, problem: Problem, config: BlockedConfig) -> str:
+        return f"int8 products modulo {len(_Passes(self.isa, problem).basis.moduli)} coprime numbers"
+
+    def estimate(self, problem: Problem, config: BlockedConfig) -> float:
+        passes = _Passes(self.isa, problem)
+        cycles = passes.cycles_per_cell * sum(math.prod(view.shape) for view in passes.planes)
+        return self._inner.estimate(passes.product, config) + shared_seconds(cycles)
+
+    def scratch(self, problem: Problem, config: BlockedConfig) -> int:
+        passes = _Passes(self.isa, problem)
+        return passes.offsets[-1] + self._inner.scratch(passes.product, config)
+
+    def source(self, problem: Problem, config: BlockedConfig) -> str:
+        passes = _Passes(self.isa, problem)
+        return "\n".join(
+            [self._inner.source(passes.product, config), *(job.code.assembly() for job in passes.jobs)]
+        )
+
+    def precompile(self, problem: Problem, config: BlockedConfig) -> None:
+        passes = _Passes(self.isa, problem)
+        self._inner.precompile(passes.product, config)
+        for job in passes.jobs:
+            job.precompile()
+
+    def build(self, problem: Problem, config: BlockedConfig) -> Launch:
+        passes = _Passes(self.isa, problem)
+        split_left, split_right, rebuild = (job.launcher() for job in passes.jobs)
+        multiply = self._inner.build(passes.product, config)
+        moduli = np.array([passes.basis.moduli, [1 / modulus for modulus in passes.basis.moduli]])
+
+        def launch(stream: None, a: int, b: int, c: int, scratch: int) -> None:
+            left, right, sums, rest = (scratch + offset for offset in passes.offsets)
+            split_left(stream, a, a, left, None)
+            split_right(stream, b, b, right, None)
+            multiply(stream, left, right, sums, rest, *(row.ctypes.data for row in moduli))
+            rebuild(stream, sums, sums, c, None)
+
+        return launch
+
+
+def _plane_of(view: View) -> View:
+    """Bytes in the view's order, with broadcast axes left unexpanded."""
+    shape, rank = tuple(n if stride else 1 for n, stride in view.axes()), len(view.shape)
+    plane = dense(int8, shape, None if view.row_major else (*range(rank - 2), rank - 1, rank - 2))
+    return plane.with_axes(plane.axes())
+
+
+def _words(*numbers: float) -> tuple[int, ...]:
+    return struct.unpack(f"{len(numbers)}q", struct.pack(f"{len(numbers)}d", *numbers))
+
+
+class _Passes:
+    """The planes of `a`, `b` and `c` in the scratch memory, and the jobs that pass between them."""
+
+    def __init__(self, isa: InstructionSet, problem: Problem) -> None:
+        assert problem.modulus
+        self.isa, self.problem, self.modulus = isa, problem, problem.modulus
+        self.basis = residues.basis_modulo(problem.modulus, problem.k)
+        self.planes = list(map(_plane_of, problem.views))
+        # The odd cache line keeps the planes out of each other's sets.
+        self.strides = [round_up(plane.nbytes, CACHE_LINE) + CACHE_LINE for plane in self.planes]
+        self.offsets = [len(self.basis.moduli) * sum(self.strides[:index]) for index in range(4)]
+        self.cycles_per_cell = 1 + len(self.basis.moduli) * 32 / isa.vector_bytes
+
+    @cached_property
+    def product(self) -> Problem:
+        count = len(self.basis.moduli)
+        a, b, c = (
+            plane.with_axes([(count, stride), *zip(view.shape, plane.strides, strict=True)])
+            for plane, stride, view in zip(self.planes, self.strides, self.problem.views, strict=True)
+        )
+        per_plane = View(float64, c.shape, (1, *[0] * (len(c.shape) - 1)))
+        dtype = int32 if self.problem.k < _INT32_DEPTH else int64
+        return Problem(a, b, c, dtype, epilogue=_REDUCE, extras=(per_plane, per_plane))
+
+    @property
+    def jobs(self) -> list[Job]:
+        moduli, p = self.basis.moduli, self.modulus
+
+        def splitting(factors: Iterable[int]) -> list[int]:
+            rows = ((m, 1 / m, factor, (factor << 32) % m) for m, factor in zip(moduli, factors, strict=True))
+            return [word for row in rows for word in _words(*row)]
+
+        # The last row takes away the multiple of the basis's product.
+        weights = [*(cofactor % p for cofactor in self.basis.cofactors), -self.basis.product % p]
+        rows = ((weight, *_words(weight / p, 1 / m)) for weight, m in zip(weights, (*moduli, 1), strict=True))
+        tables = (
+            splitting([1] * len(moduli)),
+            splitting(self.basis.inverses),
+            [x for row in rows for x in row],
+        )
+        return [self._job(index, table) for index, table in enumerate(tables)]
+
+    def _job(self, index: int, table: list[int]) -> Job:
+        plane, view = self.planes[index], self.problem.views[index]
+        view = replace(view, shape=plane.shape)
+        if not view.row_major:
+            plane, view = plane.T, view.T
+        views, generate = ((plane, plane, view), _rebuild) if index == 2 else ((view, view, plane), _split)
+        code = Code(self.isa, generate, (Signature(int64, tuple(map(Layout.of, views))),))
+        constants = (self.modulus, len(self.basis.moduli), self.strides[index], *table)
+        return replace(cell_job(code, views, self.cycles_per_cell), constants=constants)
+
+
+def _reduced(values: Value, modulus: Value) -> Value:
+    """Into the range from 0 up to the modulus. Only values far outside it pay for a division."""
+    wide, lanes = uint64 if values.dtype is uint64 else int64, values.lanes
+    values, p = convert(values, wide), modulus.view(wide).broadcast(lanes)
+    result = Variable(select(values < 0, values + p, values))
+    with when((result.value.view(uint64) >= p.view(uint64)).any()):
+        spilled = stack(wide, lanes)
+        spilled.store(values)
+        with loop(lanes) as lane:
+            remainder = spilled[lane] % modulus.view(wide)
+            spilled[lane] = select(remainder < 0, remainder + modulus, remainder)
+        result.value = spilled.load(lanes)
+    return result.value.view(int64)
+
+
+def _split(module: Module, name: str, signature: Signature) -> None:
+    with define_task(module, name, signature) as task:
+        lanes = ir.target.get().vector_bytes // 2
+        modulus, planes, table = task.constants[0], task.constants[1], (task.constants + 3).view(float64)
+        target = replace(task.c, layer_stride=task.constants[2])
+        with each_vector(task, lanes) as (row, column, count):
+            values, p = _reduced(task.a.at(row, column).read(lanes, count), modulus), modulus.broadcast(lanes)
+            values = select(values > p >> 1, values - p, values)
+            low = values.cast(int32)
+            low, high = low.cast(float64), ((values - low.cast(int64)) >> 32).cast(int32).cast(float64)
+            with loop(planes) as plane:
+                m, reciprocal, low_weight, high_weight = (
+                    table[4 * plane + i].broadcast(lanes) for i in range(4)
+                )
+                congruent = multiply_add(high, high_weight, low * low_weight)
+                residue = multiply_add(ir.intrinsic("rint", congruent * reciprocal), -m, congruent)
+                target.at(row, column, plane).write(convert(residue, int8), count)
+
+
+def _rebuild(module: Module, name: str, signature: Signature) -> None:
+    """The sum of weighted residues is formed modulo 2^64, and its quotient by the modulus in floats."""
+    with define_task(module, name, signature) as task:
+        lanes = ir.target.get().vector_bytes // 2
+        p, planes, table = task.constants[0].broadcast(lanes), task.constants[1], task.constants + 3
+        source = replace(task.a, layer_stride=task.constants[2])
+        with each_vector(task, lanes) as (row, column, count):
+            total, quotient, turns = (
+                Variable(ir.constant(0, each, lanes)) for each in (int64, float64, float64)
+            )
+
+            def add(multiple: Value, plane: Value) -> None:
+                weight, share, reciprocal = (table[3 * plane + i].broadcast(lanes) for i in range(3))
+                total.value += multiple.cast(int64) * weight
+                quotient.value = multiply_add(multiple.cast(float64), share.view(float64), quotient.value)
+                turns.value = multiply_add(multiple.cast(float64), reciprocal.view(float64), turns.value)
+
+            with loop(planes) as plane:
+                add(source.at(row, column, plane).read(lanes, count).cast(int32), plane)
+            add(ir.intrinsic("rint", turns.value).cast(int32), planes)
+            nearest = total.value - ir.intrinsic("rint", quotient.value).cast(int32).cast(int64) * p
+            task.finish(select(nearest < 0, nearest + p, nearest), count, row, column)

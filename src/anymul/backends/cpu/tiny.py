@@ -1,0 +1,138 @@
+"""Stacks of tiny matrices, in code that is specialised to their shape and strides."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from llvmlite.ir import Module
+
+from anymul.backends.base import require
+from anymul.backends.cpu import ir
+from anymul.backends.cpu.compiler import Code
+from anymul.backends.cpu.control import loop
+from anymul.backends.cpu.conversions import convert_operand
+from anymul.backends.cpu.ir import Index, Value, parts_of
+from anymul.backends.cpu.jobs import Job, batch_axes, ceil_div, task_count
+from anymul.backends.cpu.machine import memory_cycles
+from anymul.backends.cpu.matrices import Layout, Matrix
+from anymul.backends.cpu.microkernel import Tile
+from anymul.backends.cpu.packing import power_of_two
+from anymul.backends.cpu.primitives import Primitive, plain
+from anymul.backends.cpu.products import ProductConfig, ProductKernel
+from anymul.backends.cpu.tasks import Signature, Task, define_task
+from anymul.problem import Problem, View
+
+_LARGEST, _DEEPEST, _MOST_VECTORS = 32, 64, 4
+_UNROLLED = 128  # multiplications
+_CYCLES_WORTH_A_COMPILE = 3000  # below this gain, a product shares the general kernel's code
+
+
+@dataclass(frozen=True)
+class TinyConfig(ProductConfig):
+    rows: int  # of the tile in registers
+    stacked_rows: bool  # each row of a tall left operand counts as a matrix of the stack
+
+
+class _Shape(NamedTuple):
+    m: int
+    n: int
+    k: int
+    rows: int
+    lanes: int
+    keeps_right: bool  # the whole stack has one right operand, which stays in registers
+
+
+def _rows_as_stack(problem: Problem) -> Problem:
+    def lifted(view: View) -> View:
+        return view.with_axes([*view.axes()[:-1], (1, 0), view.axes()[-1]])
+
+    b = problem.b.with_axes([*problem.b.axes()[:-2], (problem.m, 0), *problem.b.axes()[-2:]])
+    return problem.with_views(lifted(problem.a), b, lifted)
+
+
+class Tiny(ProductKernel[TinyConfig]):
+    name = "tiny"
+
+    def configs(self, problem: Problem) -> Iterator[TinyConfig]:
+        lanes = plain(self.isa, problem.dtype).lanes(self.isa)
+        widest = min(_LARGEST, _MOST_VECTORS * lanes)
+        require(problem.k <= _DEEPEST, f"K must be at most {_DEEPEST}")
+        require(min(problem.m, problem.n) <= widest, f"M or N must be at most {widest}")
+        for transposed, m, n in ((False, problem.m, problem.n), (True, problem.n, problem.m)):
+            if n <= widest and (m > _LARGEST or not problem.batch):
+                yield TinyConfig(1, stacked_rows=True, transposed=transposed)
+            elif n <= widest:
+                vectors = ceil_div(n, lanes)
+                fewest = ceil_div(
+                    m, (self.isa.registers - 3 - vectors) // (vectors * parts_of(problem.dtype))
+                )
+                for rows in sorted({ceil_div(m, tiles) for tiles in (fewest, fewest + 1)}):
+                    yield TinyConfig(rows, stacked_rows=False, transposed=transposed)
+
+    def cost(self, problem: Problem, config: TinyConfig) -> tuple[float, int]:
+        problem = _rows_as_stack(problem) if config.stacked_rows else problem
+        primitive, shape = plain(self.isa, problem.dtype), self._shape(problem, config)
+        rows, vectors = config.rows * parts_of(problem.dtype), ceil_div(shape.n, shape.lanes)
+        left = rows * (0.4 if problem.a.dtype is primitive.cell else 2)
+        right = 0 if shape.keeps_right else vectors if problem.b.row_major else shape.n
+        storing = config.rows * (1.5 * vectors if problem.c.row_major else 4 + shape.n)
+        tile = 1 + shape.k * max(rows * vectors * primitive.cycles, left + right, 0.5) + storing
+        computing = problem.count * ceil_div(shape.m, config.rows) * tile + 100 * math.prod(
+            problem.batch[:-1]
+        )
+        moving = memory_cycles(problem.nbytes, problem.nbytes)
+        return _CYCLES_WORTH_A_COMPILE + max(computing, moving) + 0.2 * min(computing, moving), problem.count
+
+    def attempts(self, problem: Problem, config: TinyConfig) -> Sequence[Job]:
+        cycles, _ = self.cost(problem, config)
+        problem = _rows_as_stack(problem) if config.stacked_rows else problem
+        stack = problem.batch[-1]
+        axes = batch_axes(
+            problem.views, ceil_div(stack, ceil_div(task_count(cycles), problem.count // stack))
+        )
+        arguments = (
+            Signature.of(problem, Layout.exactly),
+            plain(self.isa, problem.dtype),
+            self._shape(problem, config),
+        )
+        return [Job(Code(self.isa, _generate, arguments), problem.views, axes, cycles, problem.epilogue)]
+
+    def _shape(self, problem: Problem, config: TinyConfig) -> _Shape:
+        lanes = min(power_of_two(problem.n), plain(self.isa, problem.dtype).lanes(self.isa))
+        fits = problem.k * ceil_div(problem.n, lanes) <= self.isa.registers - 6
+        keeps_right = config.stacked_rows and fits
+        return _Shape(problem.m, problem.n, problem.k, min(config.rows, problem.m), lanes, keeps_right)
+
+
+def _generate(module: Module, name: str, signature: Signature, primitive: Primitive, shape: _Shape) -> None:
+    m, n, depth, rows, lanes, keeps_right = shape
+    columns = range(0, n, lanes)
+    with define_task(module, name, signature) as task:
+
+        def right(k: Index, layer: Index = 0) -> list[Value]:
+            vectors = (task.b.at(k, column, layer).read(lanes, n - column) for column in columns)
+            return [convert_operand(vector, task.dtype, primitive.cell) for vector in vectors]
+
+        kept = [right(k) for k in range(depth * keeps_right)]
+        with loop(task.extent(0)) as layer, loop(m, rows) as next_row:
+            top = ir.minimum(next_row, m - rows) if m > rows else 0  # the last tile overlaps the one before
+            tile = Tile(primitive, rows, len(columns), lanes)
+            if kept or rows * len(columns) * depth <= _UNROLLED:
+                for k in range(depth):
+                    tile.step(
+                        partial(_left, task, task.a.at(top, k, layer)), kept[k] if kept else right(k, layer)
+                    )
+            else:
+                with loop(depth) as step:
+                    tile.step(partial(_left, task, task.a.at(top, step, layer)), right(step, layer))
+            for row, line in enumerate(tile.sums()):
+                for column, sums in zip(columns, line, strict=True):
+                    task.finish(sums, n - column, top + row, column, layer)
+
+
+def _left(task: Task, column: Matrix, row: int, part: int) -> Value:
+    return convert_operand(column.at(row).part(part), task.dtype.real, task.dtype.accumulator.real)
