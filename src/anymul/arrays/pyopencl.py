@@ -1,0 +1,143 @@
+"""PyOpenCL arrays. Work goes on the first operand's queue, after every array's events."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache
+from operator import attrgetter
+
+import numpy as np
+import pyopencl as cl
+import pyopencl.array
+
+from anymul import backends, dtypes
+from anymul.arrays.base import Array, Library
+from anymul.backends.base import Device, Launch
+from anymul.backends.opencl import copying
+from anymul.backends.opencl.runtime import Location, out_of_memory
+from anymul.dtypes import DType
+from anymul.problem import ALIGNMENT, View, dense
+
+
+class PyOpenCL(Library):
+    name = "PyOpenCL"
+
+    @staticmethod
+    def signature(array: Array) -> Hashable:
+        queue = array.queue
+        return (
+            array.shape,
+            array.strides,
+            array.dtype,
+            array.offset % ALIGNMENT,
+            array.context.int_ptr,
+            queue and queue.device,
+        )
+
+    @staticmethod
+    def address(array: Array) -> Location:
+        return Location(array.base_data, array.offset, array.events)
+
+    def owns(self, array: object) -> bool:
+        return isinstance(array, cl.array.Array)
+
+    def front_end(self, arrays: Sequence[Array]) -> None:
+        """PyOpenCL never takes a call over, but not all of its arrays can meet in a kernel."""
+        ours = list(filter(self.owns, arrays))
+        if ours[0].queue is None:
+            raise ValueError("matmul: the first operand has no queue; give it one with with_queue()")
+        if len(set(map(self.device, ours))) == 1 and len({array.context for array in ours}) > 1:
+            raise ValueError(f"matmul: the arrays are in two OpenCL contexts on {self.device(ours[0])}")
+
+    def device(self, array: Array) -> Device:
+        handle = array.queue.device if array.queue else array.context.devices[0]
+        return next(d for d in backends.devices_of("opencl") if d.handle == _whole_device(handle))  # type: ignore[attr-defined]
+
+    def view(self, array: Array) -> View:
+        size = array.dtype.itemsize
+        if not array.dtype.isnative or any(n % size for n in (array.offset, *array.strides)):
+            raise TypeError(
+                f"matmul: OpenCL cannot read {array.dtype.str} at offset {array.offset} with strides "
+                f"{array.strides}; it needs native byte order and whole elements"
+            )
+        strides = tuple(stride // size for stride in array.strides)
+        return View(dtypes.named(array.dtype.name), array.shape, strides, array.offset % ALIGNMENT == 0)
+
+    def adopt(self, array: object) -> Array:
+        raise TypeError(f"matmul: PyOpenCL arrays cannot be mixed with a {type(array).__name__}")
+
+    def allocator(self, view: View, device: Device) -> Callable[[Array], Array]:
+        shape, dtype = view.shape, view.dtype.numpy
+        strides = tuple(stride * dtype.itemsize for stride in view.strides)
+        size = math.prod(shape)
+        device.check_allocation(size * dtype.itemsize)  # type: ignore[attr-defined]
+
+        def allocate(like: Array) -> Array:
+            with out_of_memory(device.name):
+                # The public constructor spends 30 us on checking the shape.
+                return cl.array.Array(
+                    None,
+                    shape,
+                    dtype,
+                    allocator=like.allocator,
+                    strides=strides,
+                    _fast=True,
+                    _size=size,
+                    _context=like.context,
+                    _queue=like.queue,
+                )
+
+        return allocate
+
+    def stream(self, device: Device) -> Callable[[Array], cl.CommandQueue]:
+        return attrgetter("queue")
+
+    def cast(self, array: Array, dtype: DType) -> Array:
+        if array.dtype == dtype.numpy:
+            return array
+        result = self.allocator(dense(dtype, array.shape), self.device(array))(array)
+        self.assign(result, array)
+        return result
+
+    def assign(self, out: Array, values: Array) -> None:
+        """PyOpenCL's own copies take neither strided arrays nor 16-bit floats."""
+        if not self.owns(values):
+            values = cl.array.to_device(out.queue, np.full(out.shape, values, out.dtype))
+        if out.size:
+            launch = _copier(self.device(values), self.view(values), self.view(out))
+            launch(values.queue or out.queue, self.address(values), self.address(out))
+
+    def overlap(self, first: View, second: View) -> Callable[[Array, Array], bool]:
+        (first_start, first_end), (second_start, second_end) = first.span, second.span
+
+        def overlaps(x: Array, y: Array) -> bool:
+            (x_memory, x_start), (y_memory, y_start) = _place(x), _place(y)
+            return (
+                x_memory == y_memory
+                and second_start - first_end < x_start - y_start < second_end - first_start
+            )
+
+        return overlaps
+
+
+@lru_cache(maxsize=64)
+def _copier(device: Device, source: View, target: View) -> Launch:
+    return copying.build(device.kernels[0], source, target)
+
+
+def _whole_device(handle: cl.Device) -> cl.Device:
+    return _whole_device(handle.parent_device) if handle.parent_device else handle
+
+
+def _place(array: Array) -> tuple[int, int]:
+    """What identifies an array's memory, and its offset there. Sub-buffers share their parent's."""
+    memory = array.base_data
+    if memory is None or hasattr(memory, "svm_ptr"):
+        return 0, getattr(memory, "svm_ptr", 0) + array.offset
+    if parent := memory.get_info(cl.mem_info.ASSOCIATED_MEMOBJECT):
+        return parent.int_ptr, memory.offset + array.offset
+    return memory.int_ptr, array.offset
+
+
+LIBRARY = PyOpenCL()

@@ -1,0 +1,83 @@
+"""An OpenCL device, with a queue of its own for work that comes from host arrays."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+import pyopencl as cl
+
+from anymul.backends.base import Buffer, Device
+from anymul.backends.opencl.direct import Direct
+from anymul.backends.opencl.dots import Dots
+from anymul.backends.opencl.hardware import Hardware
+from anymul.backends.opencl.packed import Packed
+from anymul.backends.opencl.runtime import Location, out_of_memory
+from anymul.backends.opencl.tiled import Tiled
+from anymul.backends.opencl.tiny import Tiny
+from anymul.dtypes import DType
+
+
+class OpenCLDevice(Device):
+    kind = "opencl"
+    measured = True  # PyOpenCL has no product of its own to defer to
+
+    def __init__(self, index: int, handle: cl.Device, hardware: Hardware | None = None) -> None:
+        """`hardware` overrides what the driver reports, so that one device can run another's kernels."""
+        self.index, self.handle = index, handle
+        self.hardware = hardware or Hardware.of(handle)
+        self.name = handle.name.strip()
+        self.architecture = f"{handle.platform.name} {self.name}"
+        self.memory = handle.global_mem_size
+        large = Packed if self.hardware.is_cpu else Tiled
+        self.kernels = [family(handle, self.hardware) for family in (Direct, large, Dots, Tiny)]
+
+    @cached_property
+    def stream(self) -> cl.CommandQueue:
+        return cl.CommandQueue(cl.Context([self.handle]))
+
+    @property
+    def bandwidth(self) -> float:
+        return self.hardware.bandwidth
+
+    def peak(self, dtype: DType) -> float:
+        return self.hardware.peak(dtype)
+
+    def check_allocation(self, nbytes: int) -> None:
+        if nbytes > self.hardware.allocation_limit:
+            raise MemoryError(
+                f"{self} ({self.name}) allows {self.hardware.allocation_limit:,} bytes in one buffer, "
+                f"and {nbytes:,} are needed"
+            )
+
+    def allocate(self, nbytes: int) -> Buffer:
+        self.check_allocation(nbytes)
+        with out_of_memory(self.name):
+            buffer = cl.Buffer(self.stream.context, cl.mem_flags.READ_WRITE, max(nbytes, 1))
+            # Drivers find room for a buffer at its first use, which is too late to try a smaller one.
+            cl.enqueue_migrate_mem_objects(
+                self.stream, [buffer], cl.mem_migration_flags.CONTENT_UNDEFINED
+            ).wait()
+        return Buffer(Location(buffer), buffer)
+
+    def upload(self, target: Location, source: np.ndarray) -> None:
+        if source.size:
+            cl.enqueue_copy(self.stream, target.buffer, _bytes_of(source), dst_offset=target.offset)
+
+    def download(self, target: np.ndarray, source: Location) -> None:
+        if target.size:
+            cl.enqueue_copy(self.stream, _bytes_of(target), source.buffer, src_offset=source.offset)
+
+    def seconds(self, work: Callable[[cl.CommandQueue], object]) -> float:
+        self.stream.finish()
+        start = time.perf_counter()
+        work(self.stream)
+        self.stream.finish()
+        return time.perf_counter() - start
+
+
+def _bytes_of(array: np.ndarray) -> np.ndarray:
+    """The buffer protocol, through which PyOpenCL reads an array, does not know bfloat16 or fp8."""
+    return array.ravel("K").view(np.uint8)

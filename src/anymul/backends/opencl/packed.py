@@ -1,0 +1,233 @@
+"""Large products on a CPU. One work-item packs blocks into local memory, which is its core's cache."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from anymul.backends.opencl.arithmetic import Arithmetic
+from anymul.backends.opencl.costs import Costs, Work
+from anymul.backends.opencl.family import Config, Family, Layout, ceiling, power_of_two, split_depth
+from anymul.backends.opencl.prelude import unit_axis
+from anymul.problem import Problem, View
+
+_ARENA_LIMIT = 2**20
+
+_KERNEL = """
+#define COLUMNS (VECTORS * WIDTH)
+
+// Dealing the even lanes and then the odd ones, as often as WIDTH has bits, transposes a square.
+INLINE void transpose(values square[WIDTH]) {
+    UNROLL for (int round = 1; round < WIDTH; round *= 2) {
+        values dealt[WIDTH];
+        EACH(i, WIDTH / 2) EACH(part, VALUE_PARTS) {
+            const value_part x = square[2 * i].part[part], y = square[2 * i + 1].part[part];
+            dealt[i].part[part] = (value_part)(x.even, y.even);
+            dealt[i + WIDTH / 2].part[part] = (value_part)(x.odd, y.odd);
+        }
+        EACH(i, WIDTH) square[i] = dealt[i];
+    }
+}
+
+#define READ(x, i, j, way, count) read_##x(&p, x + (i) * p.x.row + (j) * p.x.column, way, count)
+
+// Copy a block so that its rows become vectors, with zeros past the last column.
+#define PACK_ROWS(x, rows, columns, PLACE) \\
+    for (int i = 0; i < rows; i++) \\
+        for (int j = 0; j < columns; j += WIDTH) \\
+            PLACE(i, j) = READ(x, i, j, ACROSS, LANES(j, columns));
+
+// The same for a block whose columns are contiguous.
+#define PACK_COLUMNS(x, rows, columns, PLACE) \\
+    for (int j = 0; j < columns; j += WIDTH) \\
+        for (int i = 0; i < rows; i += WIDTH) { \\
+            values square[WIDTH]; \\
+            if (i + WIDTH <= rows && j + WIDTH <= columns) { \\
+                EACH(line, WIDTH) square[line] = READ(x, i, j + line, DOWN, WIDTH); \\
+                transpose(square); \\
+                EACH(line, WIDTH) PLACE(i + line, j) = square[line]; \\
+            } else { \\
+                ROLLED for (int line = i; line < MIN(i + WIDTH, rows); line++) \\
+                    PLACE(line, j) = READ(x, line, j, ACROSS, LANES(j, columns)); \\
+            } \\
+        }
+
+// The padding keeps a tile's rows of A out of each other's cache sets.
+#define A_STRIDE (DEPTH / WIDTH + 1)
+#define A_PLACE(row, k) a_block[(row) * A_STRIDE + (uint)(k) / WIDTH]
+#define B_PLACE(k, column) \\
+    b_block[((uint)(column) / COLUMNS * (DEPTH + 1) + (k)) * VECTORS + (uint)(column) / WIDTH % VECTORS]
+
+INLINE values repeated(local const values *row, uint k) {
+    local const value_lane *lanes = (local const value_lane *)row;
+    const uint at = VALUE_PARTS == 1 ? k : k / WIDTH * (WIDTH * VALUE_PARTS) + k % WIDTH;
+    values x;
+    EACH(part, VALUE_PARTS) x.part[part] = (value_part)lanes[at + part * WIDTH];
+    return x;
+}
+
+INLINE void multiply_tile(local const values *a, local const values *b, int depth,
+                          local sums *total, bool first) {
+    sums tile[ROWS][VECTORS];
+    EACH(i, ROWS) EACH(j, VECTORS) tile[i][j] = zero();
+    _Pragma("unroll 2") for (int k = 0; k < depth; k++)
+        EACH(i, ROWS) {
+            const values left = repeated(a + i * A_STRIDE, k);
+            EACH(j, VECTORS) tile[i][j] = multiply_add(tile[i][j], left, b[k * VECTORS + j]);
+        }
+    if (first) EACH(i, ROWS) EACH(j, VECTORS) total[i * VECTORS + j] = tile[i][j];
+    else EACH(i, ROWS) EACH(j, VECTORS) total[i * VECTORS + j] = add(total[i * VECTORS + j], tile[i][j]);
+}
+
+KERNEL(1) multiply(PARAMETERS) {
+    Problem p = PROBLEM;
+    local sum_part arena[ARENA_BYTES / sizeof(sum_part)];
+    local sums *totals = (local sums *)arena;
+    local values *a_block = (local values *)(totals + p.total_vectors);
+    local values *b_block = a_block + p.block_rows * A_STRIDE;
+
+    counter index = get_group_id(0);
+    const long left = take(&index, CEILING(p.n, p.block_columns)) * p.block_columns;
+    const long top = take(&index, CEILING(p.m, p.block_rows)) * p.block_rows;
+    const long slice = index, start = take(&index, SPLITS) * SPLIT_DEPTH, end = MIN(start + SPLIT_DEPTH, p.k);
+    const int rows = MIN(p.m - top, p.block_rows), columns = MIN(p.n - left, p.block_columns);
+    select_matrix(&p, index);
+
+    // Edge tiles multiply padding too. Left as it was, it might hold subnormals, which are slow.
+    const values nothing = {{0}};
+    const int deepest = MIN(p.run, p.k);
+    for (int i = rows; i % ROWS; i++)
+        for (int k = 0; k < deepest; k += WIDTH) A_PLACE(i, k) = nothing;
+    for (int j = CEILING(columns, WIDTH) * WIDTH; j % COLUMNS; j += WIDTH)
+        for (int k = 0; k < deepest; k++) B_PLACE(k, j) = nothing;
+
+    long k = start;
+    do {
+        const int depth = MIN(end - k, p.run);
+        global const a_lane *a = p.a.data + top * p.a.row + k * p.a.column;
+        global const b_lane *b = p.b.data + k * p.b.row + left * p.b.column;
+        PACK_A(a, rows, depth, A_PLACE)
+        PACK_B(b, depth, columns, B_PLACE)
+        local sums *total = totals;
+        for (int column = 0; column < columns; column += COLUMNS)
+            for (int row = 0; row < rows; row += ROWS) {
+                multiply_tile(&A_PLACE(row, 0), &B_PLACE(0, column), depth, total, k == start);
+                if (k + p.run >= end)
+                    ROLLED for (int i = 0; i < MIN(ROWS, rows - row); i++)
+                        ROLLED for (int j = 0; j < MIN(COLUMNS, columns - column); j += WIDTH)
+                            deliver(&p, slice, top + row + i, left + column + j, LANES(column + j, columns),
+                                    total[i * VECTORS + j / WIDTH]);
+                if (SPLIT_DEPTH > p.run) total += ROWS * VECTORS;
+            }
+    } while ((k += p.run) < end);
+}"""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PackedConfig(Config):
+    rows: int  # of the register tile
+    vectors: int  # across the register tile
+    depth: int  # the k that a packed block has room for
+    block_rows: int  # at most: a matrix is cut into equal blocks
+    block_columns: int
+
+
+class Packed(Family[PackedConfig]):
+    name = "packed"
+
+    @property
+    def _arena_bytes(self) -> int:
+        return min(self.hardware.local_bytes, _ARENA_LIMIT) - 1024  # drivers keep a little for themselves
+
+    def shapes(self, problem: Problem, arithmetic: Arithmetic) -> Iterator[PackedConfig]:
+        width = self.widest(arithmetic)
+        registers = self.hardware.register_bytes // (width * arithmetic.sum_bytes)
+        most = 4 if registers >= 24 else 2 if registers >= 6 else 1
+        vectors = min(most, power_of_two(ceiling(problem.n, width)))
+        tallest = min(registers // vectors, 12)
+        # A thin product streams B, which short runs keep to a few rows at a time.
+        runs = (32, 128, 256) if problem.m <= 2 * tallest else (128, 256)
+        for rows in {tallest} | {rows for rows in (1, 4, 8) if rows < tallest and problem.m <= 4 * rows}:
+            for run in runs if self._arena_bytes > 2**18 else (32,):
+                for block_rows, block_columns in itertools.product(
+                    _block_limits(problem.m, rows), _block_limits(problem.n, vectors * width)
+                ):
+                    config = PackedConfig(
+                        width=width,
+                        run=run,
+                        rows=rows,
+                        vectors=vectors,
+                        depth=run,
+                        block_rows=block_rows,
+                        block_columns=block_columns,
+                    )
+                    if _footprint(config, arithmetic) <= self._arena_bytes:
+                        yield config
+
+    def layout(self, problem: Problem, config: PackedConfig) -> Layout:
+        rows, columns = _block(problem, config)
+        blocks = ceiling(problem.m, rows) * ceiling(problem.n, columns)
+        packers = {
+            f"PACK_{name}": "PACK_COLUMNS" if unit_axis(view) == "row" else "PACK_ROWS"
+            for name, view in (("A", problem.a), ("B", problem.b))
+        }
+        constants = {"ROWS": config.rows, "VECTORS": config.vectors, "DEPTH": config.depth}
+        sizes = {
+            "block_rows": rows,
+            "block_columns": columns,
+            "total_vectors": rows * columns // config.width,
+        }
+        return Layout(
+            problem.count * blocks, 1, {**constants, **packers, "ARENA_BYTES": self._arena_bytes}, sizes
+        )
+
+    def text(self, config: PackedConfig) -> str:
+        return _KERNEL
+
+    def work(self, problem: Problem, config: PackedConfig, costs: Costs) -> Work:
+        width, depth = config.width, split_depth(problem, config)
+        rows, columns = map(min, _block(problem, config), (problem.m, problem.n))
+        run, cells = min(config.run, depth), config.rows * config.vectors
+        tiles = ceiling(rows, config.rows) * ceiling(columns, config.vectors * width)
+        step = costs.step(cells, 0.9 * (config.rows + config.vectors) * costs.arithmetic.value_parts)
+        crowding = 1 + 0.03 * (_footprint(config, costs.arithmetic) / self._arena_bytes) ** 2
+        multiplying = tiles * (depth * step + ceiling(depth, run) * (8 + 0.7 * cells)) * crowding
+        packing = _packing(problem.a, rows, run, costs) + _packing(problem.b, run, columns, costs)
+        writing = rows * ceiling(columns, width) * (1.2 + costs.write(problem))
+        return Work(150 + multiplying + depth / run * packing + writing)
+
+
+def _packing(view: View, rows: int, columns: int, costs: Costs) -> float:
+    width = costs.width
+    vectors, copying = rows * ceiling(columns, width), 3 * costs.arithmetic.value_parts
+    if unit_axis(view) != "row":
+        return vectors * (copying + costs.read(view, "column")) + 3 * rows * (abs(view.row_stride) > columns)
+    in_squares = rows // width * width * (columns // width)
+    gathering = (vectors - in_squares) * costs.read(view, "column") * min(columns / width, 1)
+    return in_squares * 1.7 * copying + gathering + 3 * columns * (abs(view.column_stride) > rows)
+
+
+def _block_limits(length: int, tile: int) -> list[int]:
+    """Multiples of `tile`, up to the first that holds all of `length`."""
+    limits = sorted(
+        {ceiling(limit, tile) * tile for limit in (16, 32, 64, 96, 128, 192, 256, 352, 512, 1024)}
+    )
+    return limits[: bisect.bisect_left(limits, length) + 1]
+
+
+def _block(problem: Problem, config: PackedConfig) -> tuple[int, int]:
+    def evened(length: int, limit: int, tile: int) -> int:
+        return ceiling(length, ceiling(length, limit) * tile) * tile
+
+    return (
+        evened(problem.m, config.block_rows, config.rows),
+        evened(problem.n, config.block_columns, config.vectors * config.width),
+    )
+
+
+def _footprint(config: PackedConfig, arithmetic: Arithmetic) -> int:
+    """The bytes of local memory that the totals and both packed blocks take."""
+    packed = config.block_rows * (config.depth + config.width) + config.block_columns * (config.depth + 1)
+    return config.block_rows * config.block_columns * arithmetic.sum_bytes + packed * arithmetic.value_bytes

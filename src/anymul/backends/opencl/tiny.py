@@ -1,0 +1,142 @@
+"""Stacks of tiny matrices, and tall matrices times a tiny one: the general kernel with the shape compiled in.
+
+A GPU may first copy a group's matrices to local memory, so that its loads are contiguous whatever the shape.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from anymul.backends.base import require
+from anymul.backends.opencl.arithmetic import Arithmetic
+from anymul.backends.opencl.costs import Costs, Work
+from anymul.backends.opencl.direct import TILE, Direct, DirectConfig, tiles
+from anymul.backends.opencl.elements import parts
+from anymul.backends.opencl.family import Layout, ceiling, power_of_two
+from anymul.problem import Problem, View
+
+LARGEST = 32
+_STAGE_BYTES = 24 * 1024  # several groups must fit in a unit, so that one copies while another multiplies
+
+_STAGED = """
+// Every load is issued before the first store waits for one.
+#define STAGE(x, COPY, EACH_MATRIX) \\
+    local x##_lane x##_copy[COPY] __attribute__((aligned(16))); \\
+    x##_lane x##_held[CEILING(COPY, GROUP)]; \\
+    const int x##_length = COPY - (MATRICES - matrices) * EACH_MATRIX; \\
+    global const x##_lane *x##_first = p.x.data + first * EACH_MATRIX + item; \\
+    EACH(i, CEILING(COPY, GROUP)) x##_held[i] = i * GROUP + item < x##_length ? x##_first[i * GROUP] : 0;
+#define STORE(x, COPY) \\
+    EACH(i, CEILING(COPY, GROUP)) if (i * GROUP + item < COPY) x##_copy[i * GROUP + item] = x##_held[i];
+
+KERNEL(GROUP) multiply(PARAMETERS) {
+    Problem p = PROBLEM;
+    const long first = get_group_id(0) * MATRICES;
+    const int item = get_local_id(0), matrices = MIN(p.count - first, MATRICES);
+    STAGE(a, A_COPY, (int)p.a.batch0)
+    STAGE(b, B_COPY, (int)p.b.batch0)
+    STORE(a, A_COPY)
+    STORE(b, B_COPY)
+    barrier(CLK_LOCAL_MEM_FENCE);
+
+    counter index = item;
+    const int column = take(&index, CEILING(p.n, COLUMNS)) * COLUMNS;
+    const int row = take(&index, CEILING(p.m, ROWS)) * ROWS;
+    if (index < matrices) {
+        select_matrix(&p, first + index);
+        const int a_start = index * (int)p.a.batch0, b_start = index * (int)p.b.batch0;
+        multiply_tile(&p, a_copy + a_start, b_copy + b_start, 0, row, column, 0, p.k);
+    }
+}"""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TinyConfig(DirectConfig):
+    staged: bool
+
+
+class Tiny(Direct):
+    name = "tiny"
+    setup_cycles = 4
+
+    def orientations(self, problem: Problem) -> tuple[bool, ...]:
+        require(
+            max(problem.k, min(problem.m, problem.n)) <= LARGEST,
+            f"it needs K, and M or N, to be at most {LARGEST}",
+        )
+        return (False, True) if problem.n < problem.m and problem.a.column_major else (False,)
+
+    def shapes(self, problem: Problem, arithmetic: Arithmetic) -> Iterator[TinyConfig]:
+        is_cpu, widest, m, n = self.hardware.is_cpu, self.widest(arithmetic), problem.m, problem.n
+        for width in {min(widest, power_of_two(n)), min(widest, n & -n)}:
+            across = ceiling(n, width)
+            for vectors in {1} | ({across} if across <= 4 else set()):
+                for rows in {ceiling(m, ceiling(m, most)) for most in ((4, 8, 16) if is_cpu else (1, 2, 4))}:
+                    if rows * vectors > 1 and not self.fits(rows * vectors, width, arithmetic):
+                        continue
+                    config = TinyConfig(
+                        width=width, rows=rows, vectors=vectors, group=self.group_size(256), staged=False
+                    )
+                    yield config
+                    if not is_cpu and self._can_stage(problem):
+                        for group in (64, 128, 256):
+                            staged = replace(config, group=group, staged=True)
+                            if group <= config.group and self._has_room(problem, staged):
+                                yield staged
+
+    def split_counts(self, problem: Problem, config: DirectConfig) -> Iterator[int]:
+        yield 1
+
+    def _can_stage(self, problem: Problem) -> bool:
+        is_stack = len(problem.batch) == 1 and max(problem.m, problem.n) <= LARGEST
+        return is_stack and all(min(view.strides) >= 0 for view in (problem.a, problem.b))
+
+    def _has_room(self, problem: Problem, config: TinyConfig) -> bool:
+        matrices = _matrices(problem, config)
+        copies = sum(_copy_bytes(view, matrices) for view in (problem.a, problem.b))
+        return matrices > 0 and copies <= min(_STAGE_BYTES, self.hardware.local_bytes, 192 * config.group)
+
+    def layout(self, problem: Problem, config: DirectConfig) -> Layout:
+        constants = self.constants(problem, config)
+        constants |= {"UNROLL_STORES": "UNROLL"}
+        if problem.k * config.rows * config.vectors <= 128:
+            constants |= {"UNROLL_K": "UNROLL"}
+        fixed = ["k", "run", *(name for name in "mn" if getattr(problem, name) <= LARGEST)]
+        for name, view in zip("abc", problem.views, strict=False):
+            strides = zip(("column", "row", "batch0"), reversed(view.strides), strict=False)
+            fixed += [f"{name}.{axis}" for axis, stride in strides if abs(stride) <= LARGEST**2]
+        if not _is_staged(config):
+            return Layout(tiles(problem, config), config.group, constants, fixed=fixed)
+        matrices = constants["MATRICES"] = _matrices(problem, config)
+        for name, view in (("A", problem.a), ("B", problem.b)):
+            constants[f"{name}_COPY"] = _copy_bytes(view, matrices) * parts(view.dtype) // view.dtype.itemsize
+        items = ceiling(problem.count, matrices) * config.group
+        return Layout(items, config.group, constants, fixed=fixed, operand_space="local")
+
+    def work(self, problem: Problem, config: DirectConfig, costs: Costs) -> Work:
+        work = super().work(problem, config, costs)
+        if not _is_staged(config):
+            return work._replace(waits=ceiling(problem.k, 8))
+        cells, matrices = config.rows * config.vectors, _matrices(problem, config)
+        copying = 12 * matrices * problem.k * (problem.m + problem.n) / config.group
+        # Matrices whose size is a multiple of the 32 banks collide in them.
+        conflicts = 2 if problem.k * problem.m % 16 == 0 else 1
+        step = costs.step(cells, 4 * conflicts * (config.rows + config.vectors * config.width))
+        return work._replace(cycles=copying + problem.k * step + cells * costs.write(problem), waits=1.5)
+
+    def text(self, config: DirectConfig) -> str:
+        return TILE + _STAGED if _is_staged(config) else super().text(config)
+
+
+def _is_staged(config: DirectConfig) -> bool:
+    return isinstance(config, TinyConfig) and config.staged
+
+
+def _matrices(problem: Problem, config: DirectConfig) -> int:
+    """How many matrices one group multiplies."""
+    return config.group // (tiles(problem, config) // problem.count)
+
+
+def _copy_bytes(view: View, matrices: int) -> int:
+    return replace(view, shape=(matrices, view.rows, view.columns)).span[1]
