@@ -1,0 +1,67 @@
+"""Cubins for steps, from the cache where possible. A hit does not import Triton."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib.util
+import json
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from anymul import cache as disk
+from anymul.backends.base import Unavailable
+from anymul.backends.cuda.steps import Step
+
+_PROGRAMS = Path(__file__).parent / "programs"
+
+
+class Binary(NamedTuple):
+    name: str
+    threads: int
+    shared: int  # bytes of shared memory
+    maps: list[dict[str, Any]]  # for each tensor map, the "block_size" and "swizzle" that the code expects
+    ptx: str
+    cubin: bytes
+
+    def encoded(self) -> bytes:
+        return json.dumps(self[:-1]).encode() + b"\n" + self.cubin
+
+    @classmethod
+    def decoded(cls, stored: bytes) -> Binary:
+        header, _, cubin = stored.partition(b"\n")
+        return cls._make([*json.loads(header), cubin])
+
+
+_binaries: dict[str, Binary] = {}
+
+
+def binaries(steps: Sequence[Step], capability: int) -> list[Binary]:
+    """Triton's passes release the GIL, so the steps compile side by side."""
+    keys = [repr((capability, step.specialisation())) for step in steps]
+    missing = {key: step for key, step in zip(keys, steps, strict=True) if key not in _binaries}
+
+    def fetch(key: str) -> Binary:
+        def compile_step() -> bytes:
+            from anymul.backends.cuda.programs import toolchain
+
+            return toolchain.compile_step(missing[key], capability).encoded()
+
+        return Binary.decoded(
+            disk.fetch((_triton_identity(), disk.fingerprint(_PROGRAMS), key), compile_step)
+        )
+
+    with ThreadPoolExecutor() as pool:
+        _binaries.update(zip(missing, pool.map(fetch, missing), strict=True))
+    return [_binaries[key] for key in keys]
+
+
+@cache
+def _triton_identity() -> str:
+    """A digest of the file that holds Triton's version. Its distribution has more than one name."""
+    spec = importlib.util.find_spec("triton")
+    if not (spec and spec.origin):
+        raise Unavailable('the cuda back end needs triton: run pip install ".[cuda]" in a clone of anymul')
+    return hashlib.sha256(Path(spec.origin).read_bytes()).hexdigest()

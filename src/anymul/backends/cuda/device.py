@@ -1,0 +1,95 @@
+"""A CUDA GPU, or with no index, an architecture to compile for."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver as cu
+
+from anymul.backends.base import Buffer, Device, Stream, Unavailable
+from anymul.backends.cuda import cards, driver
+from anymul.backends.cuda.driver import check
+from anymul.backends.cuda.hopper import Hopper
+from anymul.backends.cuda.portable import General, Portable
+from anymul.dtypes import DType
+
+_FAMILIES = (Hopper, Portable, General)
+
+
+class CudaDevice(Device):
+    kind = "cuda"
+    stream = 0  # the default stream
+
+    def __init__(self, card: cards.Card, name: str, memory: int, index: int | None) -> None:
+        self.card, self.name, self.memory = card, name, memory
+        self.index, self._is_present = index or 0, index is not None
+        self.architecture = f"sm_{card.capability}"
+        self.measured = card.capability == 90
+        self.kernels = [family(self) for family in _FAMILIES] if card.capability >= cards.OLDEST else []
+
+    @cached_property
+    def context(self) -> driver.Context:
+        if not self._is_present:
+            raise Unavailable(f"{self.architecture} is a target to compile for, and runs nothing")
+        return driver.Context(self.index)
+
+    @property
+    def bandwidth(self) -> float:
+        return self.card.bandwidth
+
+    def peak(self, dtype: DType) -> float:
+        return 2 * self.card.processors * self.card.rate(dtype, tensor_cores=dtype.itemsize <= 2)
+
+    def allocate(self, nbytes: int) -> Buffer:
+        with self.context.current():
+            memory = _Allocation(self.context, int(check(cu.cuMemAlloc(max(nbytes, 1)))))
+        return Buffer(memory.address, memory)
+
+    def upload(self, target: int, source: np.ndarray) -> None:
+        with self.context.current():
+            check(cu.cuMemcpyHtoD(target, source.ctypes.data, source.nbytes))
+            check(cu.cuStreamSynchronize(self.stream))
+
+    def download(self, target: np.ndarray, source: int) -> None:
+        with self.context.current():
+            check(cu.cuMemcpyDtoH(target.ctypes.data, source, target.nbytes))
+
+    def seconds(self, work: Callable[[Stream], object]) -> float:
+        """The work is captured in a graph first, so that the host's pace does not count."""
+        with self.context.current():
+            stream, start, stop = self._timing
+            check(cu.cuStreamBeginCapture(stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+            try:
+                work(int(stream))
+            finally:
+                graph = check(cu.cuStreamEndCapture(stream))
+            executable = check(cu.cuGraphInstantiate(graph, 0))
+            try:
+                check(cu.cuGraphUpload(executable, stream))
+                check(cu.cuEventRecord(start, stream))
+                check(cu.cuGraphLaunch(executable, stream))
+                check(cu.cuEventRecord(stop, stream))
+                check(cu.cuEventSynchronize(stop))
+            finally:
+                cu.cuGraphExecDestroy(executable)
+                cu.cuGraphDestroy(graph)
+            return check(cu.cuEventElapsedTime(start, stop)) / 1000
+
+    @cached_property
+    def _timing(self) -> tuple[Any, Any, Any]:
+        return check(cu.cuStreamCreate(0)), check(cu.cuEventCreate(0)), check(cu.cuEventCreate(0))
+
+
+class _Allocation:
+    def __init__(self, context: driver.Context, address: int) -> None:
+        self.address = address
+        weakref.finalize(self, _free, context, address).atexit = False
+
+
+def _free(context: driver.Context, address: int) -> None:
+    with context.current():
+        cu.cuMemFree(address)

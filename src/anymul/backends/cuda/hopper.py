@@ -1,0 +1,155 @@
+"""The Hopper kernel: its tiles, and what each costs. The program is `programs.hopper`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from anymul.backends.base import require
+from anymul.backends.cuda import costs, records
+from anymul.backends.cuda.operands import Operand, cdiv, is_mappable, mapped
+from anymul.backends.cuda.records import Feed, Gate, Schedule
+from anymul.backends.cuda.steps import C, Pointer, Step
+from anymul.backends.cuda.tiled import Layout, Tiled, Tiling, operands_of, split_counts
+from anymul.problem import Problem, View
+from anymul.recipes import Recipe
+
+# Rows, columns and warpgroups. wgmma multiplies 64 rows at a time, and up to 256 columns.
+_TILES = ((128, 256, 2), (128, 128, 2), (128, 64, 2), (64, 128, 1), (64, 64, 1), (64, 32, 1), (64, 16, 1))
+_LINE_BYTES = 128  # of K in a stage: the widest swizzle
+_SUM_REGISTERS = 192  # of a thread's 232
+_STAGING_BYTES = 64 * _LINE_BYTES  # one piece of C on its way out
+_BARRIER_BYTES = 2048  # with the alignment of what follows them
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The program's compile-time sizes."""
+
+    groups: int
+    depth: int
+    stages: int
+    piece: int  # columns of C that are finished at a time
+    buffers: int  # for pieces on their way to the copy engine
+    vector: int  # without a tensor map, cells that a thread stores side by side; 0 to store them as they lie
+
+
+class Hopper(Tiled):
+    name = "hopper"
+    multiplies_fp8 = True
+
+    def packs(self, operand: Operand, config: Tiling) -> bool:
+        return not operand.is_mappable
+
+    def block(self, side: int, config: Tiling) -> tuple[int, int]:
+        return (config.columns if side else 64), config.depth
+
+    def candidates(self, problem: Problem) -> Iterator[Tiling]:
+        require(self.card.capability == 90, "it needs a Hopper GPU")
+        require(problem.modulus is None, "it does not reduce by a modulus")
+        require(not records.needs_wide_indices(problem), "a size is past the copy engine's reach")
+        usable = {key: r for key, r in self.recipes(problem).items() if key not in ("native", "widened")}
+        require(usable, f"wgmma cannot multiply {problem.dtype} at precision {problem.precision!r}")
+        swaps = (False, True) if problem.m < problem.n and not problem.symmetric else (False,)
+        for key, recipe in usable.items():
+            for swap in swaps:
+                for config in self._tilings(key, *operands_of(problem, recipe, swap)):
+                    yield from self._variants(problem, replace(config, swap=swap))
+
+    def _tilings(self, key: str, a: Operand, b: Operand) -> Iterator[Tiling]:
+        recipe = a.recipe
+        registers = recipe.sums.itemsize // 4 + _is_drained(recipe) + (recipe.planes > 1)
+        for rows, columns, groups in _TILES:
+            too_large = rows >= 2 * max(a.lines, 64) or columns >= 2 * max(b.lines, 16)
+            if too_large or registers * columns // 2 > _SUM_REGISTERS:
+                continue
+            depth = _LINE_BYTES // recipe.primitive.itemsize
+            config = Tiling(key, rows, columns, depth, 0, 4 * groups, band=2048 // rows)
+            yield replace(config, stages=self._stages(config, recipe, a.problem))
+
+    def _stages(self, config: Tiling, recipe: Recipe, problem: Problem) -> int:
+        """As many as fit. A lone warpgroup leaves half of the memory to a second block."""
+        room = self.card.shared // (8 // config.warps) - _BARRIER_BYTES
+        room -= config.warps // 4 * _buffers(config, recipe, problem) * _STAGING_BYTES
+        return min(
+            8,
+            room
+            // (recipe.planes * (config.rows + config.columns) * config.depth * recipe.primitive.itemsize),
+        )
+
+    def _variants(self, problem: Problem, config: Tiling) -> Iterator[Tiling]:
+        if config.stages < 2:
+            return
+        processors = self.card.processors
+        for triangle in (False, True) if problem.symmetric and config.rows == config.columns else (False,):
+            layout = self.layout(problem, replace(config, triangle=triangle))
+            # Below this size three more launches cost every product more than they save the rare one.
+            triples = layout.recipe.scaled and problem.operations >= 2**33 and config.columns == 128
+            plain = replace(layout.config, triples=triples)
+            yield plain
+            longest = layout.k // (4 * config.depth)
+            for splits in split_counts(layout.tiles, longest, processors):
+                yield replace(plain, splits=splits)
+            last_wave = layout.tiles % processors if layout.tiles > processors else 0
+            in_place = layout.a.is_mappable and layout.b.is_mappable
+            if (
+                last_wave
+                and in_place
+                and config.warps == 8
+                and (splits := min(processors // last_wave, longest, 8)) > 1
+            ):
+                yield replace(plain, splits=splits, tail=True)
+
+    def triples_tiling(self, config: Tiling) -> Tiling:
+        return replace(config, depth=config.depth // 2, stages=config.stages * 4 // 3)
+
+    def main_loop(
+        self, layout: Layout, recipe: Recipe, feeds: list[Feed], schedule: Schedule, gate: Gate | None
+    ) -> Step:
+        config, groups, c = layout.config, layout.config.warps // 4, _stored(layout.problem)
+        piece = min(config.columns, _LINE_BYTES // max(2, c.dtype.itemsize))
+        outlet, vector = None, 0
+        if layout.whole and _stores_by_map(layout):
+            outlet = mapped(c, Pointer(C, c.dtype), (64, piece))
+        elif c.column_stride == 1 and not (layout.mirrors or c.dtype.is_complex):
+            vector = min(records.vector_length(c), piece // 8)
+        buffers = min(_buffers(config, recipe, layout.problem), config.columns // piece)
+        shape = Shape(groups, config.depth, config.stages, piece, buffers, vector)
+        arguments = (*feeds, schedule, layout.result() if layout.whole else None, outlet, gate, recipe, shape)
+        blocks = min(layout.items, self.card.processors * (2 // groups))
+        return Step("hopper.multiply", arguments, blocks, registers=128 if groups == 1 else None)
+
+    def estimate(self, problem: Problem, config: Tiling) -> float:
+        layout, card = self.layout(problem, config), self.card
+        recipe, packed = layout.recipe, [x for x in (layout.a, layout.b) if not x.is_mappable]
+        multiply = (
+            config.rows * max(config.columns, 48) * recipe.products / card.rate(recipe.primitive) * 1.15
+        )
+        passes = recipe.planes if recipe.planes > 1 else recipe.products
+        fetch = (config.rows + config.columns) * recipe.primitive.itemsize * passes / 72e9
+        per_k = max(multiply, fetch) * (1.08 if config.columns < 256 else 1)
+        store = config.rows * config.columns * (20e-12 if _stores_by_map(layout) else 70e-12) + 0.3e-6
+        whole = cdiv(layout.whole, card.processors) * (layout.k * per_k + store)
+        cut = cdiv(layout.cut * layout.splits, card.processors) * (layout.stretch * per_k + 2 * store)
+        main = max(whole + cut, costs.memory_floor(layout, packed))
+        return 2e-6 + main + costs.around_main_loop(layout, packed)
+
+
+def _is_drained(recipe: Recipe) -> bool:
+    return recipe.chunk > 0
+
+
+def _buffers(config: Tiling, recipe: Recipe, problem: Problem) -> int:
+    return 2 if config.warps == 8 else 1
+
+
+def _stored(problem: Problem) -> View:
+    """C as the program sees it."""
+    return records.as_reals(problem.c) if problem.dtype.is_complex and problem.c.row_major else problem.c
+
+
+def _stores_by_map(layout: Layout) -> bool:
+    c = _stored(layout.problem)
+    # The copy engine clips a row at 16 bytes' grain.
+    whole_vectors = c.columns * c.dtype.itemsize % 16 == 0
+    return is_mappable(c) and whole_vectors and not (layout.mirrors or c.dtype.is_complex)

@@ -1,0 +1,91 @@
+"""What the tiled main loops share: which tile comes next, which planes it needs, and how sums are drained."""
+
+import triton
+import triton.language as tl
+
+from anymul.backends.cuda import records
+from anymul.backends.cuda.programs.matrices import batch_offset
+
+DIGIT_CELL = tl.constexpr(records.DIGIT_CELL)
+
+
+@triton.jit
+def tile_origin(schedule, tile):
+    """The matrix, row and column of a tile. Tiles go down bands of rows, so that neighbours share L2."""
+    per_matrix = schedule.down * schedule.across
+    matrix = 0
+    if len(schedule.batch) > 0:
+        matrix = tile // per_matrix
+        tile = tile % per_matrix
+    per_band = schedule.band * schedule.across
+    first = tile // per_band * schedule.band
+    height = tl.minimum(schedule.down - first, schedule.band)
+    i, j = first + tile % per_band % height, tile % per_band // height
+    if schedule.triangular:
+        # Row i of the upper triangle and its counterpart from the bottom fill one row of the schedule.
+        last = schedule.across - 2
+        i, j = tl.where(j > i, i, last - i), tl.where(j > i, j - 1, last - j)
+    return matrix, i * schedule.rows, j * schedule.columns
+
+
+@triton.jit
+def locate(schedule, item):
+    """An item's matrix, row and column, and its stretch of K. Items past `whole` are parts of tiles."""
+    tile = item
+    start = 0
+    stop = schedule.k
+    if schedule.partials is not None:
+        part = tl.maximum(item - schedule.whole, 0)
+        tile = tl.minimum(item, schedule.whole) + part % schedule.cut
+        start = part // schedule.cut * schedule.stretch
+        stop = tl.where(item < schedule.whole, stop, tl.minimum(start + schedule.stretch, stop))
+    matrix, row, column = tile_origin(schedule, tile)
+    return matrix, row, column, start, stop
+
+
+@triton.jit
+def store_partial(schedule, item, row, column, rows, columns, sums):
+    """`rows` and `columns` count from the tile's corner."""
+    start = schedule.partials + (item - schedule.whole).to(tl.int64) * (schedule.rows * schedule.columns)
+    inside = (row + rows < schedule.m) & (column + columns // 4 * 4 < schedule.n)
+    tl.store(start + rows * schedule.columns + columns, sums, inside)
+
+
+@triton.jit
+def place(feed, schedule, matrix):
+    """Which of an operand's distinct matrices serves this one of the batch."""
+    return batch_offset(matrix, schedule.batch, feed.places)
+
+
+@triton.jit
+def digit_count(feed, place, line):
+    count = 1
+    if feed.counts is not None:
+        count = tl.load(feed.counts + place * feed.pitch + line // DIGIT_CELL)
+    return count
+
+
+@triton.jit
+def digit_orders(a_digits, b_digits, recipe: tl.constexpr):
+    return tl.minimum(a_digits + b_digits - 1, recipe.orders)
+
+
+@triton.jit
+def digit_pairs(order, a_digits, b_digits):
+    """The range of A's digits i for which B has a digit `order - i`."""
+    return tl.maximum(order - b_digits + 1, 0), tl.minimum(order + 1, a_digits)
+
+
+@triton.jit
+def load_scales(feed, schedule, place, lines, k, recipe: tl.constexpr):
+    chunk = place * tl.cdiv(schedule.k, recipe.chunk) + k // recipe.chunk
+    return tl.load(feed.scales + chunk.to(tl.int64) * feed.pitch + lines)
+
+
+@triton.jit
+def drain(total, high, low, row_scales, column_scales, recipe: tl.constexpr):
+    if recipe.planes > 1:
+        high += low * recipe.low_weight
+    if recipe.scaled:
+        high = high * column_scales.to(tl.float32)[None, :] * row_scales.to(tl.float32)[:, None]
+    return total + high.to(total.dtype)

@@ -1,0 +1,85 @@
+"""Compiles a step to a cubin, with no GPU, and without Triton's launcher or cache."""
+
+from __future__ import annotations
+
+import importlib
+import threading
+from typing import Any
+
+from triton._C.libtriton import ir
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon._runtime import GluonASTSource
+
+from anymul.backends.cuda.compiler import Binary
+from anymul.backends.cuda.programs.constants import constant, element_name, element_type
+from anymul.backends.cuda.steps import Number, Parameter, Pointer, Scalar, Step, TensorMap
+from anymul.problem import ALIGNMENT
+
+_front_end = threading.Lock()  # it parses and caches in shared Python objects
+
+
+def program(step: Step) -> Any:
+    module, _, function = step.program.partition(".")
+    return getattr(importlib.import_module(f"{__package__}.{module}"), function)
+
+
+def compile_step(step: Step, capability: int) -> Binary:
+    constants = {path: constant(leaf) for path, leaf in step.leaves() if not isinstance(leaf, Parameter)}
+    divisors = {path: _divisor(leaf) for path, leaf in step.leaves()}
+    hints = {path: [["tt.divisibility", divisor]] for path, divisor in divisors.items() if divisor > 1}
+    with _front_end:
+        function = program(step)
+        signature = dict(zip(function.arg_names, map(type_name, step.arguments), strict=True))
+    source = (GluonASTSource if function.is_gluon() else ASTSource)(function, signature, constants, hints)
+    options = {"num_warps": step.warps, "num_stages": step.stages, "maxnreg": step.registers}
+    return compile_source(source, capability, options)
+
+
+def compile_source(source: Any, capability: int, requested: dict[str, Any]) -> Binary:
+    """What `triton.compile` does, less its cache, whose key takes a second to compute."""
+    target = GPUTarget("cuda", capability, 32)
+    backend = make_backend(target)
+    options = backend.parse_options({"enable_reflect_ftz": False, **requested})
+    metadata: dict[str, Any] = {"target": target, **vars(options)}
+    stages: dict[str, Any] = {}
+    backend.add_stages(stages, options, source.language)
+    context = ir.context()
+    with _front_end:
+        ir.load_dialects(context)
+        backend.load_dialects(context)
+        code = source.make_ir(
+            target, options, backend.get_codegen_implementation(options), backend.get_module_map(), context
+        )
+    outputs = {}
+    for name, stage in stages.items():
+        outputs[name] = code = stage(code, metadata)
+    maps = metadata.get("tensordesc_meta") or []
+    return Binary(
+        metadata["name"], 32 * metadata["num_warps"], metadata["shared"], maps, outputs["ptx"], code
+    )
+
+
+def type_name(argument: Any) -> Any:
+    match argument:
+        case tuple():
+            names = map(type_name, argument)
+            return argument._make(names) if hasattr(argument, "_make") else tuple(names)
+        case Pointer():
+            return f"*{element_name(argument.dtype)}"
+        case Number():
+            return "i64" if argument.wide else "i32"
+        case Scalar():
+            return element_name(argument.dtype)
+        case TensorMap():
+            block, dtype = [1, *argument.block], argument.pointer.dtype
+            layout = gl.NVMMASharedLayout.get_default_for(block, element_type(dtype))
+            return f"tensordesc<{element_name(dtype, fp8=True)}{block},{layout!r}>"
+    return "constexpr"
+
+
+def _divisor(leaf: Any) -> int:
+    if isinstance(leaf, Pointer):
+        return ALIGNMENT if leaf.aligned else 1
+    return leaf.divisor if isinstance(leaf, Number) else 1

@@ -1,0 +1,114 @@
+"""A launch as data: which program runs, on what grid, with which arguments.
+
+An argument is one of the classes below, a tuple of arguments, or else a compile-time constant.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from anymul.dtypes import DType
+from anymul.problem import ALIGNMENT
+
+# A launch's addresses and numbers, by position. The epilogue's arrays and scalars follow.
+A, B, C, SCRATCH, EXTRAS = range(5)
+
+
+@dataclass(frozen=True)
+class Pointer:
+    slot: int
+    dtype: DType
+    aligned: bool = True
+    offset: int = 0  # bytes
+
+    def advanced(self, elements: int) -> Pointer:
+        step = elements * self.dtype.itemsize
+        return replace(self, offset=self.offset + step, aligned=self.aligned and step % ALIGNMENT == 0)
+
+
+@dataclass(frozen=True)
+class Number:
+    """An integer that is fixed for the plan and unknown to the compiler, which sees only the other fields."""
+
+    value: int
+    wide: bool = False
+    divisor: int = 1
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A number that is given anew at each launch."""
+
+    slot: int
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A stack of row-major matrices as Hopper's copy engine sees it. Strides count elements."""
+
+    pointer: Pointer
+    shape: tuple[int, int, int]
+    strides: tuple[int, int]
+    block: tuple[int, int]
+    rounds: bool = False  # float32 to tf32, as it is read
+
+
+Parameter = Pointer | Number | Scalar | TensorMap
+
+
+@dataclass(frozen=True)
+class Step:
+    program: str  # "module.function" within `programs`
+    arguments: tuple[Any, ...]
+    blocks: int
+    warps: int = 4
+    stages: int = 1
+    registers: int | None = None  # a cap for each thread
+
+    def leaves(self) -> Iterator[tuple[tuple[int, ...], Any]]:
+        """Each argument that is not a tuple, in order, with the indices that lead to it."""
+        return _leaves(self.arguments, ())
+
+    def parameters(self) -> list[Parameter]:
+        return [leaf for _, leaf in self.leaves() if isinstance(leaf, Parameter)]
+
+    def specialisation(self) -> tuple[object, ...]:
+        """All that the compiler is told."""
+        leaves = tuple((path, _known(leaf)) for path, leaf in self.leaves())
+        return self.program, leaves, self.warps, self.stages, self.registers
+
+
+def _leaves(value: Any, path: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], Any]]:
+    if isinstance(value, tuple):
+        for index, item in enumerate(value):
+            yield from _leaves(item, (*path, index))
+    else:
+        yield path, value
+
+
+def _known(leaf: Any) -> object:
+    match leaf:
+        case Pointer():
+            return "pointer", leaf.dtype, leaf.aligned
+        case Number():
+            return "number", leaf.wide, leaf.divisor
+        case Scalar():
+            return "scalar", leaf.dtype
+        case TensorMap():
+            return "map", leaf.pointer.dtype, leaf.block
+    return leaf
+
+
+class Arena:
+    """Lays arrays out in a launch's scratch memory."""
+
+    def __init__(self) -> None:
+        self.nbytes = 0
+
+    def reserve(self, dtype: DType, elements: int) -> Pointer:
+        pointer = Pointer(SCRATCH, dtype, offset=self.nbytes)
+        self.nbytes += -(-elements * dtype.itemsize // 256) * 256
+        return pointer

@@ -1,0 +1,287 @@
+"""A tiled product as a row of launches: pack, judge, multiply in each tier, and add the splits of K."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from anymul import dtypes, recipes
+from anymul.backends.cuda import records
+from anymul.backends.cuda.cards import Card
+from anymul.backends.cuda.kernel import CudaKernel
+from anymul.backends.cuda.operands import Operand, cdiv
+from anymul.backends.cuda.records import GUARD_CELL, WORD, Feed, Gate, Notes, Packing, Schedule, numbers
+from anymul.backends.cuda.steps import A, Arena, B, Number, Step
+from anymul.problem import Problem
+from anymul.recipes import Recipe
+
+PACKING_REGISTERS = 96  # five blocks to a processor, so that some load while others compute
+
+
+@dataclass(frozen=True)
+class Tiling:
+    recipe: str  # a key of `recipes_for`
+    rows: int
+    columns: int
+    depth: int
+    stages: int
+    warps: int  # that multiply
+    splits: int = 1  # of K
+    tail: bool = False  # split only the tiles of the last wave
+    swap: bool = False  # compute the transpose, which puts a short M on the tile's columns
+    triangle: bool = False  # of a symmetric result, compute only the tiles on and above the diagonal
+    pack: bool = False  # repack operands that could be read in place, but not in vectors
+    triples: bool = False  # tiles that the guard rejects try three planes before native arithmetic
+    band: int = 8  # rows of tiles that are walked together
+
+
+@lru_cache(64)
+def recipes_for(problem: Problem, card: Card, fp8: bool) -> dict[str, Recipe]:
+    """Every recipe that meets the problem's precision. `fp8` says whether the main loop can multiply it."""
+    found = {"native": recipes.native(problem)}
+    if problem.dtype.is_exact:
+        found["digits"] = recipes.int8_digits(problem)
+    elif narrow := recipes.narrow_floats(problem, fp8):
+        found["narrow"] = narrow
+    elif problem.dtype.accumulator.real is dtypes.float32 and problem.precision != "native":
+        found["pairs"] = recipes.HALF_PAIRS
+        if 2 * card.double_rate >= card.single_rate:
+            found["widened"] = recipes.WIDENED
+        if problem.precision == "tf32":
+            found["tf32"] = recipes.TF32
+    return found
+
+
+@lru_cache(64)
+def operands_of(problem: Problem, recipe: Recipe, swap: bool) -> tuple[Operand, Operand]:
+    if swap:
+        problem = problem.transposed()
+    return Operand(problem, recipe, 0, B if swap else A), Operand(problem, recipe, 1, A if swap else B)
+
+
+class Layout:
+    """The sizes that follow from a problem and a tiling. A complex product counts as the real one."""
+
+    def __init__(self, a: Operand, b: Operand, config: Tiling, card: Card) -> None:
+        self.a, self.b, self.config, self.card = a, b, config, card
+        self.problem, self.recipe = a.problem, a.recipe
+        self.m, self.n, self.k = a.lines, b.lines, a.depth
+        self.down, self.across = cdiv(self.m, config.rows), cdiv(self.n, config.columns)
+        self.symmetric = self.problem.symmetric and not self.problem.dtype.is_complex
+        self.triangular = self.symmetric and config.triangle and self.down > 1
+        if self.triangular:
+            self.down, self.across = cdiv(self.down, 2), self.across + 1
+        self.tiles = self.problem.count * self.down * self.across
+        grain = max(config.depth, self.recipe.chunk if self.recipe.chunk < recipes.DIGIT_CHUNK else 0)
+        self.stretch = cdiv(self.k, config.splits * grain) * grain
+        self.splits = cdiv(self.k, self.stretch)
+        self.cut = 0 if self.splits == 1 else self.tiles % card.processors if config.tail else self.tiles
+        self.whole = self.tiles - self.cut
+        self.items = self.whole + self.cut * self.splits
+
+    @property
+    def mirrors(self) -> bool:
+        """Otherwise a symmetric result is computed whole, and its halves agree because their sums do."""
+        return self.symmetric and (self.triangular or self.recipe.planes > 1 or self.config.tail)
+
+    def result(self) -> records.Result:
+        return records.result(self.problem, self.mirrors)
+
+    def schedule(self, arena: Arena) -> Schedule:
+        config, wide = self.config, records.needs_wide_indices(self.problem)
+        # The tail's room does not shrink with the product, because panels would cut other tiles.
+        parts = self.card.processors if config.tail else self.cut * self.splits
+        partials = arena.reserve(self.recipe.sums, parts * config.rows * config.columns) if self.cut else None
+        m, n, k, down, across, band, whole, cut, items = numbers(
+            (
+                self.m,
+                self.n,
+                self.k,
+                self.down,
+                self.across,
+                min(config.band, self.down),
+                self.whole,
+                self.cut,
+                self.items,
+            ),
+            wide,
+        )
+        stretch = Number(self.stretch, wide, config.depth)
+        batch = numbers(self.problem.batch, wide)
+        return Schedule(
+            batch,
+            m,
+            n,
+            k,
+            down,
+            across,
+            band,
+            whole,
+            cut,
+            stretch,
+            items,
+            partials,
+            config.rows,
+            config.columns,
+            self.triangular,
+        )
+
+
+class Tiled(CudaKernel[Tiling]):
+    """Subclasses give the main loop, its tiles and its cost."""
+
+    commutes = False
+    multiplies_fp8 = False
+
+    @abstractmethod
+    def packs(self, operand: Operand, config: Tiling) -> bool:
+        """Whether the operand goes through the packing pass."""
+
+    @abstractmethod
+    def block(self, side: int, config: Tiling) -> tuple[int, int] | None:
+        """The lines and depth of a tensor map's block, or None if the main loop reads through pointers."""
+
+    @abstractmethod
+    def main_loop(
+        self, layout: Layout, recipe: Recipe, feeds: list[Feed], schedule: Schedule, gate: Gate | None
+    ) -> Step: ...
+
+    def triples_tiling(self, config: Tiling) -> Tiling:
+        """The same tile, with stages that fit three planes."""
+        return replace(config, stages=max(2, config.stages * 2 // 3))
+
+    def recipes(self, problem: Problem) -> dict[str, Recipe]:
+        return recipes_for(problem, self.card, self.multiplies_fp8)
+
+    def layout(self, problem: Problem, config: Tiling) -> Layout:
+        return Layout(
+            *operands_of(problem, self.recipes(problem)[config.recipe], config.swap), config, self.card
+        )
+
+    def recipe(self, problem: Problem, config: Tiling) -> str:
+        recipe = self.recipes(problem)[config.recipe]
+        if not recipe.scaled:
+            return recipe.name
+        fallbacks = [recipes.BFLOAT_TRIPLES] * config.triples + [self._last_resort(problem)]
+        return f"{recipe.name}; where the guard objects, " + ", else ".join(r.name for r in fallbacks)
+
+    def steps(self, problem: Problem, config: Tiling, arena: Arena) -> list[Step]:
+        layout = self.layout(problem, config)
+        a, b, recipe = layout.a, layout.b, layout.recipe
+        a_job = a.packing(arena, config.triples) if self.packs(a, config) else None
+        b_job = (
+            a_job if layout.symmetric else b.packing(arena, config.triples) if self.packs(b, config) else None
+        )
+        jobs = tuple(job for job in (a_job, None if layout.symmetric else b_job) if job)
+
+        def feeds(recipe: Recipe, config: Tiling) -> list[Feed]:
+            return [
+                x.packed(
+                    job, self.block(x.side, config), x.plane_type if recipe is x.recipe else recipe.primitive
+                )
+                if job
+                else x.in_place(self.block(x.side, config))
+                for x, job in ((a, a_job), (b, b_job))
+            ]
+
+        schedule, main_feeds = layout.schedule(arena), feeds(recipe, config)
+        gate = _gate(layout, a_job, b_job, main_feeds, arena) if recipe.scaled and a_job and b_job else None
+        steps = list(_preparation(jobs, gate, schedule))
+        steps.append(self.main_loop(layout, recipe, main_feeds, schedule, gate if config.triples else None))
+        if gate and config.triples:
+            blocks = min(max(job.total.value for job in jobs), 4 * self.card.processors)
+            steps.append(Step("packing.pack_triples", (jobs, gate.busy), blocks))
+            tiling, triples = self.triples_tiling(config), recipes.BFLOAT_TRIPLES
+            retiled = Layout(a, b, tiling, self.card)
+            steps.append(
+                self.main_loop(
+                    retiled, triples, feeds(triples, tiling), schedule, gate._replace(tier=records.TRIPLES)
+                )
+            )
+        if gate:
+            steps.append(self._native_tier(layout, schedule, gate._replace(tier=records.NATIVE)))
+        if layout.cut:
+            steps.append(_reduction(layout, schedule))
+        return steps
+
+    def _last_resort(self, problem: Problem) -> Recipe:
+        found = self.recipes(problem)
+        return found.get("widened", found["native"])
+
+    def _native_tier(self, layout: Layout, schedule: Schedule, gate: Gate) -> Step:
+        """Small tiles spread one bad line over the card, but partial sums must lie as the other tiers' do."""
+        recipe, config = self._last_resort(layout.problem), replace(layout.config, depth=16, stages=3)
+        a, b = (replace(x, recipe=recipe) for x in (layout.a, layout.b))
+        if not layout.cut:
+            config = replace(config, rows=64, columns=64, splits=1)
+            schedule = Layout(a, b, config, self.card).schedule(Arena())
+        config = replace(config, warps=8 if config.rows * config.columns > 8192 else 4)
+        feeds = [a.in_place(None), b.in_place(None)]
+        return portable_loop(layout, config, recipe, feeds, schedule, gate)
+
+
+def portable_loop(
+    layout: Layout, config: Tiling, recipe: Recipe, feeds: list[Feed], schedule: Schedule, gate: Gate | None
+) -> Step:
+    result = None if layout.cut else layout.result()
+    blocks = min(schedule.items.value, 4 * layout.card.processors) if gate else schedule.items.value
+    arguments = (*feeds, schedule, result, gate, recipe, config.depth)
+    return Step("portable.multiply", arguments, blocks, config.warps, config.stages)
+
+
+def split_counts(tiles: int, longest: int, processors: int) -> list[int]:
+    """Splits of K worth trying: those that fill whole waves, up to `longest`."""
+    counts = {
+        waves * processors // (tiles * share) for waves, share in ((1, 4), (1, 2), (1, 1), (2, 1), (3, 1))
+    }
+    return sorted({min(count, longest) for count in counts if min(count, longest) > 1})
+
+
+def _gate(layout: Layout, a: Packing, b: Packing, feeds: list[Feed], arena: Arena) -> Gate:
+    a_notes, b_notes = (
+        Notes(job.notes, feed.places, job.blocks, job.chunks, job.wanted, job.rows)
+        for job, feed in zip((a, b), feeds, strict=True)
+    )
+    down, across = cdiv(layout.m, GUARD_CELL), cdiv(layout.n, GUARD_CELL)
+    on_record = layout.config.triples
+    verdicts = arena.reserve(WORD, layout.problem.count * down * across) if on_record else None
+    busy = arena.reserve(WORD, 4) if on_record else None
+    k = Number(layout.k)
+    return Gate(
+        records.PAIRS, a_notes, b_notes, k, Number(down), Number(across), verdicts, busy, layout.recipe.chunk
+    )
+
+
+def _preparation(jobs: tuple[Packing, ...], gate: Gate | None, schedule: Schedule) -> Iterator[Step]:
+    if jobs:
+        yield Step(
+            "packing.pack",
+            (jobs, gate and gate.busy),
+            sum(job.total.value for job in jobs),
+            registers=PACKING_REGISTERS,
+        )
+    if counted := tuple(job for job in jobs if job.counts):
+        matrices = [job.total.value // (job.blocks.value * job.chunks.value) for job in counted]
+        cells = [cdiv(job.target.rows.value, records.DIGIT_CELL) for job in counted]
+        yield Step("digits.count_digits", (counted,), sum(map(int.__mul__, matrices, cells)))
+    if gate and gate.verdicts:
+        cells_in_batch = gate.down.value * gate.across.value
+        for size in schedule.batch:
+            cells_in_batch *= size.value
+        yield Step("guard.judge", (gate, schedule.batch), cells_in_batch, warps=1)
+
+
+def _reduction(layout: Layout, schedule: Schedule) -> Step:
+    """Many splits mean few tiles, so each block then takes fewer cells and more splits at a time."""
+    config = layout.config
+    at_once, cells = (4, 512) if layout.splits <= 8 else (32, 128)
+    columns = min(config.columns, cells)
+    rows = min(config.rows, cells // columns)
+    blocks = layout.cut * (config.rows // rows) * (config.columns // columns)
+    return Step(
+        "reduction.add_parts",
+        (schedule, layout.result(), Number(layout.splits), rows, columns, at_once),
+        blocks,
+    )

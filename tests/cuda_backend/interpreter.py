@@ -1,0 +1,151 @@
+"""A CUDA device whose memory is the host's and whose programs run in Triton's interpreter.
+
+TRITON_INTERPRET=1 must be set before Triton is imported.
+"""
+
+import ctypes
+import importlib
+from types import SimpleNamespace
+
+import ml_dtypes
+import numpy as np
+import triton
+import triton.language as tl
+from triton.experimental import gluon
+from triton.language.extra import libdevice
+from triton.runtime import interpreter
+
+from anymul.backends.base import Buffer
+from anymul.backends.cuda import cards
+from anymul.backends.cuda.device import CudaDevice
+from anymul.backends.cuda.programs import (
+    constants,
+    digits,
+    guard,
+    ordering,
+    planes,
+    results,
+    tiles,
+    toolchain,
+)
+from anymul.backends.cuda.steps import Arena, Number, Pointer, Scalar
+
+
+def _as_numpy(handle):
+    return handle.data.view(ml_dtypes.bfloat16) if handle.dtype.scalar == tl.bfloat16 else handle.data
+
+
+def _cast(self, source, target, *rounding):
+    if target.scalar == tl.bfloat16:
+        data = _as_numpy(source).astype(ml_dtypes.bfloat16).view(np.uint16)
+    else:
+        data = _as_numpy(source).astype(interpreter._get_np_dtype(target))
+    return interpreter.TensorHandle(data, target.scalar)
+
+
+def _dot(self, a, b, sums, *precision):
+    wide = np.int64 if sums.dtype.scalar.is_int() else np.float64
+    data = _as_numpy(a).astype(wide) @ _as_numpy(b).astype(wide) + sums.data
+    return interpreter.TensorHandle(data.astype(sums.data.dtype), sums.dtype.scalar)
+
+
+def _elementwise(function):
+    def apply(x):
+        return tl.tensor(interpreter.TensorHandle(function(x.handle.data), x.dtype), x.type)
+
+    return apply
+
+
+def _mend_interpreter():
+    """It has no bfloat16 arithmetic and no libdevice, and reads loop bounds in a way that NumPy refuses."""
+    builder = interpreter.InterpreterBuilder
+    builder.cast_impl = builder.create_fp_to_fp = _cast
+    builder.create_dot = _dot
+    for name, function in {"rint": np.rint, "exp": np.exp, "log": np.log, "tanh": np.tanh}.items():
+        setattr(libdevice, name, _elementwise(function))
+    libdevice.sqrt_rn = _elementwise(np.sqrt)
+    libdevice.erf = lambda x: tl.erf(x)
+    # It takes constants as plain Python values.
+    constants.tl = SimpleNamespace(**vars(tl) | {"constexpr": lambda value: value})
+    for module in (digits, guard, planes, tiles):
+        vars(module).update(
+            {name: x.value for name, x in vars(module).items() if isinstance(x, tl.constexpr)}
+        )
+    results._number = lambda value, dtype: tl.full((), value, dtype)
+    tl.inline_asm_elementwise = lambda code, constraints, operands, *rest: operands[0]
+    ordering._overlaps_launches = lambda: False
+    for function in (ordering.await_inputs, tl.zeros):
+        interpreter._patch_lang(function.fn)
+    tl.tensor.__index__ = lambda self: self.handle.data.item()
+    interpreter.InterpretedFunction.__call__ = lambda self, *given, **named: self.rewrite()(*given, **named)
+
+
+def _interpret_packing():
+    """The packing pass uses Gluon only to choose layouts, which the interpreter has no need of."""
+    gluon.jit = triton.jit
+    packing = importlib.import_module("anymul.backends.cuda.programs.packing")
+    without_layouts = {
+        "arange": lambda start, end, layout: tl.arange(start, end),
+        "convert_layout": lambda values, layout: values,
+        "BlockedLayout": lambda *fields: None,
+        "SliceLayout": lambda *fields: None,
+    }
+    packing.gl = SimpleNamespace(**vars(tl) | without_layouts)
+
+
+_mend_interpreter()
+_interpret_packing()
+
+
+def _value(argument, given):
+    match argument:
+        case tuple():
+            values = [_value(item, given) for item in argument]
+            return argument._make(values) if hasattr(argument, "_make") else tuple(values)
+        case Pointer():
+            data = np.array([given[argument.slot] + argument.offset], np.uint64)
+        case Number():
+            data = np.array([argument.value], np.int64 if argument.wide else np.int32)
+        case Scalar():
+            data = np.array([given[argument.slot]], argument.dtype.numpy)
+        case None:
+            return None
+        case _:
+            return constants.constant(argument)
+    kind = tl.str_to_ty(toolchain.type_name(argument), None)
+    return tl.tensor(interpreter.TensorHandle(data, kind), kind)
+
+
+def _interpreted(kernel):
+    def build(problem, config):
+        steps = kernel.steps(problem, config, Arena())
+
+        def launch(stream, *given):
+            for step in steps:
+                function, arguments = toolchain.program(step), _value(step.arguments, given)
+                interpreter.interpreter_builder.set_grid_dim(step.blocks, 1, 1)
+                for block in range(step.blocks):
+                    interpreter.interpreter_builder.set_grid_idx(block, 0, 0)
+                    with np.errstate(all="ignore"):
+                        function(*arguments)
+
+        return launch
+
+    return build
+
+
+class InterpretedDevice(CudaDevice):
+    def __init__(self):
+        super().__init__(cards.representative(80), "interpreter", 1 << 30, None)
+        for kernel in self.kernels:
+            kernel.build = _interpreted(kernel)
+
+    def allocate(self, nbytes):
+        memory = np.full(nbytes + 256, 0xA5, np.uint8)
+        return Buffer(memory.ctypes.data + -memory.ctypes.data % 256, memory)
+
+    def upload(self, target, source):
+        ctypes.memmove(target, source.ctypes.data, source.nbytes)
+
+    def download(self, target, source):
+        ctypes.memmove(target.ctypes.data, source, target.nbytes)

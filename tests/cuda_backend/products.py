@@ -1,0 +1,115 @@
+"""Runs one config of one kernel on host arrays, into a poisoned result."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from anymul import dtypes
+from anymul.accuracy import Poisoned, Reference, is_exact, operands
+from anymul.problem import Problem, View, dense
+
+
+def view_of(array, aligned=True):
+    strides = tuple(stride // array.itemsize for stride in array.strides)
+    view = View(dtypes.parse(array.dtype), array.shape, strides, aligned)
+    return view.with_axes(view.axes())
+
+
+def laid_out(array, letter):
+    """The array in row-major order for "n", or in column-major order for "t"."""
+    return array if letter == "n" else np.ascontiguousarray(array.mT).mT
+
+
+@dataclass
+class Product:
+    a: np.ndarray
+    b: np.ndarray
+    problem: Problem
+    arrays: tuple = ()
+    scalars: tuple = ()
+    exactly: bool = False
+
+    def run(self, kernel, config):
+        device, out = kernel.device, Poisoned(self.problem.c)
+        kept = []
+
+        def upload(array, view):
+            start, end = view.span
+            shift = 0 if view.aligned else view.dtype.itemsize
+            kept.append(buffer := device.allocate(end - start + shift))
+            span = np.ctypeslib.as_array(
+                (np.ctypeslib.as_ctypes_type(np.uint8) * (end - start)).from_address(
+                    array.ctypes.data + start
+                )
+            )
+            device.upload(buffer.address + shift, span)
+            return buffer.address + shift - start
+
+        a = upload(self.a, self.problem.a)
+        b = a if self.problem.symmetric else upload(self.b, self.problem.b)
+        extras = list(map(upload, self.arrays, self.problem.extras))
+        c, size = device.allocate(out.memory.nbytes), kernel.scratch(self.problem, config)
+        scratch = device.allocate(size)
+        device.upload(c.address, out.memory)
+        device.upload(scratch.address, np.full(size, 255, np.uint8))
+        launch = kernel.build(self.problem, config)
+        launch(device.stream, a, b, c.address + out.offset, scratch.address, *extras, *self.scalars)
+        device.download(out.memory, c.address)
+        assert out.fault() is None, out.fault()
+        return out.array
+
+    def check(self, kernel, config):
+        result = self.run(kernel, config)
+        a, b = (
+            x.conj() if view.conjugate else x
+            for x, view in zip((self.a, self.b), self.problem.views, strict=False)
+        )
+        verdict = Reference(a, b, self.problem.dtype, lines=None).judge(result, exactly=self.exactly)
+        # Tensor cores keep about 13 bits of a sum of fp8 products.
+        is_fp8 = self.problem.a.dtype in dtypes.FP8
+        assert verdict.passed or (is_fp8 and verdict.score < 2**13), f"{config}: {verdict}"
+        if self.problem.symmetric and not self.problem.dtype.is_complex:
+            assert np.array_equal(result, result.mT, equal_nan=True)
+        return verdict
+
+    def with_epilogue(self, epilogue):
+        program, stored = epilogue.lower(self.problem.dtype, [dtypes.parse(x.dtype) for x in epilogue.arrays])
+        arrays = tuple(np.broadcast_to(x, self.problem.c.shape) for x in epilogue.arrays)
+        problem = replace(
+            self.problem,
+            c=replace(self.problem.c, dtype=stored),
+            epilogue=program,
+            extras=tuple(map(view_of, arrays)),
+        )
+        return replace(self, problem=problem, arrays=arrays, scalars=epilogue.scalars(program))
+
+
+def product(
+    dtype, m, n, k, layout="nn", family="normal", batch=(), into=None, aligned=True, mirrored=False, **options
+):
+    """`layout` has a letter for each operand; with "s" for the second it is the first one's transpose."""
+    dtype = dtypes.named(dtype)
+    into = dtypes.named(into) if into else dtypes.promote(dtype, dtype)
+    a, b = operands(family, dtype, m, n, k, batch, mirrored=mirrored)
+    a = laid_out(a, layout[0])
+    b = a.mT if layout[1] == "s" else laid_out(b, layout[1])
+    c = replace(dense(into, (*batch, m, n)), aligned=aligned)
+    problem = Problem(
+        view_of(a, aligned),
+        view_of(b, aligned),
+        c.with_axes(c.axes()),
+        into,
+        symmetric=layout[1] == "s",
+        **options,
+    )
+    return Product(a, b, problem, exactly=is_exact(family, dtype))
+
+
+def kernel_of(device, name):
+    return next(kernel for kernel in device.kernels if kernel.name == name)
+
+
+def config_of(kernel, problem, recipe=None, **changes):
+    """The cost model's choice among a recipe's configs, with changes."""
+    configs = [c for c in kernel.candidates(problem) if recipe is None or c.recipe == recipe]
+    return replace(min(configs, key=lambda config: kernel.estimate(problem, config)), **changes)

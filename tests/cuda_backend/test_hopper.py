@@ -1,0 +1,151 @@
+"""Each path through the Hopper program, forced by its config. Gluon has no interpreter."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import anymul
+from anymul import backends, dtypes
+from anymul.accuracy import families
+
+from .products import kernel_of, product
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def hopper():
+    device = backends.find("cuda")
+    if device.architecture != "sm_90":
+        pytest.skip("needs a Hopper GPU")
+    return kernel_of(device, "hopper")
+
+
+def configs(kernel, case, **wanted):
+    """One candidate for each tile, among those with the wanted fields."""
+    found = {
+        (config.rows, config.columns): config
+        for config in kernel.candidates(case.problem)
+        if all(
+            test(getattr(config, name)) if callable(test) else getattr(config, name) == test
+            for name, test in wanted.items()
+        )
+    }
+    assert found
+    return list(found.values())
+
+
+def several(splits):
+    return splits > 1
+
+
+@pytest.mark.parametrize("layout", ["nn", "nt", "tn", "tt"])
+@pytest.mark.parametrize(("dtype", "into"), [("float16", "float32"), ("bfloat16", None)])
+def test_every_tile_in_every_layout(hopper, dtype, into, layout):
+    case = product(dtype, 328, 264, 840, layout, into=into, batch=(2,))
+    for config in configs(hopper, case, splits=1):
+        case.check(hopper, config)
+
+
+@pytest.mark.parametrize(
+    "dtype", ["float16", "float32", "complex64", "int16", "int64", "bool", "float8_e4m3fn"]
+)
+@pytest.mark.parametrize(("layout", "splits"), [("nn", 1), ("tt", several)])
+def test_odd_sizes_and_unaligned_pointers(hopper, dtype, layout, splits):
+    case = product(dtype, 259, 261, 1301, layout, aligned=False)
+    for config in configs(hopper, case, splits=splits, swap=False, columns=lambda n: n >= 128):
+        case.check(hopper, config)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "int8"])
+@pytest.mark.parametrize("splits", [1, several])
+def test_a_short_m_goes_on_the_columns(hopper, dtype, splits):
+    case = product(dtype, 5, 400, 2048, "nt")
+    for config in configs(hopper, case, swap=True, splits=splits):
+        case.check(hopper, config)
+
+
+def test_the_last_wave_is_split(hopper):
+    case = product("float16", 2176, 2304, 1088, "nt", "integer_valued", into="float32")
+    for config in configs(hopper, case, tail=True):
+        case.check(hopper, config)
+
+
+@pytest.mark.parametrize("family", families(dtypes.float32))
+@pytest.mark.parametrize("triples", [False, True])
+def test_guarded_planes_meet_the_contract(hopper, family, triples):
+    case = product("float32", 384, 520, 600, "nn", family, mirrored=triples)
+    (config,) = configs(hopper, case, rows=128, columns=128, splits=1, swap=False)
+    case.check(hopper, replace(config, triples=triples))
+
+
+@pytest.mark.parametrize("value", [2.0**70, 2.0**-120, np.inf])
+@pytest.mark.parametrize("splits", [1, several])
+def test_one_outlier_sends_only_its_tiles_to_another_tier(hopper, value, splits):
+    case = product("float32", 384, 520, 600)
+    (config,) = configs(hopper, case, rows=128, columns=128, splits=splits, swap=False)
+    before = case.run(hopper, config := replace(config, triples=True))
+    case.a[200] *= value
+    case.check(hopper, config)
+    np.testing.assert_array_equal(case.run(hopper, config)[:128], before[:128])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "into"), [("int8", "int32"), ("int8", "int64"), ("uint8", "int32"), ("int32", "int32")]
+)
+@pytest.mark.parametrize("family", ["extremes", "small", "one_large"])
+def test_digits(hopper, dtype, into, family):
+    case = product(dtype, 520, 272, 400, "nn", family, into=into)
+    case.check(hopper, configs(hopper, case, splits=1)[0])
+
+
+@pytest.mark.parametrize("into", ["int32", "int64"])
+def test_int8_sums_past_32_bits(hopper, into):
+    case = product("int8", 2, 2, 200_000, "nt", into=into)
+    case.a[...] = case.b[...] = -128
+    case.check(hopper, configs(hopper, case, splits=1)[0])
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("triangle", [False, True])
+@pytest.mark.parametrize("layout", ["ns", "ts"])
+def test_symmetric_products(hopper, dtype, triangle, layout):
+    case = product(dtype, 328, 328, 1000, layout, into="float32")
+    for config in configs(hopper, case, triangle=triangle, splits=1)[:2]:
+        case.check(hopper, config)
+
+
+@pytest.mark.parametrize("layout", ["nt", "tn"])
+def test_tf32_rounds_its_operands(hopper, layout):
+    case = product("float32", 256, 256, 512, layout, "positive", precision="tf32")
+    result = case.run(hopper, configs(hopper, case, recipe="tf32", splits=1)[0])
+    # Truncated operands would make every cell too small, by about 7e-4.
+    np.testing.assert_allclose(result, case.a.astype("f8") @ case.b, rtol=1e-4)
+
+
+@anymul.epilogue
+def scaled_silu(acc, rows, columns, alpha):
+    return anymul.ops.silu(alpha * acc * rows + columns)
+
+
+@anymul.epilogue
+def affine(acc, bias, alpha):
+    return alpha * acc + bias
+
+
+@pytest.mark.parametrize(("dtype", "into"), [("float16", "float32"), ("int8", "int32"), ("float32", None)])
+@pytest.mark.parametrize("splits", [1, several])
+def test_epilogues(hopper, dtype, into, splits):
+    rows, columns = np.linspace(0, 1e-2, 200, dtype="f4")[:, None], np.linspace(-1, 1, 264, dtype="f4")
+    case = product(dtype, 200, 264, 1200, into=into).with_epilogue(scaled_silu(rows, columns, 0.5))
+    x = 0.5 * (case.a.astype("f8") @ case.b) * rows + columns
+    result = case.run(hopper, configs(hopper, case, splits=splits, swap=False)[0])
+    np.testing.assert_allclose(result, x * (1 + np.tanh(x / 2)) / 2, rtol=1e-5, atol=1e-5)
+
+
+def test_a_complex_epilogue(hopper):
+    bias = np.arange(100, dtype="c8") * (1 + 2j)
+    case = product("complex64", 200, 100, 300).with_epilogue(affine(bias, 2 - 1j))
+    result = case.run(hopper, configs(hopper, case, splits=1)[0])
+    np.testing.assert_allclose(result, (2 - 1j) * (case.a @ case.b) + bias, atol=1e-3)
