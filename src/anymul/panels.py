@@ -19,10 +19,11 @@ class Schedule(NamedTuple):
     scratch: int
 
 
-def panel_shape(problem: Problem, kernel: Kernel[Any], config: Any, limit: int) -> tuple[int, ...] | None:
-    """The part of `c` to compute at a time, or None if even the smallest needs more than `limit` bytes."""
+def shrinking(problem: Problem) -> Iterator[tuple[int, ...]]:
+    """Ever smaller parts of `c` that may be computed at a time, starting with the whole."""
     shape = list(problem.c.shape)
-    while kernel.scratch(_panel(problem, tuple(shape)), config) > limit:
+    while True:
+        yield tuple(shape)
         longest = max(shape[-2:])
         if batch_axes := [axis for axis, n in enumerate(shape[:-2]) if n > 1]:
             shape[batch_axes[0]] = -(-shape[batch_axes[0]] // 2)
@@ -30,8 +31,13 @@ def panel_shape(problem: Problem, kernel: Kernel[Any], config: Any, limit: int) 
             for axis in (-2, -1) if problem.symmetric else (shape.index(longest, -2),):
                 shape[axis] = -(-longest // (2 * GRAIN)) * GRAIN
         else:
-            return None
-    return tuple(shape)
+            return
+
+
+def panel_shape(problem: Problem, kernel: Kernel[Any], config: Any, limit: int) -> tuple[int, ...] | None:
+    """The part of `c` to compute at a time, or None if even the smallest needs more than `limit` bytes."""
+    fitting = (s for s in shrinking(problem) if kernel.scratch(resized(problem, s), config) <= limit)
+    return next(fitting, None)
 
 
 def schedule(problem: Problem, kernel: Kernel[Any], config: Any, limit: int) -> Schedule | None:
@@ -73,7 +79,7 @@ def _cut(
         lengths = tuple(
             min(n, whole - at) for n, whole, at in zip(shape, problem.c.shape, origin, strict=True)
         )
-        panel = _panel(problem, lengths)
+        panel = resized(problem, lengths)
         a, b, c, *extras = (
             replace(view, aligned=view.aligned and offset % ALIGNMENT == 0)
             for view, offset in zip(panel.views, offsets, strict=True)
@@ -90,7 +96,9 @@ def _offset(view: View, corner: tuple[int, ...]) -> int:
     return view.dtype.itemsize * sum(at * stride for at, stride in zip(corner, view.strides, strict=True))
 
 
-def _panel(problem: Problem, shape: tuple[int, ...]) -> Problem:
+def resized(problem: Problem, shape: tuple[int, ...]) -> Problem:
+    """The first panel whose `c` has this shape."""
+
     def cut(view: View, lengths: tuple[int, ...]) -> View:
         return view.with_axes(list(zip(lengths, view.strides, strict=True)))
 

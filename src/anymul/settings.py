@@ -22,6 +22,11 @@ def scratch_limit() -> int:
     return parse_size(os.environ.get("ANYMUL_SCRATCH_LIMIT") or DEFAULT_SCRATCH_LIMIT)
 
 
+def device_memory() -> int | None:
+    """The most device memory that a product of host arrays may take, if the user has set a limit."""
+    return parse_size(text) if (text := os.environ.get("ANYMUL_DEVICE_MEMORY")) else None
+
+
 def library_allowed() -> bool:
     return os.environ.get("ANYMUL_LIBRARY") != "0"
 

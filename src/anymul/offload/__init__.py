@@ -1,0 +1,120 @@
+"""Multiplies host arrays on another device, in panels that stream through its memory."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Sequence
+from functools import cache
+from types import SimpleNamespace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from anymul import choice, panels, settings
+from anymul.arrays.base import Array, Library
+from anymul.backends import find
+from anymul.backends.base import Device
+from anymul.offload.pipeline import Pipeline
+from anymul.offload.staging import PANEL_BYTES, Layout, staged
+from anymul.options import Options
+from anymul.plans import Plan
+from anymul.problem import Problem, View
+
+if TYPE_CHECKING:
+    from anymul.epilogues.tracing import Epilogue
+
+# multiply(arrays, epilogue) fills the third of the problem's arrays, which come as raw bits.
+Multiply = Callable[[Sequence[np.ndarray], "Epilogue | None"], None]
+
+
+def plan(
+    library: Library, device: Device, problem: Problem, swapped: bool, fresh: View, options: Options
+) -> Plan:
+    """`problem` describes the arrays as they lie on the host."""
+    on_device = staged(problem)
+    kernel, config, reason = choice.choose(on_device, device, options.kernel)
+    assert kernel, "only the library's product has no kernel"
+    limit = settings.device_memory() or device.memory * 3 // 4
+    layouts = [Layout(on_device, shape, kernel, config) for shape in panels.shrinking(on_device)]
+
+    least = layouts[-1]
+    excess = max(least.nbytes / limit, max(least.slot_bytes[:2]) / PANEL_BYTES)
+    if excess > 1 and problem.k > panels.GRAIN:
+        depth = max(1, int(problem.k / excess / 2) // panels.GRAIN) * panels.GRAIN
+        multiply, scratch, route = _in_slices(problem, device, depth, options), 0, f"K in slices of {depth}"
+    else:
+        multiply, layout = _in_panels(device, layouts, limit)
+        scratch, route = layout.nbytes, f"panels of {layout.shape}"
+    allocate = library.allocator(fresh, find("cpu"))
+
+    def run(a: Array, b: Array, out: Array, epilogue: Epilogue | None) -> Array:
+        if out is None:
+            out = allocate(a)
+        arrays = (*((b, a) if swapped else (a, b)), out, *(epilogue.arrays if epilogue else ()))
+        multiply(list(map(_bits_at, map(library.address, arrays), problem.views)), epilogue)
+        return out
+
+    recipe = kernel.recipe(on_device, config)
+    return Plan(run, kernel.name, f"{reason}; sent as {route}", device, on_device, config, recipe, scratch)
+
+
+def _in_panels(device: Device, layouts: Sequence[Layout], limit: int) -> tuple[Multiply, Layout]:
+    """Each cell gets the same bits from any layout, so a smaller one stands in where memory is short."""
+
+    @cache
+    def within(nbytes: int) -> Pipeline:
+        for layout in layouts:
+            if layout.nbytes <= nbytes and (max(layout.slot_bytes) <= PANEL_BYTES or layout is layouts[-1]):
+                return Pipeline(device, layout.widened(nbytes))
+        raise MemoryError(
+            f"{device} has too little memory free or allowed for {layouts[0].problem}: "
+            f"its smallest panels need {layouts[-1].nbytes:,} bytes"
+        )
+
+    def multiply(arrays: Sequence[np.ndarray], epilogue: Epilogue | None) -> None:
+        pipeline, memory = preferred, None
+        while memory is None:
+            try:
+                memory = pipeline.allocate()
+            except MemoryError:
+                needed, least = pipeline.layout.nbytes, layouts[-1].nbytes
+                pipeline = within(max(needed // 2, least) if needed > least else 0)
+        program = pipeline.layout.problem.epilogue
+        pipeline.run(memory, arrays, epilogue.scalars(program) if epilogue and program else ())
+
+    preferred = within(limit)
+    return multiply, preferred.layout
+
+
+def _in_slices(problem: Problem, device: Device, depth: int, options: Options) -> Multiply:
+    """For a K so long that even a few rows are too large: each slice of it is a product of its own."""
+    passed_on = options._replace(dtype=None, order="K", axes=None, device=device).keywords()
+    series = importlib.import_module("anymul.blocks").Series(problem.dtype.numpy, passed_on)
+
+    def values(bits: np.ndarray, view: View) -> np.ndarray:
+        return bits.view(view.dtype.numpy).conj() if view.conjugate else bits.view(view.dtype.numpy)
+
+    def multiply(arrays: Sequence[np.ndarray], epilogue: Epilogue | None) -> None:
+        a, b, c, *extras = arrays
+        total = None
+        for start in range(0, problem.k, depth):
+            cut = slice(start, start + depth)
+            total = series.extend(total, values(a[..., cut], problem.a), values(b[..., cut, :], problem.b))
+        epilogue = epilogue and epilogue.with_arrays(list(map(values, extras, problem.extras)))
+        with np.errstate(all="ignore"):
+            values(c, problem.c)[...] = series.finish(total, epilogue)
+
+    return multiply
+
+
+def _bits_at(address: int, view: View) -> np.ndarray:
+    """Any library's host memory as a NumPy array, of a type that copies fast and unchanged."""
+    size = view.dtype.itemsize
+    interface = {
+        "version": 3,
+        "data": (address, False),
+        "typestr": np.dtype("c16" if size == 16 else f"u{size}").str,
+        "shape": view.shape,
+        "strides": tuple(stride * size for stride in view.strides),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
