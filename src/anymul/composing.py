@@ -29,18 +29,18 @@ def functions_of(module: object, **others: Callable[..., Array]) -> dict[str, Ca
 
 
 def along_axes(
-    operations: Operations, multiply: Callable[[Array, Array], Array], a: Array, b: Array, axes: Any
+    permute: Callable[..., Array], multiply: Callable[[Array, Array], Array], a: Array, b: Array, axes: Any
 ) -> Array:
     """`multiply(a, b)` with the matrices on the axes that `axes=` names."""
     if axes is None or not (a.ndim and b.ndim):
         return multiply(a, b)
     a_axes, b_axes, result_axes = shapes.entries(axes)
     result = multiply(
-        operations.permute(a, shapes.core_last(a.ndim, min(a.ndim, 2), a_axes)),
-        operations.permute(b, shapes.core_last(b.ndim, min(b.ndim, 2), b_axes)),
+        permute(a, shapes.core_last(a.ndim, min(a.ndim, 2), a_axes)),
+        permute(b, shapes.core_last(b.ndim, min(b.ndim, 2), b_axes)),
     )
     places = shapes.core_last(result.ndim, (a.ndim > 1) + (b.ndim > 1), result_axes)
-    return operations.permute(result, tuple(map(places.index, range(result.ndim))))
+    return permute(result, tuple(map(places.index, range(result.ndim))))
 
 
 def unfused(

@@ -52,7 +52,7 @@ def matmul(a: Any, b: Any, out: Any, *, epilogue: Epilogue | None = None, **keyw
     summed = dtype if dtype.is_exact else dtype.accumulator
     multiply = partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST, preferred_element_type=summed.numpy)
     a, b = LIBRARY.cast(a, dtype), LIBRARY.cast(b, dtype)
-    sums = composing.along_axes(_OPERATIONS, multiply, a, b, options.axes)
+    sums = composing.along_axes(_OPERATIONS.permute, multiply, a, b, options.axes)
     if epilogue and program:
         return composing.unfused(_OPERATIONS, epilogue.with_arrays(extras), sums, program.dtype, result)
     return LIBRARY.cast(sums, result)

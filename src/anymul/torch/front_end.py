@@ -118,7 +118,7 @@ def _result(
         a, b, dtype = LIBRARY.cast(a, dtype), LIBRARY.cast(b, dtype), dtypes.float32
         rest.pop("casting", None)
     multiply = _by_pytorch if _has_its_own_meaning(a) or _has_its_own_meaning(b) else product
-    sums = composing.along_axes(_OPERATIONS, lambda a, b: multiply(a, b, dtype, rest), a, b, axes)
+    sums = composing.along_axes(_OPERATIONS.permute, lambda a, b: multiply(a, b, dtype, rest), a, b, axes)
     return (
         composing.unfused(_OPERATIONS, epilogue, sums, program.dtype, result)
         if epilogue and program

@@ -1,0 +1,32 @@
+"""Dask arrays. They are lazy, so every call goes to `anymul.dask`, and no kernel is given one."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NoReturn
+
+from anymul.arrays.base import Array, Library
+from anymul.backends.base import Unsupported
+
+
+def _has_no_memory(*arguments: Any) -> NoReturn:
+    raise Unsupported("a Dask array has no memory of its own; pass one of its blocks")
+
+
+class Dask(Library):
+    name = "Dask"
+    address = device = view = allocator = cast = adopt = staticmethod(_has_no_memory)  # type: ignore[assignment]
+
+    @staticmethod
+    def signature(array: Array) -> Hashable:
+        return array.__class__
+
+    def owns(self, array: object) -> bool:
+        return hasattr(array, "__dask_graph__")
+
+    def front_end(self, arrays: Sequence[Array]) -> Callable[..., Array]:
+        return importlib.import_module("anymul.dask").matmul
+
+
+LIBRARY = Dask()
