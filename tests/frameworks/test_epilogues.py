@@ -158,6 +158,7 @@ def test_one_epilogue_can_call_another():
         (lambda acc: acc.sum(), "sum"),
         (lambda acc: acc % 2, "%"),
         (lambda acc: acc**0.3, "power"),
+        (lambda acc: round(acc, 2), "digits"),
         (lambda acc: acc & 1, "&"),
         (lambda acc: acc if acc > 0 else 0, "branch"),
         (lambda acc: acc + np.ones(2), "must be an argument"),

@@ -46,13 +46,18 @@ class Expression:
     __lt__, __le__ = _operator("less"), _operator("less_equal")
     __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
     __eq__, __ne__ = _operator("equal"), _operator("not_equal")
-    __neg__, __abs__, __round__ = _operator("negative"), _operator("absolute"), _operator("rint")
+    __neg__, __abs__ = _operator("negative"), _operator("absolute")
     __floor__, __ceil__ = _operator("floor"), _operator("ceil")
     conj = conjugate = _operator("conjugate")
     real, imag = property(_operator("real")), property(_operator("imag"))
 
     def __pos__(self) -> Expression:
         return self
+
+    def __round__(self, digits: int | None = None) -> Expression:
+        if digits:
+            _refuse("round to a number of digits")
+        return apply("rint", self)
 
     def __pow__(self, exponent: float) -> Expression:
         if not issubclass(type(exponent), Real) or (exponent != 0.5 and exponent % 1):
