@@ -12,6 +12,7 @@ PRODUCTS = (
     ("100000x3x3x3", dtypes.float32),
     ("1000000x3x3", dtypes.float64),
 )
+COLUMNS = (0, 1, 2, 6, 7)  # as much of the scoreboard as fits a narrow terminal
 
 
 def demo() -> None:
@@ -29,7 +30,8 @@ def demo() -> None:
         console.print(f"{device}: {device.name}{transfers}", style="bold")
         with console.status("compiling, checking and timing"):
             results = list(runner.run(HostRig(device), products, runner.Settings(budget=0.15)))
-        console.print(report.table(report.HEADINGS, list(map(report.cells, results))))
+        rows = [[row[i] for i in COLUMNS] for row in (report.HEADINGS, *map(report.cells, results))]
+        console.print(report.table(rows[0], rows[1:]))
         failed |= any(result.error and result.kernel for result in results)
     for kind, reason in reasons.items():
         console.print(f"{kind}: skipped, because {reason}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -51,8 +50,9 @@ class Transfers:
 def transfers_of(device: Device) -> Any:
     if device.kind != "cuda":
         return Transfers(device)
-    pinned = importlib.import_module("anymul.backends.cuda.pinned")
-    return pinned.PinnedTransfers(device.context, PIECE_BYTES)  # type: ignore[attr-defined]
+    from anymul.backends.cuda.pinned import PinnedTransfers
+
+    return PinnedTransfers(device.context, PIECE_BYTES)  # type: ignore[attr-defined]
 
 
 class Copy(NamedTuple):
