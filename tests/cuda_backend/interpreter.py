@@ -72,7 +72,9 @@ def _mend_interpreter():
             {name: x.value for name, x in vars(module).items() if isinstance(x, tl.constexpr)}
         )
     results._number = lambda value, dtype: tl.full((), value, dtype)
-    tl.inline_asm_elementwise = lambda code, constraints, operands, *rest: operands[0]
+    tl.inline_asm_elementwise = lambda code, constraints, operands, *rest: (
+        tl.exp2(*operands) if code.startswith("ex2") else operands[0]
+    )
     ordering._overlaps_launches = lambda: False
     for function in (ordering.await_inputs, tl.zeros):
         interpreter._patch_lang(function.fn)

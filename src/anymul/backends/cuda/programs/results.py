@@ -18,6 +18,14 @@ def _number(value, dtype, _semantic=None):
 
 
 @triton.jit
+def _rough_exp(x):
+    """`tl.exp` spends three instructions of five on subnormal results, which this gives as 0."""
+    return tl.inline_asm_elementwise(
+        "ex2.approx.ftz.f32 $0, $1;", "=f,f", [x * 1.4426950408889634], tl.float32, True, 1
+    )
+
+
+@triton.jit
 def _apply(operation: tl.constexpr, x, y, z, ROUGH: tl.constexpr):
     """`ROUGH` allows an error of a few units in the last place of a float32."""
     if operation == "add":
@@ -45,7 +53,7 @@ def _apply(operation: tl.constexpr, x, y, z, ROUGH: tl.constexpr):
     elif operation == "round":
         value = libdevice.rint(x)
     elif operation == "exp":
-        value = tl.exp(x) if ROUGH else libdevice.exp(x)
+        value = _rough_exp(x) if ROUGH and x.dtype == tl.float32 else libdevice.exp(x)
     elif operation == "log":
         value = libdevice.log(x)
     elif operation == "sqrt":
