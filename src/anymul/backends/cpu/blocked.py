@@ -19,13 +19,14 @@ from anymul.problem import Problem, View
 
 # Rows by vectors, for each number of registers.
 _TILES = {
-    32: ((6, 4), (8, 3), (8, 2), (8, 1), (4, 4), (2, 4), (1, 2)),
-    16: ((6, 2), (4, 3), (8, 1), (4, 2), (2, 4), (1, 2)),
+    32: ((6, 4), (8, 3), (8, 2), (8, 1), (4, 4), (2, 2), (1, 2)),
+    16: ((6, 2), (4, 3), (8, 1), (4, 2), (2, 2), (1, 2)),
 }
 _SKINNY = 64  # up to this many rows or columns, the other operand is used too little to repay packing
 _STREAMS = 16  # rows that the hardware can follow at once, of an operand that is read in place
-_CHAINS_PER_SPLIT = 32
-_WIDEST = 4096
+_RUN = 256  # starting on a row of the right operand costs as much as reading this many elements
+_SHARED_LINE = 8000  # products in the time that two cores lose over a cache line of the result
+_WIDEST = 8192
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ class Blocked(ProductKernel[BlockedConfig]):
             if packed <= L2_BYTES or problem.n <= _SKINNY:
                 yield depths[0], chain, half, False
             if problem.m <= _SKINNY and packed > L1_BYTES:
-                for depth in (_STREAMS // 2, _STREAMS):
+                for depth in (_STREAMS // 4, _STREAMS // 2, _STREAMS):
                     yield depth, depth, half, False
 
     def recipe(self, problem: Problem, config: BlockedConfig) -> str:
@@ -143,12 +144,12 @@ def _chain(problem: Problem) -> int:
     """BLAS sums about 300 products at a time in a large result, and far fewer in a small or thin one."""
     if problem.m * problem.n <= 64 * 64 or min(problem.m, problem.n) == 1:
         return 64
-    return 256 if problem.k <= 256 * _CHAINS_PER_SPLIT else 384
+    return 256 if problem.k <= 8192 else 384
 
 
 def _splits(problem: Problem, chain: int) -> tuple[int, ...]:
     """Short chains are many, and adding them all in a row would lose what their shortness gains."""
-    longest = max(1024, chain * _CHAINS_PER_SPLIT)
+    longest = min(128 * chain, 2048)
     if chain < 256 and not problem.dtype.is_exact:
         return (longest if problem.k > longest else 0,)
     few_cells = problem.count * problem.m * problem.n <= 2**20
@@ -230,7 +231,7 @@ def _cycles(problem: Problem, config: BlockedConfig, primitive: Primitive, lanes
         not config.pack_right
     )
     if _streams(config):
-        moving *= 1 + depth / 32 + config.rows * vectors / 200
+        moving *= 1 + depth / 16 + config.rows * vectors / 100
     if not a.row_major:  # the shorter the runs of a column, the worse they are prefetched
         moving += (1.5 + 64 / height) * memory_cycles(passes_over_a * a.nbytes, problem.nbytes)
     computing = problem.count * (computing + 120 * splits_of(problem, config))
@@ -248,9 +249,16 @@ def _task_size(
     right_cost = (12 if config.pack_right else 2) * problem.b.dtype.itemsize * primitive.group
     left_cost = (6 if config.pack_left else 2) * problem.a.dtype.itemsize * primitive.group
 
+    # The cells whose sums fit the workspace. With one block of K none are kept.
+    room = (
+        blocks.SUMS_BYTES
+        // problem.dtype.accumulator.itemsize
+        * (16 if problem.k <= depth * primitive.group else 1)
+    )
+
     def sizes() -> Iterator[tuple[int, int]]:
         for columns in {round_up(ceil_div(n, parts), width) for parts in range(fewest, fewest + 2 * team)}:
-            tallest = blocks.SUMS_BYTES // (columns * problem.dtype.accumulator.itemsize) - config.rows
+            tallest = room // columns - config.rows
             least, beside = ceil_div(m, tallest), others * ceil_div(n, columns)
             rounds = ceil_div(least * beside, team)
             for parts in {least, *(max(least, (rounds + more) * team // beside) for more in range(8))}:
@@ -261,8 +269,9 @@ def _task_size(
         tasks = others * ceil_div(m, height) * ceil_div(n, columns)
         # Cores are seldom equally fast, and the last task is waited for. A triangle's tasks are uneven.
         rounds = tasks / team + 1 if config.triangle else ceil_div(tasks, team) + 0.1
+        shared = _SHARED_LINE * height / problem.k if columns < n else 0
         return (rounds if team > 1 else tasks) * (
-            height * columns + right_cost * columns + left_cost * height
+            shared + height * columns + right_cost * (columns + _RUN) + left_cost * height
         )
 
     return min(sorted(sizes()), key=time)

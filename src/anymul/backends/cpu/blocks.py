@@ -230,13 +230,14 @@ class _Blocks:
             ahead = self._rows_ahead(
                 task.a.at(row + self.height, k + begin * group), column // self.width, lines[0].start
             )
-        strip = strip.at(begin)
+        # Rows a power of two apart queue for one bank of memory, unless each is fetched at its own column.
+        strip, stagger = strip.at(begin), -3 * self.lanes * (shape.rows <= 2)
         with loop(steps) as step:
             right = [read(strip.at(step, lane)) for lane, read in readers.items()]
             if not shape.pack_right:
                 right = [convert_operand(vector, task.dtype, self.primitive.cell) for vector in right]
             if shape.streams:
-                prefetch_span(strip.at(step + self.depth).start, self.width, level=2)
+                prefetch_span(strip.at(step + self.depth, step * stagger).start, self.width)
             if fetches_left:
                 (Pointer.at(ahead[step & (_ROTATION - 1)], task.a.dtype) + step * group).prefetch(level=2)
             tile.step(lambda row, part: lines[row].at(0, step).part(part), right)

@@ -8,26 +8,25 @@ from typing import Any
 
 from llvmlite import ir as llvm
 
-from anymul.backends.cpu.ir import POINTER, Index, Value, builder, lift
+from anymul.backends.cpu.ir import POINTER, Index, Value, builder, lift, llvm_type
 from anymul.backends.cpu.memory import Pointer
 from anymul.dtypes import int64
 
 
 @contextmanager
 def function(
-    module: llvm.Module, name: str, parameters: int, returns: llvm.Type | None = None
-) -> Iterator[list[Pointer]]:
-    """Define a function whose parameters all point to words."""
-    defined = llvm.Function(
-        module, llvm.FunctionType(returns or llvm.VoidType(), [POINTER] * parameters), name
-    )
+    module: llvm.Module, name: str, *parameters: type, returns: llvm.Type | None = None
+) -> Iterator[list[Any]]:
+    """Define a function. Each parameter is a `Pointer` to words or a `Value` of one."""
+    kinds = [POINTER if kind is Pointer else llvm_type(int64) for kind in parameters]
+    defined = llvm.Function(module, llvm.FunctionType(returns or llvm.VoidType(), kinds), name)
     defined.attributes.add("nounwind")
     # The entry block is kept for stack slots, which LLVM turns into registers only there.
     entry, body = defined.append_basic_block(), defined.append_basic_block()
     llvm.IRBuilder(entry).branch(body)
     token = builder.set(llvm.IRBuilder(body))
     try:
-        yield [Pointer(argument, int64) for argument in defined.args]
+        yield [kind(argument, int64) for kind, argument in zip(parameters, defined.args, strict=True)]
         if not builder.get().block.is_terminated:
             leave()
     finally:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+import sys
 import threading
 from array import array
 from collections.abc import Sequence
@@ -22,7 +23,7 @@ from anymul.backends.cpu.runtime import Header
 from anymul.epilogues.program import Program
 from anymul.problem import View
 
-_CYCLES_PER_THREAD = 6_000  # less work than this is done sooner than handed over
+_CYCLES_PER_THREAD = 4_000  # less work than this is done sooner than handed over
 _CYCLES_PER_TASK = 150_000
 _CYCLES_PER_CLAIM = 20_000  # short tasks are claimed several at a time
 _CYCLES_WITH_GIL = 50_000  # getting the GIL back can take far longer than a small product
@@ -127,6 +128,10 @@ def _scheduler() -> int:
     """The address of a PyMethodDef for the scheduler's entry."""
     for name in runtime.PYTHON_API:
         llvm.add_symbol(name, ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value)
+    yielding = (
+        ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+    )
+    llvm.add_symbol(runtime.YIELD, ctypes.cast(yielding, ctypes.c_void_p).value)
     label = ctypes.create_string_buffer(b"launch")
     entry = Code(BASELINE, runtime.generate).address()
     definition = (ctypes.c_void_p * 4)(ctypes.addressof(label), entry, _METH_FASTCALL, None)

@@ -1,7 +1,7 @@
 """The generated scheduler, which spreads a grid of tasks over native threads.
 
-Its entry is a Python builtin, since a call through ctypes costs as much as a small product. It reaches the
-operating system only through Python's own C API, which is the same everywhere.
+Its entry is a Python builtin, since a call through ctypes costs as much as a small product. It gets threads,
+locks and memory from Python's own C API, which is the same on every system.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from anymul.dtypes import float64, int32, int64
 
 WORKSPACE_BYTES = 8 << 20  # each thread's packing memory
 RECORD_WORDS = 16  # two cache lines, so that neighbours in the pool do not disturb each other
-_SPINS = 10_000  # a few hundred microseconds, after which a waiting thread sleeps
+_SPINS, _YIELDS = 256, 48  # a few hundred microseconds in all, after which a waiting thread sleeps
 
 # A job is these words, then a row for each axis, then the task's constants.
 Header = IntEnum(
@@ -28,10 +28,16 @@ Header = IntEnum(
 Row = IntEnum("Row", "COUNT STEP LENGTH JUMPS", start=0)
 # The pool is this record, then one for each thread. The first thread is whichever caller holds the pool.
 Pool = IntEnum("Pool", "BUSY LIMIT WORKERS", start=0)
-Thread = IntEnum("Thread", "STATE CALL WORKSPACE OFFERED FINISHED", start=0)
-_Call = IntEnum("_Call", "NEXT JOB WORDS STATUS", start=0)
+Thread = IntEnum("Thread", "STATE CALL RANK WORKSPACE OFFERED FINISHED", start=0)
+# A call is a record on the caller's stack. NEXT, which threads contend for, has cache lines to itself.
+_Call = IntEnum(
+    "_Call",
+    {"NEXT": 0}
+    | {name: RECORD_WORDS + i for i, name in enumerate("JOB TEAM STATUS OWN_STATUS WORDS".split())},
+)
 _IDLE, _OFFERED, _RUNNING, _ASLEEP = 0, 1, 2, 4
 
+YIELD = "anymul_yield"  # a function that offers the core to another thread
 PYTHON_API = (
     *("PyBytes_AsString", "PyErr_NoMemory", "PyErr_Occurred", "PyEval_RestoreThread", "PyEval_SaveThread"),
     *("PyFloat_AsDouble", "PyLong_AsUnsignedLongLongMask", "PyLong_FromLongLong"),
@@ -45,13 +51,15 @@ def generate(module: llvm.Module, name: str) -> None:
 
     In place of the stream it takes None, or the address of the status word. Tasks stop once that is not 0.
     """
-    with function(module, "drain", 2) as (call, workspace):
-        _drain(call, workspace)
-    with function(module, "work", 1) as (thread,):
+    with function(module, "drain", Pointer, Pointer, Value) as (call, workspace, rank):
+        _drain(call, workspace, rank)
+    with function(module, "wait_while", Pointer, Value, Value) as (state, value, lock):
+        _wait_while(state, value, lock)
+    with function(module, "work", Pointer) as (thread,):
         _work(thread)
-    for internal in ("drain", "work"):
+    for internal in ("drain", "wait_while", "work"):
         module.globals[internal].linkage = "internal"
-    with function(module, name, 2, POINTER) as (job_bytes, arguments):
+    with function(module, name, Pointer, Pointer, returns=POINTER) as (job_bytes, arguments):
         job = Pointer(ir.call("PyBytes_AsString", POINTER, job_bytes), int64)
         call = _parse(job, arguments)
         _run(job, call)
@@ -68,11 +76,8 @@ def _api(name: str, *arguments: object) -> Value:
 
 
 def _parse(job: Pointer, arguments: Pointer) -> Pointer:
-    words, call, status = (
-        stack(int64, job[Header.WORDS]),
-        stack(int64, RECORD_WORDS),
-        stack(int64, RECORD_WORDS),
-    )
+    call = stack(int64, job[Header.WORDS] + _Call.WORDS)
+    words = call + _Call.WORDS
     with loop(job[Header.WORDS]) as index:
         argument = arguments[index + ir.select(index < 3, 1, 2)]  # neither the stream nor the scratch
         with either(index < job[Header.INTEGERS]) as (integer, real):
@@ -80,9 +85,8 @@ def _parse(job: Pointer, arguments: Pointer) -> Pointer:
                 words[index] = _api("PyLong_AsUnsignedLongLongMask", argument)
             with real:
                 words[index] = Value(ir.call("PyFloat_AsDouble", llvm_type(float64), argument), float64)
-    status[0] = 0
-    call[_Call.NEXT], call[_Call.JOB] = 0, job.address
-    call[_Call.WORDS], call[_Call.STATUS] = words.address, status.address
+    call[_Call.JOB], call[_Call.OWN_STATUS] = job.address, 0
+    call[_Call.STATUS] = (call + _Call.OWN_STATUS).address
     with when(arguments[0].differs(job[Header.NONE])):
         call[_Call.STATUS] = _api("PyLong_AsUnsignedLongLongMask", arguments[0])
     with when(_api("PyErr_Occurred").differs(0)):
@@ -106,18 +110,23 @@ def _run(job: Pointer, call: Pointer) -> None:
             memory.value = _api("PyMem_RawMalloc", constant(WORKSPACE_BYTES + CACHE_LINE))
             with when(memory.value.equals(0)):
                 leave(ir.call("PyErr_NoMemory", POINTER))
+    call[_Call.NEXT] = call[_Call.TEAM] = helpers.value + 1
     with loop(helpers.value) as index:
         worker = workers + index * RECORD_WORDS
         worker[Thread.CALL] = call.address
         _announce(worker, _OFFERED, Thread.OFFERED)
     with when(job[Header.KEEPS_GIL].equals(0)):
         interpreter.value = _api("PyEval_SaveThread")
-    ir.call("drain", None, call, Pointer.at((memory.value + (CACHE_LINE - 1)) & -CACHE_LINE, int64))
+    workspace = Pointer.at((memory.value + (CACHE_LINE - 1)) & -CACHE_LINE, int64)
+    ir.call("drain", None, call, workspace, constant(0))
     with loop(helpers.value) as index:
-        worker = workers + index * RECORD_WORDS
         # An offer that was not taken up is withdrawn, so a worker that is slow to wake delays nobody.
-        with when(~(worker + Thread.STATE).replace_shared(_OFFERED, _IDLE)):
-            _wait_while(worker, _RUNNING, Thread.FINISHED)
+        worker = workers + index * RECORD_WORDS
+        state = worker + Thread.STATE
+        with when(state.load_shared().equals(_OFFERED)), when(state.replace_shared(_OFFERED, _IDLE)):
+            ir.call("drain", None, call, workspace, index + 1)
+    with loop(helpers.value) as index:
+        _wait(workers + index * RECORD_WORDS, _RUNNING, Thread.FINISHED)
     with either(holds_pool) as (shared, alone):
         with shared:
             (pool + Pool.BUSY).update_shared("xchg", 0)
@@ -129,7 +138,7 @@ def _run(job: Pointer, call: Pointer) -> None:
 
 def _start_worker(pool: Pointer, worker: Pointer) -> None:
     """If the system refuses a thread, the job runs on those that there are."""
-    worker[Thread.STATE] = _IDLE
+    worker[Thread.STATE], worker[Thread.RANK] = _IDLE, pool[Pool.WORKERS] + 1
     for lock in (Thread.OFFERED, Thread.FINISHED):
         with when(worker[lock].equals(0)):
             worker[lock] = _api("PyThread_allocate_lock")
@@ -143,26 +152,34 @@ def _start_worker(pool: Pointer, worker: Pointer) -> None:
 
 def _work(thread: Pointer) -> None:
     with forever():
-        _wait_while(thread, _IDLE, Thread.OFFERED)
+        _wait(thread, _IDLE, Thread.OFFERED)
         with when((thread + Thread.STATE).replace_shared(_OFFERED, _RUNNING)):
-            ir.call("drain", None, _follow(thread, Thread.CALL), _follow(thread, Thread.WORKSPACE))
+            ir.call(
+                "drain",
+                None,
+                _follow(thread, Thread.CALL),
+                _follow(thread, Thread.WORKSPACE),
+                thread[Thread.RANK],
+            )
             _announce(thread, _IDLE, Thread.FINISHED)
 
 
-def _wait_while(thread: Pointer, state: int, lock: int) -> None:
-    emit = ir.builder.get()
-    done = emit.append_basic_block()
-    with loop(_SPINS):
-        with when((thread + Thread.STATE).load_shared().differs(state)):
-            emit.branch(done)
-        if ir.target.get().is_x86:
-            ir.call("llvm.x86.sse2.pause", None)
-        elif ir.target.get().is_arm:
-            ir.call("llvm.aarch64.isb", None, constant(15, int32))
-    with when((thread + Thread.STATE).replace_shared(state, state | _ASLEEP)):
-        _api("PyThread_acquire_lock", thread[lock], constant(1, int32))
-    emit.branch(done)
-    emit.position_at_end(done)
+def _wait(thread: Pointer, state: int, lock: int) -> None:
+    ir.call("wait_while", None, thread + Thread.STATE, constant(state), thread[lock])
+
+
+def _wait_while(state: Pointer, value: Value, lock: Value) -> None:
+    with loop(_YIELDS):
+        with loop(_SPINS):
+            with when(state.load_shared().differs(value)):
+                leave()
+            if ir.target.get().is_x86:
+                ir.call("llvm.x86.sse2.pause", None)
+            elif ir.target.get().is_arm:
+                ir.call("llvm.aarch64.isb", None, constant(15, int32))
+        ir.call(YIELD, None)  # the thread that is waited for may need this very core
+    with when(state.replace_shared(value, value | _ASLEEP)):
+        _api("PyThread_acquire_lock", lock, constant(1, int32))
 
 
 def _announce(thread: Pointer, state: int, lock: int) -> None:
@@ -170,9 +187,9 @@ def _announce(thread: Pointer, state: int, lock: int) -> None:
         ir.call("PyThread_release_lock", None, thread[lock])
 
 
-def _drain(call: Pointer, workspace: Pointer) -> None:
-    """Claim and run tasks until none is left."""
-    job, given, status = (_follow(call, field) for field in (_Call.JOB, _Call.WORDS, _Call.STATUS))
+def _drain(call: Pointer, workspace: Pointer, rank: Value) -> None:
+    """Run tasks until none is left. Each thread starts with the claim of its own rank, and so with warm caches."""
+    job, given, status = _follow(call, _Call.JOB), call + _Call.WORDS, _follow(call, _Call.STATUS)
     tasks, grain, views, axes = (
         job[field] for field in (Header.TASKS, Header.GRAIN, Header.VIEWS, Header.AXES)
     )
@@ -180,8 +197,9 @@ def _drain(call: Pointer, workspace: Pointer) -> None:
     rows, row_words = job + Header.END, views + Row.JUMPS
     signature = llvm.FunctionType(llvm.VoidType(), [POINTER] * 5)
     task = ir.builder.get().inttoptr(job[Header.TASK].ref, llvm.PointerType(signature))
+    claim = Variable(rank)
     with forever():
-        first = (call + _Call.NEXT).update_shared("add", grain)
+        first = claim.value * grain
         with loop(ir.minimum(first + grain, tasks), start=first) as index:
             with when(status.load_shared().differs(0)):
                 leave()
@@ -201,5 +219,6 @@ def _drain(call: Pointer, workspace: Pointer) -> None:
                 )
             arguments = (words, ranges, rows + axes * row_words, workspace, status)
             ir.builder.get().call(task, [argument.ref for argument in arguments])
-        with when(first + grain >= tasks):
+        with when(ir.maximum(claim.value + 1, call[_Call.TEAM]) * grain >= tasks):
             leave()
+        claim.value = (call + _Call.NEXT).update_shared("add", 1)

@@ -116,5 +116,5 @@ class Task:
 
 @contextmanager
 def define_task(module: Module, name: str, signature: Signature) -> Iterator[Task]:
-    with function(module, name, 5) as parameters:
+    with function(module, name, *[Pointer] * 5) as parameters:
         yield Task(signature, parameters)
