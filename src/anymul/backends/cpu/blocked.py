@@ -13,7 +13,7 @@ from anymul.backends.cpu.jobs import Job, ceil_div, round_up, useful_threads
 from anymul.backends.cpu.machine import L1_BYTES, L2_BYTES, memory_cycles
 from anymul.backends.cpu.memory import CACHE_LINE
 from anymul.backends.cpu.primitives import Primitive, ladder, plain
-from anymul.backends.cpu.products import ProductConfig, ProductKernel, grid, splits_of
+from anymul.backends.cpu.products import ProductConfig, ProductKernel, grid, split_near, splits_of
 from anymul.backends.cpu.tasks import Signature
 from anymul.problem import Problem, View
 
@@ -76,6 +76,7 @@ class Blocked(ProductKernel[BlockedConfig]):
             (rows // parts, vectors)
             for rows, vectors in tiles
             if rows >= parts and vectors <= needed and (rows >= 4 or problem.m * parts <= rows)
+            if (rows + 1) * vectors + 1 + primitive.needs_spare <= self.isa.registers
             if vectors > 1 or needed <= 8
         ]
 
@@ -147,13 +148,12 @@ def _chain(problem: Problem) -> int:
     return 256 if problem.k <= 8192 else 384
 
 
-def _splits(problem: Problem, chain: int) -> tuple[int, ...]:
+def _splits(problem: Problem, chain: int) -> list[int]:
     """Short chains are many, and adding them all in a row would lose what their shortness gains."""
-    longest = min(128 * chain, 2048)
     if chain < 256 and not problem.dtype.is_exact:
-        return (longest if problem.k > longest else 0,)
+        return [split_near(problem, min(128 * chain, 2048))]
     few_cells = problem.count * problem.m * problem.n <= 2**20
-    return (0, *(split for split in (2048, 16384) if few_cells and 2 * split <= problem.k <= 1024 * split))
+    return sorted({0, *(split_near(problem, length) for length in (2048, 16384) if few_cells)})
 
 
 def _blocking(problem: Problem, config: BlockedConfig, primitive: Primitive, lanes: int) -> blocks.Blocking:

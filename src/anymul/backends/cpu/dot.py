@@ -27,6 +27,7 @@ from anymul.backends.cpu.products import (
     ProductConfig,
     ProductKernel,
     grid,
+    split_near,
     splits_of,
 )
 from anymul.backends.cpu.tasks import Signature, Task, define_task
@@ -51,7 +52,7 @@ class Dot(ProductKernel[DotConfig]):
         fewer, tallest = min(problem.m, problem.n), self.isa.registers // 8 // parts_of(problem.dtype)
         longest = 2 * _CHAIN * _CHAIN * self._primitive(problem).lanes(self.isa)
         for rows in (1, 2, 4):
-            for split in (longest, longest // 4) if problem.k > longest else (0,):
+            for split in dict.fromkeys(split_near(problem, length) for length in (longest, longest // 4)):
                 if rows <= tallest and rows < 2 * fewer:
                     yield DotConfig(
                         rows,
@@ -136,6 +137,7 @@ def _dot_products(task: Task, primitive: Primitive, left: list[Matrix], right: l
 
     whole = k // elements * elements
     with loop(whole, _CHAIN * elements) as begin:
+        task.leave_if_stopped()
         tile = Tile(primitive, len(left), len(right), lanes)
         with loop(ir.minimum(begin + _CHAIN * elements, whole), elements, start=begin) as start:
             for line in right:

@@ -79,7 +79,10 @@ def _erfc_fit(dtype: DType) -> tuple[float, list[float]]:
     """Where erf rounds to 1, and up to there erfc(x) exp(x^2) as a polynomial in 1/x - 1/2."""
     end, degree = (4.0, 7) if dtype is float32 else (6.0, 21)
     scaled = np.vectorize(lambda t: math.erfc(1 / (t + 0.5)) * math.exp((t + 0.5) ** -2))
-    fit = np.polynomial.Chebyshev.interpolate(scaled, degree, (1 / end - 0.5, 0.5))
+    nodes = np.polynomial.polyutils.mapdomain(
+        np.polynomial.chebyshev.chebpts1(200), (-1, 1), (1 / end - 0.5, 0.5)
+    )
+    fit = np.polynomial.Chebyshev.fit(nodes, scaled(nodes), degree)
     return end, list(map(float, fit.convert(kind=np.polynomial.Polynomial).coef.real))
 
 

@@ -39,6 +39,10 @@ def round_up(x: int, multiple: int) -> int:
     return ceil_div(x, multiple) * multiple
 
 
+def power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()
+
+
 def useful_threads(cycles: float, available: int | None = None) -> int:
     """By default of as many as a launch may find, so that it suits a later `set_num_threads` too."""
     available = available or max(threads.get_num_threads(), threads.default_threads())

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from anymul.backends.cpu import ir
 from anymul.backends.cpu.control import loop
 from anymul.backends.cpu.ir import Index, Value
+from anymul.backends.cpu.jobs import power_of_two
 from anymul.backends.cpu.matrices import Matrix
 from anymul.backends.cpu.memory import Pointer, prefetch_span
 from anymul.backends.cpu.primitives import Encoder, Primitive
@@ -14,10 +15,6 @@ from anymul.backends.cpu.tasks import Task
 from anymul.dtypes import uint32
 
 _ROWS_AHEAD = 8  # the hardware's prefetcher does not follow a walk from one short row to the next
-
-
-def power_of_two(at_least: int) -> int:
-    return 1 << (at_least - 1).bit_length()
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,11 @@ class Primitive:
     def is_guarded(self) -> bool:
         return any(self.limits)
 
+    @property
+    def needs_spare(self) -> bool:
+        """Whether the product passes through a register of its own on the way to the sums."""
+        return self.cycles > 0.5
+
     def lanes(self, isa: InstructionSet) -> int:
         return isa.vector_bytes // self.cell.itemsize
 

@@ -12,10 +12,11 @@ from typing import Any, TypeVar
 from anymul.backends.base import Kernel, Launch, require
 from anymul.backends.cpu.cells import join_job, mirror_job
 from anymul.backends.cpu.isa import InstructionSet
-from anymul.backends.cpu.jobs import Axis, Job, batch_axes, ceil_div
+from anymul.backends.cpu.jobs import Axis, Job, batch_axes, ceil_div, power_of_two
 from anymul.backends.cpu.machine import memory_cycles, shared_seconds
 from anymul.problem import Problem, dense
 
+_MOST_SPLITS = 4096
 ROWS, COLUMNS, DEPTH, LAYERS = range(4)  # the first axes of a product's grid
 
 
@@ -27,6 +28,11 @@ class ProductConfig:
 
 
 Config = TypeVar("Config", bound=ProductConfig)
+
+
+def split_near(problem: Problem, length: int) -> int:
+    """A config's `split` for stretches of `length`, or for longer ones where those would be too many."""
+    return 0 if problem.k <= length else max(length, power_of_two(ceil_div(problem.k, _MOST_SPLITS)))
 
 
 def splits_of(problem: Problem, config: ProductConfig) -> int:

@@ -33,7 +33,7 @@ Thread = IntEnum("Thread", "STATE CALL RANK WORKSPACE OFFERED FINISHED", start=0
 _Call = IntEnum(
     "_Call",
     {"NEXT": 0}
-    | {name: RECORD_WORDS + i for i, name in enumerate("JOB TEAM STATUS OWN_STATUS WORDS".split())},
+    | {name: RECORD_WORDS + i for i, name in enumerate(["JOB", "TEAM", "STATUS", "OWN_STATUS", "WORDS"])},
 )
 _IDLE, _OFFERED, _RUNNING, _ASLEEP = 0, 1, 2, 4
 
@@ -188,7 +188,7 @@ def _announce(thread: Pointer, state: int, lock: int) -> None:
 
 
 def _drain(call: Pointer, workspace: Pointer, rank: Value) -> None:
-    """Run tasks until none is left. Each thread starts with the claim of its own rank, and so with warm caches."""
+    """Run tasks until none is left. A thread starts with the claim of its rank, which it had last time."""
     job, given, status = _follow(call, _Call.JOB), call + _Call.WORDS, _follow(call, _Call.STATUS)
     tasks, grain, views, axes = (
         job[field] for field in (Header.TASKS, Header.GRAIN, Header.VIEWS, Header.AXES)

@@ -16,11 +16,10 @@ from anymul.backends.cpu.compiler import Code
 from anymul.backends.cpu.control import loop
 from anymul.backends.cpu.conversions import convert_operand
 from anymul.backends.cpu.ir import Index, Value, parts_of
-from anymul.backends.cpu.jobs import Job, batch_axes, ceil_div, task_count
+from anymul.backends.cpu.jobs import Job, batch_axes, ceil_div, power_of_two, task_count
 from anymul.backends.cpu.machine import memory_cycles
 from anymul.backends.cpu.matrices import Layout, Matrix
 from anymul.backends.cpu.microkernel import Tile
-from anymul.backends.cpu.packing import power_of_two
 from anymul.backends.cpu.primitives import Primitive, plain
 from anymul.backends.cpu.products import ProductConfig, ProductKernel
 from anymul.backends.cpu.tasks import Signature, Task, define_task

@@ -1,0 +1,67 @@
+"""The generated code, read as assembly: this is all that can be done for another processor's."""
+
+import re
+
+import pytest
+
+from anymul import choice, dtypes
+from anymul.backends.base import Unavailable
+from anymul.backends.cpu import CpuDevice, isa
+from anymul.problem import Problem, dense
+
+
+def default_source(name, dtype, size=1000):
+    view, kernel = dense(dtype, (size, size)), CpuDevice(name).kernels[0]
+    problem = Problem(view, view, view, dtype)
+    return kernel.source(problem, choice.ranked(problem, kernel)[0][1])
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "instruction"),
+    [
+        ("avx512", dtypes.float32, r"vfmadd231ps\s.*zmm"),
+        ("avx512", dtypes.complex128, r"vfmadd231pd\s.*zmm"),
+        ("avx512_vnni", dtypes.int8, r"vpdpbusd\s.*zmm"),
+        ("avx512_bf16", dtypes.bfloat16, r"vdpbf16ps\s.*zmm"),
+        ("avx2", dtypes.float64, r"vfmadd231pd\s.*ymm"),
+        ("avx2", dtypes.int8, r"vpmaddwd\s.*ymm"),
+        ("avx2_vnni", dtypes.int8, r"vpdpbusd\s.*ymm"),
+        ("neon", dtypes.float32, r"fmla\s.*\.4s"),
+        ("neon", dtypes.float16, r"fmla\s.*\.4s"),
+        ("neon", dtypes.complex128, r"fmla\s.*\.2d"),
+        ("neon_dot", dtypes.int8, r"sdot\s.*\.16b"),
+    ],
+    ids=str,
+)
+def test_the_inner_loop_multiplies_whole_vectors_and_spills_none(name, dtype, instruction):
+    blocks = re.split(r"\n\.?LBB\w+:", default_source(name, dtype))
+    block = max(blocks, key=lambda text: len(re.findall(instruction, text)))
+    loop = re.split(r"\n\s*(?:j[a-z]+|b\.[a-z]+)\s", block)[0]
+    assert len(re.findall(instruction, loop)) >= 8
+    assert not re.search(r"mm\d+, .*\(%r[sb]p\)|st[rp]\s+q\d+", loop)
+
+
+@pytest.mark.parametrize("name", ["neon_dot", "avx2"])
+def test_every_family_compiles_without_its_processor(name):
+    device = CpuDevice(name)
+    a = dense(dtypes.int16, (50, 3, 5))
+    for kernel in device.kernels:
+        modulus = 7 if kernel.name.startswith("modular") else None
+        problem = Problem(a, a.T, dense(dtypes.int16, (50, 3, 3)), dtypes.int16, modulus=modulus)
+        assert "ret" in kernel.source(problem, choice.ranked(problem, kernel)[0][1])
+
+
+def test_code_for_another_processor_is_never_run():
+    name = next(name for name, each in isa.INSTRUCTION_SETS.items() if not each.runs_here)
+    view, kernel = dense(dtypes.float32, (4, 4)), CpuDevice(name).kernels[0]
+    problem = Problem(view, view, view, dtypes.float32)
+    with pytest.raises(Unavailable, match=name):
+        kernel.build(problem, next(iter(kernel.candidates(problem))))
+
+
+def test_the_environment_chooses_the_instruction_set(monkeypatch):
+    monkeypatch.setenv("ANYMUL_CPU_ISA", "baseline")
+    assert CpuDevice().architecture == "baseline"
+    monkeypatch.setenv("ANYMUL_CPU_ISA", "mmx")
+    with pytest.raises(ValueError, match=r"'mmx'.*baseline"):
+        CpuDevice()
