@@ -25,7 +25,7 @@ class Format(StrEnum):
 
 
 TARGETS = f"{products.TARGETS} With none, the device's suites are listed."
-CHOICE, OUTPUT = "Choosing cases", "Output"
+CHOICE, OUTPUT = products.CHOICE, "Output"
 
 
 def bench(
@@ -38,9 +38,9 @@ def bench(
     modulus: products.Modulus = None,
     rows: products.Rows = products.DECODING_ROWS,
     only: Annotated[str, Option(help="A regex on group and product.", rich_help_panel=CHOICE)] = "",
-    sample: Annotated[int | None, Option(min=1, help="Cases for each group.", rich_help_panel=CHOICE)] = None,
+    sample: products.Sample = None,
     near: Annotated[int, Option(min=0, help="Move sizes by multiples of this.", rich_help_panel=CHOICE)] = 0,
-    seed: Annotated[int, Option(min=0, help="For shapes, samples and data.", rich_help_panel=CHOICE)] = 0,
+    seed: products.Seed = 0,
     kernel: products.KernelName = None,
     precision: products.Precision = "full",
     peers: Annotated[str, Option(help="A list of peers, or all.")] = "",

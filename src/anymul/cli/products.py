@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 TARGETS = """Suites (or `all`), shapes (SIZE, MxNxK or BATCHxMxNxK) and CSV files of shapes.
 Add `:DTYPE,...` to one to give it its own dtypes."""
-SHAPES = "For shapes and CSV files"
+SHAPES, CHOICE = "For shapes and CSV files", "Choosing cases"
 DECODING_ROWS = "1,8,32,128"
 
 DeviceName = Annotated[str | None, Option(help="By default cuda if there is one, or else cpu.")]
@@ -28,6 +28,8 @@ Layouts = Annotated[str, Option(help="A list of nn, nt, tn, tt.", rich_help_pane
 Into = Annotated[str | None, Option(help="matmul's dtype=.", rich_help_panel=SHAPES)]
 Modulus = Annotated[int | None, Option(help="matmul's modulus=.", rich_help_panel=SHAPES)]
 Rows = Annotated[str, Option(help="M, for a CSV of layers.", rich_help_panel=SHAPES)]
+Sample = Annotated[int | None, Option(min=1, help="Cases for each group.", rich_help_panel=CHOICE)]
+Seed = Annotated[int, Option(min=0, help="For shapes, samples and data.", rich_help_panel=CHOICE)]
 Precision = Annotated[str, Option(help="matmul's precision=.")]
 KernelName = Annotated[str | None, Option(help="Force this kernel.")]
 

@@ -35,6 +35,8 @@ def tune(
     into: products.Into = None,
     modulus: products.Modulus = None,
     rows: products.Rows = products.DECODING_ROWS,
+    sample: products.Sample = None,
+    seed: products.Seed = 0,
     precision: products.Precision = "full",
     kernel: products.KernelName = None,
     export: Annotated[
@@ -45,14 +47,15 @@ def tune(
     from rich.console import Console
     from rich.progress import Progress
 
+    from anymul.bench import cases
     from anymul.tuning.search import Tuner
 
     if shutil.which(targets[0]) and not targets[0].endswith(".csv"):
         work = _problems_of(targets)
     else:
         processor = products.find_device(device)
-        cases = products.select(targets, processor, dtype, layout, into, modulus, rows, precision)
-        work = {processor: list(map(products.problem_of, cases))}
+        chosen = products.select(targets, processor, dtype, layout, into, modulus, rows, precision, seed=seed)
+        work = {processor: list(map(products.problem_of, cases.sample(chosen, sample or len(chosen), seed)))}
     work = {
         on: list({records.key(problem): problem for problem in problems}.values())
         for on, problems in work.items()
