@@ -36,8 +36,15 @@ def shrinking(problem: Problem) -> Iterator[tuple[int, ...]]:
 
 def panel_shape(problem: Problem, kernel: Kernel[Any], config: Any, limit: int) -> tuple[int, ...] | None:
     """The part of `c` to compute at a time, or None if even the smallest needs more than `limit` bytes."""
-    fitting = (s for s in shrinking(problem) if kernel.scratch(resized(problem, s), config) <= limit)
-    return next(fitting, None)
+    for shape in shrinking(problem):
+        panel = resized(problem, shape)
+        # Off the diagonal of a symmetric product, a panel has two operands to prepare and not one.
+        if (
+            kernel.scratch(replace(panel, symmetric=panel.symmetric and panel.m == problem.m), config)
+            <= limit
+        ):
+            return shape
+    return None
 
 
 def schedule(problem: Problem, kernel: Kernel[Any], config: Any, limit: int) -> Schedule | None:

@@ -32,7 +32,7 @@ class Config:
 
 
 class Interpreted(Kernel):
-    """Asks for a byte of scratch for each cell, and fills it."""
+    """Asks for a byte of scratch for each cell, or half of one in a symmetric product, and fills it."""
 
     name = "interpreted"
 
@@ -43,7 +43,7 @@ class Interpreted(Kernel):
         return 1e-6
 
     def scratch(self, problem, config):
-        return problem.count * problem.m * problem.n
+        return 1 + (problem.count * problem.m * problem.n - 1) // (1 + problem.symmetric)
 
     def source(self, problem, config):
         return "einsum"

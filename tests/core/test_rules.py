@@ -91,11 +91,11 @@ def test_bfloat16_and_fp8_promotion():
 
 @pytest.mark.parametrize("shape", [(700, 600), (5, 3, 300, 280), (1000, 20, 20)], ids=str)
 def test_panels_cover_the_result(shape, set_environment):
-    set_environment(ANYMUL_SCRATCH_LIMIT="64KiB")
+    set_environment(ANYMUL_SCRATCH_LIMIT="150kB")
     random = np.random.default_rng(0)
     a, b = random.integers(99, size=(*shape[:-1], 3)), random.integers(99, size=(*shape[:-2], 3, shape[-1]))
     for right in (b, a.mT):
-        assert anymul.plan(a, right).scratch <= 2**16
+        assert anymul.plan(a, right).scratch <= 150_000
         assert_array_equal(anymul.matmul(a, right), a @ right)
 
 

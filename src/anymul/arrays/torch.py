@@ -146,7 +146,7 @@ def _at_full_precision(tensor: Array) -> Iterator[None]:
 
 class PyTorch(Library):
     name = "PyTorch"
-    out_of_memory = torch.OutOfMemoryError
+    out_of_memory = RuntimeError  # only the CUDA allocator raises its subclass OutOfMemoryError
     default_float = dtypes.float32
 
     signature = staticmethod(signature)  # type: ignore[assignment]
