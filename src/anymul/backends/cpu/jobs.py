@@ -132,9 +132,10 @@ def _scheduler() -> int:
     """The address of a PyMethodDef for the scheduler's entry."""
     for name in runtime.PYTHON_API:
         llvm.add_symbol(name, ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value)
-    yielding = (
-        ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
-    )
+    if sys.platform == "win32":
+        yielding = ctypes.windll.kernel32.SwitchToThread
+    else:
+        yielding = ctypes.CDLL(None).sched_yield
     llvm.add_symbol(runtime.YIELD, ctypes.cast(yielding, ctypes.c_void_p).value)
     label = ctypes.create_string_buffer(b"launch")
     entry = Code(BASELINE, runtime.generate).address()

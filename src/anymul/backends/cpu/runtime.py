@@ -29,12 +29,9 @@ Row = IntEnum("Row", "COUNT STEP LENGTH JUMPS", start=0)
 # The pool is this record, then one for each thread. The first thread is whichever caller holds the pool.
 Pool = IntEnum("Pool", "BUSY LIMIT WORKERS", start=0)
 Thread = IntEnum("Thread", "STATE CALL RANK WORKSPACE OFFERED FINISHED", start=0)
-# A call is a record on the caller's stack. NEXT, which threads contend for, has cache lines to itself.
-_Call = IntEnum(
-    "_Call",
-    {"NEXT": 0}
-    | {name: RECORD_WORDS + i for i, name in enumerate(["JOB", "TEAM", "STATUS", "OWN_STATUS", "WORDS"])},
-)
+# A call is a record on the caller's stack. The next claim, which threads contend for, lies apart.
+_Call = IntEnum("_Call", "JOB TEAM STATUS OWN_STATUS WORDS", start=RECORD_WORDS)
+_NEXT = 0
 _IDLE, _OFFERED, _RUNNING, _ASLEEP = 0, 1, 2, 4
 
 YIELD = "anymul_yield"  # a function that offers the core to another thread
@@ -110,7 +107,7 @@ def _run(job: Pointer, call: Pointer) -> None:
             memory.value = _api("PyMem_RawMalloc", constant(WORKSPACE_BYTES + CACHE_LINE))
             with when(memory.value.equals(0)):
                 leave(ir.call("PyErr_NoMemory", POINTER))
-    call[_Call.NEXT] = call[_Call.TEAM] = helpers.value + 1
+    call[_NEXT] = call[_Call.TEAM] = helpers.value + 1
     with loop(helpers.value) as index:
         worker = workers + index * RECORD_WORDS
         worker[Thread.CALL] = call.address
@@ -221,4 +218,4 @@ def _drain(call: Pointer, workspace: Pointer, rank: Value) -> None:
             ir.builder.get().call(task, [argument.ref for argument in arguments])
         with when(ir.maximum(claim.value + 1, call[_Call.TEAM]) * grain >= tasks):
             leave()
-        claim.value = (call + _Call.NEXT).update_shared("add", 1)
+        claim.value = (call + _NEXT).update_shared("add", 1)
