@@ -28,16 +28,14 @@ class Offer(NamedTuple):
 
 def ranked(problem: Problem, kernel: Kernel[Any]) -> list[tuple[float, Any]]:
     """A kernel's estimates and configs, fastest first. Raises `Unsupported` if it has none."""
-    limit = settings.scratch_limit()
-    configs = [
-        config
-        for config in kernel.candidates(problem)
-        if kernel.scratch(problem, config) <= limit or panels.panel_shape(problem, kernel, config, limit)
-    ]
-    require(configs, f"none of its configs fits the problem within {limit} bytes of scratch")
-    return sorted(
-        ((kernel.estimate(problem, config), config) for config in configs), key=lambda pair: pair[0]
-    )
+    pairs = [(kernel.estimate(problem, config), config) for config in kernel.candidates(problem)]
+    require(pairs, "it has no config for these sizes")
+    return sorted(pairs, key=lambda pair: pair[0])
+
+
+def fits(problem: Problem, offer: Offer) -> bool:
+    """Whether it can run within the scratch limit. That is slow to find out, so few offers are asked."""
+    return panels.panel_shape(problem, offer.kernel, offer.config, settings.scratch_limit()) is not None
 
 
 def offers(problem: Problem, device: Device, kernels: Iterable[Kernel[Any]]) -> list[Offer]:
@@ -62,10 +60,15 @@ def preferred(
     """
     for path, record in records.find(device, problem):
         for offer in candidates:
-            if offer.kernel.name == record.get("kernel") and records.names_config(record, offer.config):
+            if records.names(record, offer.kernel.name, offer.config) and fits(problem, offer):
                 owner = "a shipped" if path.is_relative_to(records.SHIPPED) else "your"
                 return offer, f"{owner} tuning record, in {path}", record
-    return candidates[0], f"the cost model, which expects {candidates[0].estimate * 1e6:.1f} us", {}
+    for offer in candidates:
+        if fits(problem, offer):
+            return offer, f"the cost model, which expects {offer.estimate * 1e6:.1f} us", {}
+    raise Unsupported(
+        f"{problem} does not fit within {settings.scratch_limit()} bytes of scratch on {device}"
+    )
 
 
 def choose(problem: Problem, device: Device, forced: str | None = None, library: str | None = None) -> Choice:

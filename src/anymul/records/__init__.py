@@ -9,7 +9,6 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -62,7 +61,7 @@ def _layout(view: View) -> str:
     return order + "u" * unaligned + "b" * (0 in view.batch_strides)
 
 
-def _names(device: Device) -> list[str]:
+def _file_names(device: Device) -> list[str]:
     """The file names for records of this very model, and for any device of its architecture."""
     family = f"{device.kind} {device.architecture}"
     model = family if device.name in family else f"{family} {device.name}"
@@ -71,7 +70,7 @@ def _names(device: Device) -> list[str]:
 
 def find(device: Device, problem: Problem) -> Iterator[tuple[Path, Record]]:
     """The records for a problem and their files: the user's before the shipped, the most specific first."""
-    wanted, (model, family) = key(problem), _names(device)
+    wanted, (model, family) = key(problem), _file_names(device)
     for root in (folder(), SHIPPED):
         for name in (f"{model}/{wanted}", model, family):
             path = root / f"{name}.json"
@@ -79,12 +78,12 @@ def find(device: Device, problem: Problem) -> Iterator[tuple[Path, Record]]:
                 yield path, record
 
 
-def names_config(record: Record, config: Any) -> bool:
-    """Whether this is the record's config. Fields that only one of them has are from another version."""
+def names(record: Record, kernel: str, config: Any) -> bool:
+    """Whether the record is for this config. Fields that only one of them has are from another version."""
     stored = record.get("config")
-    return isinstance(stored, dict) and all(
-        stored.get(name, value) == value for name, value in asdict(config).items()
-    )
+    if record.get("kernel") != kernel or not isinstance(stored, dict):
+        return False
+    return all(getattr(config, field, value) == value for field, value in stored.items())
 
 
 def read(path: Path) -> Mapping[str, Record]:
@@ -103,7 +102,7 @@ def _parse(path: Path, *version: int) -> Mapping[str, Record]:
 
 
 def store(device: Device, problem: Problem, record: Record) -> None:
-    write(folder() / _names(device)[0] / f"{key(problem)}.json", device, {key(problem): record})
+    write(folder() / _file_names(device)[0] / f"{key(problem)}.json", device, {key(problem): record})
 
 
 def write(path: Path, device: Device, records: Mapping[str, Record]) -> None:

@@ -97,6 +97,7 @@ class Tuner(contextlib.AbstractContextManager["Tuner"]):
         deadline, problem = time.monotonic() + budget, problem.plain()
         offers = choice.offers(problem, self.device, self.device.kernels if kernels is None else kernels)
         default, _, _ = choice.preferred(problem, self.device, offers)
+        offers = [offer for offer in offers if choice.fits(problem, offer)]
         outcome = Outcome(problem, offers[0], default, default)
         try:
             self._explore(outcome, offers, budget, deadline, report)
