@@ -84,10 +84,10 @@ def test_complex_operations(name):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
-def test_gelu_is_as_accurate_as_pytorchs(dtype):
-    x = torch.linspace(-9, 9, 20001).to(getattr(torch, dtype))
+def test_gelu_is_as_accurate_as_pytorchs(dtype, device):
+    x = torch.linspace(-9, 9, 20001, device=device).to(getattr(torch, dtype))
     exact = x.double() * torch.special.ndtr(x.double())
-    ours = anymul.linear(x[:, None], torch.ones(1, 1, dtype=x.dtype), activation="gelu")[:, 0]
+    ours = anymul.linear(x[:, None], x.new_ones(1, 1), activation="gelu")[:, 0]
     # One rounding of the result, and one of 1 + erf in float32.
     unit = (
         torch.finfo(x.dtype).eps / 2 * (exact.abs() + torch.finfo(x.dtype).tiny) + 2**-24 * x.abs().double()

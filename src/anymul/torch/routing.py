@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from anymul import choice, dtypes, planning, settings, shapes
 from anymul.arrays.torch import LIBRARY, native
 from anymul.dtypes import DType
 from anymul.epilogues.tracing import Epilogue
+from anymul.execution import Run
 from anymul.options import Options
 from anymul.plans import Plan
 from anymul.problem import ALIGNMENT
@@ -54,7 +56,26 @@ def route(
             plan = planning.build(a, b, out, epilogue, Options(precision="tf32" if lowered else "full"))
     except ValueError:  # shapes that do not fit
         return LEFT
-    return LEFT if plan.kernel == choice.LIBRARY else plan
+    if plan.kernel == choice.LIBRARY:
+        return LEFT
+    return replace(plan, run=_within_pytorchs_threads(plan.run)) if a.is_cpu else plan
+
+
+def _within_pytorchs_threads(run: Run) -> Run:
+    """A program that limits PyTorch's threads, as a DataLoader's workers do, limits anymul's too."""
+    from anymul.backends.cpu import threads
+
+    def limited(*given: Any) -> Tensor:
+        ours, theirs = threads.get_num_threads(), torch.get_num_threads()
+        if ours <= theirs:
+            return run(*given)
+        threads.set_num_threads(theirs)
+        try:
+            return run(*given)
+        finally:
+            threads.set_num_threads(ours)
+
+    return limited
 
 
 def can_scale(c: Tensor, a: Tensor, b: Tensor, alpha: Any, beta: Any) -> bool:
