@@ -1,6 +1,7 @@
 """Any config that a kernel offers may be chosen by the tuner, so each must meet the contract."""
 
 import dataclasses
+import itertools
 import random
 
 import numpy as np
@@ -101,6 +102,23 @@ def test_every_family_applies_an_epilogue(kernel, shape):
     bias = np.arange(2 * shape[0], dtype=np.float32)[::2, None]
     result = anymul.matmul(a, b, epilogue=shifted(-0.5, bias), kernel=kernel)
     assert np.array_equal(result, np.maximum(a @ b * -0.5 + bias, 0))
+
+
+@on(None, "avx2")
+@pytest.mark.parametrize("dtype", [dtypes.int16, dtypes.float32], ids=str)
+@pytest.mark.parametrize("n", [1, 2, 3])
+def test_tall_tiles_of_less_than_a_register(device, dtype, n):
+    a, b = accuracy.operands("normal", dtype, 20, n, 2, (99,))
+    assert Reference(a, b).judge(anymul.matmul(a, b, device=device, kernel="tiny")).passed
+
+
+@pytest.mark.parametrize("name", ["avx512", "avx2", "neon"])
+def test_the_general_kernel_has_a_config_for_every_size(name):
+    kernel = CpuDevice(name).kernels[0]
+    for dtype in (dtypes.int64, dtypes.float32, dtypes.complex128):
+        for m, n, k in itertools.product((1, 3, 300, 5000), repeat=3):
+            views = (dense(dtype, shape) for shape in ((m, k), (k, n), (m, n)))
+            assert kernel.candidates(Problem(*views, dtype)), (dtype, m, n, k)
 
 
 @pytest.mark.parametrize("kernel", ["blocked", "dot", "tiny"])

@@ -69,12 +69,11 @@ class Blocked(ProductKernel[BlockedConfig]):
 
     def _tiles(self, problem: Problem, primitive: Primitive) -> list[tuple[int, int]]:
         parts, needed = parts_of(problem.dtype), ceil_div(problem.n, primitive.lanes(self.isa))
-        tiles = _TILES[self.isa.registers]
         if problem.operations <= 2**13:  # any tile is quick, and one for all such products saves compiles
-            tiles = ((4, 1),)
+            return [(4 // parts, 1)]
         return [
             (rows // parts, vectors)
-            for rows, vectors in tiles
+            for rows, vectors in _TILES[self.isa.registers]
             if rows >= parts and vectors <= needed and (rows >= 4 or problem.m * parts <= rows)
             if (rows + 1) * vectors + 1 + primitive.needs_spare <= self.isa.registers
             if vectors > 1 or needed <= 8

@@ -223,7 +223,10 @@ def intrinsic(name: str, first: Value, *rest: Value | float) -> Value:
 
 def finish_before_next_load(vectors: Sequence[Value]) -> None:
     """An order for the compiler alone: no instruction is emitted."""
-    register = "v" if target.get().is_x86 else "w" if target.get().is_arm else "X"
+    whole_registers = vectors[0].lanes * vectors[0].dtype.itemsize >= 16
+    if not whole_registers or not (target.get().is_x86 or target.get().is_arm):  # no constraint would fit
+        return
+    register = "v" if target.get().is_x86 else "w"
     kind = llvm.FunctionType(llvm.VoidType(), [vector.ref.type for vector in vectors])
     constraints = ",".join([register] * len(vectors) + ["~{memory}"])
     builder.get().asm(kind, "", constraints, [vector.ref for vector in vectors], side_effect=True)
