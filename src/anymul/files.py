@@ -9,6 +9,7 @@ import math
 import os
 import secrets
 import shutil
+import tokenize
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,7 +32,7 @@ def load(path: Path) -> np.ndarray:
     """A read-only map of the file. Nothing is ever unpickled."""
     try:
         array = np.lib.format.open_memmap(path, mode="r")
-    except ValueError as error:
+    except (ValueError, OverflowError, SyntaxError, tokenize.TokenError) as error:
         causes = {"Python objects": "it holds Python objects, not numbers", "mmap length": "it is truncated"}
         cause = next((cause for words, cause in causes.items() if words in str(error)), error)
         raise ValueError(f"{path} is not a readable .npy file: {cause}") from None

@@ -1,7 +1,10 @@
 import errno
 import os
+import shutil
 import signal
 import tracemalloc
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -81,6 +84,7 @@ def truncated(length):
         (lambda: None, [], "No such file"),
         (truncated(150), [], "a.npy is not a readable .npy file: it is truncated"),
         (truncated(40), [], "a.npy is not a readable"),
+        (lambda: Path("a.npy").write_bytes(b"\x93NUMPY\1\0\4\0{((\n"), [], "a.npy is not a readable"),
         (truncated(0), [], "a.npy is not a readable"),
         (lambda: np.save("a.npy", np.array([[{}]])), [], "Python objects"),
         (lambda: np.save("a.npy", np.array([["x"]])), [], "not numbers"),
@@ -110,6 +114,7 @@ def fill_disk(*arguments, **options):
         (blocks.Series, "finish", lambda *_: signal.raise_signal(signal.SIGINT)),
         (blocks.Series, "finish", lambda *_: signal.raise_signal(signal.SIGTERM)),
         (np.memmap, "flush", fill_disk),
+        (shutil, "disk_usage", lambda path: SimpleNamespace(free=100)),
     ],
 )
 def test_failure_leaves_the_old_file_whole(folder, monkeypatch, owner, name, fault):

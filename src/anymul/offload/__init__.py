@@ -64,7 +64,7 @@ def _in_panels(device: Device, layouts: Sequence[Layout], limit: int) -> tuple[M
     @cache
     def within(nbytes: int) -> Pipeline:
         for layout in layouts:
-            if layout.nbytes <= nbytes and (max(layout.slot_bytes) <= PANEL_BYTES or layout is layouts[-1]):
+            if (max(layout.slot_bytes) <= PANEL_BYTES or layout is layouts[-1]) and layout.nbytes <= nbytes:
                 return Pipeline(device, layout.widened(nbytes))
         raise MemoryError(
             f"{device} has too little memory free or allowed for {layouts[0].problem}: "

@@ -57,16 +57,19 @@ class Layout:
         """How many panels there are along each axis of c."""
         return [-(-whole // n) for whole, n in zip(self.problem.c.shape, self.shape, strict=True)]
 
-    @cached_property
-    def _largest(self) -> Problem:
-        return staged(panels.resized(self.problem, self.shape))
+    @property
+    def _is_one_triangle(self) -> bool:
+        """Then b is never sent: a serves for both operands."""
+        return self.problem.symmetric and max(self._counts[-2:]) == 1
+
+    def _panel(self, shape: tuple[int, ...], on_diagonal: bool) -> Problem:
+        panel = panels.resized(self.problem, shape)
+        return staged(replace(panel, symmetric=panel.symmetric and on_diagonal))
 
     @cached_property
     def slot_bytes(self) -> list[int]:
-        sizes = [_rounded(view.nbytes) for view in self._largest.views]
-        if self.problem.symmetric and max(self._counts[-2:]) == 1:
-            sizes[1] = 0
-        return sizes
+        a, b, *results = (_rounded(view.nbytes) for view in self._panel(self.shape, False).views)
+        return [a, 0 if self._is_one_triangle else b, *results]
 
     @cached_property
     def slot_counts(self) -> list[int]:
@@ -79,9 +82,10 @@ class Layout:
     def scratch(self) -> int:
         """An edge panel may need more than a full one: to pad its odd rows, say."""
         sizes = [(n, whole % n or n) for whole, n in zip(self.problem.c.shape, self.shape, strict=True)]
-        kinds = {staged(panels.resized(self.problem, shape)) for shape in itertools.product(*sizes)}
-        if max(self._counts[-2:]) > 1:
-            kinds = {replace(kind, symmetric=False) for kind in kinds} | {k for k in kinds if k.m == k.n}
+        shapes = set(itertools.product(*sizes))
+        kinds = {self._panel(shape, on_diagonal=True) for shape in shapes if shape[-2] == shape[-1]}
+        if not self._is_one_triangle:
+            kinds |= {self._panel(shape, on_diagonal=False) for shape in shapes}
         return min(settings.scratch_limit(), max(self.kernel.scratch(kind, self.config) for kind in kinds))
 
     @property
@@ -111,9 +115,8 @@ class Layout:
                 parts = [(*matrices, row, depth), (*matrices, depth, column)] + [cells] * (
                     1 + len(whole.extras)
                 )
-                panel = panels.resized(whole, tuple(part.stop - part.start for part in cells))
-                panel = replace(panel, symmetric=whole.symmetric and row == column)
-                yield Tile(staged(panel), tuple(map(_stored, whole.views, parts)))
+                panel = self._panel(tuple(part.stop - part.start for part in cells), row == column)
+                yield Tile(panel, tuple(map(_stored, whole.views, parts)))
 
 
 def _stored(view: View, region: Region) -> Region:
