@@ -1,3 +1,4 @@
+import ctypes.util
 import json
 import os
 import time
@@ -143,3 +144,12 @@ def test_precompile_fills_the_cache(tmp_path, monkeypatch):
     outcomes = dict(workers.precompile(partial(backends.find, "cpu"), [good, bad]))
     assert outcomes[good] is None and outcomes[bad]
     assert list(tmp_path.rglob("*.bin"))
+
+
+@pytest.mark.opencl
+@pytest.mark.skipif(not ctypes.util.find_library("clblast"), reason="needs CLBlast (Debian's libclblast1)")
+@pytest.mark.parametrize(("layout", "batch"), [("nt", 1), ("tn", 3)])
+def test_clblast_is_given_the_same_product(layout, batch):
+    rig, case = runner.rig_for(backends.find("opencl")), Case(33, 17, 9, batch, layout=layout)
+    a, b = rig.operands(case, 0)
+    np.testing.assert_allclose(rig.peers["clblast"].prepare(case, a, b)().get(), a @ b, atol=1e-5)
