@@ -135,7 +135,7 @@ class Family(Kernel[C]):
     def build(self, problem: Problem, config: C) -> Launch:
         source, passes, sizes = self._program(_oriented(problem, config), config)
         scalar_type = problem.epilogue and np.ctypeslib.as_ctypes_type(problem.epilogue.dtype.numpy)
-        binary = runtime.compile_source(self.handle, source, ["-w"])
+        binary = runtime.cached_binary(self.handle, source)
         return runtime.Launcher(binary, passes, sizes, scalar_type, swap=config.transposed)
 
     def _program(self, problem: Problem, config: C) -> tuple[str, list[Pass], list[int]]:

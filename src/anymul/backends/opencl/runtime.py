@@ -48,13 +48,13 @@ def compile_source(device: cl.Device, source: str, options: Sequence[str] = ()) 
     # Without this option, a float32 quotient or root may be three units off in the last place.
     if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
         options = [*options, "-cl-fp32-correctly-rounded-divide-sqrt"]
+    program = _built(cl._Program(_compiling_context(device), source), device, options)
+    return bytes(cl.Program(program).binaries[0])
 
-    def compile_binary() -> bytes:
-        program = _built(cl._Program(_compiling_context(device), source), device, options)
-        return bytes(cl.Program(program).binaries[0])
 
-    key = ("opencl", device.platform.version, device.name, device.driver_version, tuple(options), source)
-    return cache.fetch(key, compile_binary)
+def cached_binary(device: cl.Device, source: str) -> bytes:
+    key = ("opencl", device.platform.version, device.name, device.driver_version, source)
+    return cache.fetch(key, lambda: compile_source(device, source, ["-w"]))
 
 
 @lru_cache(maxsize=256)
@@ -101,19 +101,25 @@ class Launcher:
         self._lock = threading.Lock()  # a kernel object holds its arguments until it is enqueued
 
     def __call__(self, queue: cl.CommandQueue, a: Location, b: Location, c: Location, *rest: Any) -> None:
-        arguments: list[Any] = []
+        buffers: list[tuple[int, Any]] = []
+        numbers: list[tuple[int, Any]] = []
         waits: list[cl.Event] = []
-        superseded = len(c.events)
+        position, superseded = self._first_array, len(c.events)
         for item in (b, a, c, *rest) if self._swap else (a, b, c, *rest):
             if isinstance(item, Location):
-                arguments += item.buffer, _pack_long(item.offset)
+                buffers.append((position, item.buffer))
+                numbers.append((position + 1, _pack_long(item.offset)))
                 waits += item.events
+                position += 2
             elif item is not None:
-                arguments.append(self._scalar_type(item))
+                numbers.append((position, self._scalar_type(item)))
+                position += 1
         with self._lock:
             for kernel, grid in zip(self._kernels(queue.context, queue.device), self._grids, strict=True):
-                for position, argument in enumerate(arguments, self._first_array):
-                    kernel.set_arg(position, argument)
+                for position, buffer in buffers:
+                    kernel.set_arg(position, buffer)
+                for position, number in numbers:
+                    kernel._set_arg_buf(position, number)  # `set_arg` takes 6 us to rule out the other kinds
                 waits = [cl.enqueue_nd_range_kernel(queue, kernel, *grid, None, waits)]
         # The new event follows the old, so it replaces them. `Array.add_event` would wait for them.
         c.events[:superseded] = waits
@@ -121,7 +127,7 @@ class Launcher:
 
 def _kernels(
     binary: bytes, passes: Sequence[Pass], sizes: Sequence[int], context: cl.Context, device: cl.Device
-) -> list[cl.Kernel]:
+) -> list[Any]:
     kernels = [cl.Kernel(load(context, device, binary), step.name) for step in passes]
     for kernel in kernels:
         for position, size in enumerate(sizes):
