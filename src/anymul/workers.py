@@ -20,12 +20,12 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import partial
 from typing import Any, NamedTuple
 
-from anymul.backends.base import Device
+from anymul.backends.base import Device, Kernel
 from anymul.problem import Problem
 
 
 class Job(NamedTuple):
-    kernel: str
+    kernel: str | Kernel[Any]  # one of the device's own travels by its name
     problem: Problem
     config: Any
 
@@ -121,7 +121,8 @@ def _kind(job: Job) -> tuple[Any, ...]:
 
 
 def _compile(device: Callable[[], Device], job: Job) -> None:
-    device().kernel(job.kernel).precompile(job.problem, job.config)
+    kernel = device().kernel(job.kernel) if isinstance(job.kernel, str) else job.kernel
+    kernel.precompile(job.problem, job.config)
 
 
 def _serve() -> None:

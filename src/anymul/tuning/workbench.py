@@ -29,7 +29,9 @@ class Workbench:
         right = left if problem.symmetric else _filled(problem.b, family, seed=1)
         a = _values(left.array, problem.a)
         b = a.mT if problem.symmetric else _values(right.array, problem.b)
-        self._reference = Reference(a, b, problem.dtype, modulus=problem.modulus)
+        is_small = math.prod(problem.c.shape) <= 2**17 and problem.operations <= 2**26
+        lines = None if is_small else 64  # a sample can miss one wrong row
+        self._reference = Reference(a, b, problem.dtype, modulus=problem.modulus, lines=lines)
         self._out = Poisoned(problem.c)
 
         copies = (
