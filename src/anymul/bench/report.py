@@ -1,4 +1,4 @@
-"""Results as lines, tables and JSON."""
+"""Results as lines, tables, JSON and a page."""
 
 from __future__ import annotations
 
@@ -6,12 +6,15 @@ import math
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, fields
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from rich import box
 from rich.table import Table
 from rich.text import Text
 
+from anymul.backends.base import Device
+from anymul.bench import page
 from anymul.bench.cases import by_group
 from anymul.bench.runner import Result
 
@@ -63,10 +66,10 @@ def most_telling(results: Sequence[Result], count: int = 5) -> Iterator[Result]:
 
 def duration(seconds: float) -> str:
     scale, unit = (1e6, "us") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
-    return f"{_figure(seconds * scale)} {unit}"
+    return f"{figure(seconds * scale)} {unit}"
 
 
-def _figure(value: float) -> str:
+def figure(value: float) -> str:
     return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
 
 
@@ -79,7 +82,7 @@ def cells(result: Result) -> list[str]:
     remarks = [f"{name} {ratio:.2f}x" for name, ratio in ratios.items()]
     remarks += [f"no {name}: {why}" for name, why in result.absent.items() if name in case.peers]
     rates = (case.problem.operations / seconds / 1e12, case.nbytes / seconds / 1e9)
-    figures = [duration(seconds), *map(_figure, rates), f"{result.roofline:.0%}", f"{result.score:.1f}"]
+    figures = [duration(seconds), *map(figure, rates), f"{result.roofline:.0%}", f"{result.score:.1f}"]
     return [str(case), result.kernel, *figures, ", ".join(remarks)]
 
 
@@ -94,6 +97,19 @@ def table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
     for row in rows:
         grid.add_row(*map(Text, row))
     return grid
+
+
+def write_html(path: Path, device: Device, facts: Mapping[str, Any], results: Sequence[Result]) -> None:
+    points = [page.Point("anymul", r.case, r.seconds) for r in results if r.seconds]
+    points += [
+        page.Point(name, r.case, time, is_peer=True) for r in results for name, time in r.peers.items()
+    ]
+    tables = [
+        page.Table("Summary", SUMMARY_HEADINGS, [summary.cells() for summary in summarise(results)]),
+        page.Table("Products", HEADINGS, list(map(cells, results))),
+    ]
+    facts = {**page.device_facts(device, (result.case.dtype for result in results)), **facts}
+    page.write(path, "anymul bench", device, facts, points, tables)
 
 
 def as_json(facts: Mapping[str, Any], results: Sequence[Result]) -> dict[str, Any]:

@@ -51,12 +51,15 @@ def bench(
     json_path: Annotated[
         Path | None, Option("--json", help="Also write here.", rich_help_panel=OUTPUT)
     ] = None,
+    page_path: Annotated[
+        Path | None, Option("--report", help="Also write an HTML page with plots.", rich_help_panel=OUTPUT)
+    ] = None,
 ) -> None:
     """Check and time products beside other libraries. The library kernel is never used."""
     from rich.console import Console
     from rich.progress import track
 
-    from anymul.bench import cases, report, runner, suites
+    from anymul.bench import cases, page, report, runner, suites
 
     start = time.perf_counter()
     os.environ["ANYMUL_LIBRARY"] = "0"
@@ -78,6 +81,8 @@ def bench(
         raise ValueError("no case is left to run")
     if json_path:
         json_path.touch()  # so that a bad path costs no run
+    if page_path:
+        page.prepare(page_path)
 
     settings = runner.Settings(budget, tuple(filter(None, peers.split(","))), control, seed)
     rig = runner.prepare(processor, chosen)
@@ -108,6 +113,8 @@ def bench(
         facts |= {"cases": len(chosen), "run": len(results), "failed": failures}
         if json_path:
             json_path.write_text(json.dumps(report.as_json(facts, results), indent=1), encoding="utf-8")
+        if page_path:
+            report.write_html(page_path, processor, facts, results)
         _conclude(console, style, results)
         typer.echo(", ".join(f"{name}: {fact}" for name, fact in facts.items()))
     raise typer.Exit(int(failures > 0))
