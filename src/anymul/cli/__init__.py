@@ -9,7 +9,7 @@ import typer
 
 from anymul.backends.base import Unavailable
 
-COMMANDS = ("demo", "devices", "multiply", "explain", "tune", "compile", "bench", "verify", "cache")
+COMMANDS = ("demo", "devices", "multiply", "explain", "tune", "compile", "bench", "verify", "lab", "cache")
 
 app = typer.Typer(
     help="One fast, accurate matmul for any array, dtype and shape.",

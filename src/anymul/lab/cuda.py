@@ -1,0 +1,182 @@
+"""Users' kernels in CUDA C++ and Triton, compiled to cubins and launched through the driver."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib.util
+import re
+import runpy
+import sys
+from abc import abstractmethod
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any, ClassVar, cast
+
+from cuda.bindings import driver as cu
+
+from anymul.backends.base import Launch
+from anymul.backends.cuda.compiler import Binary
+from anymul.backends.cuda.device import CudaDevice
+from anymul.backends.cuda.driver import check
+from anymul.lab.declaration import SIZES, Variant
+from anymul.lab.kernel import WRONG_ARGUMENTS, Resources, UserKernel
+from anymul.problem import ALIGNMENT, Problem
+
+_TYPES = (*[ctypes.c_int] * 3, *[ctypes.c_void_p] * 3)
+
+
+class _OnCuda(UserKernel):
+    kind = "cuda"
+    hidden_pointers: ClassVar[int] = 0  # that the compiler adds to the arguments
+
+    @abstractmethod
+    def binary(self, problem: Problem, config: Variant) -> Binary: ...
+
+    @abstractmethod
+    def block(self, values: dict[str, int], binary: Binary) -> tuple[int, int, int]: ...
+
+    @property
+    def device(self) -> CudaDevice:
+        return cast(CudaDevice, super().device)
+
+    def precompile(self, problem: Problem, config: Variant) -> None:
+        self.binary(problem, config)
+
+    def build(self, problem: Problem, config: Variant) -> Launch:
+        values, binary, context = (
+            self.values(problem, config),
+            self.binary(problem, config),
+            self.device.context,
+        )
+        grid, block = self.declaration.extent("grid", values), self.block(values, binary)
+        zeroed = problem.c.nbytes if self.declaration.value("zeroed", values, False) else 0
+        function, types = context.function(binary), _TYPES + (ctypes.c_void_p,) * self.hidden_pointers
+        with context.current():
+            replies = [cu.cuFuncGetParamInfo(function, position) for position in range(len(types) + 1)]
+        if [size for status, _, size in replies if not status] != list(map(ctypes.sizeof, types)):
+            raise TypeError(WRONG_ARGUMENTS)
+
+        def launch(stream: int, a: int, b: int, c: int, scratch: None) -> None:
+            arguments = (problem.m, problem.n, problem.k, a, b, c, *[0] * self.hidden_pointers)
+            with context.current():
+                if zeroed:
+                    check(cu.cuMemsetD8Async(c, 0, zeroed, stream))
+                check(
+                    cu.cuLaunchKernel(function, *grid, *block, binary.shared, stream, (arguments, types), 0)
+                )
+
+        return launch
+
+    def resources(self, problem: Problem, config: Variant) -> Resources:
+        binary, context, attributes = (
+            self.binary(problem, config),
+            self.device.context,
+            cu.CUfunction_attribute,
+        )
+        with context.current():
+            registers, static = (
+                check(cu.cuFuncGetAttribute(attribute, context.function(binary)))
+                for attribute in (
+                    attributes.CU_FUNC_ATTRIBUTE_NUM_REGS,
+                    attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES,
+                )
+            )
+        return Resources(registers, static + binary.shared)
+
+
+class CudaC(_OnCuda):
+    def binary(self, problem: Problem, config: Variant) -> Binary:
+        binary = Binary.decoded(
+            self.cached(problem, config, lambda: self._compile(dict(config.values)).encoded())
+        )
+        return binary._replace(shared=self.declaration.value("shared", self.values(problem, config), 0))
+
+    def block(self, values: dict[str, int], binary: Binary) -> tuple[int, int, int]:
+        return self.declaration.extent("block", values)
+
+    def _compile(self, tunables: dict[str, int]) -> Binary:
+        from cuda.core import Program, ProgramOptions
+
+        # A template's arguments are not macros too, or they would replace its parameters of the same name.
+        arguments = set(re.findall(r"\w+", self.entry))
+        entry = re.sub(r"\w+", lambda word: str(tunables.get(word[0], word[0])), self.entry)
+        options = {"std": "c++17", **self.declaration.value("options", tunables, {})}
+        for name, ours in {
+            "define_macro": [f"{name}={value}" for name, value in tunables.items() if name not in arguments],
+            "include_path": [str(self.path.parent), str(_headers())],
+        }.items():
+            theirs = options.get(name, [])
+            options[name] = [*([theirs] if isinstance(theirs, str) else theirs), *ours] or None
+        # The "a" variant of an architecture has the instructions that later ones may drop, such as wgmma.
+        architecture = self.device.architecture + "a" * (self.device.card.capability >= 90)
+        program = Program(self.text, "c++", ProgramOptions(name=str(self.path), arch=architecture, **options))
+        code = program.compile("cubin", name_expressions=[entry])
+        return Binary(code.symbol_mapping[entry].decode(), 0, 0, [], "", bytes(code.code))
+
+
+def _headers() -> Path:
+    """Triton's wheel holds the toolkit's headers, so that no toolkit need be installed."""
+    spec = importlib.util.find_spec("triton")
+    assert spec and spec.origin, "the cuda extra installs it"
+    return Path(spec.origin).parent / "backends" / "nvidia" / "include"
+
+
+class Triton(_OnCuda):
+    needs = ("grid",)
+    hidden_pointers = 2
+
+    def specialisation(self, problem: Problem, config: Variant) -> Hashable:
+        return config, _divisible(problem)
+
+    def binary(self, problem: Problem, config: Variant) -> Binary:
+        stored = self.cached(problem, config, lambda: self._compile(problem, dict(config.values)).encoded())
+        return Binary.decoded(stored)
+
+    def block(self, values: dict[str, int], binary: Binary) -> tuple[int, int, int]:
+        return binary.threads, 1, 1
+
+    def _compile(
+        self,
+        problem: Problem,
+        tunables: dict[str, int],
+    ) -> Binary:
+        from triton.compiler import ASTSource, CompilationError
+
+        from anymul.backends.cuda.programs import constants, toolchain
+
+        function = self._function()
+        names = function.arg_names
+        if len(names) < len(_TYPES) or not set(names[len(_TYPES) :]) <= set(tunables):
+            raise TypeError(f"{WRONG_ARGUMENTS}, then any of its tunable names; it takes {', '.join(names)}")
+        pointers = [f"*{constants.element_name(view.dtype, fp8=True)}" for view in problem.views]
+        types = ["i32"] * len(SIZES) + pointers + ["constexpr"] * (len(names) - len(_TYPES))
+        known = {
+            (position,): tunables[name] for position, name in enumerate(names) if position >= len(_TYPES)
+        }
+        aligned = (*_divisible(problem), *[True] * len(pointers))
+        hints = {(position,): [["tt.divisibility", ALIGNMENT]] for position, yes in enumerate(aligned) if yes}
+        source = ASTSource(function, dict(zip(names, types, strict=True)), known, hints)
+        options = self.declaration.value("options", tunables, {})
+        try:
+            return toolchain.compile_source(source, self.device.card.capability, options)
+        except CompilationError as error:
+            # Triton counts lines from the function's `def`.
+            start = self.text.count("\n", 0, self.text.find(f"def {function.__name__}("))
+            line = start + getattr(error.node, "lineno", 1)
+            raise ValueError(f"{self.path}:{line}: {error}\n{error.__cause__ or ''}".strip()) from None
+
+    def _function(self) -> Any:
+        from triton import JITFunction
+
+        sys.path.insert(0, str(self.path.parent))  # as if it were run; this is a child process
+        function = runpy.run_path(str(self.path)).get(self.entry)
+        if not isinstance(function, JITFunction):
+            raise TypeError(
+                f"{self.path} has no function {self.entry} with @triton.jit as its outer decorator"
+            )
+        return function
+
+
+def _divisible(problem: Problem) -> tuple[bool, ...]:
+    """As under Triton's own launcher, the compiler is told which sizes are multiples of 16."""
+    return tuple(getattr(problem, size) % ALIGNMENT == 0 for size in SIZES)

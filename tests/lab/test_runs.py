@@ -1,0 +1,109 @@
+"""The ladders, planted faults and the page."""
+
+import html
+import re
+
+import pytest
+from typer.testing import CliRunner
+
+from anymul import lab
+from anymul.cli import app
+from anymul.lab import session
+
+DEVICES = [pytest.param("opencl", marks=pytest.mark.opencl), pytest.param("cuda", marks=pytest.mark.gpu)]
+DIALECTS = {
+    "opencl": (".cl", "kernel", "global", "get_global_id(0)", "get_global_id(1)"),
+    "cuda": (".cu", "__global__", "", "blockIdx.x * blockDim.x + threadIdx.x", "blockIdx.y"),
+}
+
+
+def planted(folder, kind, name="planted", skip="false", first="0", last="k", then="", declared=""):
+    suffix, qualifier, space, column, row = DIALECTS[kind]
+    path = folder / f"{name}{suffix}"
+    path.write_text(f"""// anymul: block = 8
+    // anymul: grid = cdiv(n, 8), m
+    {qualifier} void matmul(int m, int n, int k, {space} float *a, {space} float *b, {space} float *c) {{
+        const int column = {column}, row = {row};
+        if (column >= n || {skip}) return;
+        float sum = {first};
+        for (int i = 0; i < {last}; i++) sum += a[row * k + i] * b[i * n + column];
+        c[row * n + column] = sum;
+        {then}
+    }}
+    {declared}""")
+    return path
+
+
+@pytest.mark.parametrize("kind", DEVICES)
+def test_the_ladder_verifies_and_is_timed(kind):
+    report = lab.run(device=kind, shapes=["9x7x17"], budget=0)
+    assert report.passed, str(report)
+    for entry in report.entries:
+        assert entry.verified == dict.fromkeys(entry.variants, len(session.AWKWARD))
+        (measured,) = entry.measurements
+        assert min(measured.upload, measured.seconds, measured.download, *measured.rivals.values()) > 0
+        assert {"one CPU thread", "anymul"} <= set(measured.rivals)
+        assert measured.score < 16
+    assert report.entries[2 if kind == "cuda" else 1].measurements[0].resources.shared >= 2 * 8 * 8 * 4
+
+
+@pytest.mark.parametrize("kind", DEVICES)
+def test_planted_faults_are_named(kind, tmp_path):
+    faults = {
+        "rows 128-258 never written": {"skip": "row >= 128"},
+        "4 bytes written outside the result": {"then": "c[m * n] = 1;"},
+        "k = 66 left out of the sums": {"last": "k - 1"},
+        "it reads outside a or b": {"last": "k + 1"},
+        "rows 5 of columns 0-134 are wrong": {"then": "if (row == 5) c[row * n + column] += 1;"},
+        "it adds to what c held": {"first": "c[row * n + column]"},
+        r"\.(cl:9:|cu\(9\)).*typo": {"then": "typo;"},
+    }
+    paths = [planted(tmp_path, kind, f"k{i}", **fault) for i, fault in enumerate(faults.values())]
+    report = lab.run(*paths, shapes=[8])
+    for entry, expected in zip(report.entries, faults, strict=True):
+        assert re.search(expected, "".join(entry.faults.values())), str(report)
+        assert not entry.measurements
+
+
+@pytest.mark.opencl
+def test_a_hang_or_a_crash_costs_one_process(tmp_path):
+    endless = planted(tmp_path, "opencl", "endless", then="while (*(volatile global float *)a < INFINITY) {}")
+    assert "it hung" in str(lab.run(endless, timeout=3))
+    abort = "if (BAD) *(volatile global float *)(size_t)(k < 0) = 1;"
+    mixed = planted(tmp_path, "opencl", then=abort, declared="// anymul: BAD = 1, 0")
+    (entry,) = lab.run(mixed, shapes=[8]).entries
+    assert list(map(str, entry.faults)) == ["BAD=1"]
+    assert str(entry.measurements[0].variant) == "BAD=0"
+
+
+@pytest.mark.opencl
+def test_the_page_keeps_names_and_logs_as_text(tmp_path):
+    name = "_<b onload=x>&$x^$"
+    good = planted(tmp_path, "opencl", name, declared="// anymul: require = k % 16 == 0")
+    broken = planted(tmp_path, "opencl", "broken", then="\n#error <script>alert(1)</script>")
+    arguments = [good, broken, "--shapes", "16,17", "--report", tmp_path / "lab.html"]
+    result = CliRunner().invoke(app, ["lab", *map(str, arguments)])
+    assert result.exit_code == 1
+    assert "(17,17) @ (17,17) does not meet its requirements" in result.output
+    page = (tmp_path / "lab.html").read_text("utf-8")
+    assert not re.search(r"<b |<script|(src|href)=\"[^#]", page)
+    assert html.escape("<script>alert(1)") in page
+    plots = re.findall("<svg.*?</svg>", page, re.DOTALL)
+    assert [html.escape(name) in plot for plot in plots] == [True, True]
+
+
+def test_the_scoreboard_writes_a_page(tmp_path):
+    options = [
+        "--device",
+        "cpu",
+        "--peers",
+        "numpy",
+        "--budget",
+        "0.01",
+        "--report",
+        str(tmp_path / "b.html"),
+    ]
+    assert CliRunner().invoke(app, ["bench", "32", "20x30x40", *options]).exit_code == 0
+    page = (tmp_path / "b.html").read_text("utf-8")
+    assert page.count("<svg") == 2
+    assert "<td>20x30x40 float32 nn</td>" in page
