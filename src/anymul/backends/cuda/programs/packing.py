@@ -34,7 +34,7 @@ def _lines_layout(columns, run):
 
 
 @gluon.jit
-def _block(job, index):
+def locate_block(job, index):
     """A block's number in the notes, and its matrix, first line and first k. Blocks follow the source."""
     matrix, index = index // (job.blocks * job.chunks), index % (job.blocks * job.chunks)
     if job.across_k:
@@ -45,7 +45,7 @@ def _block(job, index):
 
 
 @gluon.jit
-def _read(job, matrix, line, k):
+def read_block(job, matrix, line, k):
     ROWS: gl.constexpr = cells_in(job.rows, 0, job.dtype, job.side)
     COLUMNS: gl.constexpr = cells_in(job.columns, 1, job.dtype, job.side)
     if job.across_k:
@@ -80,8 +80,8 @@ def _wanted(job, matrix, line):
 
 @gluon.jit
 def _pack(job, index):
-    number, matrix, line, k = _block(job, index.to(job.target.rows.dtype))
-    x = _read(job, matrix, line, k)
+    number, matrix, line, k = locate_block(job, index.to(job.target.rows.dtype))
+    x = read_block(job, matrix, line, k)
     if job.scales is not None:
         note, top = planes.survey(x)
         gl.store(job.notes + number, note)
@@ -119,9 +119,9 @@ def pack(jobs, busy):
 @gluon.jit
 def _repack(job):
     for index in range(gl.program_id(0), job.total, gl.num_programs(0)):
-        number, matrix, line, k = _block(job, index)
+        number, matrix, line, k = locate_block(job, index)
         if gl.load(_wanted(job, matrix, line)) != 0 and gl.load(job.notes + number) & guard.UNPAIRED == 0:
-            _write(job, matrix, line, k, planes.triples(_read(job, matrix, line, k)))
+            _write(job, matrix, line, k, planes.triples(read_block(job, matrix, line, k)))
 
 
 @gluon.jit

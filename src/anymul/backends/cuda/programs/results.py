@@ -34,6 +34,8 @@ def _apply(operation: tl.constexpr, x, y, z, ROUGH: tl.constexpr):
         value = x - y
     elif operation == "multiply":
         value = x * y
+    elif operation == "multiply_high":  # of unsigned words; only residue arithmetic asks for it
+        value = tl.umulhi(x.to(tl.uint32), y.to(tl.uint32))
     elif operation == "negative":
         value = x * -1 if x.dtype.is_floating() else 0 - x
     elif operation == "less":
