@@ -150,20 +150,19 @@ class TiledConfig(Config):
         return self.block_rows * self.block_columns // (self.rows * self.columns)
 
 
-# The block, and a work-item's tile.
+# The block, and a work-item's tile. One of 8 x 16 leaves an H100 too few registers, and is a tenth slower.
 _SHAPES = (
-    (128, 256, 8, 16),
-    (128, 128, 8, 16),
-    (128, 128, 16, 8),
     (128, 128, 8, 8),
     (128, 64, 8, 8),
     (64, 128, 8, 8),
     (128, 64, 8, 4),
+    (64, 128, 4, 8),
     (64, 64, 8, 8),
     (64, 64, 8, 4),
     (64, 64, 4, 4),
     (32, 128, 4, 8),
     (128, 32, 8, 4),
+    (32, 64, 4, 4),
     (32, 32, 4, 4),
     (16, 128, 4, 4),
     (32, 32, 2, 2),
@@ -182,33 +181,32 @@ class Tiled(Family[TiledConfig]):
             if block_rows > max(2 * problem.m, 32) or block_columns > max(2 * problem.n, 32):
                 continue
             tile_bytes = rows * columns * arithmetic.sum_bytes
+            spills = 2 * tile_bytes > hardware.register_bytes
             for depth in (8, 16, 32):
-                for spills in (False, True):
-                    config = TiledConfig(
-                        width=width,
-                        block_rows=block_rows,
-                        block_columns=block_columns,
-                        depth=depth,
-                        rows=rows,
-                        columns=columns,
-                        spills=spills,
-                    )
-                    local_bytes = (
-                        2 * depth * (block_rows + block_columns + 2 * width) * arithmetic.value_bytes
-                    )
-                    held = depth * (block_rows + block_columns) * arithmetic.value_bytes // config.group
-                    if (
-                        rows % width == 0
-                        and min(block_rows, block_columns) * depth
-                        >= config.group * width
-                        >= max(block_rows, block_columns)
-                        and config.group <= hardware.group_limit
-                        and local_bytes <= hardware.local_bytes
-                        and held <= 160
-                        and tile_bytes * (1 if spills else 2) <= hardware.register_bytes
-                        and (tile_bytes >= 192 or not spills)
-                    ):
-                        yield config
+                config = TiledConfig(
+                    width=width,
+                    block_rows=block_rows,
+                    block_columns=block_columns,
+                    depth=depth,
+                    rows=rows,
+                    columns=columns,
+                    spills=spills,
+                )
+                if tile_bytes <= hardware.register_bytes and self._is_legal(config, arithmetic):
+                    yield config
+
+    def _is_legal(self, config: TiledConfig, arithmetic: Arithmetic) -> bool:
+        sides, fetched_at_once = (config.block_rows, config.block_columns), config.group * config.width
+        line_bytes = (sum(sides) + 2 * config.width) * arithmetic.value_bytes
+        return (
+            config.rows % config.width == 0
+            # Each fetch of the group covers whole lines, and no more than the tile.
+            and max(sides) <= fetched_at_once <= min(sides) * config.depth
+            and config.group <= self.hardware.group_limit
+            and 2 * config.depth * line_bytes <= self.hardware.local_bytes
+            # The next tiles wait in registers.
+            and config.depth * line_bytes <= 170 * config.group
+        )
 
     def layout(self, problem: Problem, config: TiledConfig) -> Layout:
         blocks = ceiling(problem.m, config.block_rows) * ceiling(problem.n, config.block_columns)
