@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import pyopencl
 import pyopencl.array
+import pyopencl.tools
 
 from anymul import dtypes
 from anymul.backends.base import Device, require
@@ -37,6 +38,8 @@ class OpenCLRig(HostRig):
     def __init__(self, device: Device) -> None:
         super().__init__(device)
         self.queue = device.stream
+        # CLBlast is handed its result. From a pool, anymul's costs as little as in other array libraries.
+        self.pool = pyopencl.tools.MemoryPool(pyopencl.tools.ImmediateAllocator(self.queue))
         self.peers = {"clblast": Peer(self._clblast_gemm), "numpy": NUMPY}
 
     @cached_property
@@ -48,7 +51,7 @@ class OpenCLRig(HostRig):
 
     def place(self, case: Case, array: np.ndarray) -> Any:
         if array.flags.c_contiguous:
-            return pyopencl.array.to_device(self.queue, array)
+            return pyopencl.array.to_device(self.queue, array, allocator=self.pool)
         return self.place(case, array.mT).transpose((*range(array.ndim - 2), array.ndim - 1, array.ndim - 2))
 
     def options(self, case: Case) -> dict[str, Any]:
