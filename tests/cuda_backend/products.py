@@ -65,12 +65,18 @@ class Product:
             for x, view in zip((self.a, self.b), self.problem.views, strict=False)
         )
         verdict = Reference(a, b, self.problem.dtype, lines=None).judge(result, exactly=self.exactly)
-        # Tensor cores keep about 13 bits of a sum of fp8 products.
-        is_fp8 = self.problem.a.dtype in dtypes.FP8
-        assert verdict.passed or (is_fp8 and verdict.score < 2**13), f"{config}: {verdict}"
+        assert verdict.passed or verdict.score <= self.tensor_core_bound, f"{config}: {verdict}"
         if self.problem.symmetric and not self.problem.dtype.is_complex:
             assert np.array_equal(result, result.mT, equal_nan=True)
         return verdict
+
+    @property
+    def tensor_core_bound(self):
+        """Narrow floats may be summed as tensor cores sum: truncated every 16 of K, to 13 bits for fp8."""
+        dtype = self.problem.a.dtype
+        if dtype in dtypes.FP8:
+            return 2**13
+        return self.problem.k / 8 if dtype in dtypes.HALVES and not self.exactly else 0
 
     def with_epilogue(self, epilogue):
         program, stored = epilogue.lower(self.problem.dtype, [dtypes.parse(x.dtype) for x in epilogue.arrays])

@@ -43,7 +43,9 @@ class Context:
     """A device's primary context, which array libraries share. It is retained for the life of the process."""
 
     def __init__(self, index: int) -> None:
-        self.handle = check(cu.cuDevicePrimaryCtxRetain(check(cu.cuDeviceGet(index))))
+        device = check(cu.cuDeviceGet(index))
+        self.handle = check(cu.cuDevicePrimaryCtxRetain(device))
+        self._most_shared = attribute(device, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self._functions: dict[bytes, Any] = {}
 
     @contextlib.contextmanager
@@ -59,8 +61,10 @@ class Context:
             with self.current():
                 module = check(cu.cuModuleLoadData(binary.cubin))
                 function = check(cu.cuModuleGetFunction(module, binary.name.encode()))
-                shared = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-                check(cu.cuFuncSetAttribute(function, shared, binary.shared))
+                names = cu.CUfunction_attribute
+                static = check(cu.cuFuncGetAttribute(names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
+                dynamic = names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                check(cu.cuFuncSetAttribute(function, dynamic, self._most_shared - static))
             self._functions[binary.cubin] = function
         return self._functions[binary.cubin]
 
@@ -80,7 +84,7 @@ def encode(tensor_map: TensorMap, expected: dict[str, Any]) -> Any:
             [cu.cuuint32_t(1)] * 3,
             cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             cu.CUtensorMapSwizzle(expected["swizzle"]),
-            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,  # 256 bytes thrash L2 on large products
             cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
     )

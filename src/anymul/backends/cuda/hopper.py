@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from anymul import dtypes
 from anymul.backends.base import require
 from anymul.backends.cuda import costs, records
 from anymul.backends.cuda.operands import Operand, cdiv, is_mappable, mapped
@@ -14,9 +15,10 @@ from anymul.backends.cuda.tiled import Layout, Tiled, Tiling, operands_of, split
 from anymul.problem import Problem, View
 from anymul.recipes import Recipe
 
-# Rows, columns and warpgroups. wgmma multiplies 64 rows at a time, and up to 256 columns.
-_TILES = ((128, 256, 2), (128, 128, 2), (128, 64, 2), (64, 128, 1), (64, 64, 1), (64, 32, 1), (64, 16, 1))
+# Rows and columns. Each 64 rows have a warpgroup.
+_TILES = ((128, 256), (128, 128), (128, 64), (128, 32), (64, 128), (64, 64), (64, 32), (64, 16), (64, 8))
 _LINE_BYTES = 128  # of K in a stage: the widest swizzle
+_MOST_STAGES = 16
 _SUM_REGISTERS = 192  # of a thread's 232
 _STAGING_BYTES = 64 * _LINE_BYTES  # one piece of C on its way out
 _BARRIER_BYTES = 2048  # with the alignment of what follows them
@@ -32,6 +34,7 @@ class Shape:
     piece: int  # columns of C that are finished at a time
     buffers: int  # for pieces on their way to the copy engine
     vector: int  # without a tensor map, cells that a thread stores side by side; 0 to store them as they lie
+    late: bool
 
 
 class Hopper(Tiled):
@@ -48,8 +51,9 @@ class Hopper(Tiled):
         require(self.card.capability == 90, "it needs a Hopper GPU")
         require(problem.modulus is None, "it does not reduce by a modulus")
         require(not records.needs_wide_indices(problem), "a size is past the copy engine's reach")
-        usable = {key: r for key, r in self.recipes(problem).items() if key not in ("native", "widened")}
-        require(usable, f"wgmma cannot multiply {problem.dtype} at precision {problem.precision!r}")
+        skipped = ("widened",) if problem.dtype.real is dtypes.float64 else ("native", "widened")
+        usable = {key: recipe for key, recipe in self.recipes(problem).items() if key not in skipped}
+        require(usable, f"tensor cores cannot multiply {problem.dtype} at precision {problem.precision!r}")
         swaps = (False, True) if problem.m < problem.n and not problem.symmetric else (False,)
         for key, recipe in usable.items():
             for swap in swaps:
@@ -58,27 +62,21 @@ class Hopper(Tiled):
 
     def _tilings(self, key: str, a: Operand, b: Operand) -> Iterator[Tiling]:
         recipe = a.recipe
-        registers = recipe.sums.itemsize // 4 + _is_drained(recipe) + (recipe.planes > 1)
-        for rows, columns, groups in _TILES:
-            too_large = rows >= 2 * max(a.lines, 64) or columns >= 2 * max(b.lines, 16)
-            if too_large or registers * columns // 2 > _SUM_REGISTERS:
+        registers = recipe.sums.itemsize // 4 + (recipe.chunk > 0) + (recipe.planes > 1)
+        narrowest = 8 if recipe.primitive.itemsize <= 2 and not (recipe.is_split or b.maps_transposed) else 16
+        for rows, columns in _TILES:
+            too_large = rows >= 2 * max(a.lines, 64) or columns >= 2 * max(b.lines, narrowest)
+            if too_large or columns < narrowest or registers * columns // 2 > _SUM_REGISTERS:
                 continue
             depth = _LINE_BYTES // recipe.primitive.itemsize
-            config = Tiling(key, rows, columns, depth, 0, 4 * groups, band=2048 // rows)
-            yield replace(config, stages=self._stages(config, recipe, a.problem))
-
-    def _stages(self, config: Tiling, recipe: Recipe, problem: Problem) -> int:
-        """As many as fit. A lone warpgroup leaves half of the memory to a second block."""
-        room = self.card.shared // (8 // config.warps) - _BARRIER_BYTES
-        room -= config.warps // 4 * _buffers(config, recipe, problem) * _STAGING_BYTES
-        return min(
-            8,
-            room
-            // (recipe.planes * (config.rows + config.columns) * config.depth * recipe.primitive.itemsize),
-        )
+            config = Tiling(key, rows, columns, depth, 0, rows // 16, band=2048 // rows)
+            # A lone warpgroup may leave half of the memory to a second block, or to the next launch.
+            for share in (1, 2) if rows == 64 else (1,):
+                room = self.card.shared // share - _BARRIER_BYTES - rows // 64 * _buffers(config) * _STAGING_BYTES
+                yield replace(config, stages=min(_MOST_STAGES, room // _stage_bytes(config, recipe)))
 
     def _variants(self, problem: Problem, config: Tiling) -> Iterator[Tiling]:
-        if config.stages < 2:
+        if config.stages < 3:
             return
         processors = self.card.processors
         for triangle in (False, True) if problem.symmetric and config.rows == config.columns else (False,):
@@ -109,15 +107,24 @@ class Hopper(Tiled):
         config, groups, c = layout.config, layout.config.warps // 4, _stored(layout.problem)
         piece = min(config.columns, _LINE_BYTES // max(2, c.dtype.itemsize))
         outlet, vector = None, 0
-        if layout.whole and _stores_by_map(layout):
+        if recipe.primitive is dtypes.float64:
+            piece = config.columns  # its sums lie in runs of 64 bytes, and take long enough to make
+        elif layout.whole and _stores_by_map(layout):
             outlet = mapped(c, Pointer(C, c.dtype), (64, piece))
         elif c.column_stride == 1 and not (layout.mirrors or c.dtype.is_complex):
             vector = min(records.vector_length(c), piece // 8)
-        buffers = min(_buffers(config, recipe, layout.problem), config.columns // piece)
-        shape = Shape(groups, config.depth, config.stages, piece, buffers, vector)
-        arguments = (*feeds, schedule, layout.result() if layout.whole else None, outlet, gate, recipe, shape)
-        blocks = min(layout.items, self.card.processors * (2 // groups))
-        return Step("hopper.multiply", arguments, blocks, registers=128 if groups == 1 else None)
+        buffers = _buffers(config)
+        spare = self.card.shared - _BARRIER_BYTES - config.stages * _stage_bytes(config, recipe)
+        buffers = min(4 if groups == 2 and spare >= 8 * _STAGING_BYTES else buffers, config.columns // piece)
+        shape = Shape(groups, config.depth, config.stages, piece, buffers, vector, bool(config.lead))
+        result = layout.result() if layout.whole else None
+        shares = groups == 1 and 2 * config.stages * _stage_bytes(config, recipe) < self.card.shared
+        return Step(
+            "hopper.multiply",
+            (*feeds, schedule, result, outlet, gate, recipe, shape),
+            min(layout.items, self.card.processors * (1 + shares)),
+            registers=128 if groups == 1 else None,
+        )
 
     def estimate(self, problem: Problem, config: Tiling) -> float:
         layout, card = self.layout(problem, config), self.card
@@ -135,11 +142,11 @@ class Hopper(Tiled):
         return 2e-6 + main + costs.around_main_loop(layout, packed)
 
 
-def _is_drained(recipe: Recipe) -> bool:
-    return recipe.chunk > 0
+def _stage_bytes(config: Tiling, recipe: Recipe) -> int:
+    return recipe.planes * (config.rows + config.columns) * config.depth * recipe.primitive.itemsize
 
 
-def _buffers(config: Tiling, recipe: Recipe, problem: Problem) -> int:
+def _buffers(config: Tiling) -> int:
     return 2 if config.warps == 8 else 1
 
 

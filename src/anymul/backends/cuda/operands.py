@@ -109,12 +109,12 @@ class Operand:
 
     @cached_property
     def is_mappable(self) -> bool:
-        # Only 16-bit wgmma can read an operand that runs along its lines.
+        # Of wgmma's types, only 16-bit floats may run along their lines.
         return self.is_own_plane and (is_mappable(self.view) or self.maps_transposed)
 
     @cached_property
     def maps_transposed(self) -> bool:
-        return self.plane_type.itemsize == 2 and not is_mappable(self.view) and is_mappable(self.view.T)
+        return self.plane_type.itemsize in (2, 8) and not is_mappable(self.view) and is_mappable(self.view.T)
 
     @property
     def packed_bytes(self) -> int:

@@ -67,6 +67,7 @@ class Step:
     warps: int = 4
     stages: int = 1
     registers: int | None = None  # a cap for each thread
+    reserved: int = 0  # bytes of shared memory to ask for at least, which keeps blocks from crowding
 
     def leaves(self) -> Iterator[tuple[tuple[int, ...], Any]]:
         """Each argument that is not a tuple, in order, with the indices that lead to it."""

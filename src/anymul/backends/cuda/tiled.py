@@ -35,6 +35,7 @@ class Tiling:
     pack: bool = False  # repack operands that could be read in place, but not in vectors
     triples: bool = False  # tiles that the guard rejects try three planes before native arithmetic
     band: int = 8  # rows of tiles that are walked together
+    lead: int = 0  # stages to fetch into L2 while the launch before finishes
 
 
 @lru_cache(64)
@@ -215,7 +216,7 @@ class Tiled(CudaKernel[Tiling]):
         recipe, config = self._last_resort(layout.problem), replace(layout.config, depth=16, stages=3)
         a, b = (replace(x, recipe=recipe) for x in (layout.a, layout.b))
         if not layout.cut:
-            config = replace(config, rows=64, columns=64, splits=1)
+            config = replace(config, rows=64, columns=64, depth=32, splits=1, band=1)
             schedule = Layout(a, b, config, self.card).schedule(Arena())
         config = replace(config, warps=8 if config.rows * config.columns > 8192 else 4)
         feeds = [a.in_place(None), b.in_place(None)]
@@ -226,9 +227,12 @@ def portable_loop(
     layout: Layout, config: Tiling, recipe: Recipe, feeds: list[Feed], schedule: Schedule, gate: Gate | None
 ) -> Step:
     result = None if layout.cut else layout.result()
-    blocks = min(schedule.items.value, 4 * layout.card.processors) if gate else schedule.items.value
+    blocks = min(schedule.items.value, 4 * layout.card.processors + 1) if gate else schedule.items.value
     arguments = (*feeds, schedule, result, gate, recipe, config.depth)
-    return Step("portable.multiply", arguments, blocks, config.warps, config.stages)
+    # Blocks that start early would otherwise pile up on whichever processors fall idle first.
+    each = cdiv(blocks, layout.card.processors)
+    reserved = layout.card.shared // (each + 1) + 1024 if each <= 4 and not gate else 0
+    return Step("portable.multiply", arguments, blocks, config.warps, config.stages, reserved=reserved)
 
 
 def split_counts(tiles: int, longest: int, processors: int) -> list[int]:
@@ -276,12 +280,9 @@ def _preparation(jobs: tuple[Packing, ...], gate: Gate | None, schedule: Schedul
 def _reduction(layout: Layout, schedule: Schedule) -> Step:
     """Many splits mean few tiles, so each block then takes fewer cells and more splits at a time."""
     config = layout.config
-    at_once, cells = (4, 512) if layout.splits <= 8 else (32, 128)
-    columns = min(config.columns, cells)
+    at_once, cells = (4, 1024) if layout.splits <= 4 else (8, 512) if layout.splits <= 8 else (32, 128)
+    columns = min(config.columns, cells // 16)
     rows = min(config.rows, cells // columns)
     blocks = layout.cut * (config.rows // rows) * (config.columns // columns)
-    return Step(
-        "reduction.add_parts",
-        (schedule, layout.result(), Number(layout.splits), rows, columns, at_once),
-        blocks,
-    )
+    arguments = (schedule, layout.result(), Number(layout.splits), rows, columns, at_once)
+    return Step("reduction.add_parts", arguments, blocks, registers=128)

@@ -9,6 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
     mbarrier,
+    mma_v2,
     tma,
     warpgroup_mma,
     warpgroup_mma_init,
@@ -26,6 +27,8 @@ tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 
 @gluon.constexpr_function
 def _sums_layout(columns, primitive):
+    if primitive.itemsize == 8:
+        return gl.NVMMADistributedLayout([2, 0], [1, 4] if columns > 64 else [2, 2] if columns > 16 else [4, 1], [16, 8])
     width = min(columns, 128) if primitive.is_exact else columns  # Triton 3.6 aborts on int8 at width 256
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 32 // primitive.itemsize.value])
 
@@ -51,6 +54,8 @@ def _produce(a, b, schedule, gate, ring, recipe: gl.constexpr, shape: gl.constex
     step = 0
     for item in range(gl.program_id(0), schedule.items, gl.num_programs(0)):
         matrix, row, column, start, stop = tiles.locate(schedule, item)
+        if shape.late:
+            await_inputs()
         if guard.admits(gate, schedule, matrix, row, column):
             a_place, b_place = tiles.place(a, schedule, matrix), tiles.place(b, schedule, matrix)
             a_digits, b_digits = tiles.digit_count(a, a_place, row), tiles.digit_count(b, b_place, column)
@@ -121,6 +126,45 @@ def _multiply_stages(
     return high, low, step
 
 
+@gluon.constexpr_function
+def _with_k_bits_exchanged(layout, axis):
+    def exchanged(bases):
+        return [[{2: 4, 4: 2}.get(x, x) if i == axis else x for i, x in enumerate(basis)] for basis in bases]
+
+    return gl.DistributedLinearLayout(exchanged(layout.reg_bases), exchanged(layout.lane_bases), layout.warp_bases, [], layout.shape)
+
+
+@gluon.jit
+def _fragments(matrix, SIDE: gl.constexpr, LAYOUT: gl.constexpr):
+    """Sixteen of K as an operand of `mma_v2`. Any order of K will do if both operands share it, and with
+    its bits 1 and 2 exchanged a 64-byte swizzle has no bank conflict in either orientation."""
+    OPERAND: gl.constexpr = gl.DotOperandLayout(SIDE, LAYOUT, 1)
+    values = matrix.load(_with_k_bits_exchanged(gl.to_linear_layout(OPERAND, matrix.shape), 1 - SIDE))
+    if SIDE == 0:
+        values = values.reshape(matrix.shape[0], 2, 2, 2, 2).permute(0, 1, 3, 2, 4)
+    else:
+        values = values.reshape(2, 2, 2, 2, matrix.shape[1]).permute(0, 2, 1, 3, 4)
+    return gl.convert_layout(values.reshape(matrix.shape[0], matrix.shape[1]), OPERAND, assert_trivial=True)
+
+
+@gluon.jit
+def _multiply_doubles(sums, step, count, a, b, ring, shape: gl.constexpr, GROUP: gl.constexpr):
+    """`_multiply_stages` for float64, which wgmma does not take."""
+    a_buffers, b_buffers, full, empty = ring
+    LAYOUT: gl.constexpr = sums.type.layout
+    for _ in range(count):
+        stage = step % shape.stages
+        mbarrier.wait(full.index(stage), step // shape.stages & 1)
+        left = _as_matrix(a_buffers.index(stage * shape.groups + GROUP), a.transposed)
+        right = _as_matrix(b_buffers.index(stage), not b.transposed)
+        for k in gl.static_range(0, shape.depth, 16):
+            right_part = _fragments(right.slice(k, 16, 0), 1, LAYOUT)
+            sums = mma_v2(_fragments(left.slice(k, 16, 1), 0, LAYOUT), right_part, sums)
+        mbarrier.arrive(empty.index(stage))
+        step += 1
+    return sums, step
+
+
 @gluon.jit
 def _pieces(sums, WIDTH: gl.constexpr, primitive: gl.constexpr):
     """The sums cut into runs of `WIDTH` columns, which costs no data movement."""
@@ -175,6 +219,8 @@ def _consume(
     step = 0
     for item in range(gl.program_id(0), schedule.items, gl.num_programs(0)):
         matrix, row, column, start, stop = tiles.locate(schedule, item)
+        if shape.late:
+            await_inputs()
         if guard.admits(gate, schedule, matrix, row, column):
             a_place, b_place = tiles.place(a, schedule, matrix), tiles.place(b, schedule, matrix)
             a_digits, b_digits = tiles.digit_count(a, a_place, row), tiles.digit_count(b, b_place, column)
@@ -186,7 +232,9 @@ def _consume(
                 count = (last - first) * gl.cdiv(stop - start, shape.depth)
                 if recipe.orders > 1:
                     total <<= 8
-                if recipe.chunk == 0:
+                if recipe.primitive.itemsize == 8:
+                    total, step = _multiply_doubles(total, step, count, a, b, ring, shape, GROUP)
+                elif recipe.chunk == 0:
                     total, low, step = _multiply_stages(
                         total, low, step, count, a, b, ring, recipe, shape, GROUP
                     )
@@ -232,7 +280,8 @@ def multiply(a, b, schedule, result, outlet, gate, recipe: gl.constexpr, shape: 
     fence_async_shared()
     slots: gl.constexpr = shape.stages * recipe.planes
     ring = _allocate(a.source, slots * shape.groups), _allocate(b.source, slots), full, empty
-    await_inputs()
+    if given(gate) or not shape.late:
+        await_inputs()  # otherwise each warp waits only once it has worked out its first tile
     if guard.is_open(gate):
         if shape.groups == 1:
             gl.warp_specialize(

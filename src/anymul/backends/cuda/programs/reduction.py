@@ -8,6 +8,12 @@ from anymul.backends.cuda.programs.ordering import await_inputs
 
 
 @triton.jit
+def _add_in_pairs(parts):
+    HALF: tl.constexpr = len(parts) // 2
+    return parts[0] if HALF == 0 else _add_in_pairs(parts[:HALF]) + _add_in_pairs(parts[HALF:])
+
+
+@triton.jit
 def add_parts(schedule, result, splits, ROWS: tl.constexpr, COLUMNS: tl.constexpr, AT_ONCE: tl.constexpr):
     ACROSS: tl.constexpr = schedule.columns // COLUMNS
     PIECES: tl.constexpr = schedule.rows // ROWS * ACROSS
@@ -16,13 +22,14 @@ def add_parts(schedule, result, splits, ROWS: tl.constexpr, COLUMNS: tl.constexp
     top, left = piece // ACROSS * ROWS, piece % ACROSS * COLUMNS
     rows = top + tl.arange(0, ROWS)[:, None]
     columns = left + tl.arange(0, COLUMNS)[None, :]
-    inside = (row + rows < schedule.m) & (column + columns // 4 * 4 < schedule.n)
+    cells, inside = tiles.partial_cells(schedule, tile, row, column, rows, columns)
+    stride = schedule.cut.to(tl.int64) * (schedule.rows * schedule.columns)
     await_inputs()
     if row + top < schedule.m and column + left < schedule.n:
-        sums = tl.zeros((AT_ONCE, ROWS, COLUMNS), schedule.partials.dtype.element_ty)
+        sums = tl.zeros((ROWS, COLUMNS), schedule.partials.dtype.element_ty)
         for first in range(0, splits, AT_ONCE):
-            split = first + tl.arange(0, AT_ONCE)[:, None, None]
-            start = (split * schedule.cut + tile).to(tl.int64) * (schedule.rows * schedule.columns)
-            cells = schedule.partials + start + (rows * schedule.columns + columns)[None, :, :]
-            sums += tl.load(cells, inside[None, :, :] & (split < splits), other=0)
-        results.store(result, matrix, row + rows, column + columns, tl.sum(sums, 0))
+            parts = ()
+            for i in tl.static_range(AT_ONCE):
+                parts += (tl.load(cells + (first + i) * stride, inside & (first + i < splits), other=0),)
+            sums += _add_in_pairs(parts)
+        results.store(result, matrix, row + rows, column + columns, sums)

@@ -10,17 +10,22 @@ DIGIT_CELL = tl.constexpr(records.DIGIT_CELL)
 
 
 @triton.jit
+def _divide(x, y):
+    """Quotient and remainder of numbers that are not negative, which takes fewer instructions."""
+    UNSIGNED: tl.constexpr = tl.uint32 if y.dtype == tl.int32 else tl.uint64
+    quotient = (x.to(UNSIGNED) // y.to(UNSIGNED)).to(y.dtype)
+    return quotient, x - quotient * y
+
+
+@triton.jit
 def tile_origin(schedule, tile):
     """The matrix, row and column of a tile. Tiles go down bands of rows, so that neighbours share L2."""
-    per_matrix = schedule.down * schedule.across
     matrix = 0
     if len(schedule.batch) > 0:
-        matrix = tile // per_matrix
-        tile = tile % per_matrix
-    per_band = schedule.band * schedule.across
-    first = tile // per_band * schedule.band
-    height = tl.minimum(schedule.down - first, schedule.band)
-    i, j = first + tile % per_band % height, tile % per_band // height
+        matrix, tile = _divide(tile, schedule.down * schedule.across)
+    band, tile = _divide(tile, schedule.band * schedule.across)
+    j, i = _divide(tile, tl.minimum(schedule.down - band * schedule.band, schedule.band))
+    i += band * schedule.band
     if schedule.triangular:
         # Row i of the upper triangle and its counterpart from the bottom fill one row of the schedule.
         last = schedule.across - 2
@@ -35,20 +40,29 @@ def locate(schedule, item):
     start = 0
     stop = schedule.k
     if schedule.partials is not None:
-        part = tl.maximum(item - schedule.whole, 0)
-        tile = tl.minimum(item, schedule.whole) + part % schedule.cut
-        start = part // schedule.cut * schedule.stretch
+        split, cut_tile = _divide(tl.maximum(item - schedule.whole, 0), schedule.cut)
+        tile = tl.minimum(item, schedule.whole) + cut_tile
+        start = split * schedule.stretch
         stop = tl.where(item < schedule.whole, stop, tl.minimum(start + schedule.stretch, stop))
     matrix, row, column = tile_origin(schedule, tile)
     return matrix, row, column, start, stop
 
 
 @triton.jit
+def partial_cells(schedule, part, row, column, rows, columns):
+    """Pointers into one part of a split tile, and which are inside C. The indices count from its corner.
+
+    Columns lie in runs of eight, row after row, so that a warp stores its tensor-core sums in whole lines.
+    """
+    start = schedule.partials + part.to(tl.int64) * (schedule.rows * schedule.columns)
+    inside = (row + rows < schedule.m) & (column + columns // 8 * 8 < schedule.n)
+    return start + (columns // 8 * (schedule.rows * 8) + rows * 8 + columns % 8), inside
+
+
+@triton.jit
 def store_partial(schedule, item, row, column, rows, columns, sums):
-    """`rows` and `columns` count from the tile's corner."""
-    start = schedule.partials + (item - schedule.whole).to(tl.int64) * (schedule.rows * schedule.columns)
-    inside = (row + rows < schedule.m) & (column + columns // 4 * 4 < schedule.n)
-    tl.store(start + rows * schedule.columns + columns, sums, inside)
+    pointers, inside = partial_cells(schedule, item - schedule.whole, row, column, rows, columns)
+    tl.store(pointers, sums, inside)
 
 
 @triton.jit

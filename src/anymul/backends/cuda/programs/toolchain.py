@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import threading
+from dataclasses import replace
 from typing import Any
 
 from triton._C.libtriton import ir
@@ -12,6 +13,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon._runtime import GluonASTSource
 
+from anymul import dtypes
 from anymul.backends.cuda.compiler import Binary
 from anymul.backends.cuda.programs.constants import constant, element_name, element_type
 from anymul.backends.cuda.steps import Number, Parameter, Pointer, Scalar, Step, TensorMap
@@ -75,6 +77,8 @@ def type_name(argument: Any) -> Any:
         case TensorMap():
             block, dtype = [1, *argument.block], argument.pointer.dtype
             layout = gl.NVMMASharedLayout.get_default_for(block, element_type(dtype))
+            if dtype is dtypes.float64:
+                layout = replace(layout, swizzle_byte_width=64)  # see `hopper._fragments`
             return f"tensordesc<{element_name(dtype, fp8=True)}{block},{layout!r}>"
     return "constexpr"
 
