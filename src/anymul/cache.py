@@ -32,11 +32,20 @@ def folder() -> Path:
     return settings.cache_folder() / "binaries"
 
 
+def _make_private(path: Path) -> None:
+    for part in (*reversed(path.parents), path):
+        if not part.exists():
+            part.mkdir(mode=0o700, exist_ok=True)
+
+
+def check_writable() -> None:
+    _make_private(folder())
+    tempfile.TemporaryFile(dir=folder()).close()
+
+
 def write_atomically(path: Path, content: bytes) -> None:
     """Replace `path`, so that a reader or a crash sees the old file or the new one."""
-    for parent in reversed(path.parents):
-        if not parent.exists():
-            parent.mkdir(mode=0o700, exist_ok=True)
+    _make_private(path.parent)
     handle, temporary = tempfile.mkstemp(dir=path.parent, suffix=".part")
     try:
         with os.fdopen(handle, "wb") as file:

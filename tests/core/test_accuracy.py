@@ -93,3 +93,12 @@ def test_poison_finds_a_write_between_the_cells():
     assert out.fault() is None
     out.memory[out.offset + 4] = 0
     assert "outside the result" in out.fault()
+
+
+@pytest.mark.parametrize("dtype", [dtypes.uint8, dtypes.int64, dtypes.bfloat16, dtypes.complex64], ids=str)
+def test_a_checksum_finds_one_wrong_tile(dtype):
+    a, b = accuracy.operands("normal", dtype, 300, 400, 50)
+    product, checksum = (a @ b).astype(dtype.numpy), accuracy.Checksum(a, b, dtype)
+    assert checksum.fault(product) is None
+    product[208:224, 32:48] = product[:16, :16]
+    assert "from row 208 to 223" in checksum.fault(product)

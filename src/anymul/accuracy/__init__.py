@@ -5,8 +5,9 @@ verdict = Reference(a, b).judge(anymul.matmul(a, b))
 assert verdict.passed, verdict
 """
 
+from anymul.accuracy.checksum import Checksum
 from anymul.accuracy.data import families, is_exact, operands
 from anymul.accuracy.poison import Poisoned
 from anymul.accuracy.scoring import Reference, Verdict
 
-__all__ = ["Poisoned", "Reference", "Verdict", "families", "is_exact", "operands"]
+__all__ = ["Checksum", "Poisoned", "Reference", "Verdict", "families", "is_exact", "operands"]

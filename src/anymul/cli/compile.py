@@ -36,7 +36,7 @@ def compile(
         assert chosen
         parts = panels.parts(problem, chosen, config, settings.scratch_limit())
         jobs += [workers.Job(chosen.name, part, config) for part in parts]
-    cache.set_limit(cache.limit())  # an unwritable cache fails here, where a product would carry on
+    cache.check_writable()  # a product would carry on without the cache, but here it is the point
     find = partial(backends.target, target) if target else partial(backends.find, str(processor))
     console = Console(stderr=True)
     done = workers.precompile(find, jobs)

@@ -127,7 +127,7 @@ def _conclude(console: Any, outcomes: list["Outcome"]) -> None:
     def cells(outcome: "Outcome") -> list[str]:
         times = [duration(seconds) if seconds else "-" for seconds in (outcome.before, outcome.after)]
         gain = f"{outcome.gain:.2f}" if outcome.gain else "-"
-        kernel = outcome.winner.kernel.name if outcome.after else "none ran within the budget"
+        kernel = outcome.winner.kernel.name if outcome.after else "none was timed"
         return [str(outcome.problem), str(len(outcome.trials)), *times, gain, kernel]
 
     if outcomes:

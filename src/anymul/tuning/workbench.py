@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from anymul import accuracy, dtypes
-from anymul.accuracy import Poisoned, Reference
+from anymul.accuracy import Checksum, Poisoned, Reference
 from anymul.backends.base import Device, Stream
 from anymul.panels import Schedule
 from anymul.problem import Problem, View
@@ -32,6 +32,10 @@ class Workbench:
         is_small = math.prod(problem.c.shape) <= 2**17 and problem.operations <= 2**26
         lines = None if is_small else 64  # a sample can miss one wrong row
         self._reference = Reference(a, b, problem.dtype, modulus=problem.modulus, lines=lines)
+        is_linear = problem.dtype is not dtypes.bool_ and not problem.modulus
+        # A few rows give no measure of a sum's usual size, and the sample holds them all anyway.
+        summed = is_linear and family == "normal" and not is_small and problem.count * problem.m > 64
+        self._checksum = Checksum(a, b, problem.dtype) if summed else None
         self._out = Poisoned(problem.c)
 
         copies = (
@@ -78,6 +82,8 @@ class Workbench:
             return verdict.score, fault
         if verdict.score > max(verdict.bound, self._allowance()):
             return verdict.score, str(verdict)
+        if fault := self._checksum and self._checksum.fault(out.array):
+            return verdict.score, fault
         if self.problem.symmetric and not np.array_equal(out.array, out.array.mT, equal_nan=True):
             return verdict.score, "a @ a.T is not symmetric"
         return verdict.score, None
@@ -121,4 +127,6 @@ def _filled(view: View, family: str, seed: int) -> Poisoned:
 
 
 def _values(array: np.ndarray, view: View) -> np.ndarray:
+    """The operand as NumPy sees it, with one matrix for each broadcast axis."""
+    array = array[tuple(slice(None if stride else 1) for stride in view.batch_strides)]
     return array.conj() if view.conjugate else array
