@@ -1,0 +1,400 @@
+"""Where each element of a streaming kernel's tile lies in shared memory, and which thread takes it.
+
+A problem's axes are numbered in the order batch, M, N, K. Pitches, strides and offsets count bytes.
+A work item is one thread's share of a tile, and its number has a digit for each batch axis, then for its lane
+along K, its place down and its place across, and last the two by which a warp divides a tensor-core product.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from anymul import dtypes
+from anymul.backends.cuda import records
+from anymul.backends.cuda.operands import cdiv
+from anymul.backends.cuda.steps import A, B, Number, Pointer, Step
+from anymul.dtypes import DType
+from anymul.problem import Problem, View, dense
+from anymul.recipes import Recipe
+
+VECTOR = 16  # bytes in the widest access
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """How a product is shared among blocks, and a block's tile among threads."""
+
+    recipe: str  # a key of `recipes_for`
+    tensor_cores: bool
+    matrices: int  # this and the next three are the extents of a block's tile
+    rows: int
+    columns: int
+    depth: int
+    own_rows: int  # that one thread reads
+    own_columns: int
+    run: int  # of K, that a thread reads at a time
+    lanes: int  # threads, or warps on the tensor cores, that share a cell and divide K
+    warps: int
+    stages: int  # 1 if the tile holds all of K
+    splits: int = 1  # of K, among blocks
+
+
+@dataclass(frozen=True)
+class Access:
+    """How a thread reaches its elements in shared memory."""
+
+    weights: tuple[int, ...]  # what each digit of its item adds to its address
+    width: int
+    starts: tuple[int, ...]  # of its accesses, from that address
+    ranks: tuple[int, ...]  # where each element comes among those that the accesses hold
+
+
+@dataclass(frozen=True)
+class Image:
+    """An operand's tile in a stage: runs of global memory, each at its own address modulo `VECTOR`."""
+
+    dtype: DType
+    conjugate: bool
+    read_as: DType
+    offset: int
+    aligned: bool  # every tile starts on a vector
+    ragged: bool  # some run does not
+    axes: tuple[int, ...]  # that number the runs, outermost first
+    pitches: tuple[int, ...]
+    radices: tuple[int, ...]  # their extents, and then the vectors in a run
+    vectors: int
+    run_axis: int  # the outermost of a run, and the only one that an edge can cut short
+    run_stride: int
+    run_item: int  # the bytes of a run that is cut to length 1
+    access: Access
+    step: int  # from one step along K to the next
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Outlet:
+    """The tile's sums in shared memory, on axes that are merged wherever they and C both allow."""
+
+    dtype: DType
+    offset: int
+    access: Access
+    order: tuple[int, ...]  # a thread's sums by address
+    lanes: int
+    lane_pitch: int
+    axes: tuple[int | None, ...]  # the outermost of each merger
+    pitches: tuple[int, ...]
+    radices: tuple[int, ...]  # the last counts vectors
+    vector: int  # real numbers that a thread stores side by side
+    width: int  # of the loads that fetch them
+    vectors: int
+
+
+@dataclass(frozen=True)
+class Work:
+    extents: tuple[int, ...]
+    radices: tuple[int, ...]
+    k_weights: tuple[int, ...]
+    items: int
+    primitive: DType
+    sums: DType
+    parts: int  # 2 for a complex product
+    pair: int  # 2 on the tensor cores, which take rows in pairs and give a thread two sums for each column
+    rows: int
+    columns: int
+    run: int
+    steps: int  # whole ones in a stage
+    remainder: int  # of the stage's depth
+    period: int  # stages between drains, or 0
+    warps: int
+    stages: int
+    stage_bytes: int
+    shared: int
+
+
+class Source(NamedTuple):
+    pointer: Pointer
+    strides: tuple[Number | int, ...]
+    image: Image
+
+
+class Grid(NamedTuple):
+    sizes: tuple[Number, ...]
+    counts: tuple[Number | int, ...]  # of blocks
+    stretch: Number  # the K of one split
+
+
+def longest_chain(problem: Problem, recipe: Recipe) -> int | None:
+    """How much of K one accumulator may take before its rounding errors threaten the contract."""
+    if problem.dtype.is_exact or recipe.sums is not problem.dtype.accumulator.real:
+        return None
+    return 128 if recipe.primitive in dtypes.HALVES else 64
+
+
+class Staging:
+    """The records that follow from a problem and a config."""
+
+    def __init__(self, problem: Problem, config: Sharing, recipe: Recipe) -> None:
+        self.problem, self.config, self.recipe = problem, config, recipe
+        self.sizes = (*problem.c.shape, problem.k)
+        self.extents = (*batch_extents(problem, config.matrices), config.rows, config.columns, config.depth)
+        self.m, self.n, self.k = range(len(self.sizes))[-3:]
+        self.stretch = cdiv(problem.k, config.splits * config.depth) * config.depth
+        self.counts = tuple(map(cdiv, self.sizes, (*self.extents[:-1], self.stretch)))
+        self.parts = 1 + problem.dtype.is_complex
+        self.group, self.quad = (8, 4) if config.tensor_cores else (1, 1)
+        self.own = (config.own_rows, config.own_columns)
+        self.spread = tuple(cdiv(self.extents[self.m + i], self.own[i] * self.group) for i in (0, 1))
+        self.radices = (*self.extents[:-3], config.lanes, *self.spread, self.group, self.quad)
+        self.step = config.lanes * self.quad * config.run
+        self.adjacent = [1, 1]  # of a thread's rows and columns, how many lie side by side
+        self.a = self._image(0, 0)
+        self.b = self._image(1, self.a.nbytes)
+
+    @property
+    def blocks(self) -> int:
+        return math.prod(self.counts)
+
+    @property
+    def splits(self) -> int:
+        return self.counts[-1]
+
+    def strides(self, side: int) -> tuple[int, ...]:
+        view = self.problem.views[side]
+        core = (0, view.column_stride, view.row_stride) if side else (view.row_stride, 0, view.column_stride)
+        return tuple(stride * view.dtype.itemsize for stride in (*view.batch_strides, *core))
+
+    def _lines(self, side: int) -> list[int]:
+        """A thread's lines, from its first. Neighbouring threads take the lines between them."""
+        adjacent, threads = self.adjacent[side], self.spread[side] * self.group
+        return [i // adjacent * adjacent * threads + i % adjacent for i in range(self.own[side])]
+
+    def _image(self, side: int, offset: int) -> Image:
+        view, strides, config = self.problem.views[side], self.strides(side), self.config
+        size, real = view.dtype.itemsize, view.dtype.real.itemsize
+        moves = (
+            stride * n for stride, n, end in zip(strides, self.extents, self.sizes, strict=True) if end > n
+        )
+        grain = math.gcd(VECTOR if view.aligned else real, *moves)
+        # Even a broadcast K is copied out, because its end has to be filled with zeros.
+        axes = [axis for axis, n in enumerate(self.extents) if n > 1 and (strides[axis] or axis == self.k)]
+        axes.sort(key=lambda axis: abs(strides[axis]))
+
+        pitches, run_axis, run_item, span = [0] * len(strides), None, size, size
+        whole = size  # the run with all of its outermost axis, if the tile holds that
+        while axes and _continues(strides[axes[0]], whole):
+            run_axis, run_item = axes.pop(0), whole
+            pitches[run_axis], length, extent = (
+                strides[run_axis],
+                self.sizes[run_axis],
+                self.extents[run_axis],
+            )
+            span = run_item + (extent - 1) * strides[run_axis]
+            whole = run_item + (length - 1) * strides[run_axis]
+            if length > extent or (run_axis == self.k and length < extent):
+                break
+        skew = VECTOR - math.gcd(grain, *(strides[axis] for axis in axes))
+        vectors = cdiv(span + skew, VECTOR)
+        span = vectors * VECTOR
+        for axis in axes:
+            pitches[axis] = _staggered(span + strides[axis] % VECTOR)
+            span = cdiv(pitches[axis] * self.extents[axis], VECTOR) * VECTOR
+
+        line, k = pitches[self.m + side], pitches[self.k]
+        if line == size:
+            alignment = math.gcd(grain, *pitches[: self.m], k)
+            self.adjacent[side] = math.gcd(self.own[side], max(1, alignment // size))
+        thread = self.adjacent[side] * line
+        places = (0, thread * self.group) if side else (thread * self.group, 0)
+        weights = (*pitches[: self.m], self.quad * config.run * k, *places, thread, config.run * k)
+        imaginary = (0, size - real)[: self.parts]
+        offsets = [
+            i * line + part + j * k
+            for i in self._lines(side)
+            for part in imaginary
+            for j in range(config.run)
+        ]
+        steps = cdiv(config.depth, self.step)
+        access = self._access(weights, offsets, real, math.gcd(grain, self.step * k * (steps > 1)))
+        # Threads whose lines or K overhang the tile read on past it.
+        reach = VECTOR + self._reach(access) + (steps - 1) * self.step * k
+        radices = (*(self.extents[axis] for axis in reversed(axes)), vectors)
+        return Image(
+            view.dtype,
+            view.conjugate,
+            self.recipe.primitive if self.problem.dtype.holds(view.dtype) else self.problem.dtype,
+            offset,
+            grain == VECTOR,
+            skew > 0,
+            tuple(reversed(axes)),
+            tuple(pitches[axis] for axis in reversed(axes)),
+            radices,
+            math.prod(radices),
+            run_axis or 0,
+            0 if run_axis is None else strides[run_axis],
+            run_item,
+            access,
+            self.step * k,
+            cdiv(max(span, reach), VECTOR) * VECTOR,
+        )
+
+    def _access(self, weights: Sequence[int], offsets: list[int], size: int, grain: int) -> Access:
+        """The widest accesses that are aligned for every thread and hold nothing but its elements."""
+        weights = tuple(weight * (radix > 1) for weight, radix in zip(weights, self.radices, strict=True))
+        ordered, width = sorted(set(offsets)), math.gcd(grain, *weights)
+        while len({offset // width for offset in ordered}) * width > len(ordered) * size:
+            width //= 2
+        return Access(weights, width, tuple(ordered[:: width // size]), tuple(map(ordered.index, offsets)))
+
+    def _reach(self, access: Access) -> int:
+        last = sum((radix - 1) * weight for radix, weight in zip(self.radices, access.weights, strict=True))
+        return last + access.starts[-1] + access.width
+
+    @cached_property
+    def partials(self) -> View:
+        """Each split's sums, with the sides that `reduction.add_parts` needs."""
+        sides = (1 << (n - 1).bit_length() for n in (self.problem.m, self.problem.n))
+        return dense(self.problem.dtype.accumulator, (self.splits, *self.problem.batch, *sides))
+
+    @cached_property
+    def stored(self) -> tuple[Outlet, Problem]:
+        """The outlet, and the problem with its results on the outlet's axes."""
+        problem, lanes = self.problem, self.config.lanes
+        sizes, extents = (*self.sizes[:-1], self.splits), (*self.extents[:-1], 1)
+        strides = [(*view.strides, 0) for view in problem.views[2:]]
+        if self.splits > 1:
+            problem = replace(problem, c=self.partials, dtype=self.partials.dtype, epilogue=None, extras=())
+            strides = [(*self.partials.strides[1:], self.partials.strides[0])]
+        dtype = (problem.dtype if lanes == 1 and not problem.epilogue else problem.dtype.accumulator).real
+
+        covered = [*extents]
+        covered[self.m : self.k] = (self.spread[i] * self.group * self.own[i] for i in (0, 1))
+        pitches, span = [0] * len(sizes), self.parts * dtype.itemsize
+        levels: list[_Level] = []
+        for axis in sorted(range(len(sizes)), key=lambda axis: (sizes[axis] == 1, abs(strides[0][axis]))):
+            pitches[axis] = _staggered(span) if covered[axis] > 1 else span
+            span = pitches[axis] * covered[axis]
+            level = _Level(axis, sizes[axis], extents[axis], pitches[axis], tuple(s[axis] for s in strides))
+            if level.size > 1:
+                levels[:1] = levels[0].within(level) if levels else [level]
+        while len(levels) < 2:
+            levels.insert(0, _Level(None, 1, 1, 0, (0,) * len(strides)))
+        c, *extras = (
+            view.with_axes([(level.size, level.strides[i]) for level in levels])
+            for i, view in enumerate(problem.views[2:])
+        )
+
+        lane_pitch, inner = _staggered(span), levels[-1]
+        vector = math.gcd(records.vector_length(c), inner.extent) if c.column_stride == 1 else 1
+        while vector > 1 and math.prod(extents) < vector * 32 * self.config.warps:
+            vector //= 2
+        radices = (*(level.extent for level in levels[:-1]), inner.extent // vector)
+        steps = (*(level.pitch for level in levels[:-1]), inner.pitch * vector)
+        vector *= self.parts
+        access = self._deposit(pitches, lane_pitch, dtype.itemsize)
+        in_passes = math.prod(self.radices) > 32 * self.config.warps
+        outlet = Outlet(
+            dtype,
+            (self.a.nbytes + self.b.nbytes) * in_passes,
+            access,
+            tuple(sorted(range(len(access.ranks)), key=access.ranks.__getitem__)),
+            lanes,
+            lane_pitch,
+            tuple(level.axis for level in levels),
+            steps,
+            radices,
+            vector,
+            math.gcd(VECTOR, vector * dtype.itemsize, lane_pitch, *steps),
+            math.prod(radices),
+        )
+        return outlet, replace(problem, c=c, extras=tuple(extras))
+
+    def _deposit(self, pitches: list[int], lane_pitch: int, size: int) -> Access:
+        row, column = pitches[self.m], pitches[self.n]
+        down, across = self.adjacent[0] * row, self.adjacent[1] * column
+        weights = (*pitches[: self.m], lane_pitch, self.group * down, self.group * across, down, 2 * across)
+        offsets = [
+            i * row + j * column + twin * across + part * size
+            for i in self._lines(0)
+            for j in self._lines(1)
+            for twin in range(1 + self.config.tensor_cores)
+            for part in range(self.parts)
+        ]
+        return self._access(weights, offsets, size, VECTOR)
+
+    @cached_property
+    def work(self) -> Work:
+        config, (outlet, _) = self.config, self.stored
+        chain, stage_bytes = longest_chain(self.problem, self.recipe), self.a.nbytes + self.b.nbytes
+        drains = chain and self.problem.k > chain * config.lanes
+        return Work(
+            self.extents,
+            self.radices,
+            (*[0] * self.m, self.quad * config.run, 0, 0, 0, config.run),
+            math.prod(self.radices),
+            self.recipe.primitive,
+            self.recipe.sums,
+            self.parts,
+            1 + config.tensor_cores,
+            config.own_rows,
+            config.own_columns,
+            config.run,
+            *divmod(config.depth, self.step),
+            max(1, chain * config.lanes // config.depth) if chain and drains else 0,
+            config.warps,
+            config.stages,
+            stage_bytes,
+            max(config.stages * stage_bytes, outlet.offset + config.lanes * outlet.lane_pitch),
+        )
+
+    def main_step(self, partials: Pointer | None) -> Step:
+        (outlet, stored), sources = self.stored, []
+        for side, (slot, image) in enumerate(((A, self.a), (B, self.b))):
+            strides = tuple(Number(stride, True) if stride else 0 for stride in self.strides(side))
+            sources.append(Source(records.pointer_to(self.problem.views[side], slot), strides, image))
+        counts = tuple(Number(count) if count > 1 else 1 for count in self.counts)
+        grid = Grid(records.numbers(self.sizes, True), counts, Number(self.stretch, True))
+        result = records.result(stored)
+        if partials:
+            result = result._replace(c=result.c._replace(pointer=partials))
+        arguments = (*sources, grid, result, self.work, outlet)
+        return Step("streaming.multiply", arguments, self.blocks, self.config.warps)
+
+
+class _Level(NamedTuple):
+    """An axis of the results."""
+
+    axis: int | None
+    size: int
+    extent: int
+    pitch: int
+    strides: tuple[int, ...]  # of C and of each of the epilogue's arrays, in elements
+
+    def within(self, outer: _Level) -> list[_Level]:
+        """One level if a single stride walks both this and `outer`, and otherwise the two."""
+        walked = (self.size * self.pitch, tuple(self.size * stride for stride in self.strides))
+        if self.extent != self.size or (outer.pitch, outer.strides) != walked:
+            return [outer, self]
+        return [self._replace(axis=outer.axis, size=outer.size * self.size, extent=outer.extent * self.size)]
+
+
+def batch_extents(problem: Problem, matrices: int) -> list[int]:
+    """A tile of at most this many matrices, with the last axes whole as far as they fit."""
+    extents = []
+    for size in reversed(problem.batch):
+        extents.append(min(size, matrices))
+        matrices //= extents[-1]
+    return extents[::-1]
+
+
+def _continues(stride: int, span: int) -> bool:
+    """Whether an axis should extend a run of `span` bytes. Small gaps are cheaper to copy than to skip."""
+    return span <= stride <= min(4 * span, span + VECTOR) and _staggered(stride) == stride
+
+
+def _staggered(pitch: int) -> int:
+    """Rows at this pitch start in different banks of shared memory."""
+    return pitch + VECTOR * (pitch % (4 * VECTOR) == 0)
