@@ -19,7 +19,7 @@ from anymul.problem import Problem, View
 
 # Rows by vectors, for each number of registers.
 _TILES = {
-    32: ((6, 4), (8, 3), (8, 2), (8, 1), (4, 4), (2, 2), (1, 2)),
+    32: ((6, 4), (8, 3), (8, 2), (8, 1), (4, 4), (5, 5), (3, 7), (2, 4), (2, 2), (1, 2)),
     16: ((6, 2), (4, 3), (8, 1), (4, 2), (2, 2), (1, 2)),
 }
 _SKINNY = 64  # up to this many rows or columns, the other operand is used too little to repay packing
@@ -74,8 +74,9 @@ class Blocked(ProductKernel[BlockedConfig]):
         return [
             (rows // parts, vectors)
             for rows, vectors in _TILES[self.isa.registers]
-            if rows >= parts and vectors <= needed and (rows >= 4 or problem.m * parts <= rows)
+            if rows >= parts and vectors <= needed and (rows > 2 or problem.m * parts <= rows)
             if (rows + 1) * vectors + 1 + primitive.needs_spare <= self.isa.registers
+            if vectors <= 4 or (needed <= 16 and needed % vectors == 0)
             if vectors > 1 or needed <= 8
         ]
 
@@ -122,15 +123,18 @@ class Blocked(ProductKernel[BlockedConfig]):
     def _job(self, problem: Problem, config: BlockedConfig, primitive: Primitive) -> Job:
         lanes = primitive.lanes(self.isa)
         width, blocking = config.vectors * lanes, _blocking(problem, config, primitive, lanes)
+        cached = problem.nbytes <= L2_BYTES
         shape = blocks.Shape(
             *(primitive, config.rows, config.vectors, config.pack_left, config.pack_right),
-            ragged=not config.pack_right and not _streams(config) and problem.n % width != 0,
+            # Masks also keep AMD's stride prefetcher from running down the columns of a stream.
+            masked=not config.pack_right and (problem.n % width != 0 or (_streams(config) and not cached)),
+            cached=cached,
             streams=_streams(config),
             triangle=config.triangle and problem.symmetric,
         )
         cycles = _cycles(problem, config, primitive, lanes)
         size = _task_size(problem, config, primitive, width, blocking.depth, useful_threads(cycles))
-        if problem.batch and problem.b.batch_strides[-1] and problem.nbytes > L2_BYTES:
+        if problem.batch and problem.b.batch_strides[-1] and not cached:
             blocking = blocking._replace(share=_share(problem, config, width))
         code = Code(self.isa, blocks.generate, (Signature.of(problem), shape))
         return Job(code, problem.views, grid(problem, config, *size), cycles, problem.epilogue, blocking)
@@ -200,17 +204,21 @@ def _cycles(problem: Problem, config: BlockedConfig, primitive: Primitive, lanes
     passes_over_a, passes_over_b = ceil_div(n, columns), ceil_div(m, 1024)
 
     block_bytes = min(steps, depth) * columns * primitive.cell.itemsize
-    load = 0.5 if block_bytes <= L1_BYTES else 1.6 if block_bytes <= L2_BYTES // 2 else 2.0
+    load = 0.5 if block_bytes <= L1_BYTES else 1.45 if block_bytes <= L2_BYTES // 2 else 2.0
     if _streams(config):  # the first tile of rows finds it in memory, the others in the L2 cache
         load = 2.0 + (b.dtype is not primitive.cell) + depth / 16
     elif not config.pack_right:  # rows that start anywhere straddle cache lines, and long ones miss the TLB
         load *= 1.3 + (b.dtype is not primitive.cell) + (n % width != 0) / 2
         load += 2 * (abs(b.row_stride) * b.dtype.itemsize > 1024)
     strided = not config.pack_left and not a.row_major and abs(a.column_stride) * a.dtype.itemsize > 512
-    multiplying, loading = rows * vectors * primitive.cycles, 0.5 * rows + load * vectors
-    step = max(multiplying, loading, 3) + (0.06 if config.pack_right else 0.15) * loading + 6 * strided
+    multiplying, loading = rows * vectors * primitive.cycles, max(0.5 * (rows + vectors), load * vectors)
+    step = (
+        max(multiplying, loading, 3)
+        + (0.03 if config.pack_right else 0.06) * (rows + 2 * load * vectors)
+        + 6 * strided
+    )
     per_chain = 35 + 1.5 * config.rows * vectors * (2 if steps > depth else 1)
-    whole = n // width / ceil_div(n, width) * Signature.of(problem).stores_sums
+    whole = (c.row_major and not problem.epilogue) * (m // config.rows / ceil_div(m, config.rows))
     finishing = (1 - whole) * config.rows * (8 + 4 * vectors if c.row_major else 12 + 2 * min(width, n))
     computing = tiles * (
         steps * step + ceil_div(steps, chain) * per_chain + finishing * splits_of(problem, config)
@@ -267,7 +275,7 @@ def _task_size(
         height, columns = size
         tasks = others * ceil_div(m, height) * ceil_div(n, columns)
         # Cores are seldom equally fast, and the last task is waited for. A triangle's tasks are uneven.
-        rounds = tasks / team + 1 if config.triangle else ceil_div(tasks, team) + 0.1
+        rounds = tasks / team + 1 if config.triangle else ceil_div(tasks, team) + 0.25 * (1 - 1 / team)
         shared = _SHARED_LINE * height / problem.k if columns < n else 0
         return (rounds if team > 1 else tasks) * (
             shared + height * columns + right_cost * (columns + _RUN) + left_cost * height

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from llvmlite.ir import Module
 
 from anymul.backends.cpu import ir
-from anymul.backends.cpu.control import loop, when
+from anymul.backends.cpu.control import either, loop, when
 from anymul.backends.cpu.conversions import convert_operand
 from anymul.backends.cpu.ir import Value
 from anymul.backends.cpu.matrices import Matrix
@@ -35,8 +35,9 @@ class Shape(NamedTuple):
     vectors: int
     pack_left: bool
     pack_right: bool
-    ragged: bool  # the right operand is read in place, and its last tile is partial
-    streams: bool  # the right operand is read in place, from memory
+    masked: bool  # loads of the right operand are, where it is read in place
+    streams: bool  # it is read in place a few rows at a time
+    cached: bool  # the whole product fits the L2 cache, so nothing is prefetched
     triangle: bool  # tiles below the diagonal are skipped
 
 
@@ -49,22 +50,32 @@ class Blocking(NamedTuple):
     share: int = 0  # bytes of the next matrix in the stack that each tile prefetches
 
 
+class _Place(NamedTuple):
+    """Where a tile and its block of K begin."""
+
+    row: Value
+    column: Value
+    k: Value
+
+
 def generate(module: Module, name: str, signature: Signature, shape: Shape) -> None:
     with define_task(module, name, signature) as task:
-        _Blocks(task, shape, signature.stores_sums).generate()
+        _Blocks(task, shape).generate()
 
 
 class _Blocks:
-    def __init__(self, task: Task, shape: Shape, stores_sums: bool) -> None:
-        self.task, self.shape, self.primitive, self.stores_sums = task, shape, shape.primitive, stores_sums
-        self.lanes = self.primitive.lanes(ir.target.get())
-        self.width = shape.vectors * self.lanes
-        self.m, self.n, self.k = map(task.extent, (ROWS, COLUMNS, DEPTH))
-        self.depth, self.chain, self.height, self.share = (
-            task.constants[index] for index in range(len(Blocking._fields))
+    def __init__(self, task: Task, shape: Shape) -> None:
+        self.task, self.shape, self.primitive = task, shape, shape.primitive
+        self.lanes, self.group, cell = (
+            self.primitive.lanes(ir.target.get()),
+            self.primitive.group,
+            self.primitive.cell,
         )
+        self.width = shape.vectors * self.lanes
+        self.vector_starts = range(0, self.width, self.lanes)
+        self.m, self.n, self.k = map(task.extent, (ROWS, COLUMNS, DEPTH))
+        self.depth, self.chain, self.height, self.share = map(task.constants.__getitem__, range(4))
         self.fetched = Variable(0)
-        cell = self.primitive.cell
         self.panels = Panels(self._region(0, cell), self.width, self.depth)
         # The odd cache line keeps the rows out of each other's sets.
         self.left_rows = Matrix(self._region(RIGHT_BYTES, cell), self.depth + CACHE_LINE // cell.itemsize)
@@ -74,15 +85,15 @@ class _Blocks:
         return (self.task.workspace.view(uint8) + offset).view(dtype)
 
     def generate(self) -> None:
-        task, rows, group = self.task, self.shape.rows, self.primitive.group
+        task, rows, triangle = self.task, self.shape.rows, self.shape.triangle
         diagonal = task.start(COLUMNS) - task.start(ROWS)
-        m = ir.minimum(self.m, diagonal + self.n) if self.shape.triangle else self.m
+        m = ir.minimum(self.m, diagonal + self.n) if triangle else self.m
         # With one block of K no sums are kept, so every tile can use the same few cache lines.
-        tile_stride = ir.select(self.k > self.depth * group, rows * self.width, 0)
-        with when(m > 0), loop(self.k, self.depth * group) as k:
+        tile_stride = ir.select(self.k > self.depth * self.group, rows * self.width, 0)
+        with when(m > 0), loop(self.k, self.depth * self.group) as k:
             task.leave_if_stopped()
-            span = ir.minimum(self.k - k, self.depth * group)
-            steps = (span + (group - 1)) // group
+            span = ir.minimum(self.k - k, self.depth * self.group)
+            steps = (span + (self.group - 1)) // self.group
             right = self._right(task.b.at(k), span, steps)
             offset = Variable(0)
             with loop(m, self.height) as top:
@@ -90,13 +101,11 @@ class _Blocks:
                 left = self._left(task.a.at(top, k), height, span)
                 with loop(height, rows) as line:
                     row, lines = top + line, left(line)
-                    skipped = (
-                        ir.maximum(row - diagonal, 0) // self.width * self.width if self.shape.triangle else 0
-                    )
-                    with loop(self.n, self.width, start=skipped) as column:
+                    first = ir.maximum(row - diagonal, 0) // self.width * self.width if triangle else 0
+                    with loop(self.n, self.width, start=first) as column:
                         kept = Matrix(self.kept_sums + offset.value, self.width)
                         offset.value += tile_stride
-                        self._tile(lines, right(column), steps, kept, row, column, k)
+                        self._tile(_Place(row, column, k), lines, right(column), steps, kept)
 
     def _right(self, block: Matrix, span: Value, steps: Value) -> Callable[[Value], Matrix]:
         """Make a block ready, and return the way from a column to its strip."""
@@ -134,69 +143,66 @@ class _Blocks:
         # A tile that overhangs the block repeats the last row.
         return lambda line: [block.at(ir.minimum(line + index, height - 1)) for index in range(rows)]
 
-    def _rows_ahead(self, block: Matrix, turn: Value, at_hand: Pointer) -> Pointer:
-        """A table of the left operand's next rows, which a tile prefetches in rotation as it multiplies.
-
-        The first tiles of a row of tiles are enough to touch every cache line. The rest get `at_hand`.
-        """
-        table, steps_per_line = (
-            stack(int64, _ROTATION),
-            CACHE_LINE // (block.dtype.itemsize * self.primitive.group),
-        )
-        wanted = turn * steps_per_line < _ROTATION
-        rows = Matrix(
-            at_hand.view(block.dtype).unless(wanted, block.start), ir.select(wanted, block.row_stride, 0)
-        )
-        for index in range(_ROTATION):
-            table[
-                index if steps_per_line >= _ROTATION else (turn * steps_per_line + index) & (_ROTATION - 1)
-            ] = rows.at(index).start.address
-        return table
-
     def _vectors(self, row: Matrix) -> list[Value]:
-        return [row.at(0, start).read(self.lanes) for start in range(0, self.width, self.lanes)]
+        return [row.at(0, start).read(self.lanes) for start in self.vector_starts]
 
-    def _tile(
-        self,
-        lines: list[Matrix],
-        strip: Matrix,
-        steps: Value,
-        kept: Matrix,
-        row: Value,
-        column: Value,
-        k: Value,
-    ) -> None:
-        task, shape = self.task, self.shape
-        result = task.c.at(row, column)
-        first_block, last_block = k.equals(0), k + self.depth * self.primitive.group >= self.k
-        # A whole tile of plain sums goes from the registers to the result.
-        direct = (
-            last_block & (row + shape.rows <= self.m) & (column + self.width <= self.n) & self.stores_sums
-        )
-        self._prefetch(result, last_block)
+    def _tile(self, place: _Place, lines: list[Matrix], strip: Matrix, steps: Value, kept: Matrix) -> None:
+        task, (row, column, k) = self.task, place
+        last_block, count = k + self.depth * self.group >= self.k, ir.minimum(self.n - column, self.width)
+        # Where that takes little code, a tile goes from the registers to the result, and else through `kept`.
+        brief, masked = task.c.row_major and not task.has_epilogue, ir.target.get().has("avx512f")
+        direct = last_block & (row + self.shape.rows <= self.m) & (count.equals(self.width) | masked) & brief
+        if not self.shape.cached:
+            self._prefetch(task.c.at(row, column), last_block)
         with loop(steps, self.chain) as begin:
-            end = ir.minimum(begin + self.chain, steps)
+            length = ir.minimum(steps - begin, self.chain)
             tile = self._multiply(
-                [line.at(0, begin) for line in lines], strip, begin, end - begin, row, column, k
+                place._replace(k=k + begin * self.group),
+                [line.at(0, begin) for line in lines],
+                strip.at(begin),
+                length,
             )
-            sums = [[Variable(value.cast(kept.dtype)) for value in line] for line in tile.sums()]
-            with when(~first_block | (begin > 0)):
-                for index, totals in enumerate(sums):
-                    for total, earlier in zip(totals, self._vectors(kept.at(index)), strict=True):
-                        total.value = task.add(total.value, earlier)
-            target = kept
-            if self.stores_sums:
-                done = direct & end.equals(steps)
-                target = Matrix(
-                    kept.start.unless(done, result.start), ir.select(done, result.row_stride, self.width)
-                )
-            for index, totals in enumerate(sums):
-                for vector, total in enumerate(totals):
-                    target.at(index, vector * self.lanes).start.store(total.value)
-        with when(last_block & ~direct), loop(ir.minimum(self.m - row, shape.rows)) as line:
-            count = ir.minimum(self.n - column, self.width)
-            with loop(count, self.lanes) as lane:
-                task.finish(kept.at(line, lane).read(self.lanes), count - lane, row + line, column + lane)
+            sums = {
+                (line, lane): Variable(value.cast(kept.dtype))
+                for line, values in enumerate(tile.sums())
+                for lane, value in zip(self.vector_starts, values, strict=True)
+            }
+            with when((k + begin) > 0):
+                for cell, total in sums.items():
+                    total.value = task.add(total.value, kept.at(*cell).read(self.lanes))
+            with either(direct & (begin + length >= steps)) as (finishing, keeping):
+                with finishing:
+                    for (line, lane), total in sums.items() if brief else ():
+                        task.finish(
+                            total.value, count - lane if masked else self.lanes, row + line, column + lane
+                        )
+                with keeping:
+                    for cell, total in sums.items():
+                        kept.at(*cell).start.store(total.value)
+        with when(last_block & ~direct):
+            self._finish(place, kept, count)
+
+    def _finish(self, place: _Place, kept: Matrix, count: Value) -> None:
+        with loop(ir.minimum(self.m - place.row, self.shape.rows)) as line, loop(count, self.lanes) as lane:
+            sums = kept.at(line, lane).read(self.lanes)
+            self.task.finish(sums, count - lane, place.row + line, place.column + lane)
+
+    def _multiply(self, place: _Place, lines: list[Matrix], strip: Matrix, steps: Value) -> Tile:
+        task, shape = self.task, self.shape
+        start = self._vectors(strip.at(self.depth)) if self.primitive.offset else ()
+        tile = Tile(self.primitive, shape.rows, shape.vectors, self.lanes, start)
+        readers = {
+            lane: strip.reader(self.lanes, self.n - place.column - lane if shape.masked else None)
+            for lane in self.vector_starts
+        }
+        prefetch = self._prefetcher(place, lines[0], strip)
+        with loop(steps) as step:
+            right = [read(strip.at(step, lane)) for lane, read in readers.items()]
+            if not shape.pack_right:
+                right = [convert_operand(vector, task.dtype, self.primitive.cell) for vector in right]
+            prefetch(step)
+            tile.step(lambda row, part: lines[row].at(0, step).part(part), right)
+        return tile
 
     def _prefetch(self, result: Matrix, last_block: Value) -> None:
         """The tile's cells of the result, and its share of the right operand that is next in the stack."""
@@ -208,37 +214,26 @@ class _Blocks:
             (following + offset).prefetch(level=2)
         self.fetched.value += self.share
 
-    def _multiply(
-        self,
-        lines: list[Matrix],
-        strip: Matrix,
-        begin: Value,
-        steps: Value,
-        row: Value,
-        column: Value,
-        k: Value,
-    ) -> Tile:
-        task, shape, group = self.task, self.shape, self.primitive.group
-        start = self._vectors(strip.at(self.depth)) if self.primitive.offset else ()
-        tile = Tile(self.primitive, shape.rows, shape.vectors, self.lanes, start)
-        # Masked loads also keep AMD's stride prefetcher from running down the columns of a stream.
-        readers = {
-            lane: strip.reader(self.lanes, self.n - column - lane if shape.ragged or shape.streams else None)
-            for lane in range(0, self.width, self.lanes)
-        }
-        if fetches_left := task.a.row_major and not shape.streams:
-            ahead = self._rows_ahead(
-                task.a.at(row + self.height, k + begin * group), column // self.width, lines[0].start
-            )
-        # Rows a power of two apart queue for one bank of memory, unless each is fetched at its own column.
-        strip, stagger = strip.at(begin), -3 * self.lanes * (shape.rows <= 2)
-        with loop(steps) as step:
-            right = [read(strip.at(step, lane)) for lane, read in readers.items()]
-            if not shape.pack_right:
-                right = [convert_operand(vector, task.dtype, self.primitive.cell) for vector in right]
-            if shape.streams:
-                prefetch_span(strip.at(step + self.depth, step * stagger).start, self.width)
-            if fetches_left:
-                (Pointer.at(ahead[step & (_ROTATION - 1)], task.a.dtype) + step * group).prefetch(level=2)
-            tile.step(lambda row, part: lines[row].at(0, step).part(part), right)
-        return tile
+    def _prefetcher(self, place: _Place, at_hand: Matrix, strip: Matrix) -> Callable[[Value], None]:
+        """What a tile fetches at each step: a piece of the next block that comes from memory."""
+        a = self.task.a
+        if self.shape.cached or not (self.shape.streams or a.row_major):
+            return lambda step: None
+        if self.shape.streams:
+            # Rows a power of two apart queue for one bank of memory, unless fetched at different columns.
+            stagger = -3 * self.lanes * (self.shape.rows <= 2)
+            return lambda step: prefetch_span(strip.at(step + self.depth, step * stagger).start, self.width)
+        # The steps take the next rows in rotation. After a few tiles every cache line has been asked for.
+        steps_per_line = CACHE_LINE // (a.dtype.itemsize * self.group)
+        turn, rotation = place.column // self.width * steps_per_line, stack(int64, _ROTATION)
+        wanted, block = turn < _ROTATION, a.at(place.row + self.height, place.k)
+        rows = Matrix(
+            at_hand.start.view(a.dtype).unless(wanted, block.start), ir.select(wanted, a.row_stride, 0)
+        )
+        for index in range(_ROTATION):
+            rotation[(turn + index) & (_ROTATION - 1) if steps_per_line < _ROTATION else index] = rows.at(
+                index
+            ).start.address
+        return lambda step: (
+            Pointer.at(rotation[step & (_ROTATION - 1)], a.dtype) + step * self.group
+        ).prefetch(level=2)

@@ -33,17 +33,6 @@ class Signature(NamedTuple):
     def of(problem: Problem, layout: Callable[[View], Layout] = Layout.of) -> Signature:
         return Signature(problem.dtype, tuple(map(layout, problem.views)), problem.epilogue)
 
-    @property
-    def stores_sums(self) -> bool:
-        """Whether a row of the result is a row of sums as they stand."""
-        c = self.layouts[2]
-        return (
-            not self.epilogue
-            and c.dtype is self.dtype.accumulator
-            and c.column_stride == 1
-            and not c.conjugate
-        )
-
 
 class Task:
     def __init__(self, signature: Signature, parameters: list[Pointer]) -> None:
@@ -59,6 +48,10 @@ class Task:
         self.a, self.b, self.c, *self._extras = matrices
         self._scalars = words + len(matrices)
         self.constants = constants + STRIDES * len(matrices)
+
+    @property
+    def has_epilogue(self) -> bool:
+        return self._epilogue is not None
 
     def start(self, axis: int) -> Value:
         """Where along an axis of the job this task's block begins."""
