@@ -11,6 +11,8 @@ from anymul import residues
 
 from .conftest import on
 
+CASES = [("modular", (20, 37, 50)), ("modular_direct", (2, 37, 600)), ("modular_direct", (3, 1, 9000))]
+
 
 def assert_right(a, b, modulus, **options):
     expected = a.astype(object) @ b.astype(object) % modulus
@@ -29,13 +31,13 @@ def test_a_basis_rebuilds_the_ends_of_its_range():
 
 @on(None, "avx2")
 @pytest.mark.parametrize("modulus", [2, 3, 255, 256, 257, 2**31 - 1, 2**32, 2**61 - 1, 2**63 - 2, 2**63 - 1])
-@pytest.mark.parametrize("shape", [(40, 37, 50), (1, 37, 50)], ids=str)
-def test_any_modulus(device, modulus, shape):
+@pytest.mark.parametrize(("kernel", "shape"), CASES, ids=str)
+def test_any_modulus(device, modulus, kernel, shape):
     rng, (m, n, k) = np.random.default_rng(0), shape
     a, b = rng.integers(-(2**63), 2**63, (m, k)), rng.integers(modulus, size=(k, n))
-    assert_right(a, b, modulus, device=device)
+    assert_right(a, b, modulus, device=device, kernel=kernel)
     for left, right in itertools.product((modulus // 2, modulus // 2 + 1, -1, -(2**63)), (modulus // 2, -1)):
-        assert_right(np.full_like(a, left), np.full_like(b, right), modulus, device=device)
+        assert_right(np.full_like(a, left), np.full_like(b, right), modulus, device=device, kernel=kernel)
 
 
 @pytest.mark.parametrize(("left", "right"), [("uint64", "int8"), ("bool", "uint16")])
@@ -43,10 +45,13 @@ def test_operands_keep_their_own_values(left, right):
     rng = np.random.default_rng(0)
     a, b = (rng.integers(-(2**63), 2**63, shape) for shape in ((2, 1, 33, 21), (3, 35, 42)))
     a, b = (a > 0 if left == "bool" else a.astype(left)), b.astype(right)[:, ::-1, ::2].mT
-    assert_right(a, b, 10**18 + 9, dtype="int64")
+    for kernel in ("modular", "modular_direct"):
+        assert_right(a, b, 10**18 + 9, dtype="int64", kernel=kernel)
 
 
 def test_sums_too_long_for_32_bits():
     a = np.broadcast_to(np.int64(128), (20, 2**17 + 9))
     for modulus in (256, 2**40):
-        assert (anymul.matmul(a, a.T, modulus=modulus) == 128**2 * a.shape[1] % modulus).all()
+        assert (
+            anymul.matmul(a, a.T, modulus=modulus, kernel="modular") == 128**2 * a.shape[1] % modulus
+        ).all()

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import anymul
+from anymul import accuracy, dtypes
 
 from .conftest import on
 
@@ -56,3 +57,16 @@ def test_bfloat16_is_never_flushed_to_zero(small, large):
     a, b = a.astype(ml_dtypes.bfloat16), b.astype(ml_dtypes.bfloat16)
     for operands in ((a, b), (b, a)):
         assert (multiply(None, *operands, "float32") == small * large).all()
+
+
+def test_bfloat16_has_the_bits_of_float32():
+    a, b = accuracy.operands("lognormal_4", dtypes.bfloat16, 96, 96, 701)
+    assert np.array_equal(multiply(None, a, b, "float32"), multiply(None, a.astype("f4"), b.astype("f4")))
+
+
+@on(None, "avx2")
+@pytest.mark.parametrize("order", "CF")
+def test_every_bit_of_a_bool_operand_is_in_its_place(device, order):
+    a = np.eye(301, dtype=bool, order=order)
+    b = np.asarray(np.random.default_rng(0).random((301, 77)) < 0.5, order=order)
+    assert np.array_equal(multiply(device, a, b), b)

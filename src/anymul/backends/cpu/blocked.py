@@ -110,6 +110,8 @@ class Blocked(ProductKernel[BlockedConfig]):
     def cost(self, problem: Problem, config: BlockedConfig) -> tuple[float, int]:
         primitive = self._ladder(problem, config)[0]
         cycles = _cycles(problem, config, primitive, primitive.lanes(self.isa))
+        if primitive.is_guarded and problem.dtype.is_exact:  # wider values would waste the attempt
+            cycles *= 1.2
         blocks_of_work = ceil_div(problem.m, 32) * ceil_div(problem.n, 128)
         return cycles, problem.count * splits_of(problem, config) * blocks_of_work
 
@@ -224,7 +226,7 @@ def _cycles(problem: Problem, config: BlockedConfig, primitive: Primitive, lanes
         steps * step + ceil_div(steps, chain) * per_chain + finishing * splits_of(problem, config)
     )
     if config.pack_left:
-        line = min(k, depth * primitive.group) if a.row_major else 2 * config.rows
+        line = min(k, depth * primitive.group) if a.row_major else config.rows
         computing += passes_over_a * m * k * _packing_cycles(a, primitive, lanes, line, False)
     packing = 0.0
     if config.pack_right:
@@ -242,7 +244,7 @@ def _cycles(problem: Problem, config: BlockedConfig, primitive: Primitive, lanes
     if not a.row_major:  # the shorter the runs of a column, the worse they are prefetched
         moving += (1.5 + 64 / height) * memory_cycles(passes_over_a * a.nbytes, problem.nbytes)
     computing = problem.count * (computing + 120 * splits_of(problem, config))
-    packing = problem.count * passes_over_b * packing + 1.5 * right * config.pack_right
+    packing = problem.count * passes_over_b * packing + 2.2 * right * config.pack_right
     return packing + max(computing, moving) + 0.2 * min(computing, moving)
 
 

@@ -18,6 +18,7 @@ from anymul.backends.cpu.dot import Dot
 from anymul.backends.cpu.machine import CLOCK, MEMORY_BYTES_PER_CYCLE
 from anymul.backends.cpu.memory import CACHE_LINE
 from anymul.backends.cpu.modular import Modular
+from anymul.backends.cpu.modular_direct import ModularDirect
 from anymul.backends.cpu.primitives import ladder
 from anymul.backends.cpu.threads import get_num_threads
 from anymul.backends.cpu.tiny import Tiny
@@ -38,7 +39,7 @@ class CpuDevice(Device):
         self.memory = (
             os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 0
         )
-        self.kernels = [family(self.isa) for family in (Blocked, Dot, Tiny, Modular)]
+        self.kernels = [family(self.isa) for family in (Blocked, Dot, Tiny, Modular, ModularDirect)]
 
     @cached_property
     def bandwidth(self) -> float:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from llvmlite.ir import Module
@@ -17,7 +17,7 @@ from anymul.backends.cpu.jobs import Job, ceil_div, round_up, task_count
 from anymul.backends.cpu.machine import L1_BYTES, memory_cycles
 from anymul.backends.cpu.matrices import Layout, Matrix
 from anymul.backends.cpu.memory import Variable, prefetch_span
-from anymul.backends.cpu.microkernel import Tile
+from anymul.backends.cpu.microkernel import Tile, sum_each
 from anymul.backends.cpu.primitives import Encoder, Primitive, ladder, plain
 from anymul.backends.cpu.products import (
     COLUMNS,
@@ -31,6 +31,7 @@ from anymul.backends.cpu.products import (
     splits_of,
 )
 from anymul.backends.cpu.tasks import Signature, Task, define_task
+from anymul.dtypes import bool_, int32
 from anymul.problem import Problem
 
 _CHAIN = 32  # products that a lane sums before they join the total, and totals in a split of K
@@ -96,7 +97,8 @@ class Dot(ProductKernel[DotConfig]):
 
     def _primitive(self, problem: Problem) -> Primitive:
         """Memory sets the speed here, so a check of the values' range would gain nothing."""
-        usable = (each for each in ladder(self.isa, problem) if not each.is_guarded and not each.offset)
+        counted = replace(problem, dtype=int32) if problem.dtype is bool_ else problem  # bits need packing
+        usable = (each for each in ladder(self.isa, counted) if not each.is_guarded and not each.offset)
         return next(usable, plain(self.isa, problem.dtype))
 
 
@@ -125,7 +127,7 @@ def _dot_products(task: Task, primitive: Primitive, left: list[Matrix], right: l
 
     def step(tile: Tile, start: Value, count: Value | None) -> None:
         a, b = (
-            [encode(line.at(0, start).read(elements, count)).view(primitive.cell) for line in lines]
+            [primitive.cells(encode(line.at(0, start).read(elements, count))) for line in lines]
             for encode, lines in zip(encoders, (left, right), strict=True)
         )
         tile.step(partial(_repeated_part, a), b)
@@ -148,17 +150,9 @@ def _dot_products(task: Task, primitive: Primitive, left: list[Matrix], right: l
         tile = Tile(primitive, len(left), len(right), lanes)
         step(tile, whole, k - whole)
         keep(tile)
-    return [_sum_each(task, [total.value for total in line]) for line in totals]
+    return [sum_each([total.value for total in line], task.add) for line in totals]
 
 
 def _repeated_part(vectors: list[Value], row: int, part: int) -> Value:
     reals, parts = vectors[row].view(vectors[row].dtype.real), parts_of(vectors[row].dtype)
     return reals.shuffle(lane - lane % parts + part for lane in range(reals.lanes))
-
-
-def _sum_each(task: Task, vectors: list[Value]) -> Value:
-    """A lane for each vector. All are summed in one order, which keeps a symmetric product symmetric."""
-    sums = ir.concatenate(vectors)
-    while sums.lanes > len(vectors):
-        sums = task.add(*(sums.shuffle(range(first, sums.lanes, 2)) for first in range(2)))
-    return sums

@@ -121,7 +121,7 @@ class Value:
 
     def view(self, dtype: DType) -> Value:
         """The same bits as another type."""
-        lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
+        lanes = self.lanes * (8 * self.dtype.itemsize or 1) // (8 * dtype.itemsize)
         return Value(builder.get().bitcast(self.ref, llvm_type(dtype, lanes)), dtype, lanes)
 
     def cast(self, dtype: DType) -> Value:

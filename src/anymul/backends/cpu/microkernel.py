@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 
 from anymul.backends.cpu import ir
@@ -45,3 +46,11 @@ class Tile:
         swapped = by_imaginary.shuffle(lane ^ 1 for lane in range(by_real.lanes))
         signs = ir.constant([-1, 1] * (by_real.lanes // 2), by_real.dtype, by_real.lanes)
         return ir.multiply_add(swapped, signs, by_real).view(self._primitive.sums)
+
+
+def sum_each(vectors: Sequence[Value], add: Callable[[Value, Value], Value] = operator.add) -> Value:
+    """A lane for each vector. All are summed in one order, which keeps a symmetric product symmetric."""
+    sums = ir.concatenate(vectors)
+    while sums.lanes > len(vectors):
+        sums = add(*(sums.shuffle(range(first, sums.lanes, 2)) for first in range(2)))
+    return sums

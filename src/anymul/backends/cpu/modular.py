@@ -17,16 +17,17 @@ from anymul.backends.cpu import ir
 from anymul.backends.cpu.blocked import Blocked, BlockedConfig
 from anymul.backends.cpu.cells import cell_job, each_vector
 from anymul.backends.cpu.compiler import Code
-from anymul.backends.cpu.control import loop, when
+from anymul.backends.cpu.control import loop
 from anymul.backends.cpu.conversions import convert
 from anymul.backends.cpu.ir import Value, multiply_add, select
 from anymul.backends.cpu.isa import InstructionSet
 from anymul.backends.cpu.jobs import Job, round_up
 from anymul.backends.cpu.machine import shared_seconds
 from anymul.backends.cpu.matrices import Layout
-from anymul.backends.cpu.memory import CACHE_LINE, Variable, stack
+from anymul.backends.cpu.memory import CACHE_LINE, Variable
+from anymul.backends.cpu.remainders import nearest_remainder, non_negative, reduced
 from anymul.backends.cpu.tasks import Signature, define_task
-from anymul.dtypes import float64, int8, int32, int64, uint64
+from anymul.dtypes import float64, int8, int32, int64
 from anymul.epilogues.program import Program, Step
 from anymul.problem import Problem, View, dense
 
@@ -60,7 +61,7 @@ class Modular(Kernel[BlockedConfig]):
 
     def estimate(self, problem: Problem, config: BlockedConfig) -> float:
         passes = _Passes(self.isa, problem)
-        cycles = passes.cycles_per_cell * sum(math.prod(view.shape) for view in passes.planes)
+        cycles = 15_000 + passes.cycles_per_cell * sum(math.prod(view.shape) for view in passes.planes)
         return self._inner.estimate(passes.product, config) + shared_seconds(cycles)
 
     def scratch(self, problem: Problem, config: BlockedConfig) -> int:
@@ -117,7 +118,7 @@ class _Passes:
         # The odd cache line keeps the planes out of each other's sets.
         self.strides = [round_up(plane.nbytes, CACHE_LINE) + CACHE_LINE for plane in self.planes]
         self.offsets = [len(self.basis.moduli) * sum(self.strides[:index]) for index in range(4)]
-        self.cycles_per_cell = 1 + len(self.basis.moduli) * 32 / isa.vector_bytes
+        self.cycles_per_cell = 1 + len(self.basis.moduli) * 48 / isa.vector_bytes
 
     @cached_property
     def product(self) -> Problem:
@@ -159,28 +160,13 @@ class _Passes:
         return replace(cell_job(code, views, self.cycles_per_cell), constants=constants)
 
 
-def _reduced(values: Value, modulus: Value) -> Value:
-    """Into the range from 0 up to the modulus. Only values far outside it pay for a division."""
-    wide, lanes = uint64 if values.dtype is uint64 else int64, values.lanes
-    values, p = convert(values, wide), modulus.view(wide).broadcast(lanes)
-    result = Variable(select(values < 0, values + p, values))
-    with when((result.value.view(uint64) >= p.view(uint64)).any()):
-        spilled = stack(wide, lanes)
-        spilled.store(values)
-        with loop(lanes) as lane:
-            remainder = spilled[lane] % modulus.view(wide)
-            spilled[lane] = select(remainder < 0, remainder + modulus, remainder)
-        result.value = spilled.load(lanes)
-    return result.value.view(int64)
-
-
 def _split(module: Module, name: str, signature: Signature) -> None:
     with define_task(module, name, signature) as task:
         lanes = ir.target.get().vector_bytes // 2
         modulus, planes, table = task.constants[0], task.constants[1], (task.constants + 3).view(float64)
         target = replace(task.c, layer_stride=task.constants[2])
         with each_vector(task, lanes) as (row, column, count):
-            values, p = _reduced(task.a.at(row, column).read(lanes, count), modulus), modulus.broadcast(lanes)
+            values, p = reduced(task.a.at(row, column).read(lanes, count), modulus), modulus.broadcast(lanes)
             values = select(values > p >> 1, values - p, values)
             low = values.cast(int32)
             low, high = low.cast(float64), ((values - low.cast(int64)) >> 32).cast(int32).cast(float64)
@@ -197,7 +183,7 @@ def _rebuild(module: Module, name: str, signature: Signature) -> None:
     """The sum of weighted residues is formed modulo 2^64, and its quotient by the modulus in floats."""
     with define_task(module, name, signature) as task:
         lanes = ir.target.get().vector_bytes // 2
-        p, planes, table = task.constants[0].broadcast(lanes), task.constants[1], task.constants + 3
+        modulus, planes, table = task.constants[0], task.constants[1], task.constants + 3
         source = replace(task.a, layer_stride=task.constants[2])
         with each_vector(task, lanes) as (row, column, count):
             total, quotient, turns = (
@@ -213,5 +199,5 @@ def _rebuild(module: Module, name: str, signature: Signature) -> None:
             with loop(planes) as plane:
                 add(source.at(row, column, plane).read(lanes, count).cast(int32), plane)
             add(ir.intrinsic("rint", turns.value).cast(int32), planes)
-            nearest = total.value - ir.intrinsic("rint", quotient.value).cast(int32).cast(int64) * p
-            task.finish(select(nearest < 0, nearest + p, nearest), count, row, column)
+            remainder = nearest_remainder(total.value, quotient.value, modulus)
+            task.finish(non_negative(remainder, modulus), count, row, column)

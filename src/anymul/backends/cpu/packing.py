@@ -9,7 +9,7 @@ from anymul.backends.cpu.control import loop
 from anymul.backends.cpu.ir import Index, Value
 from anymul.backends.cpu.jobs import power_of_two
 from anymul.backends.cpu.matrices import Matrix
-from anymul.backends.cpu.memory import Pointer, prefetch_span
+from anymul.backends.cpu.memory import Pointer, Variable, prefetch_span
 from anymul.backends.cpu.primitives import Encoder, Primitive
 from anymul.backends.cpu.tasks import Task
 from anymul.dtypes import uint32
@@ -51,38 +51,47 @@ class Packer:
 
     def to_rows(self, source: Matrix, lines: Value, span: Value, target: Matrix, padded_lines: Index) -> None:
         """Convert, and keep K along the rows."""
-        group, cell = self.primitive.group, self.primitive.cell
-        elements = self._lanes * group
+        group = self.primitive.group
+        elements = min(self._lanes * group, max(group, ir.target.get().vector_bytes))
         encode = self._encoder(source, elements)
         with loop(padded_lines) as line:
             row, length = source.at(line), ir.select(line < lines, span, 0)
-            with loop((span + (group - 1)) // group, self._lanes) as step:
+            with loop((span + (group - 1)) // group, elements // group) as step:
                 piece = row.at(0, step * group)
                 if source.row_major:
                     prefetch_span(piece.at(_ROWS_AHEAD).start, elements)
-                target.at(line, step).start.store(
-                    encode(piece.read(elements, length - step * group)).view(cell)
-                )
+                values = encode(piece.read(elements, length - step * group))
+                target.at(line, step).start.store(self.primitive.cells(values))
         self._check(encode)
 
     def to_panels(self, source: Matrix, lines: Value, span: Value, target: Panels) -> None:
         """For a source whose lines lie side by side, as the panels' do."""
-        group, cell = self.primitive.group, self.primitive.cell
+        group = self.primitive.group
         lanes = self._lanes if target.width % self._lanes == 0 else power_of_two(target.width)
         encode = self._encoder(source, lanes)
         with loop((span + (group - 1)) // group) as step, loop(lines, target.width) as first:
-            row = target.holding(first).at(step)
+            row, k = target.holding(first).at(step), step * group
             with loop(target.width, lanes) as offset:
-                members = []
-                for member in range(group):
-                    k, line = step * group + member, first + offset
-                    piece = source.T.at(k, line)
-                    if piece.row_major:
-                        prefetch_span(piece.at(_ROWS_AHEAD).start, lanes)
-                    count = ir.select(k < span, lines - line, 0) if member else lines - line
-                    members.append(encode(piece.read(lanes, count)))
-                row.at(0, offset).start.store(_cells(members).view(cell))
+                rows = source.T.at(k, first + offset)
+                words = self._words(rows, span - k, lines - first - offset, lanes, encode)
+                row.at(0, offset).start.store(self.primitive.cells(words))
         self._check(encode)
+
+    def _words(self, rows: Matrix, height: Value, count: Value, lanes: int, encode: Encoder) -> Value:
+        """Lane by lane, a group of the rows as one word, the first in its lowest bits."""
+        group, read = self.primitive.group, rows.reader(lanes, count)
+
+        def member(index: Index) -> Value:
+            if rows.row_major:
+                prefetch_span(rows.at(index + max(group, _ROWS_AHEAD)).start, lanes)
+            return encode(read(rows.at(index)))
+
+        if group == 1:
+            return member(0)
+        words = Variable(ir.constant(0, uint32, lanes))
+        with loop(ir.minimum(height, group)) as index:
+            words.value |= member(index).cast(uint32) << (index * (32 // group)).cast(uint32).broadcast(lanes)
+        return words.value
 
     def transposing(self, source: Matrix, lines: Value, span: Value, target: Panels, buffer: Matrix) -> None:
         """For a source with K along its rows. They pass through `buffer`, a vector's worth at a time."""
@@ -93,16 +102,6 @@ class Packer:
                 rows, columns = buffer.at(0, step), target.holding(first).at(step, offset)
                 for k, vector in enumerate(transpose([rows.at(line).read(lanes) for line in range(lanes)])):
                     columns.at(k).start.store(vector)
-
-
-def _cells(members: list[Value]) -> Value:
-    """Lane by lane, the members of a group as one word, the first in its lowest bits."""
-    if len(members) == 1:
-        return members[0]
-    word = members[0].cast(uint32)
-    for index, member in enumerate(members[1:], 1):
-        word |= member.cast(uint32) << index * 32 // len(members)
-    return word
 
 
 def transpose(vectors: list[Value]) -> list[Value]:

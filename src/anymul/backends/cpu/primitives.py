@@ -11,7 +11,7 @@ from anymul.backends.cpu.conversions import convert, convert_operand
 from anymul.backends.cpu.ir import Value
 from anymul.backends.cpu.isa import InstructionSet
 from anymul.backends.cpu.memory import Variable
-from anymul.dtypes import DType, bfloat16, float32, int8, int16, int32, int64, uint8, uint16
+from anymul.dtypes import DType, bfloat16, bool_, float32, int8, int16, int32, int64, uint8, uint16
 from anymul.problem import Problem
 
 Range = tuple[int, int]
@@ -50,7 +50,16 @@ class Primitive:
     def lanes(self, isa: InstructionSet) -> int:
         return isa.vector_bytes // self.cell.itemsize
 
+    def cells(self, words: Value) -> Value:
+        """From words that hold a group's elements in order."""
+        if self.element is bfloat16:
+            # The instruction adds a pair's second product first. Exchanged, they give float32's very bits.
+            return ir.intrinsic("fshl", words.view(int32), words.view(int32), 16)
+        return words.view(self.cell)
+
     def multiply_add(self, sums: Value, a: Value, b: Value) -> Value:
+        if self.element is bool_:
+            return sums | (a & b)
         if self.intrinsic.endswith(("pmadd.wd", "pmaddw.d.512")):
             return sums + sums.like(ir.call(self.intrinsic, sums.ref.type, a.view(int16), b.view(int16)))
         if "sdot" in self.intrinsic:
@@ -85,7 +94,8 @@ class Encoder:
             values = convert_operand(values, self._dtype, primitive.element)
         if primitive.group == 1:
             return convert(values, primitive.cell)
-        return values.view(ir.unsigned(values.dtype.itemsize)) + self._offset
+        bits = values.view(ir.unsigned(values.dtype.itemsize)) + self._offset
+        return bits.differs(0) if primitive.element is bool_ else bits
 
     def misfit(self) -> Value:
         if not self._limits:
@@ -162,7 +172,9 @@ def ladder(isa: InstructionSet, problem: Problem) -> Sequence[Primitive]:
 @cache
 def _ladder(isa: InstructionSet, dtype: DType, sources: tuple[DType, DType]) -> Sequence[Primitive]:
     found = []
-    if dtype.is_exact:
+    if dtype is bool_:
+        found = [Primitive("bits", bool_, int32, 32, cycles=0.5 if isa.has("avx512f") else 0.7)]
+    elif dtype.is_exact:
         found = _integer_primitives(isa, dtype, sources)
     elif isa.has("avx512bf16") and dtype.accumulator is float32 and all(map(bfloat16.holds, sources)):
         check = (0, _range(uint16)[1] + 1 - 2 * _SMALLEST_BFLOAT16)

@@ -57,6 +57,8 @@ def grid(problem: Problem, config: ProductConfig, height: int, width: int, layer
 class ProductKernel(Kernel[Config]):
     """A family says what its jobs are and cost, on a problem that is already transposed and split."""
 
+    takes_modulus = False
+
     def __init__(self, isa: InstructionSet) -> None:
         self.isa = isa
 
@@ -73,7 +75,10 @@ class ProductKernel(Kernel[Config]):
         """The cycles that one core would take, and among how many cores they can well be shared."""
 
     def candidates(self, problem: Problem) -> list[Config]:
-        require(problem.modulus is None, "it takes no modulus")
+        if self.takes_modulus:
+            require(problem.modulus, "it needs a modulus")
+        else:
+            require(not problem.modulus, "it takes no modulus")
         return list(self.configs(problem))
 
     def estimate(self, problem: Problem, config: Config) -> float:

@@ -1,0 +1,139 @@
+"""Products modulo a number that are too thin or small to repay the passes of residue arithmetic."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from llvmlite.ir import Module
+
+from anymul.backends.cpu import ir
+from anymul.backends.cpu.compiler import Code
+from anymul.backends.cpu.control import loop
+from anymul.backends.cpu.conversions import convert
+from anymul.backends.cpu.ir import Value
+from anymul.backends.cpu.jobs import Job, ceil_div, power_of_two, round_up, task_count
+from anymul.backends.cpu.machine import memory_cycles
+from anymul.backends.cpu.matrices import Layout
+from anymul.backends.cpu.memory import Variable, prefetch_span
+from anymul.backends.cpu.microkernel import sum_each
+from anymul.backends.cpu.products import COLUMNS, DEPTH, LAYERS, ROWS, ProductConfig, ProductKernel, grid
+from anymul.backends.cpu.remainders import nearest_remainder, non_negative, reduced
+from anymul.backends.cpu.tasks import Signature, Task, define_task
+from anymul.dtypes import float64, int64, uint64
+from anymul.problem import Problem
+
+_CHAIN = 256  # products after which the float sum's error is still far below the modulus
+_ROWS_AHEAD = 8
+
+
+@dataclass(frozen=True)
+class DirectConfig(ProductConfig):
+    along_k: bool  # vectors run along K, and else along the rows of the result
+
+
+class ModularDirect(ProductKernel[DirectConfig]):
+    name = "modular_direct"
+    takes_modulus = True
+
+    def configs(self, problem: Problem) -> Iterator[DirectConfig]:
+        yield DirectConfig(along_k=True, transposed=problem.m > problem.n)
+        yield from (DirectConfig(along_k=False, transposed=transposed) for transposed in (False, True))
+
+    def recipe(self, problem: Problem, config: DirectConfig) -> str:
+        return "sums modulo 2^64, whose quotients by the modulus are found in float64"
+
+    def cost(self, problem: Problem, config: DirectConfig) -> tuple[float, int]:
+        lanes, m, n, k = self._lanes(problem, config), problem.m, problem.n, problem.k
+        per_lane = 0.7 if self.isa.has("avx512dq") else 4
+        if config.along_k:
+            per_lane += 0.3 + (not problem.a.row_major) + (not problem.b.column_major)
+            cycles = m * n * (round_up(k, lanes) * per_lane + 80)
+        else:
+            cycles = m * round_up(n, lanes) * (k * (per_lane + (not problem.b.row_major) + 3 / lanes) + 5)
+        return 100 + problem.count * cycles + memory_cycles(
+            problem.nbytes, problem.nbytes
+        ), problem.count * m * n
+
+    def attempts(self, problem: Problem, config: DirectConfig) -> Sequence[Job]:
+        assert problem.modulus
+        (cycles, _), lanes = self.cost(problem, config), self._lanes(problem, config)
+        tasks = task_count(cycles)
+        parts = ceil_div(tasks, problem.count)
+        width = round_up(ceil_div(problem.n, parts), 1 if config.along_k else lanes)
+        height = ceil_div(problem.m, ceil_div(parts, ceil_div(problem.n, width)))
+        right = Layout.of(problem.b.T).T if config.along_k else Layout.of(problem.b)
+        signature = Signature(int64, (Layout.of(problem.a), right, Layout.of(problem.c)))
+        code = Code(self.isa, _generate, (signature, config.along_k, lanes))
+        axes = grid(problem, config, height, width, ceil_div(problem.count, tasks))
+        return [Job(code, problem.views, axes, cycles, constants=(problem.modulus,))]
+
+    def _lanes(self, problem: Problem, config: DirectConfig) -> int:
+        return min(
+            self.isa.vector_bytes // 2, power_of_two(max(4, problem.k if config.along_k else problem.n))
+        )
+
+
+class _Sum:
+    """A sum known exactly modulo 2^64 and roughly as a float, which together give its remainder."""
+
+    def __init__(self, lanes: int) -> None:
+        self.wrapped, self.rough = (
+            Variable(ir.constant(0, int64, lanes)),
+            Variable(ir.constant(0, float64, lanes)),
+        )
+
+    def add(self, x: Value, y: Value) -> None:
+        lanes = y.lanes
+        self.wrapped.value += x.broadcast(lanes) * y
+        self.rough.value = ir.multiply_add(
+            x.cast(float64).broadcast(lanes), y.cast(float64), self.rough.value
+        )
+
+    def reduce(self, modulus: Value) -> None:
+        self.wrapped.value = _remainder(self.wrapped.value, self.rough.value, modulus)
+        self.rough.value = self.wrapped.value.cast(float64)
+
+
+def _remainder(wrapped: Value, rough: Value, modulus: Value) -> Value:
+    reciprocal = ir.constant(1, float64) / modulus.cast(float64)
+    return nearest_remainder(wrapped, rough * reciprocal.broadcast(rough.lanes), modulus)
+
+
+def _generate(module: Module, name: str, signature: Signature, along_k: bool, lanes: int) -> None:
+    with define_task(module, name, signature) as task:
+        n, modulus = task.extent(COLUMNS), task.constants[0]
+        with loop(task.extent(LAYERS)) as layer, loop(n, 1 if along_k else lanes) as column:
+            count = 1 if along_k else n - column
+            with loop(task.extent(ROWS)) as row:
+                low, high = _sums_of_halves(task, (row, column, layer), along_k, lanes)
+                wrapped = (high.wrapped.value << 32) + low.wrapped.value
+                rough = high.rough.value * 2.0**32 + low.rough.value
+                if along_k:
+                    wrapped, rough = sum_each([wrapped]), sum_each([rough])
+                task.finish(
+                    non_negative(_remainder(wrapped, rough, modulus), modulus), count, row, column, layer
+                )
+
+
+def _sums_of_halves(
+    task: Task, cell: tuple[Value, Value, Value], along_k: bool, lanes: int
+) -> tuple[_Sum, _Sum]:
+    """The right operand's remainders times the low and the high 32 bits of the left operand."""
+    (row, column, layer), depth, modulus = cell, task.extent(DEPTH), task.constants[0]
+    a, b, step = task.a.at(row, 0, layer), task.b.at(0, column, layer), lanes if along_k else 1
+    low, high = _Sum(lanes), _Sum(lanes)
+    with loop(depth, _CHAIN * step) as begin:
+        task.leave_if_stopped()
+        with loop(ir.minimum(begin + _CHAIN * step, depth), step, start=begin) as k:
+            if along_k:
+                left, right = a.at(0, k).read(lanes, depth - k), b.at(k).T.read(lanes, depth - k)
+            else:
+                prefetch_span(b.at(k + _ROWS_AHEAD).start, lanes)
+                left, right = a.at(0, k).read(1), b.at(k).read(lanes, task.extent(COLUMNS) - column)
+            left, right = convert(left, uint64 if left.dtype is uint64 else int64), reduced(right, modulus)
+            low.add((left & 0xFFFFFFFF).view(int64), right)
+            high.add((left >> 32).view(int64), right)
+        low.reduce(modulus)
+        high.reduce(modulus)
+    return low, high
