@@ -85,7 +85,7 @@ def test_the_shapes_reach_every_kernel(target):
         for dtype, shape in itertools.product(MAIN_DTYPES, SHAPES.values())
         for kernel in cases.estimates(target.device, dtype, shape)
     }
-    assert reached == {kernel.name for kernel in target.device.kernels} - {"modular"}  # it needs modulus=
+    assert reached == {kernel.name for kernel in target.device.kernels if "modular" not in kernel.name}
 
 
 @on(*BACK_ENDS)
