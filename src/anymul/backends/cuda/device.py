@@ -15,10 +15,11 @@ from anymul.backends.cuda import cards, driver
 from anymul.backends.cuda.driver import check
 from anymul.backends.cuda.hopper import Hopper
 from anymul.backends.cuda.portable import General, Portable
+from anymul.backends.cuda.residues import Residues
 from anymul.backends.cuda.streaming import Streaming
 from anymul.dtypes import DType
 
-_FAMILIES = (Hopper, Portable, Streaming, General)
+_FAMILIES = (Hopper, Portable, Streaming, General, Residues)
 
 
 class CudaDevice(Device):

@@ -1,0 +1,95 @@
+"""An operand of residue arithmetic, as the passes over it read it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from anymul import dtypes, recipes
+from anymul.backends.cuda import records
+from anymul.backends.cuda.operands import cdiv
+from anymul.backends.cuda.records import Packing, numbers
+from anymul.backends.cuda.steps import A, B, Number, Pointer
+from anymul.dtypes import DType
+from anymul.problem import ALIGNMENT, Problem, View, dense
+
+_BLOCK = 2048  # real numbers, which is 16 to a thread
+_RUN = 8  # residues that a thread writes side by side
+
+
+def padded(length: int) -> int:
+    """A length of bytes in whole vectors, or if it is long, in whole cache lines."""
+    grain = 128 if length > 512 else ALIGNMENT
+    return cdiv(length, grain) * grain
+
+
+@dataclass(frozen=True)
+class Factor:
+    """A or B.T, so that its rows are its lines and its columns run along K."""
+
+    problem: Problem
+    side: int
+
+    @cached_property
+    def view(self) -> View:
+        return self.problem.b.T if self.side else self.problem.a
+
+    @property
+    def read_as(self) -> DType:
+        if self.problem.modulus:
+            return self.view.dtype
+        product = self.problem.dtype
+        return recipes.operand_types(self.problem)[self.side] if product.is_exact else product
+
+    @cached_property
+    def distinct(self) -> tuple[int, ...]:
+        """The batch, with 1 along each axis on which the operand is broadcast."""
+        return tuple(n if stride else 1 for n, stride in self.view.axes()[:-2])
+
+    @property
+    def matrices(self) -> int:
+        return math.prod(self.distinct)
+
+    @property
+    def places(self) -> tuple[int, ...]:
+        """The batch strides of whatever is kept for each distinct matrix, counted in matrices."""
+        return tuple(math.prod(self.distinct[i + 1 :]) * (n > 1) for i, n in enumerate(self.distinct))
+
+    @property
+    def lines(self) -> int:
+        """Many lines are padded with zeros, so that the products' rows are whole vectors."""
+        return cdiv(self.view.rows, ALIGNMENT) * ALIGNMENT if self.view.rows > 64 else self.view.rows
+
+    def plane(self, depth: int) -> View:
+        return dense(dtypes.int8, (self.lines, padded(depth)))
+
+    def job(self, start: int, depth: int, target: Pointer, slots: int) -> Packing:
+        """Reads this stretch of K in blocks, for `slots` planes of residues."""
+        view, plane, wide = (
+            self.view.resized(-1, depth),
+            self.plane(depth),
+            records.needs_wide_indices(self.problem),
+        )
+        parts, across_k = 1 + self.read_as.is_complex, 0 < abs(view.row_stride) < abs(view.column_stride)
+        rows = min(64, max(16, 128 // view.dtype.itemsize)) if across_k and self.read_as.is_exact else 16
+        blocks, chunks = cdiv(plane.rows, rows), cdiv(parts * plane.columns, _BLOCK // rows)
+        pointer = records.pointer_to(view, B if self.side else A)
+        offset = start * self.view.column_stride * (1 + view.dtype.is_complex)
+        return Packing(
+            source=records.matrix(view, pointer.advanced(offset), wide),
+            batch=numbers(self.distinct, wide),
+            target=records.matrix(plane, target, wide),
+            plane_stride=Number(plane.rows * plane.columns, True, ALIGNMENT),
+            blocks=Number(blocks),
+            chunks=Number(chunks),
+            total=Number(self.matrices * blocks * chunks, wide),
+            rows=rows,
+            columns=_BLOCK // rows,
+            slots=slots,
+            dtype=self.read_as,
+            side=0,
+            across_k=across_k,
+            vector=1 if view.dtype.is_complex else records.vector_length(view),
+            run=parts * _RUN,
+        )

@@ -1,0 +1,60 @@
+"""Runs a tiled kernel as a part of another kernel's launch."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from anymul.backends.base import Unsupported, require
+from anymul.backends.cuda.records import Gate
+from anymul.backends.cuda.steps import Arena, Pointer, Step, TensorMap
+from anymul.backends.cuda.tiled import Tiled, Tiling
+from anymul.problem import Problem
+
+
+class Nested(NamedTuple):
+    """A way to compute a problem in whole tiles, so that a gate can admit each."""
+
+    packs: bool
+    seconds: float
+    kernel: Tiled
+    problem: Problem
+    config: Tiling
+
+    def steps(self, arena: Arena, gate: Gate | None) -> list[Step]:
+        *preparation, loop = self.kernel.steps(self.problem, self.config, arena)
+        layout, (*feeds, schedule) = self.kernel.layout(self.problem, self.config), loop.arguments[:3]
+        return [*preparation, self.kernel.main_loop(layout, layout.recipe, feeds, schedule, gate)]
+
+
+def _ways(kernel: Tiled, problem: Problem) -> Iterable[Nested]:
+    with contextlib.suppress(Unsupported):
+        for config in kernel.candidates(problem):
+            if config.splits == 1 and not config.swap:
+                layout = kernel.layout(problem, config)
+                packs = any(kernel.packs(x, config) for x in (layout.a, layout.b))
+                yield Nested(packs, kernel.estimate(problem, config), kernel, problem, config)
+
+
+@lru_cache(256)
+def fastest(kernels: tuple[Tiled, ...], problem: Problem) -> Nested:
+    """A packing pass runs even where the gate admits nothing, so a way without one comes first."""
+    ways = [way for kernel in kernels for way in _ways(kernel, problem)]
+    require(ways, "no tiled kernel takes it")
+    return min(ways, key=lambda way: (way.packs, way.seconds))
+
+
+def moved(argument: Any, homes: dict[int, Pointer]) -> Any:
+    """An argument of another problem's step, whose arrays lie in this one's scratch memory."""
+    match argument:
+        case tuple():
+            items = [moved(item, homes) for item in argument]
+            return argument._make(items) if hasattr(argument, "_make") else tuple(items)
+        case TensorMap():
+            return replace(argument, pointer=moved(argument.pointer, homes))
+        case Pointer(slot=slot) if slot in homes:
+            return replace(argument, slot=homes[slot].slot, offset=homes[slot].offset + argument.offset)
+    return argument

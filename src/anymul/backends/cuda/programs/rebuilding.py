@@ -1,0 +1,109 @@
+"""Rebuilds sums from their residues, by the Chinese remainder theorem. Rungs are defined in `cuda.moduli`."""
+
+import triton
+import triton.language as tl
+
+from anymul.backends.cuda import moduli
+from anymul.backends.cuda.programs import results
+from anymul.backends.cuda.programs.constants import count_of, given
+from anymul.backends.cuda.programs.guard import CELL
+from anymul.backends.cuda.programs.matrices import batch_offset
+from anymul.backends.cuda.programs.ordering import await_inputs
+
+_FRACTION_BITS = tl.constexpr(moduli.FRACTION_BITS)
+
+
+@triton.jit
+def _weighted_sum(values, weights, dtype: tl.constexpr):
+    total = values[0].to(dtype) * weights[0]
+    for i in tl.static_range(1, len(values)):
+        total += values[i].to(dtype) * weights[i]
+    return total
+
+
+@triton.jit
+def _quotient(values, fractions):
+    return _weighted_sum(values, fractions, tl.int32) + (1 << _FRACTION_BITS - 1) >> _FRACTION_BITS
+
+
+@triton.jit
+def _integers(residues, rung, modulus):
+    terms = residues + (_quotient(residues, rung.fractions),)  # noqa: RUF005
+    sums = _weighted_sum(terms, rung.weights, tl.int64)
+    if given(modulus):
+        sums -= _quotient(terms, rung.shares) * modulus.value
+        sums = tl.where(sums < 0, sums + modulus.value, sums)
+    return sums
+
+
+@triton.jit
+def _floats(residues, weights, reciprocal: tl.constexpr):
+    """Each limb is exact, so only the last two additions round."""
+    high = _weighted_sum(residues, weights[0], tl.float64)
+    middle = _weighted_sum(residues, weights[1], tl.float64)
+    low = _weighted_sum(residues, weights[2], tl.float64)
+    quotient = (high + middle + low) * reciprocal + 1.5 * 2.0**52 - 1.5 * 2.0**52
+    high += quotient * weights[0][len(residues)]
+    middle += quotient * weights[1][len(residues)]
+    return high + middle + (low + quotient * weights[2][len(residues)])
+
+
+@triton.jit
+def _sums(job, pointers, inside, rung, product: tl.constexpr):
+    residues = ()
+    for _ in tl.static_range(rung.planes):
+        residues += (tl.load(pointers, inside),)
+        pointers += job.plane_stride
+    if product.is_exact:
+        sums = _integers(residues, rung, job.modulus)
+    elif product.is_complex:
+        added, subtracted = (), ()
+        for i in tl.static_range(0, rung.planes, 2):
+            added += (residues[i].to(tl.int32) + residues[i + 1].to(tl.int32),)
+            subtracted += (residues[i].to(tl.int32) - residues[i + 1].to(tl.int32),)
+        real = _floats(added, rung.weights[0], rung.reciprocal)
+        sums = tl.interleave(real, _floats(subtracted, rung.weights[1], rung.reciprocal))
+    else:
+        sums = _floats(residues, rung.weights[0], rung.reciprocal)
+    return sums
+
+
+@triton.jit
+def _scales(side, batch, matrix, lines):
+    return tl.load(side.scales + batch_offset(matrix, batch, side.places) * side.pitch + lines)
+
+
+@triton.jit
+def _rebuild_block(job, rungs, result, matrix, row, column, need):
+    PARTS: tl.constexpr = 2 if result.product.is_complex else 1
+    rows = row + tl.arange(0, job.rows)[:, None]
+    columns = column + tl.arange(0, job.columns)[None, :]
+    pointers = job.residues + matrix * job.slots * job.plane_stride + rows.to(tl.int64) * job.pitch + columns
+    inside = (rows < result.c.rows) & (columns < job.pitch)
+    columns = PARTS * column + tl.arange(0, PARTS * job.columns)[None, :]
+    if not result.product.is_exact:
+        scales = _scales(job.ruling.a, result.batch, matrix, rows)
+        scales *= _scales(job.ruling.b, result.batch, matrix, columns // PARTS)
+    sums = tl.zeros((job.rows, PARTS * job.columns), tl.int64 if result.product.is_exact else tl.float64)
+    for i in tl.static_range(count_of(rungs)):
+        if not given(job.ruling) or need == rungs[i].planes:
+            sums = _sums(job, pointers, inside, rungs[i], result.product)
+    if not result.product.is_exact:
+        sums /= scales
+    results.store(result, matrix, rows, columns, sums)
+
+
+@triton.jit
+def rebuild(job, rungs, result, busy):
+    """`job` is a `Rebuilding`. Few blocks make an idle launch cheap."""
+    await_inputs()
+    if busy is None or tl.load(busy) != 0:
+        for index in range(tl.program_id(0).to(job.total.dtype), job.total, tl.num_programs(0)):
+            matrix = index // (job.down * job.across)
+            row, column = index // job.across % job.down * job.rows, index % job.across * job.columns
+            need = job.slots
+            if given(job.ruling):
+                cell = (matrix * job.ruling.down + row // CELL) * job.ruling.across + column // CELL
+                need = tl.load(job.ruling.needs + cell)
+            if need > 0:
+                _rebuild_block(job, rungs, result, matrix, row, column, need)

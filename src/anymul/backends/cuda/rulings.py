@@ -1,0 +1,119 @@
+"""The launches and records of the guard of residue arithmetic. Its programs are `programs.scaling`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from anymul import dtypes
+from anymul.backends.cuda.factors import Factor
+from anymul.backends.cuda.moduli import FloatRung, IntegerRung
+from anymul.backends.cuda.operands import cdiv
+from anymul.backends.cuda.records import DIGIT_CELL, GUARD_CELL, NATIVE, TRIPLES, WORD, Gate, numbers
+from anymul.backends.cuda.steps import Arena, Number, Pointer, Step
+from anymul.problem import Problem
+
+RESIDUES, FALLBACK = TRIPLES, NATIVE  # the tiers whose launches end at once if they have no cell
+SUMS = 4  # of a part of a line: square roots, magnitudes, squares, and the lowest bit
+GRADES = 3  # of a cell of lines: length, error and evenness
+_MOST_PARTS = 16
+_LONGEST_LINE = 2.0**62  # so that each entry fits two words
+
+
+class Side(NamedTuple):
+    """What the guard knows of an operand. A cell is `DIGIT_CELL` lines, so no panel cuts one."""
+
+    places: tuple[Number, ...]
+    lines: Number
+    cells: Number
+    total: Number  # cells of all the distinct matrices
+    pitch: Number
+    wanted: Pointer  # [matrix, cell]: how many planes
+    grades: Pointer | None = None  # [matrix, cell, grade]; of integers, [matrix, cell] counts of digits
+    sums: Pointer | None = None  # [matrix, part, sum, line]
+    scales: Pointer | None = None  # [matrix, line]
+
+
+class Ruling(NamedTuple):
+    """The guard's decisions, for each square of C with the side `GUARD_CELL`."""
+
+    a: Side
+    b: Side
+    down: Number
+    across: Number
+    busy: Pointer  # for each tier, whether it has a square
+    tiers: Pointer  # [matrix, row, column]
+    needs: Pointer  # the same: how many planes, or 0 for a square that is not rebuilt
+    products: Pointer  # [matrix, plane, row, column]: RESIDUES where that plane is multiplied
+    slots: int
+    mirrors: bool
+    price: Number | None  # of a product of residues, where one of digits costs 100
+
+    def gate(self, tier: int) -> Gate:
+        verdicts = self.products if tier == RESIDUES else self.tiers
+        return Gate(tier, None, None, None, self.down, self.across, verdicts, self.busy, 0)  # type: ignore[arg-type]
+
+
+def mirrors(problem: Problem) -> bool:
+    return problem.symmetric and not (problem.dtype.is_complex or problem.modulus)
+
+
+def reserve(problem: Problem, factors: Sequence[Factor], slots: int, arena: Arena) -> tuple[Ruling, int]:
+    """A ruling, and how many words from `busy` on have to be cleared before it is made."""
+    busy, sides = arena.reserve(WORD, 4), []
+    for factor in factors:
+        cells = cdiv(factor.view.rows, DIGIT_CELL)
+        sizes = numbers((factor.view.rows, cells, factor.matrices * cells))
+        pitch, wanted = Number(cells * DIGIT_CELL, True, 16), arena.reserve(WORD, factor.matrices * cells)
+        sides.append(Side(numbers(factor.places), *sizes, pitch, wanted))  # type: ignore[call-arg,arg-type]
+    flags = (arena.nbytes - busy.offset) // WORD.itemsize
+    if not problem.dtype.is_exact:
+        sides = [
+            side._replace(
+                grades=arena.reserve(dtypes.float64, side.total.value * GRADES),
+                sums=arena.reserve(dtypes.float64, side.total.value * DIGIT_CELL * SUMS * _parts(problem)[0]),
+                scales=arena.reserve(dtypes.float64, side.total.value * DIGIT_CELL),
+            )
+            for side in sides
+        ]
+    down, across = Number(cdiv(problem.m, GUARD_CELL)), Number(cdiv(problem.n, GUARD_CELL))
+    tiers, needs, products = (
+        arena.reserve(WORD, problem.count * down.value * across.value * each) for each in (1, 1, slots)
+    )
+    ruling = Ruling(
+        sides[0], sides[-1], down, across, busy, tiers, needs, products, slots, mirrors(problem), None
+    )
+    return ruling, flags
+
+
+def terms(problem: Problem) -> int:
+    """The real products in one sum."""
+    return problem.k * (1 + problem.dtype.is_complex)
+
+
+def _parts(problem: Problem) -> tuple[int, int]:
+    """Into how many parts the survey cuts a line, and the blocks in each."""
+    blocks = cdiv(terms(problem), 128)
+    span = max(min(4, blocks), cdiv(blocks, _MOST_PARTS))
+    return cdiv(blocks, span), span
+
+
+def grading(ruling: Ruling, factors: Sequence[Factor], rungs: Sequence[FloatRung]) -> Iterator[Step]:
+    """Scale each line of floats to the length that one of the last two rungs has room for."""
+    problem = factors[0].problem
+    (parts, span), sides, jobs = _parts(problem), (ruling.a, ruling.b)[: len(factors)], []
+    for factor, side in zip(factors, sides, strict=True):
+        job = factor.job(0, problem.k, ruling.busy, 0)
+        total = Number(factor.matrices * job.blocks.value * parts)
+        jobs.append(job._replace(chunks=Number(parts), total=total, notes=side.sums, scales_pitch=side.pitch))
+    yield Step(
+        "scaling.survey", (tuple(jobs), Number(span)), sum(job.total.value for job in jobs), registers=96
+    )
+    targets = tuple(min(rung.limit**0.5, _LONGEST_LINE) * (1 - 2**-10) for rung in rungs[-2:])
+    arguments = sides, Number(parts), Number(terms(problem)), targets
+    yield Step("scaling.grade", arguments, sum(side.total.value for side in sides), warps=8)
+
+
+def judgement(problem: Problem, ruling: Ruling, rungs: Sequence[FloatRung | IntegerRung]) -> Step:
+    arguments = ruling, numbers(problem.batch), tuple(rungs), 1 << (ruling.slots - 1).bit_length()
+    return Step("scaling.judge", arguments, problem.count * ruling.down.value * ruling.across.value, warps=1)

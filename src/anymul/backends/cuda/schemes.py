@@ -1,0 +1,113 @@
+"""The moduli that a problem takes, and the int8 problem that multiplies its residues."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from anymul import dtypes
+from anymul.backends.cuda import moduli, rulings
+from anymul.backends.cuda.factors import Factor, padded
+from anymul.backends.cuda.moduli import FloatRung, IntegerRung, Plane
+from anymul.backends.cuda.records import WORD
+from anymul.backends.cuda.steps import Number
+from anymul.epilogues import program
+from anymul.problem import Problem, View
+from anymul.residues import MODULI
+
+REDUCER_WORDS = 4  # that the products' epilogue reads for each plane
+_FLOAT_RUNGS = {False: (4, 7, 10, 13, 15, 16), True: (8, 13, 16, 17)}  # counts of moduli, real and complex
+_DIGIT_RUNGS = (8, 10, 12)  # digits of two lines together; the last rung takes any
+_USUAL_TERMS = 12_000  # up to here, normal floats take the last rung but one
+
+
+class Modulus(NamedTuple):
+    value: Number
+    reciprocal: Number  # in units of 2**-64
+
+
+class Scheme:
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.is_complex = problem, problem.dtype.is_complex
+        self.a, self.b = Factor(problem, 0), Factor(problem, 1)
+        self.factors = (self.a,) if problem.symmetric else (self.a, self.b)
+        self.modulus = None
+        if problem.modulus:
+            self.modulus = Modulus(
+                Number(problem.modulus, True), Number((2**64 - 1) // problem.modulus, True)
+            )
+
+    @cached_property
+    def reduces(self) -> bool:
+        """Whether the operands are first reduced by the problem's modulus."""
+        modulus, digits = self.problem.modulus, max(x.read_as.digits for x in self.factors)
+        return bool(modulus and 2**digits > (modulus // 2 if modulus > MODULI[0] else 2**63))
+
+    @cached_property
+    def magnitudes(self) -> list[int]:
+        largest = (self.problem.modulus or 0) // 2 if self.reduces else 2**63
+        return [min(2**x.read_as.digits, largest) for x in (self.a, self.b)]
+
+    @cached_property
+    def moduli(self) -> tuple[int, ...]:
+        problem = self.problem
+        if not problem.dtype.is_exact:
+            return moduli.float_moduli(self.is_complex)
+        if problem.modulus and problem.modulus <= MODULI[0]:
+            return (problem.modulus,)
+        return moduli.integer_moduli(problem.k * math.prod(self.magnitudes))
+
+    @cached_property
+    def planes(self) -> tuple[Plane, ...]:
+        words = 1 if self.problem.dtype.is_exact and max(self.magnitudes) <= 2**31 else 2
+        return moduli.planes(self.moduli, words, self.is_complex)
+
+    @cached_property
+    def rungs(self) -> tuple[FloatRung | IntegerRung, ...]:
+        """The counts of moduli that the guard chooses from."""
+        problem = self.problem
+        if not problem.dtype.is_exact:
+            return tuple(
+                moduli.float_rung(self.moduli[:n], self.is_complex) for n in _FLOAT_RUNGS[self.is_complex]
+            )
+        # Signed digits reach a little further below zero than two's complement does.
+        fewer = {
+            moduli.integer_moduli(problem.k * 65 << 8 * n - 8): n for n in _DIGIT_RUNGS if not problem.modulus
+        }
+        limits = {some: n for some, n in fewer.items() if len(some) < len(self.moduli)} | {self.moduli: 16}
+        return tuple(moduli.integer_rung(some, n, problem.modulus) for some, n in limits.items())
+
+    @property
+    def usual_planes(self) -> int:
+        is_usual = not self.problem.dtype.is_exact and rulings.terms(self.problem) <= _USUAL_TERMS
+        return self.rungs[-2 if is_usual else -1].planes
+
+    def inner(self, depth: int, adds: bool = False) -> Problem:
+        """The products of a stretch's planes as one batch, which `adds` to the stretch before or not."""
+        problem, slots = self.problem, len(self.planes)
+
+        def stack(dtype: dtypes.DType, places: Sequence[int], rows: int, columns: int, lines: int) -> View:
+            size = lines * padded(columns)
+            batch = [(n, place * slots * size) for n, place in zip(problem.batch, places, strict=True)]
+            axes = [*batch, (slots, size), (rows, padded(columns)), (columns, 1)]
+            return View(dtype, (), (), aligned=True).with_axes(axes)
+
+        a = stack(dtypes.int8, self.a.places, problem.m, padded(depth), self.a.lines)
+        b = stack(dtypes.int8, self.b.places, self.b.lines, padded(depth), self.b.lines)
+        places = [math.prod(problem.batch[i + 1 :]) for i in range(len(problem.batch))]
+        c = stack(dtypes.uint8, places, problem.m, self.b.lines, problem.m)
+        strides = [0] * len(problem.batch) + [REDUCER_WORDS, 0, 0]
+        constant = View(WORD, (), ()).with_axes(list(zip(c.shape, strides, strict=True)))
+        extras = (constant,) * 4 + (c,) if adds else (constant,) * 3
+        return Problem(a, b.T, c, dtypes.int32, epilogue=_reduction(adds), extras=extras)
+
+
+def _reduction(adds: bool) -> program.Program:
+    """The epilogue of a `moduli.Reducer`. Its arrays are that record's fields, and the residues so far."""
+    steps = [("sum", 0), ("array", 0, 0), ("array", 1, 0), ("array", 2, 0), ("multiply", 0, 2), ("add", 4, 3)]
+    if adds:
+        steps += [("array", 3, 0), ("array", 4, 0), ("multiply", 6, 7), ("add", 5, 8)]
+    steps.append(("multiply_high", len(steps) - 1, 1))
+    return program.Program(WORD, tuple(program.Step(s[0], s[1:]) for s in steps), (len(steps) - 1,), 0)  # type: ignore[arg-type]

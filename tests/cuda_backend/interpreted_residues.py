@@ -1,0 +1,183 @@
+"""Residue arithmetic and its guard, in Triton's interpreter. test_interpreted.py runs this file."""
+
+import importlib
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import triton.language as tl
+from triton.runtime import interpreter
+
+import anymul
+from anymul import dtypes
+from anymul.accuracy import families
+from anymul.backends.cuda.residues import Memory
+from anymul.backends.cuda.schemes import Scheme
+from anymul.backends.cuda.steps import Arena
+
+from .interpreter import InterpretedDevice
+from .products import config_of, kernel_of, product
+from .residue_cases import MODULI, at_the_limits, check_modulus, first_panel
+
+
+def _fma(self, x, y, z):
+    """The interpreter's own rounds twice. Halves of a float64 have exact products in a long double."""
+    high = (
+        x.data.astype(np.float32).astype(np.longdouble) if x.data.dtype == np.float32 else _upper_half(x.data)
+    )
+    data = high * y.data + z.data + (x.data - high) * y.data
+    return interpreter.TensorHandle(data.astype(z.data.dtype), z.dtype.scalar)
+
+
+def _upper_half(x):
+    return (x.view(np.int64) >> 26 << 26).view(np.float64).astype(np.longdouble)
+
+
+def _add_weighted_bytes(word, weights, total):
+    unsigned = np.ascontiguousarray(word.handle.data)[..., None].view(np.uint8)
+    sums = (unsigned @ np.int32([weights]).view(np.int8).astype(np.int32)).astype(np.int32)
+    return tl.tensor(interpreter.TensorHandle(sums, tl.int32), word.type) + total
+
+
+def _mend_interpreter():
+    interpreter.InterpreterBuilder.create_fma = _fma
+    tl.core.block_type.layout = None
+    names = "packing", "residues", "scaling", "rebuilding"
+    packing, *modules = (importlib.import_module(f"anymul.backends.cuda.programs.{name}") for name in names)
+    for module in modules:
+        vars(module).update(
+            {name: x.value for name, x in vars(module).items() if isinstance(x, tl.constexpr)}
+        )
+        module.gl = packing.gl
+    modules[0]._add_weighted_bytes = _add_weighted_bytes
+
+
+DEVICE = InterpretedDevice()
+RESIDUES = kernel_of(DEVICE, "residues")
+_mend_interpreter()
+
+
+def check(case, **changes):
+    """The verdict, and how many planes the guard gave to each square of the result."""
+    config, buffers, allocate = config_of(RESIDUES, case.problem, **changes), [], DEVICE.allocate
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(DEVICE, "allocate", lambda nbytes: buffers.append(allocate(nbytes)) or buffers[-1])
+        verdict = case.check(RESIDUES, config)
+    ruling = Memory(Scheme(case.problem), config, Arena()).ruling
+    needs = np.empty((case.problem.count * ruling.down.value, ruling.across.value), np.int32)
+    DEVICE.download(needs, buffers[-1].address + ruling.needs.offset)
+    return verdict, needs
+
+
+@pytest.mark.parametrize(("dtype", "into", "modulus"), MODULI)
+def test_a_modulus_gives_what_pythons_integers_give(dtype, into, modulus):
+    check_modulus(RESIDUES, at_the_limits(dtype, into, modulus, 9, 11, 64, "nn" if modulus % 3 else "tt"))
+
+
+@pytest.mark.parametrize("modulus", [6, 65521])
+def test_a_long_k_is_summed_in_stretches(modulus):
+    case = product("int32", 3, 5, 300, "tn", batch=(2,), aligned=False, modulus=modulus)
+    check_modulus(RESIDUES, case, stretch=128)
+
+
+def test_a_broadcast_operand_is_split_once():
+    case = product("int16", 3, 70, 9, batch=(2, 2), modulus=1009)
+    case.a, case.b = np.broadcast_to(case.a[:, :1], case.a.shape), np.broadcast_to(case.b[:1], case.b.shape)
+    a, b = replace(case.problem.a, strides=(54, 0, 9, 1)), replace(case.problem.b, strides=(0, 630, 70, 1))
+    check_modulus(RESIDUES, replace(case, problem=replace(case.problem, a=a, b=b)))
+
+
+EVEN = {"normal", "positive", "cancelling", "scaled_outer", "zero_rows", "lognormal_1"}
+WHOLE = {"integer_valued", "wide_integers"}
+HOPELESS = {
+    "lognormal_10",
+    "scaled_inner",
+    "identity",
+    "one_hot",
+    "nan",
+    "infinity",
+    "near_overflow",
+    "subnormal",
+}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "family"),
+    [("float64", family) for family in families(dtypes.float64)]
+    + [("complex128", family) for family in ("normal", "nearly_real", "one_hot", "integer_valued", "nan")],
+)
+def test_the_guard_keeps_the_contract(dtype, family):
+    mirrored = len(family) % 2 == 1
+    verdict, needs = check(product(dtype, 13, 16, 250, "nt" if mirrored else "tn", family, mirrored=mirrored))
+    if family in EVEN | WHOLE:
+        assert needs.all() and verdict.score < 3
+    if family in HOPELESS:
+        assert not needs.any()
+
+
+def test_small_integers_take_few_moduli():
+    case = product("float64", 8, 8, 128)
+    case.a, case.b, case.exactly = np.rint(case.a * 9), np.rint(case.b * 9) / 4, True
+    assert check(case)[1] == 4
+
+
+def test_roundings_that_all_go_one_way_stay_within_the_bound():
+    """Each scaled entry ends in nearly a half, and large entries meet small ones."""
+    case = product("float64", 16, 1, 256, "nt", "positive")
+    large = np.arange(256) % 2 == 0
+    small = 2.0 ** -np.arange(16)[:, None] * (1 + np.random.default_rng(0).random((16, 1)))
+    for rows in (slice(0, 3), slice(3, 6), slice(6, 16)):
+        case.a[...] = 1
+        case.a[rows], case.b[:, 0] = np.where(large, np.pi, small[rows]), np.where(large, np.e / 64, 1 / 3)
+        assert check(case)[0].score <= 8 + 3
+
+
+def test_one_bad_line_costs_only_its_cell_and_panels_keep_their_bits():
+    case = product("float64", 260, 8, 100)
+    case.a[258, 0] = np.inf
+    assert check(case)[1].ravel().tolist() == [15, 15, 0]
+    config = config_of(RESIDUES, case.problem)
+    whole, panel = (x.run(RESIDUES, config) for x in (case, first_panel(case, 256, 8)))
+    np.testing.assert_array_equal(whole[:256], panel)
+
+
+def test_a_gram_matrix_is_mirrored():
+    case = product("float64", 258, 258, 48, "ns", "positive")
+    needs = check(case)[1]
+    assert needs[0].all() and not needs[2, :2].any()
+
+
+def test_stretches_of_a_batch_of_conjugates():
+    case = product("complex128", 4, 5, 150, "tn", batch=(2,))
+    conjugate = replace(case.problem, b=replace(case.problem.b, conjugate=True))
+    assert check(replace(case, problem=conjugate), stretch=128)[1].all()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "family", "shift", "planes"),
+    [
+        ("int64", "normal", 0, 18),
+        ("uint64", "normal", 0, 18),
+        ("int64", "extremes", 0, 18),
+        ("int64", "extremes", 17, 13),
+        ("int64", "small", 0, 0),
+    ],
+)
+def test_integers_take_digits_or_residues_by_their_size(dtype, family, shift, planes):
+    case = product(dtype, 9, 16, 128, "nn", family)
+    case.a[0] = case.b[:, 0] = case.a.min()
+    case.a, case.b = case.a >> shift, case.b >> shift
+    assert check(case)[1] == planes
+
+
+@anymul.epilogue
+def affine(acc, bias, alpha):
+    return alpha * acc + bias
+
+
+@pytest.mark.parametrize(("dtype", "alpha"), [("float64", 0.5), ("complex128", 2 - 1j), ("int64", 3)])
+def test_epilogues(dtype, alpha):
+    bias = np.arange(7, dtype=dtype)
+    case = product(dtype, 6, 7, 128).with_epilogue(affine(bias, alpha))
+    result = case.run(RESIDUES, config_of(RESIDUES, case.problem))
+    np.testing.assert_allclose(result, alpha * (case.a @ case.b) + bias, rtol=0, atol=1e-12)
