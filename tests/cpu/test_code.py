@@ -6,7 +6,8 @@ import pytest
 
 from anymul import choice, dtypes
 from anymul.backends.base import Unavailable
-from anymul.backends.cpu import CpuDevice, isa
+from anymul.backends.cpu import CpuDevice, isa, runtime
+from anymul.backends.cpu.compiler import Code
 from anymul.problem import Problem, dense
 
 
@@ -49,6 +50,10 @@ def test_every_family_compiles_without_its_processor(name):
         modulus = 7 if kernel.name.startswith("modular") else None
         problem = Problem(a, a.T, dense(dtypes.int16, (50, 3, 3)), dtypes.int16, modulus=modulus)
         assert "ret" in kernel.source(problem, choice.ranked(problem, kernel)[0][1])
+
+
+def test_the_scheduler_compiles_for_arm():
+    assert re.search(r"isb.*FPCR", Code(isa.named("neon"), runtime.generate).assembly(), re.DOTALL)
 
 
 def test_code_for_another_processor_is_never_run():

@@ -84,6 +84,15 @@ def test_workers_sleep_when_idle_and_wake_again(four_threads):
     assert time.process_time() - before < 0.02
 
 
+def test_workers_flush_subnormals_when_their_caller_does(four_threads):
+    torch, a = pytest.importorskip("torch"), np.full((600, 600), 2.0**-70, np.float32)
+    assert anymul.matmul(a, a).all()
+    try:
+        assert not torch.set_flush_denormal(True) or not anymul.matmul(a, a).view(np.int32).any()
+    finally:
+        torch.set_flush_denormal(False)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="threads are counted in /proc")
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_child_starts_workers_of_its_own_and_only_for_large_products(four_threads):

@@ -240,7 +240,7 @@ def _cycles(problem: Problem, config: BlockedConfig, primitive: Primitive, lanes
         not config.pack_right
     )
     if _streams(config):
-        moving *= 1 + depth / 16 + config.rows * vectors / 100
+        moving *= 1 + depth / 16 + config.rows * vectors / 50
     if not a.row_major:  # the shorter the runs of a column, the worse they are prefetched
         moving += (1.5 + 64 / height) * memory_cycles(passes_over_a * a.nbytes, problem.nbytes)
     computing = problem.count * (computing + 120 * splits_of(problem, config))

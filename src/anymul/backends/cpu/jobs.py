@@ -146,7 +146,8 @@ def _scheduler() -> int:
 
 def _interruptibly(launch: Launch, stream: None, *arguments: Any) -> object:
     """Run a long job beside the main thread, which stays in Python to handle Ctrl-C."""
-    if threading.current_thread() is not threading.main_thread():
+    main = threading.main_thread()
+    if threading.current_thread() is not main or not main.is_alive():  # no thread can start during exit
         return launch(stream, *arguments)
     from concurrent.futures import ThreadPoolExecutor, wait
 

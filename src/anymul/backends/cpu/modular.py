@@ -6,7 +6,7 @@ import math
 import struct
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 from llvmlite.ir import Module
@@ -54,34 +54,34 @@ class Modular(Kernel[BlockedConfig]):
 
     def candidates(self, problem: Problem) -> Iterable[BlockedConfig]:
         require(problem.modulus, "it needs a modulus")
-        return self._inner.candidates(_Passes(self.isa, problem).product)
+        return self._inner.candidates(_passes(self.isa, problem).product)
 
     def recipe(self, problem: Problem, config: BlockedConfig) -> str:
-        return f"int8 products modulo {len(_Passes(self.isa, problem).basis.moduli)} coprime numbers"
+        return f"int8 products modulo {len(_passes(self.isa, problem).basis.moduli)} coprime numbers"
 
     def estimate(self, problem: Problem, config: BlockedConfig) -> float:
-        passes = _Passes(self.isa, problem)
+        passes = _passes(self.isa, problem)
         cycles = 15_000 + passes.cycles_per_cell * sum(math.prod(view.shape) for view in passes.planes)
         return self._inner.estimate(passes.product, config) + shared_seconds(cycles)
 
     def scratch(self, problem: Problem, config: BlockedConfig) -> int:
-        passes = _Passes(self.isa, problem)
+        passes = _passes(self.isa, problem)
         return passes.offsets[-1] + self._inner.scratch(passes.product, config)
 
     def source(self, problem: Problem, config: BlockedConfig) -> str:
-        passes = _Passes(self.isa, problem)
+        passes = _passes(self.isa, problem)
         return "\n".join(
             [self._inner.source(passes.product, config), *(job.code.assembly() for job in passes.jobs)]
         )
 
     def precompile(self, problem: Problem, config: BlockedConfig) -> None:
-        passes = _Passes(self.isa, problem)
+        passes = _passes(self.isa, problem)
         self._inner.precompile(passes.product, config)
         for job in passes.jobs:
             job.precompile()
 
     def build(self, problem: Problem, config: BlockedConfig) -> Launch:
-        passes = _Passes(self.isa, problem)
+        passes = _passes(self.isa, problem)
         split_left, split_right, rebuild = (job.launcher() for job in passes.jobs)
         multiply = self._inner.build(passes.product, config)
         moduli = np.array([passes.basis.moduli, [1 / modulus for modulus in passes.basis.moduli]])
@@ -158,6 +158,9 @@ class _Passes:
         code = Code(self.isa, generate, (Signature(int64, tuple(map(Layout.of, views))),))
         constants = (self.modulus, len(self.basis.moduli), self.strides[index], *table)
         return replace(cell_job(code, views, self.cycles_per_cell), constants=constants)
+
+
+_passes = lru_cache(maxsize=8)(_Passes)  # planning asks for them once for each config
 
 
 def _split(module: Module, name: str, signature: Signature) -> None:

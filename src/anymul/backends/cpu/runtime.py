@@ -30,7 +30,7 @@ Row = IntEnum("Row", "COUNT STEP LENGTH JUMPS", start=0)
 Pool = IntEnum("Pool", "BUSY LIMIT WORKERS", start=0)
 Thread = IntEnum("Thread", "STATE CALL RANK WORKSPACE OFFERED FINISHED", start=0)
 # A call is a record on the caller's stack. The next claim, which threads contend for, lies apart.
-_Call = IntEnum("_Call", "JOB TEAM STATUS OWN_STATUS WORDS", start=RECORD_WORDS)
+_Call = IntEnum("_Call", "JOB TEAM FLOAT_MODE STATUS OWN_STATUS WORDS", start=RECORD_WORDS)
 _NEXT = 0
 _IDLE, _OFFERED, _RUNNING, _ASLEEP = 0, 1, 2, 4
 
@@ -108,6 +108,7 @@ def _run(job: Pointer, call: Pointer) -> None:
             with when(memory.value.equals(0)):
                 leave(ir.call("PyErr_NoMemory", POINTER))
     call[_NEXT] = call[_Call.TEAM] = helpers.value + 1
+    _save_float_mode(call + _Call.FLOAT_MODE)
     with loop(helpers.value) as index:
         worker = workers + index * RECORD_WORDS
         worker[Thread.CALL] = call.address
@@ -151,6 +152,7 @@ def _work(thread: Pointer) -> None:
     with forever():
         _wait(thread, _IDLE, Thread.OFFERED)
         with when((thread + Thread.STATE).replace_shared(_OFFERED, _RUNNING)):
+            _load_float_mode(_follow(thread, Thread.CALL) + _Call.FLOAT_MODE)
             ir.call(
                 "drain",
                 None,
@@ -159,6 +161,21 @@ def _work(thread: Pointer) -> None:
                 thread[Thread.RANK],
             )
             _announce(thread, _IDLE, Thread.FINISHED)
+
+
+def _save_float_mode(word: Pointer) -> None:
+    """Workers round and flush subnormals as their caller does, or the bits would depend on who ran a task."""
+    if ir.target.get().is_x86:
+        ir.call("llvm.x86.sse.stmxcsr", None, word)
+    elif ir.target.get().is_arm:
+        word[0] = _api("llvm.aarch64.get.fpcr")
+
+
+def _load_float_mode(word: Pointer) -> None:
+    if ir.target.get().is_x86:
+        ir.call("llvm.x86.sse.ldmxcsr", None, word)
+    elif ir.target.get().is_arm:
+        ir.call("llvm.aarch64.set.fpcr", None, word[0])
 
 
 def _wait(thread: Pointer, state: int, lock: int) -> None:
