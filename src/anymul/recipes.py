@@ -5,7 +5,7 @@ docs/accuracy.md gives the argument for each.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from anymul import dtypes
 from anymul.dtypes import DType
@@ -21,13 +21,19 @@ class Recipe:
     planes: int = 1  # of each float operand; planes i and j are multiplied where i + j < planes
     low_weight: float = 1  # what every product but that of the leading planes is multiplied by
     scaled: bool = False  # each line of an operand has a power of two of its own for each chunk
+    inline: bool = False  # the main loop splits each tile itself, in registers
     digits: tuple[int, int] = (1, 1)  # the most signed base-256 digits in each integer operand
     orders: int = 1  # digits i and j are multiplied where i + j < orders
 
     @property
     def is_split(self) -> bool:
         """Whether a pass over the operands has to come first."""
-        return self.planes > 1 or self.orders > 1
+        return self.stored_planes > 1 or self.orders > 1
+
+    @property
+    def stored_planes(self) -> int:
+        """Of each float operand, in memory."""
+        return 1 if self.inline else self.planes
 
     @property
     def products(self) -> int:
@@ -51,6 +57,12 @@ HALF_PAIRS = Recipe(
     scaled=True,
 )
 BFLOAT_TRIPLES = Recipe("three bfloat16 planes", dtypes.bfloat16, dtypes.float32, FLOAT_CHUNK, 3)
+INLINE_TRIPLES = replace(
+    BFLOAT_TRIPLES,
+    name="three bfloat16 planes, split in the main loop; float64 where a sum is not finite",
+    chunk=0,
+    inline=True,
+)
 TF32 = Recipe("tf32", dtypes.float32, dtypes.float32)
 WIDENED = Recipe("float64 arithmetic", dtypes.float64, dtypes.float64)
 

@@ -41,7 +41,7 @@ def several(splits):
 
 
 @pytest.mark.parametrize("layout", ["nn", "nt", "tn", "tt"])
-@pytest.mark.parametrize(("dtype", "into"), [("float16", "float32"), ("bfloat16", None)])
+@pytest.mark.parametrize(("dtype", "into"), [("float16", "float32"), ("bfloat16", None), ("float64", None)])
 def test_every_tile_in_every_layout(hopper, dtype, into, layout):
     case = product(dtype, 328, 264, 840, layout, into=into, batch=(2,))
     for config in configs(hopper, case, splits=1):
@@ -76,15 +76,22 @@ def test_the_last_wave_is_split(hopper):
 @pytest.mark.parametrize("triples", [False, True])
 def test_guarded_planes_meet_the_contract(hopper, family, triples):
     case = product("float32", 384, 520, 600, "nn", family, mirrored=triples)
-    (config,) = configs(hopper, case, rows=128, columns=128, splits=1, swap=False)
+    (config,) = configs(hopper, case, recipe="pairs", rows=128, columns=128, splits=1, swap=False)
     case.check(hopper, replace(config, triples=triples))
+
+
+@pytest.mark.parametrize("family", families(dtypes.float32))
+@pytest.mark.parametrize("mirrored", [False, True])
+def test_planes_split_in_the_main_loop_meet_the_contract(hopper, family, mirrored):
+    case = product("float32", 200, 72, 600, "tn" if mirrored else "nt", family, mirrored=mirrored)
+    case.check(hopper, configs(hopper, case, recipe="inline", splits=1)[0])
 
 
 @pytest.mark.parametrize("value", [2.0**70, 2.0**-120, np.inf])
 @pytest.mark.parametrize("splits", [1, several])
 def test_one_outlier_sends_only_its_tiles_to_another_tier(hopper, value, splits):
     case = product("float32", 384, 520, 600)
-    (config,) = configs(hopper, case, rows=128, columns=128, splits=splits, swap=False)
+    (config,) = configs(hopper, case, recipe="pairs", rows=128, columns=128, splits=splits, swap=False)
     before = case.run(hopper, config := replace(config, triples=True))
     case.a[200] *= value
     case.check(hopper, config)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from anymul import dtypes
 from anymul.backends.base import require
 from anymul.backends.cuda import costs, records
-from anymul.backends.cuda.operands import Operand, cdiv, is_mappable, mapped
+from anymul.backends.cuda.operands import Operand, is_mappable, mapped
 from anymul.backends.cuda.records import Feed, Gate, Schedule
 from anymul.backends.cuda.steps import C, Pointer, Step
 from anymul.backends.cuda.tiled import Layout, Tiled, Tiling, operands_of, split_counts
@@ -34,7 +35,6 @@ class Shape:
     piece: int  # columns of C that are finished at a time
     buffers: int  # for pieces on their way to the copy engine
     vector: int  # without a tensor map, cells that a thread stores side by side; 0 to store them as they lie
-    late: bool
 
 
 class Hopper(Tiled):
@@ -62,17 +62,23 @@ class Hopper(Tiled):
 
     def _tilings(self, key: str, a: Operand, b: Operand) -> Iterator[Tiling]:
         recipe = a.recipe
-        registers = recipe.sums.itemsize // 4 + (recipe.chunk > 0) + (recipe.planes > 1)
-        narrowest = 8 if recipe.primitive.itemsize <= 2 and not (recipe.is_split or b.maps_transposed) else 16
+        registers = recipe.sums.itemsize // 4 + (recipe.chunk > 0) + (recipe.planes > 1) + 2 * recipe.inline
+        narrowest = (
+            8 if recipe.primitive.itemsize <= 2 and not (recipe.products > 1 or b.maps_transposed) else 16
+        )
         for rows, columns in _TILES:
             too_large = rows >= 2 * max(a.lines, 64) or columns >= 2 * max(b.lines, narrowest)
             if too_large or columns < narrowest or registers * columns // 2 > _SUM_REGISTERS:
                 continue
             depth = _LINE_BYTES // recipe.primitive.itemsize
-            config = Tiling(key, rows, columns, depth, 0, rows // 16, band=2048 // rows)
+            # A stage has a fixed cost, which small tiles and slow products spread over twice the depth.
+            is_light = recipe.products == 1 and (rows + columns <= 192 or recipe.primitive is dtypes.float64)
+            depth *= 2 if is_light and a.depth > depth and recipe.chunk % (2 * depth) == 0 else 1
+            band = (1024 if a.problem.nbytes < self.card.l2 else 2048) // rows
+            config = Tiling(key, rows, columns, depth, 0, rows // 16, band=band)
             # A lone warpgroup may leave half of the memory to a second block, or to the next launch.
             for share in (1, 2) if rows == 64 else (1,):
-                room = self.card.shared // share - _BARRIER_BYTES - rows // 64 * _buffers(config) * _STAGING_BYTES
+                room = self.card.shared // share - _fixed_bytes(config, recipe)
                 yield replace(config, stages=min(_MOST_STAGES, room // _stage_bytes(config, recipe)))
 
     def _variants(self, problem: Problem, config: Tiling) -> Iterator[Tiling]:
@@ -98,6 +104,11 @@ class Hopper(Tiled):
             ):
                 yield replace(plain, splits=splits, tail=True)
 
+    def _residents(self, config: Tiling, recipe: Recipe) -> int:
+        """Blocks to a processor."""
+        shared = _fixed_bytes(config, recipe) + config.stages * _stage_bytes(config, recipe)
+        return 2 if config.warps == 4 and 2 * shared <= self.card.shared else 1
+
     def triples_tiling(self, config: Tiling) -> Tiling:
         return replace(config, depth=config.depth // 2, stages=config.stages * 4 // 3)
 
@@ -113,41 +124,35 @@ class Hopper(Tiled):
             outlet = mapped(c, Pointer(C, c.dtype), (64, piece))
         elif c.column_stride == 1 and not (layout.mirrors or c.dtype.is_complex):
             vector = min(records.vector_length(c), piece // 8)
-        buffers = _buffers(config)
-        spare = self.card.shared - _BARRIER_BYTES - config.stages * _stage_bytes(config, recipe)
-        buffers = min(4 if groups == 2 and spare >= 8 * _STAGING_BYTES else buffers, config.columns // piece)
-        shape = Shape(groups, config.depth, config.stages, piece, buffers, vector, bool(config.lead))
+        buffers = min(groups, config.columns // piece)
+        shape = Shape(groups, config.depth, config.stages, piece, buffers, vector)
         result = layout.result() if layout.whole else None
-        shares = groups == 1 and 2 * config.stages * _stage_bytes(config, recipe) < self.card.shared
         return Step(
             "hopper.multiply",
             (*feeds, schedule, result, outlet, gate, recipe, shape),
-            min(layout.items, self.card.processors * (1 + shares)),
+            min(layout.items, self.card.processors * self._residents(config, recipe)),
             registers=128 if groups == 1 else None,
         )
 
     def estimate(self, problem: Problem, config: Tiling) -> float:
-        layout, card = self.layout(problem, config), self.card
-        recipe, packed = layout.recipe, [x for x in (layout.a, layout.b) if not x.is_mappable]
-        multiply = (
-            config.rows * max(config.columns, 48) * recipe.products / card.rate(recipe.primitive) * 1.15
-        )
-        passes = recipe.planes if recipe.planes > 1 else recipe.products
-        fetch = (config.rows + config.columns) * recipe.primitive.itemsize * passes / 72e9
-        per_k = max(multiply, fetch) * (1.08 if config.columns < 256 else 1)
-        store = config.rows * config.columns * (20e-12 if _stores_by_map(layout) else 70e-12) + 0.3e-6
-        whole = cdiv(layout.whole, card.processors) * (layout.k * per_k + store)
-        cut = cdiv(layout.cut * layout.splits, card.processors) * (layout.stretch * per_k + 2 * store)
-        main = max(whole + cut, costs.memory_floor(layout, packed))
-        return 2e-6 + main + costs.around_main_loop(layout, packed)
+        layout = self.layout(problem, config)
+        packed = [operand for operand in (layout.a, layout.b) if not operand.is_mappable]
+        kind = {"pairs": " pairs", "inline": " inline", "native": " float64"}.get(config.recipe, "")
+        residents = self._residents(config, layout.recipe)
+        return costs.estimate(layout, costs.LOOPS[f"hopper{kind}"], packed, residents, _stores_by_map(layout))
 
 
 def _stage_bytes(config: Tiling, recipe: Recipe) -> int:
-    return recipe.planes * (config.rows + config.columns) * config.depth * recipe.primitive.itemsize
+    itemsize = 4 if recipe.inline else recipe.planes * recipe.primitive.itemsize
+    return (config.rows + config.columns) * config.depth * itemsize
 
 
-def _buffers(config: Tiling) -> int:
-    return 2 if config.warps == 8 else 1
+def _fixed_bytes(config: Tiling, recipe: Recipe) -> int:
+    """The shared memory beside the stages."""
+    groups = config.warps // 4
+    staging = 0 if recipe.primitive is dtypes.float64 else groups * _STAGING_BYTES
+    planes = recipe.planes * config.columns * config.depth * 2 if recipe.inline else 0
+    return _BARRIER_BYTES + groups * (staging + planes)
 
 
 def _stored(problem: Problem) -> View:
@@ -156,7 +161,11 @@ def _stored(problem: Problem) -> View:
 
 
 def _stores_by_map(layout: Layout) -> bool:
-    c = _stored(layout.problem)
+    return not layout.mirrors and _is_mappable_result(_stored(layout.problem))
+
+
+@lru_cache(16)
+def _is_mappable_result(c: View) -> bool:
     # The copy engine clips a row at 16 bytes' grain.
     whole_vectors = c.columns * c.dtype.itemsize % 16 == 0
-    return is_mappable(c) and whole_vectors and not (layout.mirrors or c.dtype.is_complex)
+    return is_mappable(c) and whole_vectors and not c.dtype.is_complex

@@ -79,19 +79,24 @@ class Operand:
             return own
         return product if self.recipe.planes > 1 else self.recipe.primitive
 
-    @property
+    @cached_property
     def plane_type(self) -> DType:
-        return self.read_as if self.recipe.primitive in dtypes.FP8 else self.recipe.primitive
+        return (
+            self.read_as.real
+            if self.recipe.primitive in dtypes.FP8 or self.recipe.inline
+            else self.recipe.primitive
+        )
 
-    @property
+    @cached_property
     def planes(self) -> int:
-        return self.recipe.planes * self.recipe.digits[self.side]
+        """How many the packing pass writes."""
+        return self.recipe.stored_planes * self.recipe.digits[self.side]
 
-    @property
+    @cached_property
     def lines(self) -> int:
         return self.view.rows * (2 if self.side and self.read_as.is_complex else 1)
 
-    @property
+    @cached_property
     def depth(self) -> int:
         return self.view.columns * (2 if self.read_as.is_complex else 1)
 
@@ -114,9 +119,18 @@ class Operand:
 
     @cached_property
     def maps_transposed(self) -> bool:
-        return self.plane_type.itemsize in (2, 8) and not is_mappable(self.view) and is_mappable(self.view.T)
+        takes_either = self.plane_type.itemsize in (2, 8) or self.recipe.inline
+        return takes_either and not is_mappable(self.view) and is_mappable(self.view.T)
 
-    @property
+    @cached_property
+    def vector(self) -> int:
+        return records.vector_length(self.view)
+
+    @cached_property
+    def nbytes(self) -> int:
+        return self.view.nbytes
+
+    @cached_property
     def packed_bytes(self) -> int:
         return math.prod(self.distinct) * self.planes * self.lines * self.depth * self.plane_type.itemsize
 
@@ -160,7 +174,7 @@ class Operand:
             dtype=self.read_as,
             side=self.side,
             across_k=self._is_across_k,
-            vector=1 if self.view.dtype.is_complex else records.vector_length(self.view),
+            vector=1 if self.view.dtype.is_complex else self.vector,
             run=min(32 // self.read_as.real.itemsize, ALIGNMENT // self.plane_type.itemsize),
         )
         if self.planes > 1:
@@ -183,7 +197,7 @@ class Operand:
     def _block(self) -> tuple[int, int]:
         if self.recipe.scaled:
             return 32, self.recipe.chunk
-        in_vectors = records.vector_length(self.view) * self.view.dtype.itemsize == ALIGNMENT
+        in_vectors = self.vector * self.view.dtype.itemsize == ALIGNMENT
         cells = _BLOCK_BYTES // max(
             self.view.dtype.real.itemsize, self.read_as.real.itemsize, 2 if in_vectors else 4
         )

@@ -8,7 +8,7 @@ from dataclasses import replace
 from anymul import dtypes
 from anymul.backends.base import require
 from anymul.backends.cuda import costs, records
-from anymul.backends.cuda.operands import Operand, cdiv
+from anymul.backends.cuda.operands import Operand
 from anymul.backends.cuda.records import Feed, Gate, Schedule
 from anymul.backends.cuda.steps import Step
 from anymul.backends.cuda.tiled import Layout, Tiled, Tiling, operands_of, portable_loop, split_counts
@@ -64,53 +64,43 @@ class Portable(Tiled):
     def _tilings(self, problem: Problem) -> Iterator[Tiling]:
         found = self.recipes(problem)
         for key, recipe in found.items():
-            if key == "native" and ("narrow" in found or "digits" in found):
+            if recipe.inline or (key == "native" and ("narrow" in found or "digits" in found)):
                 continue
             if recipe.is_split and records.needs_wide_indices(problem):
                 continue
-            a, b = operands_of(problem, recipe, False)
-            itemsize = recipe.primitive.itemsize
-            registers = (
-                recipe.sums.itemsize // 4 + (recipe.chunk > 0 or recipe.orders > 1) + (recipe.planes > 1)
-            )
-            for rows, columns, warps in _TILES:
-                too_large = rows >= 2 * max(a.lines, 16) or columns >= 2 * max(b.lines, 16)
-                if too_large or registers * rows * columns > _SUM_REGISTERS * 32 * warps:
-                    continue
-                depth = (
-                    16
-                    if recipe.name.startswith("native") and rows * columns > 2048
-                    else max(32, 128 // itemsize // recipe.planes)
-                )
-                stage_bytes = recipe.planes * (rows + columns) * depth * itemsize
-                stages = max(2, min(4, min(self.card.shared, 100 << 10) // stage_bytes))
-                triples = recipe.scaled and problem.operations >= 2**33
-                config = Tiling(key, rows, columns, depth, stages, warps, triples=triples)
-                yield config
-                if recipe.planes == 1 and any(map(_gains_by_packing, (a, b))):
-                    yield replace(config, pack=True)
+            yield from self._tiles(key, *operands_of(problem, recipe, False))
+
+    def _tiles(self, key: str, a: Operand, b: Operand) -> Iterator[Tiling]:
+        recipe, itemsize = a.recipe, a.plane_type.itemsize
+        for rows, columns, warps in _TILES:
+            too_large = rows >= 2 * max(a.lines, 16) or columns >= 2 * max(b.lines, 16)
+            if too_large or _sum_registers(recipe) * rows * columns > _SUM_REGISTERS * 32 * warps:
+                continue
+            is_heavy = recipe.primitive.itemsize >= 4 and key != "tf32" and rows * columns > 4096
+            depth = 16 if is_heavy else max(32, 128 // itemsize // recipe.planes)
+            triples = recipe.scaled and a.problem.operations >= 2**33
+            config = Tiling(key, rows, columns, depth, 0, warps, triples=triples)
+            config = replace(config, stages=max(2, min(4, (96 << 10) // _stage_bytes(config, recipe))))
+            yield config
+            if recipe.planes == 1 and any(map(_gains_by_packing, (a, b))):
+                yield replace(config, pack=True)
 
     def estimate(self, problem: Problem, config: Tiling) -> float:
-        layout, card = self.layout(problem, config), self.card
+        layout = self.layout(problem, config)
         recipe, packed = layout.recipe, [x for x in (layout.a, layout.b) if self.packs(x, config)]
-        rate = card.rate(recipe.primitive, tensor_cores=config.recipe != "native")
-        share = 0.7 if recipe.primitive is dtypes.float64 else 0.5
-        multiply = config.rows * config.columns * recipe.products / (rate * share)
-        fetch = 0.0
-        for x, lines in ((layout.a, config.rows), (layout.b, config.columns)):
-            slow = x not in packed and _gains_by_packing(x)
-            fetch += (
-                lines
-                * (12 if slow else recipe.primitive.itemsize * max(recipe.planes, recipe.products // 2))
-                / 50e9
-            )
-        per_k = max(multiply, fetch, 0.15e-6 / config.depth)
-        main = cdiv(layout.items, card.processors) * (min(layout.stretch, layout.k) * per_k + 0.3e-6)
-        return (
-            2e-6
-            + max(main, costs.memory_floor(layout, packed)) * 1.1
-            + costs.around_main_loop(layout, packed)
+        kind = (
+            " float64"
+            if recipe.primitive is dtypes.float64
+            else " float32"
+            if config.recipe == "native"
+            else ""
         )
+        registers = _sum_registers(recipe) * config.rows * config.columns + 100 * 32 * config.warps
+        residents = min(
+            65536 // registers, self.card.shared // (config.stages * _stage_bytes(config, recipe))
+        )
+        in_vectors = records.vector_length(layout.problem.c) > 1
+        return costs.estimate(layout, costs.LOOPS[f"portable{kind}"], packed, max(1, residents), in_vectors)
 
 
 class General(Portable):
@@ -122,6 +112,15 @@ class General(Portable):
         yield Tiling("native", 32, 32, 8 if problem.dtype.is_exact else 16, 2, 4)
 
 
+def _sum_registers(recipe: Recipe) -> int:
+    """For each cell of a tile."""
+    return recipe.sums.itemsize // 4 + (recipe.chunk > 0 or recipe.orders > 1) + (recipe.planes > 1)
+
+
+def _stage_bytes(config: Tiling, recipe: Recipe) -> int:
+    return recipe.planes * (config.rows + config.columns) * config.depth * recipe.primitive.itemsize
+
+
 def _gains_by_packing(operand: Operand) -> bool:
     """Whether the main loop could not otherwise copy the operand to shared memory in whole vectors."""
     view = operand.view
@@ -129,5 +128,5 @@ def _gains_by_packing(operand: Operand) -> bool:
     return (
         operand.read_as.is_complex
         or is_across_k
-        or records.vector_length(view) * view.dtype.itemsize < min(16, 8 * view.dtype.itemsize)
+        or operand.vector * view.dtype.itemsize < min(16, 8 * view.dtype.itemsize)
     )

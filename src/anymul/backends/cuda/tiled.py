@@ -35,7 +35,6 @@ class Tiling:
     pack: bool = False  # repack operands that could be read in place, but not in vectors
     triples: bool = False  # tiles that the guard rejects try three planes before native arithmetic
     band: int = 8  # rows of tiles that are walked together
-    lead: int = 0  # stages to fetch into L2 while the launch before finishes
 
 
 @lru_cache(64)
@@ -47,7 +46,7 @@ def recipes_for(problem: Problem, card: Card, fp8: bool) -> dict[str, Recipe]:
     elif narrow := recipes.narrow_floats(problem, fp8):
         found["narrow"] = narrow
     elif problem.dtype.accumulator.real is dtypes.float32 and problem.precision != "native":
-        found["pairs"] = recipes.HALF_PAIRS
+        found |= {"pairs": recipes.HALF_PAIRS, "inline": recipes.INLINE_TRIPLES}
         if 2 * card.double_rate >= card.single_rate:
             found["widened"] = recipes.WIDENED
         if problem.precision == "tf32":

@@ -9,35 +9,17 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
     mbarrier,
-    mma_v2,
     tma,
-    warpgroup_mma,
-    warpgroup_mma_init,
-    warpgroup_mma_wait,
 )
 
-from anymul.backends.cuda.programs import guard, results, tiles
+from anymul.backends.cuda.programs import guard, results, stages, tiles
 from anymul.backends.cuda.programs.constants import given
-from anymul.backends.cuda.programs.ordering import await_inputs
+from anymul.backends.cuda.programs.ordering import await_inputs, await_inputs_after
+from anymul.backends.cuda.programs.stages import as_matrix, lines_layout, sums_layout
 
 # Triton renamed these after 3.6.
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
-
-
-@gluon.constexpr_function
-def _sums_layout(columns, primitive):
-    if primitive.itemsize == 8:
-        return gl.NVMMADistributedLayout([2, 0], [1, 4] if columns > 64 else [2, 2] if columns > 16 else [4, 1], [16, 8])
-    width = min(columns, 128) if primitive.is_exact else columns  # Triton 3.6 aborts on int8 at width 256
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 32 // primitive.itemsize.value])
-
-
-@gluon.constexpr_function
-def _lines_layout(columns, vector):
-    """A warp to a run of consecutive cells."""
-    across = min(32, columns // vector)
-    return gl.BlockedLayout([1, vector], [32 // across, across], [4, 1], [1, 0])
 
 
 @gluon.jit
@@ -48,14 +30,13 @@ def _fetch(feed, matrix, line, k, barrier, buffer):
 @gluon.jit
 def _produce(a, b, schedule, gate, ring, recipe: gl.constexpr, shape: gl.constexpr):
     a_buffers, b_buffers, full, empty = ring
-    STAGE_BYTES: gl.constexpr = recipe.planes * (
+    STAGE_BYTES: gl.constexpr = recipe.stored_planes * (
         shape.groups * a.source.block_type.nbytes + b.source.block_type.nbytes
     )
     step = 0
     for item in range(gl.program_id(0), schedule.items, gl.num_programs(0)):
         matrix, row, column, start, stop = tiles.locate(schedule, item)
-        if shape.late:
-            await_inputs()
+        await_inputs_after(matrix + row + column + start + stop)
         if guard.admits(gate, schedule, matrix, row, column):
             a_place, b_place = tiles.place(a, schedule, matrix), tiles.place(b, schedule, matrix)
             a_digits, b_digits = tiles.digit_count(a, a_place, row), tiles.digit_count(b, b_place, column)
@@ -68,8 +49,8 @@ def _produce(a, b, schedule, gate, ring, recipe: gl.constexpr, shape: gl.constex
                         mbarrier.wait(empty.index(stage), (step // shape.stages & 1) ^ 1)
                         filled = full.index(stage)
                         mbarrier.expect(filled, STAGE_BYTES)
-                        for plane in gl.static_range(recipe.planes):
-                            slot = stage * recipe.planes + plane
+                        for plane in gl.static_range(recipe.stored_planes):
+                            slot = stage * recipe.stored_planes + plane
                             for group in gl.static_range(shape.groups):
                                 line = row + group * (schedule.rows // shape.groups)
                                 _fetch(
@@ -85,91 +66,10 @@ def _produce(a, b, schedule, gate, ring, recipe: gl.constexpr, shape: gl.constex
 
 
 @gluon.jit
-def _as_matrix(buffer, TRANSPOSE: gl.constexpr):
-    matrix = buffer.reshape([buffer.shape[1], buffer.shape[2]])
-    return matrix.permute((1, 0)) if TRANSPOSE else matrix
-
-
-@gluon.jit
-def _multiply_stages(
-    high, low, step, count, a, b, ring, recipe: gl.constexpr, shape: gl.constexpr, GROUP: gl.constexpr
-):
-    """Multiply the next `count` stages, each given back once the one after it is under way."""
-    a_buffers, b_buffers, full, empty = ring
-    high_sums, low_sums = warpgroup_mma_init(high), warpgroup_mma_init(low)
-    for n in range(count):
-        stage = step % shape.stages
-        mbarrier.wait(full.index(stage), step // shape.stages & 1)
-        left, right = (), ()
-        for plane in gl.static_range(recipe.planes):
-            slot = stage * recipe.planes + plane
-            left += (_as_matrix(a_buffers.index(slot * shape.groups + GROUP), a.transposed),)
-            right += (_as_matrix(b_buffers.index(slot), not b.transposed),)
-        keep = n > 0 if recipe.chunk > 0 else True
-        for order in gl.static_range(recipe.planes - 1, 0, -1):
-            for i in gl.static_range(order + 1):
-                keep_low = keep if order == recipe.planes - 1 and i == 0 else True
-                low_sums = warpgroup_mma(left[i], right[order - i], low_sums, use_acc=keep_low, is_async=True)
-        high_sums = warpgroup_mma(left[0], right[0], high_sums, use_acc=keep, is_async=True)
-        if recipe.planes > 1:
-            high, low = warpgroup_mma_wait(recipe.products, deps=(high_sums, low_sums))
-            high_sums, low_sums = warpgroup_mma_init(high), warpgroup_mma_init(low)
-        else:
-            high_sums = warpgroup_mma_init(warpgroup_mma_wait(1, deps=(high_sums,)))
-        mbarrier.arrive(empty.index((step + shape.stages - 1) % shape.stages), pred=n > 0)
-        step += 1
-    if recipe.planes > 1:
-        high, low = warpgroup_mma_wait(0, deps=(high_sums, low_sums))
-    else:
-        high = warpgroup_mma_wait(0, deps=(high_sums,))
-    mbarrier.arrive(empty.index((step - 1) % shape.stages))
-    return high, low, step
-
-
-@gluon.constexpr_function
-def _with_k_bits_exchanged(layout, axis):
-    def exchanged(bases):
-        return [[{2: 4, 4: 2}.get(x, x) if i == axis else x for i, x in enumerate(basis)] for basis in bases]
-
-    return gl.DistributedLinearLayout(exchanged(layout.reg_bases), exchanged(layout.lane_bases), layout.warp_bases, [], layout.shape)
-
-
-@gluon.jit
-def _fragments(matrix, SIDE: gl.constexpr, LAYOUT: gl.constexpr):
-    """Sixteen of K as an operand of `mma_v2`. Any order of K will do if both operands share it, and with
-    its bits 1 and 2 exchanged a 64-byte swizzle has no bank conflict in either orientation."""
-    OPERAND: gl.constexpr = gl.DotOperandLayout(SIDE, LAYOUT, 1)
-    values = matrix.load(_with_k_bits_exchanged(gl.to_linear_layout(OPERAND, matrix.shape), 1 - SIDE))
-    if SIDE == 0:
-        values = values.reshape(matrix.shape[0], 2, 2, 2, 2).permute(0, 1, 3, 2, 4)
-    else:
-        values = values.reshape(2, 2, 2, 2, matrix.shape[1]).permute(0, 2, 1, 3, 4)
-    return gl.convert_layout(values.reshape(matrix.shape[0], matrix.shape[1]), OPERAND, assert_trivial=True)
-
-
-@gluon.jit
-def _multiply_doubles(sums, step, count, a, b, ring, shape: gl.constexpr, GROUP: gl.constexpr):
-    """`_multiply_stages` for float64, which wgmma does not take."""
-    a_buffers, b_buffers, full, empty = ring
-    LAYOUT: gl.constexpr = sums.type.layout
-    for _ in range(count):
-        stage = step % shape.stages
-        mbarrier.wait(full.index(stage), step // shape.stages & 1)
-        left = _as_matrix(a_buffers.index(stage * shape.groups + GROUP), a.transposed)
-        right = _as_matrix(b_buffers.index(stage), not b.transposed)
-        for k in gl.static_range(0, shape.depth, 16):
-            right_part = _fragments(right.slice(k, 16, 0), 1, LAYOUT)
-            sums = mma_v2(_fragments(left.slice(k, 16, 1), 0, LAYOUT), right_part, sums)
-        mbarrier.arrive(empty.index(stage))
-        step += 1
-    return sums, step
-
-
-@gluon.jit
 def _pieces(sums, WIDTH: gl.constexpr, primitive: gl.constexpr):
     """The sums cut into runs of `WIDTH` columns, which costs no data movement."""
     if sums.shape[1] == WIDTH:
-        pieces = (gl.convert_layout(sums, _sums_layout(WIDTH, primitive)),)
+        pieces = (gl.convert_layout(sums, sums_layout(WIDTH, primitive)),)
     else:
         left, right = sums.reshape(sums.shape[0], 2, sums.shape[1] // 2).permute(0, 2, 1).split()
         pieces = _pieces(left, WIDTH, primitive) + _pieces(right, WIDTH, primitive)
@@ -195,11 +95,11 @@ def _store(sums, matrix, row, column, result, outlet, staging, recipe: gl.conste
         if given(outlet):
             buffer = staging.index(i % shape.buffers)
             tma.store_wait(shape.buffers - 1)
-            _as_matrix(buffer, False).store(parts[0])
+            as_matrix(buffer, False).store(parts[0])
             fence_async_shared()
             tma_store(outlet.source, [tiles.place(outlet, result, matrix), row, left], buffer)
         elif shape.vector > 0:
-            values = gl.convert_layout(parts[0], _lines_layout(shape.piece, shape.vector))
+            values = gl.convert_layout(parts[0], lines_layout(shape.piece, shape.vector))
             down, across = _indices(values)
             results.put(result, matrix, row + down, left + across, (values,))
         else:
@@ -211,7 +111,7 @@ def _consume(
     a, b, schedule, result, outlet, gate, ring, recipe: gl.constexpr, shape: gl.constexpr, GROUP: gl.constexpr
 ):
     ROWS: gl.constexpr = schedule.rows // shape.groups
-    LAYOUT: gl.constexpr = _sums_layout(schedule.columns, recipe.primitive)
+    LAYOUT: gl.constexpr = sums_layout(schedule.columns, recipe.primitive)
     staging = None
     if given(outlet):
         c = outlet.source
@@ -219,8 +119,7 @@ def _consume(
     step = 0
     for item in range(gl.program_id(0), schedule.items, gl.num_programs(0)):
         matrix, row, column, start, stop = tiles.locate(schedule, item)
-        if shape.late:
-            await_inputs()
+        await_inputs_after(matrix + row + column + start + stop)
         if guard.admits(gate, schedule, matrix, row, column):
             a_place, b_place = tiles.place(a, schedule, matrix), tiles.place(b, schedule, matrix)
             a_digits, b_digits = tiles.digit_count(a, a_place, row), tiles.digit_count(b, b_place, column)
@@ -232,10 +131,12 @@ def _consume(
                 count = (last - first) * gl.cdiv(stop - start, shape.depth)
                 if recipe.orders > 1:
                     total <<= 8
-                if recipe.primitive.itemsize == 8:
-                    total, step = _multiply_doubles(total, step, count, a, b, ring, shape, GROUP)
+                if recipe.inline:
+                    total, step = stages.with_splitting(total, step, count, a, b, ring, shape, GROUP)
+                elif recipe.primitive.itemsize == 8:
+                    total, step = stages.in_float64(total, step, count, a, b, ring, shape, GROUP)
                 elif recipe.chunk == 0:
-                    total, low, step = _multiply_stages(
+                    total, low, step = stages.by_wgmma(
                         total, low, step, count, a, b, ring, recipe, shape, GROUP
                     )
                 else:
@@ -247,9 +148,9 @@ def _consume(
                             row_scales = tiles.load_scales(a, schedule, a_place, lines, k, recipe)
                             lines = column + gl.arange(0, schedule.columns, gl.SliceLayout(0, LAYOUT))
                             column_scales = tiles.load_scales(b, schedule, b_place, lines, k, recipe)
-                        stages = gl.minimum(count - done, recipe.chunk // shape.depth)
-                        high, low, step = _multiply_stages(
-                            high, low, step, stages, a, b, ring, recipe, shape, GROUP
+                        length = gl.minimum(count - done, recipe.chunk // shape.depth)
+                        high, low, step = stages.by_wgmma(
+                            high, low, step, length, a, b, ring, recipe, shape, GROUP
                         )
                         total = tiles.drain(total, high, low, row_scales, column_scales, recipe)
 
@@ -278,9 +179,9 @@ def multiply(a, b, schedule, result, outlet, gate, recipe: gl.constexpr, shape: 
         mbarrier.init(full.index(stage), count=1)
         mbarrier.init(empty.index(stage), count=shape.groups)
     fence_async_shared()
-    slots: gl.constexpr = shape.stages * recipe.planes
+    slots: gl.constexpr = shape.stages * recipe.stored_planes
     ring = _allocate(a.source, slots * shape.groups), _allocate(b.source, slots), full, empty
-    if given(gate) or not shape.late:
+    if given(gate):
         await_inputs()  # otherwise each warp waits only once it has worked out its first tile
     if guard.is_open(gate):
         if shape.groups == 1:

@@ -16,3 +16,11 @@ def await_inputs():
     if _overlaps_launches():
         gdc_wait()
         gdc_launch_dependents()
+
+
+@triton.jit
+def await_inputs_after(value):
+    """The same, but only once `value` has been worked out: the compiler would put that off until later."""
+    if _overlaps_launches():
+        tl.inline_asm_elementwise("// $0 $1", "=r,r", [value], tl.int32, False, 1)
+    await_inputs()

@@ -1,0 +1,170 @@
+"""The ways in which a warpgroup of the Hopper program multiplies its next `count` stages into its sums."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    mma_v2,
+    warpgroup_mma,
+    warpgroup_mma_init,
+    warpgroup_mma_wait,
+)
+
+from anymul.backends.cuda.programs import planes
+
+barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # Triton renamed it after 3.6
+
+# Scaled up by this, even a subnormal float32 splits into three planes without loss.
+_LIFT = gl.constexpr(2.0**24)
+
+
+@gluon.constexpr_function
+def sums_layout(columns, primitive):
+    if primitive.itemsize == 8:
+        return gl.NVMMADistributedLayout(
+            [2, 0], [1, 4] if columns > 64 else [2, 2] if columns > 16 else [4, 1], [16, 8]
+        )
+    width = min(columns, 128) if primitive.is_exact else columns  # Triton 3.6 aborts on int8 at width 256
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 32 // primitive.itemsize.value])
+
+
+@gluon.constexpr_function
+def lines_layout(columns, vector):
+    """A warp to a run of consecutive cells."""
+    across = min(32, columns // vector)
+    return gl.BlockedLayout([1, vector], [32 // across, across], [4, 1], [1, 0])
+
+
+@gluon.jit
+def as_matrix(buffer, TRANSPOSE: gl.constexpr):
+    matrix = buffer.reshape([buffer.shape[1], buffer.shape[2]])
+    return matrix.permute((1, 0)) if TRANSPOSE else matrix
+
+
+@gluon.jit
+def by_wgmma(
+    high, low, step, count, a, b, ring, recipe: gl.constexpr, shape: gl.constexpr, GROUP: gl.constexpr
+):
+    """Multiply the next `count` stages, each given back once the one after it is under way."""
+    a_buffers, b_buffers, full, empty = ring
+    high_sums, low_sums = warpgroup_mma_init(high), warpgroup_mma_init(low)
+    for n in range(count):
+        stage = step % shape.stages
+        mbarrier.wait(full.index(stage), step // shape.stages & 1)
+        left, right = (), ()
+        for plane in gl.static_range(recipe.planes):
+            slot = stage * recipe.planes + plane
+            left += (as_matrix(a_buffers.index(slot * shape.groups + GROUP), a.transposed),)
+            right += (as_matrix(b_buffers.index(slot), not b.transposed),)
+        keep = n > 0 if recipe.chunk > 0 else True
+        for order in gl.static_range(recipe.planes - 1, 0, -1):
+            for i in gl.static_range(order + 1):
+                keep_low = keep if order == recipe.planes - 1 and i == 0 else True
+                low_sums = warpgroup_mma(left[i], right[order - i], low_sums, use_acc=keep_low, is_async=True)
+        high_sums = warpgroup_mma(left[0], right[0], high_sums, use_acc=keep, is_async=True)
+        if recipe.planes > 1:
+            high, low = warpgroup_mma_wait(recipe.products, deps=(high_sums, low_sums))
+            high_sums, low_sums = warpgroup_mma_init(high), warpgroup_mma_init(low)
+        else:
+            high_sums = warpgroup_mma_init(warpgroup_mma_wait(1, deps=(high_sums,)))
+        mbarrier.arrive(empty.index((step + shape.stages - 1) % shape.stages), pred=n > 0)
+        step += 1
+    if recipe.planes > 1:
+        high, low = warpgroup_mma_wait(0, deps=(high_sums, low_sums))
+    else:
+        high = warpgroup_mma_wait(0, deps=(high_sums,))
+    mbarrier.arrive(empty.index((step - 1) % shape.stages))
+    return high, low, step
+
+
+@gluon.constexpr_function
+def _with_k_bits_exchanged(layout, axis):
+    def exchanged(bases):
+        return [[{2: 4, 4: 2}.get(x, x) if i == axis else x for i, x in enumerate(basis)] for basis in bases]
+
+    return gl.DistributedLinearLayout(
+        exchanged(layout.reg_bases), exchanged(layout.lane_bases), layout.warp_bases, [], layout.shape
+    )
+
+
+@gluon.jit
+def _fragments(matrix, SIDE: gl.constexpr, LAYOUT: gl.constexpr):
+    """Sixteen of K as an operand of `mma_v2`. Any order of K will do if both operands share it, and with
+    its bits 1 and 2 exchanged a 64-byte swizzle has no bank conflict in either orientation."""
+    OPERAND: gl.constexpr = gl.DotOperandLayout(SIDE, LAYOUT, 1)
+    values = matrix.load(_with_k_bits_exchanged(gl.to_linear_layout(OPERAND, matrix.shape), 1 - SIDE))
+    if SIDE == 0:
+        values = values.reshape(matrix.shape[0], 2, 2, 2, 2).permute(0, 1, 3, 2, 4)
+    else:
+        values = values.reshape(2, 2, 2, 2, matrix.shape[1]).permute(0, 2, 1, 3, 4)
+    return gl.convert_layout(values.reshape(matrix.shape[0], matrix.shape[1]), OPERAND, assert_trivial=True)
+
+
+@gluon.jit
+def _add_in_float64(sums, left, right):
+    """`left` and `right` are a stage's operands in shared memory."""
+    LAYOUT: gl.constexpr = sums.type.layout
+    DEPTH: gl.constexpr = left.shape[1]
+    for k in gl.static_range(0, DEPTH, 16):
+        right_part = _fragments(right.slice(k, 16, 0), 1, LAYOUT).to(gl.float64)
+        sums = mma_v2(_fragments(left.slice(k, 16, 1), 0, LAYOUT).to(gl.float64), right_part, sums)
+    return sums
+
+
+@gluon.jit
+def in_float64(sums, step, count, a, b, ring, shape: gl.constexpr, GROUP: gl.constexpr):
+    """wgmma does not take float64."""
+    a_buffers, b_buffers, full, empty = ring
+    for _ in range(count):
+        stage = step % shape.stages
+        mbarrier.wait(full.index(stage), step // shape.stages & 1)
+        left = as_matrix(a_buffers.index(stage * shape.groups + GROUP), a.transposed)
+        sums = _add_in_float64(sums, left, as_matrix(b_buffers.index(stage), not b.transposed))
+        mbarrier.arrive(empty.index(stage))
+        step += 1
+    return sums, step
+
+
+@gluon.jit
+def with_splitting(total, step, count, a, b, ring, shape: gl.constexpr, GROUP: gl.constexpr):
+    """Float32 stages, as three bfloat16 planes: A's in registers, and B's in shared memory."""
+    a_buffers, b_buffers, full, empty = ring
+    LAYOUT: gl.constexpr = total.type.layout
+    B_SHAPE: gl.constexpr = [b_buffers.shape[2], b_buffers.shape[3]]
+    B_LAYOUT: gl.constexpr = gl.NVMMASharedLayout.get_default_for(B_SHAPE, gl.bfloat16)
+    b_planes = gl.allocate_shared_memory(gl.bfloat16, [3, B_SHAPE[0], B_SHAPE[1]], B_LAYOUT)
+    for _ in range(count):
+        stage = step % shape.stages
+        mbarrier.wait(full.index(stage), step // shape.stages & 1)
+        parts = planes.triples(
+            as_matrix(b_buffers.index(stage), False).load(lines_layout(B_SHAPE[1], 4)) * _LIFT
+        )
+        right = ()
+        for i in gl.static_range(3):
+            b_planes.index(i).store(parts[i])
+            right += (b_planes.index(i) if b.transposed else b_planes.index(i).permute((1, 0)),)
+        whole_left = as_matrix(a_buffers.index(stage * shape.groups + GROUP), a.transposed)
+        left = planes.triples(whole_left.load(gl.DotOperandLayout(0, LAYOUT, 2)) * _LIFT)
+        fence_async_shared()
+        barrier()
+
+        # The small products come first, so that only the last one is added to a sum of full size.
+        pending = warpgroup_mma_init(gl.zeros(total.shape, gl.float32, LAYOUT))
+        for order in gl.static_range(2, -1, -1):
+            for i in gl.static_range(order + 1):
+                pending = warpgroup_mma(
+                    left[i], right[order - i], pending, use_acc=order < 2 or i > 0, is_async=True
+                )
+        sums, _, _, _ = warpgroup_mma_wait(0, deps=(pending, left[0], left[1], left[2]))
+
+        # Splitting an infinity makes NaN, and the lift can overflow: both show in the sums.
+        if gl.sum(gl.sum(sums * 0, 1), 0) == 0:
+            total += sums * (1 / _LIFT**2)
+        else:
+            wide = gl.convert_layout(total, gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8])).to(gl.float64)
+            wide = _add_in_float64(wide, whole_left, as_matrix(b_buffers.index(stage), not b.transposed))
+            total = gl.convert_layout(wide.to(gl.float32), LAYOUT)
+        mbarrier.arrive(empty.index(stage))
+        step += 1
+    return total, step
