@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from anymul.backends.opencl.arithmetic import Arithmetic
 from anymul.backends.opencl.hardware import Hardware
-from anymul.backends.opencl.prelude import unit_axis
+from anymul.backends.opencl.prelude import is_aligned, unit_axis
 from anymul.problem import Problem, View
 
 
@@ -43,8 +43,8 @@ class Costs(ABC):
         """
 
     @abstractmethod
-    def write(self, problem: Problem) -> float:
-        """A vector of results, on average over a row."""
+    def write(self, problem: Problem, apart: int = 0) -> float:
+        """A vector of results, on average over a row. Adjacent work-items' rows may lie `apart`."""
 
     @abstractmethod
     def seconds(self, work: Work, items: int, group_size: int, nbytes: int) -> float: ...
@@ -71,7 +71,7 @@ class CPUCosts(Costs):
         # Wide vectors are gathered through memory, and a load must wait for the lanes' stores to retire.
         return cycles + 0.7 * self.width + 24 * (self.width > 4)
 
-    def write(self, problem: Problem) -> float:
+    def write(self, problem: Problem, apart: int = 0) -> float:
         is_contiguous = self.width == 1 or unit_axis(problem.c) == "column"
         scattered = problem.n % self.width if is_contiguous else problem.n
         return 0.5 + 0.5 * scattered / math.ceil(problem.n / self.width)
@@ -92,18 +92,30 @@ class GPUCosts(Costs):
         return math.hypot(products * self.width * self.arithmetic.cost, reading)
 
     def read(self, view: View, axis: str | None, neighbours: float = 1, apart: int = 0) -> float:
-        """The cache serves one 128-byte line in the time that four instructions issue."""
+        """The cache serves one 128-byte line at a time."""
         lines = math.ceil(neighbours * min(max(abs(apart) * view.dtype.itemsize, 1), 128) / 128)
-        is_one_load = axis is None or (axis == unit_axis(view) and view.aligned)
-        return 4 * lines * (1 if is_one_load else self.width)
+        is_one_load = axis is None or (axis == unit_axis(view) and is_aligned(view, self.width))
+        return (1 + 5.7 * lines) * (1 if is_one_load else self.width)
 
-    def write(self, problem: Problem) -> float:
-        return 8 + self.read(problem.c, "column", 32, self.width * problem.c.column_stride)
+    def write(self, problem: Problem, apart: int = 0) -> float:
+        c = problem.c
+        return 5.6 + 1.4 * self.read(c, "column", 32, max(self.width * abs(c.column_stride), apart))
 
     def seconds(self, work: Work, items: int, group_size: int, nbytes: int) -> float:
-        hardware, turns = self.hardware, self._turns(items, group_size)
-        registers = min(32 + work.sums * self.width * self.arithmetic.sum_bytes / 4, 255)
-        resident = max(min(2048, 65536 / registers) // group_size, 1)
-        issuing = turns * group_size * work.cycles / hardware.lanes / hardware.clock
-        waiting = math.ceil(turns / resident) * (work.cycles + 600 * work.waits) / hardware.clock
-        return (issuing**3 + waiting**3 + (nbytes / hardware.bandwidth) ** 3) ** (1 / 3)
+        hardware = self.hardware
+        registers = min(64 + work.sums * self.width * self.arithmetic.sum_bytes / 4, 255)
+        resident = int(max(min(2048, 65536 / registers) // group_size, 1))
+
+        def wave(groups: int) -> float:
+            """A unit's lanes are shared among its groups, which hide each other's waits."""
+            issuing = math.ceil(groups * group_size / hardware.lanes) * work.cycles
+            return _overlapped(issuing, 1.2 * work.cycles + 600 * work.waits) if groups else 0
+
+        full, rest = divmod(self._turns(items, group_size), resident)
+        computing = (full * wave(resident) + wave(rest)) / hardware.clock
+        return _overlapped(computing, nbytes / hardware.bandwidth)
+
+
+def _overlapped(first: float, second: float) -> float:
+    """A little more than the longer of the two."""
+    return (first**3 + second**3) ** (1 / 3)

@@ -112,11 +112,19 @@ class Direct(Family[DirectConfig]):
         if across > 1 or down > 1:
             b_bytes = max(columns * b.dtype.itemsize, 64 if across > 1 else 0)
             reading += costs.reread(b_bytes, depth * problem.n * b.dtype.itemsize)
-        cycles = self.setup_cycles + depth * costs.step(cells, reading) + cells * costs.write(problem)
+        writing = costs.write(problem, row_spread(problem, config))
+        cycles = self.setup_cycles + depth * costs.step(cells, reading) + cells * writing
         if depth * problem.n * b.dtype.itemsize > 2**19:
             cycles *= 1.25  # loads from beyond the second level of cache also stall the products
-        return Work(cycles, waits=ceiling(depth, 4), sums=2 * cells)
+        return Work(cycles, waits=depth / 2.3, sums=2 * cells)
 
 
 def tiles(problem: Problem, config: DirectConfig) -> int:
     return problem.count * ceiling(problem.m, config.rows) * ceiling(problem.n, config.vectors * config.width)
+
+
+def row_spread(problem: Problem, config: DirectConfig) -> int:
+    """How many elements apart adjacent work-items write, on average."""
+    return (
+        config.rows * problem.n // ceiling(problem.n, config.vectors * config.width) if problem.n < 32 else 0
+    )

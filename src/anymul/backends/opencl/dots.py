@@ -163,7 +163,7 @@ class Dots(Family[DotsConfig]):
                 width * min(max(stride, lines) * itemsize, 64 * lines), depth * kept * itemsize
             )
         finishing = cells * (1 + 2 * (width - 1).bit_length()) + (config.team > 1) * (
-            8 * cells + 4 * config.team
+            8 * cells + 8 * config.team
         )
         cycles = 64 + steps * costs.step(cells, reading) + finishing
         return Work(cycles, waits=ceiling(steps, _unrolling(config)), sums=2 * cells)

@@ -22,7 +22,7 @@ from anymul.backends.opencl.runtime import Pass
 from anymul.problem import Problem
 
 _SPLIT_GRAIN = 32  # a split starts on a whole vector and a whole step of every kernel
-_SCRATCH_SECONDS = 10e-6  # to allocate it, from a pool
+_SCRATCH_SECONDS = 3e-6  # to allocate it, from a pool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,9 +117,11 @@ class Family(Kernel[C]):
         work = self.work(problem, config, costs)
         time = costs.seconds(work, layout.items * config.splits, layout.group_size, problem.nbytes + scratch)
         if scratch:
-            time += hardware.launch_seconds + _SCRATCH_SECONDS + 2 * scratch / hardware.bandwidth
+            team, _ = self._combining(problem, config, costs.arithmetic)
+            waiting = 0 if hardware.is_cpu else 200 * config.splits / team / hardware.clock
+            time += hardware.launch_seconds + _SCRATCH_SECONDS + waiting + 2 * scratch / hardware.bandwidth
         # A kernel for one shape is not worth its compile for less than this.
-        return time + hardware.launch_seconds * (1.25 if layout.fixed else 1)
+        return time + hardware.launch_seconds * (1.1 if layout.fixed else 1)
 
     def recipe(self, problem: Problem, config: C) -> str:
         return str(arithmetic_of(problem))

@@ -61,4 +61,4 @@ class Hardware:
 
     @property
     def launch_seconds(self) -> float:
-        return 15e-6 if self.is_cpu else 4e-6
+        return 15e-6 if self.is_cpu else 5e-6

@@ -168,11 +168,8 @@ INLINE void select_matrix(Problem *p, counter index) {{
 }}"""
 
     def _is_aligned(self, view: View) -> bool:
-        """Whether every whole vector along the contiguous axis starts on a multiple of its size."""
-        unit = unit_axis(view)
-        across = (*view.batch_strides, view.row_stride if unit == "column" else view.column_stride)
-        fits = view.aligned and self.width * view.dtype.itemsize <= ALIGNMENT
-        return bool(not self.is_cpu and unit and fits and all(stride % self.width == 0 for stride in across))
+        """A CPU loads any address as fast, and needs no variant for it."""
+        return not self.is_cpu and is_aligned(view, self.width)
 
     def _fetch(self, name: str, view: View) -> str:
         lane = c_type(view.dtype)
@@ -265,3 +262,11 @@ def unit_axis(view: View) -> str | None:
     if view.column_stride == 1:
         return "column"
     return "row" if view.row_stride == 1 else "column" if view.columns == 1 else None
+
+
+def is_aligned(view: View, width: int) -> bool:
+    """Whether every whole vector along the contiguous axis starts on a multiple of its size."""
+    unit = unit_axis(view)
+    across = (*view.batch_strides, view.row_stride if unit == "column" else view.column_stride)
+    fits = view.aligned and width * view.dtype.itemsize <= ALIGNMENT
+    return bool(unit and fits and all(stride % width == 0 for stride in across))

@@ -79,7 +79,8 @@ KERNEL(COMBINE_GROUP) combine(PARAMETERS) {
     sums total = zero();
     for (long first = member; first < splits; first += run) {
         sums sum = zero();
-        for (long split = first; split < MIN(first + run, splits); split += COMBINE_TEAM)
+        const long end = MIN(first + run, splits);
+        for (long split = first; split < end; split += COMBINE_TEAM)
             sum = add(sum, partial_sum(&p, index * splits + split, row, column, count));
         total = add(total, sum);
     }

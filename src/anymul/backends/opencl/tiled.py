@@ -231,6 +231,7 @@ class Tiled(Family[TiledConfig]):
         vectors = config.rows * config.columns // config.width
         reads = (config.rows + config.columns) / config.width * costs.arithmetic.value_parts
         fetches = (config.block_rows + config.block_columns) * config.depth / config.group
-        step = 30 + 4 * fetches + config.depth * (costs.step(vectors, 8 * reads) + reads)
-        cycles = 200 + steps * max(step, 500) + vectors * costs.write(problem)
-        return Work(cycles, waits=2, sums=2 * vectors + int(2 * reads))
+        step = 61 + 4.6 * fetches + config.depth * (costs.step(vectors, 4 * reads) + 1.5 * reads)
+        stalls = steps * max(1 - step / 1000, 0)  # a short step ends before the next tiles have arrived
+        cycles = 400 + steps * (step + 8 * vectors * config.spills) + vectors * costs.write(problem)
+        return Work(cycles, waits=2.8 + stalls, sums=2 * vectors + int(2 * reads))

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from anymul.backends.base import require
 from anymul.backends.opencl.arithmetic import Arithmetic
 from anymul.backends.opencl.costs import Costs, Work
-from anymul.backends.opencl.direct import TILE, Direct, DirectConfig, tiles
+from anymul.backends.opencl.direct import TILE, Direct, DirectConfig, row_spread, tiles
 from anymul.backends.opencl.elements import parts
 from anymul.backends.opencl.family import Layout, ceiling, power_of_two
 from anymul.problem import Problem, View
@@ -80,9 +80,9 @@ class Tiny(Direct):
                     )
                     yield config
                     if not is_cpu and self._can_stage(problem):
-                        for group in (64, 128, 256):
+                        for group in {self.group_size(128), config.group}:
                             staged = replace(config, group=group, staged=True)
-                            if group <= config.group and self._has_room(problem, staged):
+                            if self._has_room(problem, staged):
                                 yield staged
 
     def split_counts(self, problem: Problem, config: DirectConfig) -> Iterator[int]:
@@ -117,13 +117,16 @@ class Tiny(Direct):
     def work(self, problem: Problem, config: DirectConfig, costs: Costs) -> Work:
         work = super().work(problem, config, costs)
         if not _is_staged(config):
-            return work._replace(waits=ceiling(problem.k, 8))
+            return work._replace(waits=1 + problem.k / 12)
         cells, matrices = config.rows * config.vectors, _matrices(problem, config)
-        copying = 12 * matrices * problem.k * (problem.m + problem.n) / config.group
+        copying = 14 * matrices * problem.k * (problem.m + problem.n) / config.group
         # Matrices whose size is a multiple of the 32 banks collide in them.
         conflicts = 2 if problem.k * problem.m % 16 == 0 else 1
-        step = costs.step(cells, 4 * conflicts * (config.rows + config.vectors * config.width))
-        return work._replace(cycles=copying + problem.k * step + cells * costs.write(problem), waits=1.5)
+        step = costs.step(cells, 1.4 * conflicts * (config.rows + config.vectors * config.width))
+        return work._replace(
+            cycles=copying + problem.k * step + cells * costs.write(problem, row_spread(problem, config)),
+            waits=1.3,
+        )
 
     def text(self, config: DirectConfig) -> str:
         return TILE + _STAGED if _is_staged(config) else super().text(config)
