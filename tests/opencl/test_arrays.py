@@ -117,6 +117,13 @@ def test_a_result_above_the_allocation_limit(queue):
         anymul.matmul(column, column.T)
 
 
+def test_scratch_above_the_allocation_limit_runs_in_panels(device, queue, monkeypatch):
+    a, b = (to_device(queue, np.ones(shape, np.float32)) for shape in ((4, 2, 2**16), (4, 2**16, 2)))
+    limit = anymul.plan(a, b, kernel="direct").scratch - 1
+    monkeypatch.setattr(device, "hardware", replace(device.hardware, allocation_limit=limit))
+    assert (anymul.matmul(a, b, kernel="direct").get() == 2**16).all()
+
+
 def test_a_failed_build_shows_the_log(device):
     with pytest.raises(runtime.BuildError, match="missing_name"):
         runtime.compile_source(device.handle, "kernel void broken(global int *x) { *x = missing_name; }")

@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 from operator import attrgetter
+from typing import cast
 
-import numpy as np
 import pyopencl as cl
 import pyopencl.array
 
@@ -15,6 +15,7 @@ from anymul import backends, dtypes
 from anymul.arrays.base import Array, Library
 from anymul.backends.base import Device, Launch
 from anymul.backends.opencl import copying
+from anymul.backends.opencl.device import OpenCLDevice
 from anymul.backends.opencl.runtime import Location, out_of_memory
 from anymul.dtypes import DType
 from anymul.problem import ALIGNMENT, View, dense
@@ -52,7 +53,8 @@ class PyOpenCL(Library):
 
     def device(self, array: Array) -> Device:
         handle = array.queue.device if array.queue else array.context.devices[0]
-        return next(d for d in backends.devices_of("opencl") if d.handle == _whole_device(handle))  # type: ignore[attr-defined]
+        devices = cast(Sequence[OpenCLDevice], backends.devices_of("opencl"))
+        return next(device for device in devices if device.handle == _whole_device(handle))
 
     def view(self, array: Array) -> View:
         size = array.dtype.itemsize
@@ -71,10 +73,11 @@ class PyOpenCL(Library):
         shape, dtype = view.shape, view.dtype.numpy
         strides = tuple(stride * dtype.itemsize for stride in view.strides)
         size = math.prod(shape)
-        device.check_allocation(size * dtype.itemsize)  # type: ignore[attr-defined]
+        check = cast(OpenCLDevice, device).check_allocation
 
         def allocate(like: Array) -> Array:
-            with out_of_memory(device.name):
+            check(size * dtype.itemsize)
+            with out_of_memory():
                 # The public constructor spends 30 us on checking the shape.
                 return cl.array.Array(
                     None,
@@ -103,8 +106,9 @@ class PyOpenCL(Library):
     def assign(self, out: Array, values: Array) -> None:
         """PyOpenCL's own copies take neither strided arrays nor 16-bit floats."""
         if not self.owns(values):
-            values = cl.array.to_device(out.queue, np.full(out.shape, values, out.dtype))
-        if out.size:
+            assert values == 0, "the only number that anymul assigns"
+            out._zero_fill()
+        elif out.size:
             launch = _copier(self.device(values), self.view(values), self.view(out))
             launch(values.queue or out.queue, self.address(values), self.address(out))
 

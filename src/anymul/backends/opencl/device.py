@@ -54,7 +54,7 @@ class OpenCLDevice(Device):
 
     def allocate(self, nbytes: int) -> Buffer:
         self.check_allocation(nbytes)
-        with out_of_memory(self.name):
+        with out_of_memory():
             buffer = cl.Buffer(self.stream.context, cl.mem_flags.READ_WRITE, max(nbytes, 1))
             # Drivers find room for a buffer at its first use, which is too late to try a smaller one.
             cl.enqueue_migrate_mem_objects(

@@ -121,7 +121,7 @@ class Family(Kernel[C]):
             waiting = 0 if hardware.is_cpu else 200 * config.splits / team / hardware.clock
             time += hardware.launch_seconds + _SCRATCH_SECONDS + waiting + 2 * scratch / hardware.bandwidth
         # A kernel for one shape is not worth its compile for less than this.
-        return time + hardware.launch_seconds * (1.1 if layout.fixed else 1)
+        return time + hardware.launch_seconds * (2 if layout.fixed else 1)
 
     def recipe(self, problem: Problem, config: C) -> str:
         return str(arithmetic_of(problem))

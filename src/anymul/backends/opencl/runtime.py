@@ -35,12 +35,12 @@ class Location:
 
 
 @contextlib.contextmanager
-def out_of_memory(device_name: str) -> Iterator[None]:
-    """Raise the driver's refusal as Python's `MemoryError`."""
+def out_of_memory() -> Iterator[None]:
+    """Raise the driver's refusal as Python's `MemoryError`. It may come only at a buffer's first use."""
     try:
         yield
     except cl.MemoryError as error:
-        raise MemoryError(f"{device_name} is out of memory: {error}") from error
+        raise MemoryError(f"the OpenCL device is out of memory: {error}") from error
 
 
 def compile_source(device: cl.Device, source: str, options: Sequence[str] = ()) -> bytes:
@@ -114,7 +114,7 @@ class Launcher:
             elif item is not None:
                 numbers.append((position, self._scalar_type(item)))
                 position += 1
-        with self._lock:
+        with self._lock, out_of_memory():
             for kernel, grid in zip(self._kernels(queue.context, queue.device), self._grids, strict=True):
                 for position, buffer in buffers:
                     kernel.set_arg(position, buffer)
