@@ -121,15 +121,15 @@ def test_small_integers_take_few_moduli():
     assert check(case)[1] == 4
 
 
-def test_roundings_that_all_go_one_way_stay_within_the_bound():
-    """Each scaled entry ends in nearly a half, and large entries meet small ones."""
-    case = product("float64", 16, 1, 256, "nt", "positive")
-    large = np.arange(256) % 2 == 0
-    small = 2.0 ** -np.arange(16)[:, None] * (1 + np.random.default_rng(0).random((16, 1)))
-    for rows in (slice(0, 3), slice(3, 6), slice(6, 16)):
-        case.a[...] = 1
-        case.a[rows], case.b[:, 0] = np.where(large, np.pi, small[rows]), np.where(large, np.e / 64, 1 / 3)
-        assert check(case)[0].score <= 8 + 3
+def test_the_bound_is_met_where_it_is_tight():
+    """Large entries meet only small ones, and all the entries of a size are rounded the same way."""
+    case, scores = product("float64", 16, 16, 128, "nt"), []
+    sizes = 1 + np.random.default_rng(0).random((2, 16, 1)) / 64
+    for ratio in 2 ** -np.arange(7.5, 11.5, 0.5):
+        case.a[...], case.b.T[...] = sizes * [np.tile([[1, ratio]], 64), np.tile([[ratio, 1]], 64)]
+        verdict, needs = check(case)
+        scores.append(verdict.score if needs.all() else None)
+    assert 4 < max(filter(None, scores)) <= 8 + 3 and scores[-1] is None
 
 
 def test_one_bad_line_costs_only_its_cell_and_panels_keep_their_bits():

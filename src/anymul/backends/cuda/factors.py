@@ -64,16 +64,24 @@ class Factor:
     def plane(self, depth: int) -> View:
         return dense(dtypes.int8, (self.lines, padded(depth)))
 
+    @property
+    def _is_across_k(self) -> bool:
+        return 0 < abs(self.view.row_stride) < abs(self.view.column_stride)
+
+    def _block(self) -> tuple[int, int]:
+        """Its lines, and real numbers along K. For floats it is fixed, and so the guard's sums are."""
+        if self.read_as.is_exact and self.problem.k <= 32:
+            return 16, 32
+        narrow = self._is_across_k and self.read_as.is_exact
+        rows = min(64, 128 // self.view.dtype.itemsize) if narrow else 16
+        return rows, _BLOCK // rows
+
     def job(self, start: int, depth: int, target: Pointer, slots: int) -> Packing:
         """Reads this stretch of K in blocks, for `slots` planes of residues."""
-        view, plane, wide = (
-            self.view.resized(-1, depth),
-            self.plane(depth),
-            records.needs_wide_indices(self.problem),
-        )
-        parts, across_k = 1 + self.read_as.is_complex, 0 < abs(view.row_stride) < abs(view.column_stride)
-        rows = min(64, max(16, 128 // view.dtype.itemsize)) if across_k and self.read_as.is_exact else 16
-        blocks, chunks = cdiv(plane.rows, rows), cdiv(parts * plane.columns, _BLOCK // rows)
+        view, plane = self.view.resized(-1, depth), self.plane(depth)
+        wide, parts = records.needs_wide_indices(self.problem), 1 + self.read_as.is_complex
+        rows, columns = self._block()
+        blocks, chunks = cdiv(plane.rows, rows), cdiv(parts * plane.columns, columns)
         pointer = records.pointer_to(view, B if self.side else A)
         offset = start * self.view.column_stride * (1 + view.dtype.is_complex)
         return Packing(
@@ -85,11 +93,11 @@ class Factor:
             chunks=Number(chunks),
             total=Number(self.matrices * blocks * chunks, wide),
             rows=rows,
-            columns=_BLOCK // rows,
+            columns=columns,
             slots=slots,
             dtype=self.read_as,
             side=0,
-            across_k=across_k,
+            across_k=self._is_across_k,
             vector=1 if view.dtype.is_complex else records.vector_length(view),
-            run=parts * _RUN,
+            run=min(parts * _RUN, rows * columns // 128),
         )

@@ -54,6 +54,9 @@ class IntegerRung(NamedTuple):
     shares: tuple[Number, ...] | None  # each weight as a fraction of the problem's modulus
 
 
+Rung = FloatRung | IntegerRung
+
+
 def _centred(value: int, modulus: int) -> int:
     return (value + modulus // 2) % modulus - modulus // 2
 

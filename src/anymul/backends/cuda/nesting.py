@@ -18,13 +18,13 @@ from anymul.problem import Problem
 class Nested(NamedTuple):
     """A way to compute a problem in whole tiles, so that a gate can admit each."""
 
-    packs: bool
     seconds: float
     kernel: Tiled
     problem: Problem
     config: Tiling
 
     def steps(self, arena: Arena, gate: Gate | None) -> list[Step]:
+        """Whatever packs the operands, and last the main loop."""
         *preparation, loop = self.kernel.steps(self.problem, self.config, arena)
         layout, (*feeds, schedule) = self.kernel.layout(self.problem, self.config), loop.arguments[:3]
         return [*preparation, self.kernel.main_loop(layout, layout.recipe, feeds, schedule, gate)]
@@ -34,17 +34,14 @@ def _ways(kernel: Tiled, problem: Problem) -> Iterable[Nested]:
     with contextlib.suppress(Unsupported):
         for config in kernel.candidates(problem):
             if config.splits == 1 and not config.swap:
-                layout = kernel.layout(problem, config)
-                packs = any(kernel.packs(x, config) for x in (layout.a, layout.b))
-                yield Nested(packs, kernel.estimate(problem, config), kernel, problem, config)
+                yield Nested(kernel.estimate(problem, config), kernel, problem, config)
 
 
 @lru_cache(256)
 def fastest(kernels: tuple[Tiled, ...], problem: Problem) -> Nested:
-    """A packing pass runs even where the gate admits nothing, so a way without one comes first."""
     ways = [way for kernel in kernels for way in _ways(kernel, problem)]
     require(ways, "no tiled kernel takes it")
-    return min(ways, key=lambda way: (way.packs, way.seconds))
+    return min(ways, key=lambda way: way.seconds)
 
 
 def moved(argument: Any, homes: dict[int, Pointer]) -> Any:

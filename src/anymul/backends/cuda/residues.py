@@ -69,6 +69,11 @@ class Memory:
         self.borrowed.nbytes = self.planes[0].offset
 
     @property
+    def busy(self) -> Pointer | None:
+        """Says whether any cell takes residues."""
+        return self.ruling and self.ruling.busy.advanced(RESIDUES)
+
+    @property
     def homes(self) -> dict[int, Pointer]:
         """Where each array of `Scheme.inner` lies."""
         extras = [*map(self.table.advanced, range(REDUCER_WORDS)), self.residues]
@@ -145,18 +150,21 @@ class Residues(CudaKernel[Stretching]):
     def _guarding(self, scheme: Scheme, config: Stretching, ruling: Ruling, arena: Arena) -> list[Step]:
         """Judge each cell, and compute those that residues do not take."""
         problem, fallback = scheme.problem, self._nested(scheme.problem, config.fallback)
-        *steps, loop = fallback.steps(arena, ruling.gate(FALLBACK))
-        if problem.dtype.is_exact:
-            # Splitting into digits has counted them, so small values pay for no other pass.
-            a, b = (
-                x._replace(grades=feed.counts) for x, feed in zip(ruling[:2], loop.arguments, strict=False)
-            )
-            digit = fallback.seconds / recipes.int8_digits(problem).products
-            residue = self._seconds(scheme, config) / scheme.usual_planes
-            ruling = ruling._replace(a=a, b=b, price=Number(min(round(100 * residue / digit), _DEAREST)))
-        else:
-            steps += rulings.grading(ruling, scheme.factors, scheme.rungs)  # type: ignore[arg-type]
-        return [*steps, rulings.judgement(problem, ruling, scheme.rungs), loop]
+        *packing, loop = fallback.steps(arena, ruling.gate(FALLBACK))
+        if not problem.dtype.is_exact:
+            busy = ruling.busy.advanced(FALLBACK)
+            return [
+                *rulings.grading(ruling, scheme.factors, scheme.rungs),
+                rulings.judgement(problem, ruling, scheme.rungs),
+                *(self._pass("packing.pack_if_busy", x.arguments[:1], x.blocks, busy, 5) for x in packing),
+                loop,
+            ]
+        # Splitting into digits counts them too, so small values pay for no other pass.
+        a, b = (x._replace(grades=feed.counts) for x, feed in zip(ruling[:2], loop.arguments, strict=False))
+        digit = fallback.seconds / recipes.int8_digits(problem).products
+        residue = self._seconds(scheme, config) / scheme.usual_planes
+        ruling = ruling._replace(a=a, b=b, price=Number(min(round(100 * residue / digit), _DEAREST)))
+        return [*packing, rulings.judgement(problem, ruling, scheme.rungs), loop]
 
     def _splitting(self, scheme: Scheme, memory: Memory, start: int, depth: int) -> Step:
         slots, ruling = len(scheme.planes), memory.ruling
@@ -167,12 +175,13 @@ class Residues(CudaKernel[Stretching]):
                 for job, side in zip(jobs, (ruling.a, ruling.b), strict=False)
             ]
         arguments = tuple(jobs), scheme.planes, scheme.modulus if scheme.reduces else None
-        return self._pass("residues.split", arguments, max(job.total.value for job in jobs), ruling, 4)
+        return self._pass("residues.split", arguments, max(job.total.value for job in jobs), memory.busy, 4)
 
     def _rebuilding(self, scheme: Scheme, memory: Memory) -> Step:
         problem, pitch = scheme.problem, padded(scheme.b.lines)
         wide, columns = records.needs_wide_indices(problem), records.GUARD_CELL if pitch > 32 else 16
-        rows = _CELLS // (1 + scheme.is_complex) // columns
+        cells = _CELLS if problem.dtype is dtypes.float64 else _CELLS // 2
+        rows = 8 if problem.m <= 16 and pitch <= 32 else cells // columns
         down, across = cdiv(problem.m, rows), cdiv(problem.n, columns)
         total = problem.count * down * across
         job = Rebuilding(
@@ -189,13 +198,18 @@ class Residues(CudaKernel[Stretching]):
             columns=columns,
         )
         result = records.result(problem, rulings.mirrors(problem))
-        return self._pass("rebuilding.rebuild", (job, scheme.rungs, result), total, memory.ruling, 3)
+        return self._pass(
+            "rebuilding.rebuild",
+            (job, scheme.rungs, result),
+            total,
+            memory.busy,
+            4 if problem.dtype.is_exact else 3,
+        )
 
     def _pass(
-        self, name: str, arguments: tuple[Any, ...], items: int, ruling: Ruling | None, each: int
+        self, name: str, arguments: tuple[Any, ...], items: int, busy: Pointer | None, each: int
     ) -> Step:
         """A pass whose blocks stay, `each` to a processor, and share the items."""
-        busy = ruling and ruling.busy.advanced(RESIDUES)
         blocks = min(items, each * self.card.processors)
         return Step(name, (*arguments, busy), blocks, registers=64 // each * 8)
 

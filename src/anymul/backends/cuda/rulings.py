@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from anymul import dtypes
 from anymul.backends.cuda.factors import Factor
-from anymul.backends.cuda.moduli import FloatRung, IntegerRung
+from anymul.backends.cuda.moduli import Rung
 from anymul.backends.cuda.operands import cdiv
 from anymul.backends.cuda.records import DIGIT_CELL, GUARD_CELL, NATIVE, TRIPLES, WORD, Gate, numbers
 from anymul.backends.cuda.steps import Arena, Number, Pointer, Step
@@ -98,7 +98,7 @@ def _parts(problem: Problem) -> tuple[int, int]:
     return cdiv(blocks, span), span
 
 
-def grading(ruling: Ruling, factors: Sequence[Factor], rungs: Sequence[FloatRung]) -> Iterator[Step]:
+def grading(ruling: Ruling, factors: Sequence[Factor], rungs: Sequence[Rung]) -> Iterator[Step]:
     """Scale each line of floats to the length that one of the last two rungs has room for."""
     problem = factors[0].problem
     (parts, span), sides, jobs = _parts(problem), (ruling.a, ruling.b)[: len(factors)], []
@@ -114,6 +114,6 @@ def grading(ruling: Ruling, factors: Sequence[Factor], rungs: Sequence[FloatRung
     yield Step("scaling.grade", arguments, sum(side.total.value for side in sides), warps=8)
 
 
-def judgement(problem: Problem, ruling: Ruling, rungs: Sequence[FloatRung | IntegerRung]) -> Step:
+def judgement(problem: Problem, ruling: Ruling, rungs: Sequence[Rung]) -> Step:
     arguments = ruling, numbers(problem.batch), tuple(rungs), 1 << (ruling.slots - 1).bit_length()
     return Step("scaling.judge", arguments, problem.count * ruling.down.value * ruling.across.value, warps=1)

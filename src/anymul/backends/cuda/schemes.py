@@ -10,7 +10,7 @@ from typing import NamedTuple
 from anymul import dtypes
 from anymul.backends.cuda import moduli, rulings
 from anymul.backends.cuda.factors import Factor, padded
-from anymul.backends.cuda.moduli import FloatRung, IntegerRung, Plane
+from anymul.backends.cuda.moduli import Plane, Rung
 from anymul.backends.cuda.records import WORD
 from anymul.backends.cuda.steps import Number
 from anymul.epilogues import program
@@ -65,7 +65,7 @@ class Scheme:
         return moduli.planes(self.moduli, words, self.is_complex)
 
     @cached_property
-    def rungs(self) -> tuple[FloatRung | IntegerRung, ...]:
+    def rungs(self) -> tuple[Rung, ...]:
         """The counts of moduli that the guard chooses from."""
         problem = self.problem
         if not problem.dtype.is_exact:

@@ -131,3 +131,13 @@ def pack_triples(jobs, busy):
     if gl.load(busy + guard.TRIPLES) != 0:
         for i in gl.static_range(count_of(jobs)):
             _repack(jobs[i])
+
+
+@gluon.jit
+def pack_if_busy(jobs, busy):
+    """`pack`, for a main loop that is rarely needed. Few blocks make an idle launch cheap."""
+    await_inputs()
+    if gl.load(busy) != 0:
+        for i in gl.static_range(count_of(jobs)):
+            for index in range(gl.program_id(0), jobs[i].total, gl.num_programs(0)):
+                _pack(jobs[i], index)
