@@ -38,16 +38,16 @@ class Shape(NamedTuple):
     masked: bool  # loads of the right operand are, where it is read in place
     streams: bool  # it is read in place a few rows at a time
     cached: bool  # the whole product fits the L2 cache, so nothing is prefetched
-    triangle: bool  # tiles below the diagonal are skipped
+    triangle: bool  # tiles above the diagonal are skipped, so the longest tasks come first
 
 
-class Blocking(NamedTuple):
-    """The task's constants."""
+class Constants(NamedTuple):
+    """What the task is given at run time."""
 
     depth: int  # cells of K in a block
     chain: int  # cells of K that are summed in registers
     height: int  # rows of the left operand that are packed at a time
-    share: int = 0  # bytes of the next matrix in the stack that each tile prefetches
+    share: int  # bytes of the next matrix in the stack that each tile prefetches
 
 
 class _Place(NamedTuple):
@@ -87,22 +87,22 @@ class _Blocks:
     def generate(self) -> None:
         task, rows, triangle = self.task, self.shape.rows, self.shape.triangle
         diagonal = task.start(COLUMNS) - task.start(ROWS)
-        m = ir.minimum(self.m, diagonal + self.n) if triangle else self.m
+        first_row = ir.maximum(diagonal, 0) if triangle else 0
         # With one block of K no sums are kept, so every tile can use the same few cache lines.
         tile_stride = ir.select(self.k > self.depth * self.group, rows * self.width, 0)
-        with when(m > 0), loop(self.k, self.depth * self.group) as k:
+        with when(self.m > first_row), loop(self.k, self.depth * self.group) as k:
             task.leave_if_stopped()
             span = ir.minimum(self.k - k, self.depth * self.group)
             steps = (span + (self.group - 1)) // self.group
             right = self._right(task.b.at(k), span, steps)
             offset = Variable(0)
-            with loop(m, self.height) as top:
-                height = ir.minimum(m - top, self.height)
+            with loop(self.m, self.height, start=first_row) as top:
+                height = ir.minimum(self.m - top, self.height)
                 left = self._left(task.a.at(top, k), height, span)
                 with loop(height, rows) as line:
                     row, lines = top + line, left(line)
-                    first = ir.maximum(row - diagonal, 0) // self.width * self.width if triangle else 0
-                    with loop(self.n, self.width, start=first) as column:
+                    end = ir.minimum(self.n, row + rows - diagonal) if triangle else self.n
+                    with loop(end, self.width) as column:
                         kept = Matrix(self.kept_sums + offset.value, self.width)
                         offset.value += tile_stride
                         self._tile(_Place(row, column, k), lines, right(column), steps, kept)

@@ -71,7 +71,7 @@ def _join(module: Module, name: str, signature: Signature) -> None:
 
 
 def mirror_job(isa: InstructionSet, c: View) -> Job:
-    """Copy the upper triangle to the lower. Launch it with the address of `c` for all three views."""
+    """Copy the lower triangle to the upper. Launch it with the address of `c` for all three views."""
     views = (c.T, c.T, c)
     signature = Signature(c.dtype, tuple(map(Layout.of, views)))
     return cell_job(Code(isa, _mirror, (signature,)), views, 1.0, widest=64)
@@ -80,9 +80,9 @@ def mirror_job(isa: InstructionSet, c: View) -> Job:
 def _mirror(module: Module, name: str, signature: Signature) -> None:
     with define_task(module, name, signature) as task:
         lanes = min(8, ir.target.get().vector_bytes // task.c.dtype.itemsize)
+        columns = task.extent(_COLUMNS)
         with loop(task.extent(_ROWS)) as row:
-            below = ir.minimum(task.extent(_COLUMNS), task.start(_ROWS) + row - task.start(_COLUMNS))
-            with loop(below, lanes) as column:
-                task.c.at(row, column).write(
-                    task.a.at(row, column).read(lanes, below - column), below - column
-                )
+            above = ir.maximum(task.start(_ROWS) + row + 1 - task.start(_COLUMNS), 0)
+            with loop(columns, lanes, start=above) as column:
+                count = columns - column
+                task.c.at(row, column).write(task.a.at(row, column).read(lanes, count), count)

@@ -14,7 +14,8 @@ from llvmlite.ir import Module
 from anymul import residues
 from anymul.backends.base import Kernel, Launch, require
 from anymul.backends.cpu import ir
-from anymul.backends.cpu.blocked import Blocked, BlockedConfig
+from anymul.backends.cpu.blocked import Blocked
+from anymul.backends.cpu.blocking import BlockedConfig
 from anymul.backends.cpu.cells import cell_job, each_vector
 from anymul.backends.cpu.compiler import Code
 from anymul.backends.cpu.control import loop
@@ -32,12 +33,16 @@ from anymul.epilogues.program import Program, Step
 from anymul.problem import Problem, View, dense
 
 _INT32_DEPTH = 2**31 // 128**2
-# sum - modulus * round(sum * reciprocal)
 _REDUCE = Program(
     float64,
     (
-        *(Step("sum", (0,)), Step("array", (0, 0)), Step("array", (1, 0))),
-        *(Step("multiply", (0, 2)), Step("round", (3,)), Step("multiply", (4, 1)), Step("subtract", (0, 5))),
+        Step("sum", (0,)),
+        Step("array", (0, 0)),  # the plane's modulus
+        Step("array", (1, 0)),  # its reciprocal
+        Step("multiply", (0, 2)),
+        Step("round", (3,)),
+        Step("multiply", (4, 1)),
+        Step("subtract", (0, 5)),
     ),
     outputs=(6,),
     scalars=0,

@@ -24,7 +24,7 @@ ROWS, COLUMNS, DEPTH, LAYERS = range(4)  # the first axes of a product's grid
 class ProductConfig:
     transposed: bool = False  # compute c.T = b.T @ a.T
     split: int = 0  # the stretch of K that one task sums; 0 for all of it
-    triangle: bool = False  # of a symmetric result, compute the upper half and mirror it
+    triangle: bool = False  # of a symmetric result, compute the lower half and mirror it
 
 
 Config = TypeVar("Config", bound=ProductConfig)

@@ -1,0 +1,211 @@
+"""How a blocked product is cut into blocks and tasks, and what that costs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from anymul.backends.cpu import blocks
+from anymul.backends.cpu.ir import parts_of
+from anymul.backends.cpu.isa import InstructionSet
+from anymul.backends.cpu.jobs import ceil_div, round_up
+from anymul.backends.cpu.machine import L1_BYTES, L2_BYTES, memory_cycles
+from anymul.backends.cpu.memory import CACHE_LINE
+from anymul.backends.cpu.primitives import Primitive
+from anymul.backends.cpu.products import ProductConfig, splits_of
+from anymul.problem import Problem, View
+
+STREAMS = 16  # rows that the hardware can follow at once, of an operand that is read in place
+_WIDEST = 8192
+_RUN = 256  # starting on a row of the right operand costs as much as reading this many elements
+_SHARED_LINE = 8000  # products in the time that two cores lose over a cache line of the result
+
+
+@dataclass(frozen=True)
+class BlockedConfig(ProductConfig):
+    primitive: str  # the first to try
+    rows: int  # of the tile in registers
+    vectors: int
+    depth: int  # cells of K in a block
+    chain: int  # float products that are summed in registers, which sets the rounding error
+    block_kib: int  # of the right operand, kept in the L2 cache
+    pack_left: bool
+    pack_right: bool
+
+    @property
+    def streams(self) -> bool:
+        return self.depth <= STREAMS
+
+
+class Blocking:
+    """What follows from a config, for one problem and primitive."""
+
+    def __init__(
+        self, isa: InstructionSet, problem: Problem, config: BlockedConfig, primitive: Primitive
+    ) -> None:
+        self.problem, self.config, self.primitive = problem, config, primitive
+        self.lanes, self.footprint = primitive.lanes(isa), problem.nbytes
+        self.width = config.vectors * self.lanes
+        self.steps = ceil_div(problem.k, primitive.group)
+        self.tiles = ceil_div(problem.m, config.rows) * ceil_div(problem.n, self.width)
+        self.depth = min(
+            config.depth, round_up(ceil_div(config.split or problem.k, primitive.group), self.lanes)
+        )
+        self.chain = (
+            min(self.depth, primitive.longest_chain)
+            if problem.dtype.is_exact
+            else config.chain // primitive.group
+        )
+        self.line_bytes = self.depth * primitive.cell.itemsize
+        fitting = min((config.block_kib << 10) // self.line_bytes, _WIDEST)
+        self.columns = min(round_up(problem.n, self.width), max(1, fitting // self.width) * self.width)
+
+    @property
+    def height(self) -> int:
+        """Rows of the left operand that are packed at a time."""
+        rows = self.config.rows
+        if self.problem.a.row_major or not self.config.pack_left:  # one tile's rows stay in the L1 cache
+            return rows
+        # The longer the runs of a column, the faster memory gives them: take what the right block leaves.
+        free = max(3 * L2_BYTES // 4 - self.columns * self.line_bytes, L2_BYTES // 8)
+        return max(1, min(free, blocks.LEFT_BYTES) // (self.line_bytes + CACHE_LINE) // rows) * rows
+
+    def shape(self) -> blocks.Shape:
+        config, cached = self.config, self.footprint <= L2_BYTES
+        ragged = self.problem.n % self.width != 0
+        return blocks.Shape(
+            primitive=self.primitive,
+            rows=config.rows,
+            vectors=config.vectors,
+            pack_left=config.pack_left,
+            pack_right=config.pack_right,
+            # Masks also keep AMD's stride prefetcher from running down the columns of a stream.
+            masked=not config.pack_right and (ragged or (config.streams and not cached)),
+            streams=config.streams,
+            cached=cached,
+            triangle=config.triangle and self.problem.symmetric,
+        )
+
+    def constants(self) -> blocks.Constants:
+        b = self.problem.b
+        start, end = b.with_axes(b.axes()[-2:]).span
+        # A small matrix of a stack is over before the hardware's prefetcher has caught up with it.
+        compact = start == 0 and end <= min(L2_BYTES // 8, 2 * b.rows * b.columns * b.dtype.itemsize)
+        fetches_next = compact and any(b.batch_strides[-1:]) and not self.config.streams
+        share = round_up(ceil_div(end, self.tiles), CACHE_LINE) if fetches_next else 0
+        return blocks.Constants(self.depth, self.chain, self.height, share)
+
+    def cycles(self) -> float:
+        """For one core. The factors were fitted to timings on Zen 5."""
+        problem, config = self.problem, self.config
+        left_passes, right_passes = ceil_div(problem.n, self.columns), ceil_div(problem.m, 1024)
+        left = left_passes * memory_cycles(problem.a.nbytes, self.footprint)
+        right = right_passes * memory_cycles(problem.b.nbytes, self.footprint)
+        computing = self.tiles * self._tile_cycles() + left_passes * self._left_packing_cycles()
+        if config.triangle:
+            computing *= 0.5 + min(0.5, self.width / problem.n)
+        computing = problem.count * (computing + 120 * splits_of(problem, config))
+
+        moving = left + memory_cycles(problem.c.nbytes, self.footprint) + (0 if config.pack_right else right)
+        if config.streams:  # memory is fastest with few streams and short bursts
+            moving *= 1 + self.depth / 16 + config.rows * config.vectors / 50
+        if not problem.a.row_major:  # the shorter the runs of a column, the worse they are prefetched
+            moving += (1.5 + 64 / self.height) * left
+        # Nothing hides the packing of the right operand.
+        packing = (
+            problem.count * right_passes * self._right_packing_cycles() + 2.2 * right
+            if config.pack_right
+            else 0
+        )
+        return packing + max(computing, moving) + 0.2 * min(computing, moving)
+
+    def _tile_cycles(self) -> float:
+        problem, rows, vectors = self.problem, self.config.rows, self.config.vectors
+        per_chain = 35 + 1.5 * rows * vectors * (2 if self.steps > self.depth else 1)
+        finishing: float = rows * (
+            8 + 4 * vectors if problem.c.row_major else 12 + 2 * min(self.width, problem.n)
+        )
+        if problem.c.row_major and not problem.epilogue:  # only an overhanging tile is finished in a loop
+            finishing *= 1 - problem.m // rows / ceil_div(problem.m, rows)
+        chains = ceil_div(self.steps, self.chain)
+        return (
+            self.steps * self._step_cycles()
+            + chains * per_chain
+            + splits_of(problem, self.config) * finishing
+        )
+
+    def _step_cycles(self) -> float:
+        a, b, config = self.problem.a, self.problem.b, self.config
+        rows, vectors = config.rows * parts_of(self.problem.dtype), config.vectors
+        block_bytes, converts = self.columns * self.line_bytes, b.dtype is not self.primitive.cell
+        load = 0.5 if block_bytes <= L1_BYTES else 1.45 if block_bytes <= L2_BYTES // 2 else 2.0
+        if config.streams:
+            load = 2.0 + converts + self.depth / 16
+        elif (
+            not config.pack_right
+        ):  # rows that start anywhere straddle cache lines, and long ones miss the TLB
+            load *= 1.3 + converts + (self.problem.n % self.width != 0) / 2
+            load += 2 * (abs(b.row_stride) * b.dtype.itemsize > 1024)
+        bound = max(rows * vectors * self.primitive.cycles, 0.5 * (rows + vectors), load * vectors, 3)
+        friction = (0.03 if config.pack_right else 0.06) * (rows + 2 * load * vectors)
+        strided = not config.pack_left and not a.row_major and abs(a.column_stride) * a.dtype.itemsize > 512
+        return bound + friction + 6 * strided
+
+    def _left_packing_cycles(self) -> float:
+        a = self.problem.a
+        run = self._span if a.row_major else self.config.rows
+        return self.config.pack_left * a.rows * a.columns * self._element_cycles(a, run, transposes=False)
+
+    def _right_packing_cycles(self) -> float:
+        b = self.problem.b
+        run = self.width if b.row_major else self._span
+        return (
+            b.rows
+            * round_up(b.columns, self.width)
+            * self._element_cycles(b, run, transposes=not b.row_major)
+        )
+
+    @property
+    def _span(self) -> int:
+        return min(self.problem.k, self.depth * self.primitive.group)
+
+    def _element_cycles(self, view: View, run: int, transposes: bool) -> float:
+        """To pack one element, where `run` of them are read in a row."""
+        if not view.row_major and not view.column_major:
+            return 2.0
+        cells = max(view.dtype.itemsize / self.primitive.cell.itemsize, 1 / self.primitive.group)
+        return (1.5 + 4 * transposes) * cells / self.lanes + 4 / run
+
+    def task_size(self, team: int) -> tuple[int, int]:
+        """The rows and columns of a task that let `team` threads finish soonest. No bit depends on them."""
+        problem, config = self.problem, self.config
+        others = problem.count * splits_of(problem, config)
+        # Reading an element of an operand takes as long as this many products.
+        right = (12 if config.pack_right else 2) * problem.b.dtype.itemsize * self.primitive.group
+        left = (6 if config.pack_left else 2) * problem.a.dtype.itemsize * self.primitive.group
+
+        def time(size: tuple[int, int]) -> float:
+            height, columns = size
+            tasks = others * ceil_div(problem.m, height) * ceil_div(problem.n, columns)
+            # Cores are seldom equally fast, and the last task is waited for. A triangle's tasks are uneven.
+            rounds, tail = (tasks / team, 1) if config.triangle else (ceil_div(tasks, team), 0.25)
+            shared = _SHARED_LINE / problem.k if columns < problem.n else 0
+            work = height * (columns + left + shared) + right * (columns + _RUN)
+            return (rounds + tail * (1 - 1 / team)) * work
+
+        return min(sorted(self._task_sizes(team, others)), key=time)
+
+    def _task_sizes(self, team: int, others: int) -> Iterator[tuple[int, int]]:
+        """Those that fit the workspace and fill whole rounds of the team."""
+        m, n, rows = self.problem.m, self.problem.n, self.config.rows
+        cells = blocks.SUMS_BYTES // self.problem.dtype.accumulator.itemsize
+        if self._span == self.problem.k:  # no sums are kept, but a task must stay short enough to interrupt
+            cells *= 16
+        fewest = ceil_div(n, self.columns)
+        for columns in {
+            round_up(ceil_div(n, parts), self.width) for parts in range(fewest, fewest + 2 * team)
+        }:
+            least, beside = ceil_div(m, cells // columns - rows), others * ceil_div(n, columns)
+            rounds = ceil_div(least * beside, team)
+            for parts in {least, *(max(least, (rounds + more) * team // beside) for more in range(8))}:
+                yield round_up(ceil_div(m, parts), rows), columns
