@@ -26,6 +26,7 @@ class Format(StrEnum):
 
 TARGETS = f"{products.TARGETS} With none, the device's suites are listed."
 CHOICE, OUTPUT = products.CHOICE, "Output"
+TABLE_WIDTH = 120  # in fewer columns the table's figures would be folded
 
 
 def bench(
@@ -47,7 +48,10 @@ def bench(
     control: Annotated[bool, Option("--control", help="Also race a peer against itself.")] = False,
     budget: Annotated[float | None, Option(min=0, help="Seconds of timing for each case.")] = None,
     limit: Annotated[float | None, Option(min=0, help="Start no case after this many seconds.")] = None,
-    style: Annotated[Format, Option("--format", rich_help_panel=OUTPUT)] = Format.table,
+    style: Annotated[
+        Format | None,
+        Option("--format", help="A table, if the terminal is wide enough.", rich_help_panel=OUTPUT),
+    ] = None,
     json_path: Annotated[
         Path | None, Option("--json", help="Also write here.", rich_help_panel=OUTPUT)
     ] = None,
@@ -95,6 +99,7 @@ def bench(
     facts["seconds to start"] = round(time.perf_counter() - start, 1)
 
     console, results = Console(markup=False, highlight=False), []
+    style = style or (Format.table if console.width >= TABLE_WIDTH else Format.plain)
     if style is Format.plain:
         typer.echo(report.line(report.HEADINGS))
     try:
