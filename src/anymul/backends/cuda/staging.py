@@ -255,9 +255,8 @@ class Staging:
 
     @cached_property
     def partials(self) -> View:
-        """Each split's sums, with the sides that `reduction.add_parts` needs."""
-        sides = (1 << (n - 1).bit_length() for n in (self.problem.m, self.problem.n))
-        return dense(self.problem.dtype.accumulator, (self.splits, *self.problem.batch, *sides))
+        """Each split's sums."""
+        return dense(self.problem.dtype.accumulator, (self.splits, *self.problem.c.shape))
 
     @cached_property
     def stored(self) -> tuple[Outlet, Problem]:

@@ -92,14 +92,14 @@ class Streaming(CudaKernel[Sharing]):
 
     def scratch(self, problem: Problem, config: Sharing) -> int:
         staging = _staging(problem, config, self.card)
-        return staging.partials.span[1] if staging.splits > 1 else 0
+        return staging.partials.nbytes if staging.splits > 1 else 0
 
     def steps(self, problem: Problem, config: Sharing, arena: Arena) -> list[Step]:
         staging = _staging(problem, config, self.card)
         if staging.splits == 1:
             return [staging.main_step(None)]
         real = staging.partials.dtype.real
-        partials = arena.reserve(real, staging.partials.span[1] // real.itemsize)
+        partials = arena.reserve(real, staging.partials.nbytes // real.itemsize)
         return [staging.main_step(partials), _reduction(staging, partials)]
 
 
@@ -206,31 +206,10 @@ def _divisions(lines: int) -> list[int]:
 
 
 def _reduction(staging: Staging, partials: Pointer) -> Step:
-    """Each matrix is one tile, whose parts are added a few cells and many splits at a time."""
+    """Many splits mean few cells, so each block then takes fewer cells and more splits at a time."""
     problem, splits = staging.problem, staging.splits
-    height, width = staging.partials.rows, staging.partials.columns * staging.parts
-    at_once = min(1 << (splits - 1).bit_length(), 256)
-    cells = max(8, 512 // at_once)
-    columns = min(width, cells)
-    rows = min(height, cells // columns)
-    wide = records.needs_wide_indices(problem)
-    m, n, one, none, cut = records.numbers((problem.m, problem.n * staging.parts, 1, 0, problem.count), wide)
-    schedule = records.Schedule(
-        records.numbers(problem.batch, wide),
-        m,
-        n,
-        none,
-        one,
-        one,
-        one,
-        none,
-        cut,
-        none,
-        none,
-        partials,
-        height,
-        width,
-        False,
-    )
-    arguments = (schedule, records.result(problem), Number(splits), rows, columns, at_once)
-    return Step("reduction.add_parts", arguments, problem.count * (height // rows) * (width // columns))
+    at_once = min(1 << (splits - 1).bit_length(), 512)
+    at_a_time = max(4, 512 // at_once)
+    cells = problem.count * problem.m * problem.n * staging.parts
+    arguments = (partials, Number(splits), Number(cells), records.result(problem), at_a_time, at_once)
+    return Step("streaming.add_splits", arguments, cdiv(cells, at_a_time))

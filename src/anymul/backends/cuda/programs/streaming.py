@@ -310,3 +310,18 @@ def multiply(a, b, grid, result, work: gl.constexpr, outlet: gl.constexpr):
     tl.debug_barrier()
     for first in range(0, outlet.vectors, THREADS):
         _emit(result, memory, block, first + thread, across, outlet)
+
+
+@triton.jit
+def add_splits(partials, splits, cells, result, CELLS: tl.constexpr, AT_ONCE: tl.constexpr):
+    """Add up to a thousand sums of each cell, in a fixed order, with the threads spread over both."""
+    cell = tl.program_id(0) * CELLS + tl.arange(0, CELLS)[None, :]
+    sums = tl.zeros((AT_ONCE, CELLS), partials.dtype.element_ty)
+    await_inputs()
+    for first in range(0, splits, AT_ONCE):
+        split = first + tl.arange(0, AT_ONCE)[:, None]
+        sums += tl.load(partials + split * cells + cell, (split < splits) & (cell < cells), other=0)
+    line = cell // result.c.columns
+    matrix = tl.where(cell < cells, line // result.c.rows, 0)
+    rows = tl.where(cell < cells, line % result.c.rows, result.c.rows)
+    results.store(result, matrix, rows, cell % result.c.columns, tl.sum(sums, 0)[None, :])
