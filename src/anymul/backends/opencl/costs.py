@@ -82,7 +82,8 @@ class CPUCosts(Costs):
 
     def seconds(self, work: Work, items: int, group_size: int, nbytes: int) -> float:
         hardware = self.hardware
-        busiest = min(self._turns(items, group_size) * group_size, items)
+        lateness = 0.2  # of a group: cores do not start together, and small groups even that out
+        busiest = min((self._turns(items, group_size) + lateness) * group_size, items)
         moving = 0.3 * nbytes * busiest / items * hardware.units / hardware.bandwidth
         return math.hypot(busiest * work.cycles / hardware.clock, moving)
 

@@ -116,6 +116,8 @@ class Direct(Family[DirectConfig]):
         cycles = self.setup_cycles + depth * costs.step(cells, reading) + cells * writing
         if depth * problem.n * b.dtype.itemsize > 2**19:
             cycles *= 1.25  # loads from beyond the second level of cache also stall the products
+        if self.hardware.is_cpu and config.rows > 4 and a.nbytes > 2**21:
+            cycles *= 1.3  # prefetchers lose track of so many short rows
         return Work(cycles, waits=depth / 2.3, sums=2 * cells)
 
 

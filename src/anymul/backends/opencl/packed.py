@@ -111,16 +111,19 @@ KERNEL(1) multiply(PARAMETERS) {
         PACK_A(a, rows, depth, A_PLACE)
         PACK_B(b, depth, columns, B_PLACE)
         local sums *total = totals;
-        for (int column = 0; column < columns; column += COLUMNS)
-            for (int row = 0; row < rows; row += ROWS) {
-                multiply_tile(&A_PLACE(row, 0), &B_PLACE(0, column), depth, total, k == start);
-                if (k + p.run >= end)
-                    ROLLED for (int i = 0; i < MIN(ROWS, rows - row); i++)
-                        ROLLED for (int j = 0; j < MIN(COLUMNS, columns - column); j += WIDTH)
-                            deliver(&p, slice, top + row + i, left + column + j, LANES(column + j, columns),
-                                    total[i * VECTORS + j / WIDTH]);
-                if (SPLIT_DEPTH > p.run) total += ROWS * VECTORS;
-            }
+        for (int row = 0, column = 0; row < rows && column < columns;) {
+            multiply_tile(&A_PLACE(row, 0), &B_PLACE(0, column), depth, total, k == start);
+            if (k + p.run >= end)
+                ROLLED for (int i = 0; i < MIN(ROWS, rows - row); i++)
+                    ROLLED for (int j = 0; j < MIN(COLUMNS, columns - column); j += WIDTH)
+                        deliver(&p, slice, top + row + i, left + column + j, LANES(column + j, columns),
+                                total[i * VECTORS + j / WIDTH]);
+            if (SPLIT_DEPTH > p.run) total += ROWS * VECTORS;
+            // Going down keeps a panel of B in the first cache. With a short K, whole rows write faster.
+            if (p.k > 32) {
+                if ((row += ROWS) >= rows) row = 0, column += COLUMNS;
+            } else if ((column += COLUMNS) >= columns) column = 0, row += ROWS;
+        }
     } while ((k += p.run) < end);
 }"""
 
