@@ -118,20 +118,20 @@ def _value(argument, given):
     return tl.tensor(interpreter.TensorHandle(data, kind), kind)
 
 
+def interpret(steps, *given):
+    for step in steps:
+        function, arguments = toolchain.program(step), _value(step.arguments, given)
+        interpreter.interpreter_builder.set_grid_dim(step.blocks, 1, 1)
+        for block in range(step.blocks):
+            interpreter.interpreter_builder.set_grid_idx(block, 0, 0)
+            with np.errstate(all="ignore"):
+                function(*arguments)
+
+
 def _interpreted(kernel):
     def build(problem, config):
         steps = kernel.steps(problem, config, Arena())
-
-        def launch(stream, *given):
-            for step in steps:
-                function, arguments = toolchain.program(step), _value(step.arguments, given)
-                interpreter.interpreter_builder.set_grid_dim(step.blocks, 1, 1)
-                for block in range(step.blocks):
-                    interpreter.interpreter_builder.set_grid_idx(block, 0, 0)
-                    with np.errstate(all="ignore"):
-                        function(*arguments)
-
-        return launch
+        return lambda stream, *given: interpret(steps, *given)
 
     return build
 

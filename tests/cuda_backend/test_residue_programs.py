@@ -1,19 +1,13 @@
 """The passes of residue arithmetic compile for old and new cards, and keep their values in registers."""
 
-import re
-import subprocess
-from pathlib import Path
-
 import pytest
-import triton
 
 from anymul.backends import cuda
 from anymul.backends.cuda import compiler
 from anymul.backends.cuda.steps import Arena
 
+from .binaries import spilled_bytes
 from .products import config_of, kernel_of, product
-
-CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
 
 
 @pytest.mark.parametrize(
@@ -26,11 +20,9 @@ CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
         ("sm_80", "int8", "tn", 3),
     ],
 )
-def test_no_pass_spills(architecture, dtype, layout, modulus, tmp_path):
+def test_no_pass_spills(architecture, dtype, layout, modulus):
     kernel = kernel_of(cuda.target(architecture), "residues")
     problem = product(dtype, 256, 256, 256, layout, modulus=modulus).problem
     steps = kernel.steps(problem, config_of(kernel, problem), Arena())
     for binary in compiler.binaries(steps, kernel.card.capability):
-        (cubin := tmp_path / "program.cubin").write_bytes(binary.cubin)
-        usage = subprocess.run([CUOBJDUMP, "-res-usage", cubin], capture_output=True, text=True, check=True)
-        assert re.findall(r"STACK:(\d+)", usage.stdout) == ["0"], binary.name
+        assert spilled_bytes(binary) == 0, binary.name

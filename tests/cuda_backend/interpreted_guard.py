@@ -1,0 +1,91 @@
+"""The guard's own code, in Triton's interpreter, against a NumPy model of the recipes."""
+
+import numpy as np
+import pytest
+
+from anymul import dtypes
+from anymul.accuracy import families, is_exact
+from anymul.backends.cuda.records import GUARD_CELL, NATIVE, PAIRS, TRIPLES
+from anymul.backends.cuda.steps import Arena
+
+from . import plane_model
+from .interpreter import InterpretedDevice, interpret
+from .products import config_of, kernel_of, product
+
+PORTABLE = kernel_of(InterpretedDevice(), "portable")
+
+
+def verdicts(case):
+    """The tier of each cell of the result."""
+    config = config_of(PORTABLE, case.problem, "pairs", triples=True)
+    pack, judge, *_ = PORTABLE.steps(case.problem, config, arena := Arena())
+    scratch = np.zeros(arena.nbytes // 4, np.int32)
+    interpret([pack, judge], case.a.ctypes.data, case.b.ctypes.data, 0, scratch.ctypes.data)
+    gate = judge.arguments[0]
+    tiers = scratch[gate.verdicts.offset // 4 :][: judge.blocks].reshape(gate.down.value, -1)
+    return np.kron(tiers, np.ones((GUARD_CELL, GUARD_CELL), int))[: case.problem.m, : case.problem.n]
+
+
+def check(case, bound=8):
+    tiers = verdicts(case)
+    for tier, model in ((PAIRS, plane_model.pairs), (TRIPLES, plane_model.triples)):
+        assert plane_model.scores(model, case.a, case.b)[tiers == tier].max(initial=0) <= bound
+    return tiers
+
+
+@pytest.mark.parametrize("mirrored", [False, True])
+@pytest.mark.parametrize("family", families(dtypes.float32))
+def test_what_the_guard_admits_is_within_its_bound(family, mirrored):
+    case = product("float32", 40, 30, 200, family=family, mirrored=mirrored)
+    check(case, 0 if is_exact(family, dtypes.float32) else 8)
+
+
+@pytest.mark.parametrize(
+    ("family", "tier"),
+    [
+        *((family, PAIRS) for family in ("normal", "positive", "relu", "triangular", "sparse", "zero_rows")),
+        *((family, TRIPLES) for family in ("lognormal_10", "scaled_inner", "identity", "near_overflow")),
+        *((family, NATIVE) for family in ("subnormal", "nan", "infinity")),
+    ],
+)
+def test_each_kind_of_data_gets_the_fastest_safe_tier(family, tier):
+    assert (verdicts(product("float32", 40, 30, 200, family=family)) == tier).all()
+
+
+def test_two_planes_alone_would_fail():
+    case = product("float32", 40, 30, 200, family="scaled_inner")
+    assert plane_model.scores(plane_model.pairs, case.a, case.b).max() > 1000
+
+
+def test_the_worst_significands_nearly_reach_the_bound():
+    case = product("float32", 32, 32, 128)
+    case.a[...] = case.b[...] = 1 + 4093 * 2.0**-23
+    assert (check(case) == PAIRS).all()
+    assert plane_model.scores(plane_model.pairs, case.a, case.b).max() > 7.9
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_faint_entries_against_thinning_partners(seed):
+    """From dense partners, which cover a faint entry's error, to ones that meet nothing else."""
+    random = np.random.default_rng(seed)
+    case = product("float32", 32, 32, 128)
+    faint = random.random(128) < random.choice([0.02, 0.1, 0.3])
+    case.a[:, faint] *= 2.0 ** -random.integers(24, 50)
+    case.b[~faint & (random.random(128) < seed / 27)] *= random.choice([0, 2.0**-25])
+    check(case)
+
+
+def test_one_faint_entry_in_dense_data_keeps_two_planes():
+    case = product("float32", 40, 30, 200, family="relu")
+    case.a[3, 5] = 1e-20
+    assert (check(case) == PAIRS).all()
+
+
+def test_an_outlier_moves_only_its_own_cells():
+    case = product("float32", 260, 130, 128)
+    case.a[130, 0], case.b[5, 129] = 1e30, np.inf
+    assert verdicts(case)[::GUARD_CELL, ::GUARD_CELL].tolist() == [
+        [PAIRS, NATIVE],
+        [TRIPLES, NATIVE],
+        [PAIRS, NATIVE],
+    ]

@@ -1,0 +1,134 @@
+"""The tiled kernels compile with no GPU, fit their cards, and use the instructions that they are meant to."""
+
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import anymul
+from anymul import dtypes
+from anymul.backends import cuda
+from anymul.backends.cuda.steps import Arena
+from anymul.choice import choose
+from anymul.problem import Problem, dense
+
+from .binaries import spilled_bytes
+from .products import config_of, kernel_of, product
+
+LARGE = (4096, 4096, 4096)
+MOST_SPILLED = 64  # a few values outside the main loop cost nothing
+
+
+def shaped(dtype, m, n, k, layout="nn", into=None, **options):
+    """A problem with no data behind it."""
+    dtype = dtypes.named(dtype)
+    into = dtypes.named(into) if into else dtypes.promote(dtype, dtype)
+    a, b = (
+        dense(dtype, shape) if letter == "n" else dense(dtype, shape[::-1]).T
+        for letter, shape in zip(layout, ((m, k), (k, n)), strict=True)
+    )
+    a, b, c = (view.with_axes(view.axes()) for view in (a, b, dense(into, (m, n))))
+    return Problem(a, b, c, into, **options)
+
+
+def compiled(architecture, name, problem, recipe=None, **changes):
+    """The PTX of each launch, checked against the card's limits."""
+    kernel = kernel_of(cuda.target(architecture), name)
+    binaries = kernel.binaries(problem, config_of(kernel, problem, recipe, **changes))
+    for binary in binaries:
+        assert binary.shared <= kernel.card.shared, binary.name
+        assert spilled_bytes(binary) <= MOST_SPILLED, binary.name
+    return "\n".join(binary.ptx for binary in binaries)
+
+
+@pytest.mark.parametrize(
+    ("problem", "recipe", "instruction"),
+    [
+        (shaped("bfloat16", *LARGE, "nt"), None, "m64n256k16.f32.bf16.bf16"),
+        (shaped("float16", *LARGE, "tn", "float32"), None, "m64n256k16.f32.f16.f16"),
+        (shaped("bfloat16", 4095, 4095, 4095), None, "m64n256k16.f32.bf16.bf16"),
+        (shaped("bfloat16", 1, 1024, 14336, "nt"), None, "k16.f32.bf16.bf16"),
+        (shaped("float8_e4m3fn", *LARGE), None, "k32.f32.e4m3.e4m3"),
+        (shaped("float32", *LARGE), "pairs", "m64n128k16.f32.f16.f16"),
+        (shaped("float32", 32, 4096, 4096), "inline", "k16.f32.bf16.bf16"),
+        (shaped("float32", *LARGE, precision="tf32"), "tf32", "k8.f32.tf32.tf32"),
+        (shaped("complex64", 512, 512, 512, "nt"), "pairs", "k16.f32.f16.f16"),
+        (shaped("float64", *LARGE), None, "m16n8k16.row.col.f64"),
+        (shaped("bool", *LARGE), None, "k32.s32.s8.s8"),
+        (shaped("int64", *LARGE, "tt"), None, "k32.s32.s8.s8"),
+    ],
+    ids=str,
+)
+def test_hopper(problem, recipe, instruction):
+    ptx = compiled("sm_90", "hopper", problem, recipe)
+    assert instruction in ptx and "cp.async.bulk.tensor" in ptx
+    assert "satfinite.s32" not in ptx  # integer sums must wrap
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_86", "sm_90", "sm_120"])
+@pytest.mark.parametrize(
+    ("dtype", "recipe", "instruction"), [("bfloat16", None, "bf16.bf16"), ("int16", "digits", "s8.s8")]
+)
+def test_portable(architecture, dtype, recipe, instruction):
+    ptx = compiled(architecture, "portable", shaped(dtype, *LARGE), recipe)
+    assert re.search(rf"mma\S*{instruction}", ptx)
+
+
+def test_portable_planes():
+    ptx = compiled("sm_80", "portable", shaped("float32", *LARGE), "pairs")
+    assert all(types in ptx for types in ("f32.f16.f16", "f32.bf16.bf16", "f64.f64.f64"))
+
+
+@pytest.mark.parametrize("dtype", dtypes.BY_NAME)
+def test_general(dtype):
+    assert "tf32" not in compiled("sm_80", "general", shaped(dtype, 35, 33, 37, "tn"))
+
+
+def test_narrow_operands_widen_to_float64():
+    assert "f64.f64.f64" in compiled("sm_80", "portable", shaped("int8", 512, 512, 512, into="float64"))
+
+
+@anymul.epilogue
+def everything(acc, bias, alpha):
+    ops = anymul.ops
+    return ops.where(acc < 0, ops.gelu(acc * alpha), ops.round(ops.tanh(bias) / ops.sqrt(ops.exp(acc))))
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("hopper", "bfloat16"), ("portable", "float64")])
+def test_epilogues(name, dtype):
+    problem = product(dtype, 256, 256, 64).with_epilogue(everything(np.ones(256, "f4"), 2.0)).problem
+    assert "sqrt" in compiled("sm_90", name, problem)
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+def test_a_new_m_seldom_compiles(architecture):
+    device, programs = cuda.target(architecture), set()
+    for m in [*range(1, 130, 7), *range(130, 16384, 401)]:
+        kernel, config, _ = choose(problem := shaped("bfloat16", m, 4096, 4096, "nt"), device, None)
+        programs |= {repr(step.specialisation()) for step in kernel.steps(problem, config, Arena())}
+    assert len(programs) <= 16
+
+
+@pytest.mark.parametrize(("architecture", "pays"), [("sm_80", True), ("sm_90", True), ("sm_86", False)])
+def test_planes_are_chosen_only_where_they_pay(architecture, pays):
+    kernel, config, _ = choose(problem := shaped("float32", *LARGE), cuda.target(architecture), None)
+    assert ("planes" in kernel.recipe(problem, config)) == pays
+
+
+def test_a_cached_kernel_needs_no_triton(tmp_path, monkeypatch):
+    monkeypatch.setenv("ANYMUL_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", ":".join(sys.path))
+    script = """
+import sys
+from anymul import dtypes
+from anymul.backends import cuda
+from anymul.problem import Problem, dense
+view = dense(dtypes.float16, (64, 64))
+kernel, problem = cuda.target("sm_80").kernel("general"), Problem(view, view, view, dtypes.float16)
+kernel.precompile(problem, next(kernel.candidates(problem)))
+print("triton" in sys.modules, "torch" in sys.modules)
+"""
+    runs = [subprocess.check_output([sys.executable, "-c", script], text=True).strip() for _ in range(2)]
+    assert runs == ["True False", "False False"]
