@@ -18,8 +18,8 @@ from anymul.problem import Problem
 
 # Rows by vectors, for each number of registers.
 _TILES = {
-    32: ((6, 4), (8, 3), (8, 2), (8, 1), (4, 4), (5, 5), (3, 7), (2, 4), (2, 2), (1, 2)),
-    16: ((6, 2), (4, 3), (8, 1), (4, 2), (2, 2), (1, 2)),
+    32: ((6, 4), (8, 3), (8, 2), (8, 1), (4, 4), (5, 5), (3, 7), (2, 4), (2, 2), (1, 4), (1, 2)),
+    16: ((6, 2), (4, 3), (8, 1), (4, 2), (2, 4), (2, 2), (1, 4)),
 }
 _SKINNY = 64  # up to this many rows or columns, the other operand may be used too little to repay packing
 

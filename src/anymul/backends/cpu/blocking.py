@@ -9,7 +9,7 @@ from anymul.backends.cpu import blocks
 from anymul.backends.cpu.ir import parts_of
 from anymul.backends.cpu.isa import InstructionSet
 from anymul.backends.cpu.jobs import ceil_div, round_up
-from anymul.backends.cpu.machine import L1_BYTES, L2_BYTES, memory_cycles
+from anymul.backends.cpu.machine import L1_BYTES, L2_BYTES, L3_BYTES, memory_cycles, overlapped
 from anymul.backends.cpu.memory import CACHE_LINE
 from anymul.backends.cpu.primitives import Primitive
 from anymul.backends.cpu.products import ProductConfig, splits_of
@@ -107,8 +107,10 @@ class Blocking:
         computing = problem.count * (computing + 120 * splits_of(problem, config))
 
         moving = left + memory_cycles(problem.c.nbytes, self.footprint) + (0 if config.pack_right else right)
-        if config.streams:  # memory is fastest with few streams and short bursts
-            moving *= 1 + self.depth / 16 + config.rows * config.vectors / 50
+        if config.streams and self.footprint > L2_BYTES:  # far memory is best with few streams
+            moving *= 1 + self.depth / 16
+        if config.streams and self.footprint > L3_BYTES:  # and main memory with short bursts
+            moving *= 1 + config.rows * config.vectors / 25
         if not problem.a.row_major:  # the shorter the runs of a column, the worse they are prefetched
             moving += (1.5 + 64 / self.height) * left
         # Nothing hides the packing of the right operand.
@@ -117,7 +119,7 @@ class Blocking:
             if config.pack_right
             else 0
         )
-        return packing + max(computing, moving) + 0.2 * min(computing, moving)
+        return packing + overlapped(computing, moving)
 
     def _tile_cycles(self) -> float:
         problem, rows, vectors = self.problem, self.config.rows, self.config.vectors
@@ -140,7 +142,7 @@ class Blocking:
         block_bytes, converts = self.columns * self.line_bytes, b.dtype is not self.primitive.cell
         load = 0.5 if block_bytes <= L1_BYTES else 1.45 if block_bytes <= L2_BYTES // 2 else 2.0
         if config.streams:
-            load = 2.0 + converts + self.depth / 16
+            load = 1.45 + converts + self.depth / 32
         elif (
             not config.pack_right
         ):  # rows that start anywhere straddle cache lines, and long ones miss the TLB

@@ -152,7 +152,7 @@ class _Blocks:
         # Where that takes little code, a tile goes from the registers to the result, and else through `kept`.
         brief, masked = task.c.row_major and not task.has_epilogue, ir.target.get().has("avx512f")
         direct = last_block & (row + self.shape.rows <= self.m) & (count.equals(self.width) | masked) & brief
-        if not self.shape.cached:
+        if not (self.shape.cached or self.shape.streams):
             self._prefetch(task.c.at(row, column), last_block)
         with loop(steps, self.chain) as begin:
             length = ir.minimum(steps - begin, self.chain)
@@ -191,13 +191,11 @@ class _Blocks:
         task, shape = self.task, self.shape
         start = self._vectors(strip.at(self.depth)) if self.primitive.offset else ()
         tile = Tile(self.primitive, shape.rows, shape.vectors, self.lanes, start)
-        readers = {
-            lane: strip.reader(self.lanes, self.n - place.column - lane if shape.masked else None)
-            for lane in self.vector_starts
-        }
+        count = self.n - place.column if shape.masked else None
+        readers = [strip.reader(self.lanes, count, lane) for lane in self.vector_starts]
         prefetch = self._prefetcher(place, lines[0], strip)
         with loop(steps) as step:
-            right = [read(strip.at(step, lane)) for lane, read in readers.items()]
+            right = [read(strip.at(step)) for read in readers]
             if not shape.pack_right:
                 right = [convert_operand(vector, task.dtype, self.primitive.cell) for vector in right]
             prefetch(step)

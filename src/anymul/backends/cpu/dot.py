@@ -1,7 +1,8 @@
-"""Skinny products whose operands both have K contiguous: vectors run along K, and nothing is packed."""
+"""Skinny products whose larger operand has K contiguous: vectors run along K, and it is read in place."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,8 +14,8 @@ from anymul.backends.cpu import ir
 from anymul.backends.cpu.compiler import Code
 from anymul.backends.cpu.control import loop, when
 from anymul.backends.cpu.ir import Value, parts_of
-from anymul.backends.cpu.jobs import Job, ceil_div, round_up, task_count
-from anymul.backends.cpu.machine import L1_BYTES, memory_cycles
+from anymul.backends.cpu.jobs import Job, ceil_div, round_up, task_count, useful_threads
+from anymul.backends.cpu.machine import CORES, L1_BYTES, memory_cycles, overlapped
 from anymul.backends.cpu.matrices import Layout, Matrix
 from anymul.backends.cpu.memory import Variable, prefetch_span
 from anymul.backends.cpu.microkernel import Tile, sum_each
@@ -30,6 +31,7 @@ from anymul.backends.cpu.products import (
     split_near,
     splits_of,
 )
+from anymul.backends.cpu.runtime import WORKSPACE_BYTES
 from anymul.backends.cpu.tasks import Signature, Task, define_task
 from anymul.dtypes import bool_, int32
 from anymul.problem import Problem
@@ -48,45 +50,40 @@ class Dot(ProductKernel[DotConfig]):
     name = "dot"
 
     def configs(self, problem: Problem) -> Iterator[DotConfig]:
-        require(problem.a.row_major and problem.b.column_major, "both operands must be contiguous along K")
-        require(min(problem.m, problem.n) <= _MOST_ROWS, f"M or N must be at most {_MOST_ROWS}")
-        fewer, tallest = min(problem.m, problem.n), self.isa.registers // 8 // parts_of(problem.dtype)
+        transposed = problem.m > problem.n
+        problem = problem.transposed() if transposed else problem
+        require(problem.m <= _MOST_ROWS, f"M or N must be at most {_MOST_ROWS}")
+        require(problem.b.column_major, "the larger operand must be contiguous along K")
         longest = 2 * _CHAIN * _CHAIN * self._primitive(problem).lanes(self.isa)
-        for rows in (1, 2, 4):
-            for split in dict.fromkeys(split_near(problem, length) for length in (longest, longest // 4)):
-                if rows <= tallest and rows < 2 * fewer:
-                    yield DotConfig(
-                        rows,
-                        1 if problem.m == problem.n == 1 else 4,
-                        transposed=problem.m > problem.n,
-                        split=split,
-                    )
+        splits = [split_near(problem, length) for length in (longest, longest // 4)]
+        gathered = problem.m * (splits[0] or problem.k) * problem.a.dtype.itemsize
+        require(
+            problem.a.row_major or gathered <= WORKSPACE_BYTES, "the smaller operand is too large to gather"
+        )
+        tallest, columns = self.isa.registers // 8 // parts_of(problem.dtype), 4 if problem.n > 1 else 1
+        for rows, split in itertools.product((1, 2, 4), dict.fromkeys(splits)):
+            if rows <= tallest and rows < 2 * problem.m:
+                yield DotConfig(rows, columns, transposed=transposed, split=split)
 
     def cost(self, problem: Problem, config: DotConfig) -> tuple[float, int]:
-        primitive, rows = self._primitive(problem), config.rows * parts_of(problem.dtype)
+        primitive, a, b = self._primitive(problem), problem.a, problem.b
         elements = primitive.lanes(self.isa) * primitive.group
-        loaded = (
-            config.rows * problem.a.dtype.itemsize + config.columns * problem.b.dtype.itemsize
-        ) * elements
-        cached = (
-            (problem.m + config.columns)
-            * min(problem.k, config.split or problem.k)
-            * problem.b.dtype.itemsize
+        sums = config.rows * parts_of(problem.dtype) * config.columns
+        reused = (problem.m + config.columns) * (config.split or problem.k) * b.dtype.itemsize
+        loaded = (config.rows * a.dtype.itemsize + config.columns * b.dtype.itemsize) * elements
+        step = max(sums * primitive.cycles, 4, loaded / (64 if reused <= L1_BYTES else 36))
+        tile = ceil_div(problem.k, elements) * step + splits_of(problem, config) * (20 + 5 * sums)
+        strips = problem.count * ceil_div(problem.n, config.columns)
+        cycles = overlapped(
+            strips * ceil_div(problem.m, config.rows) * tile, memory_cycles(problem.nbytes, problem.nbytes)
         )
-        step = max(rows * config.columns * primitive.cycles, 4, loaded / (64 if cached <= L1_BYTES else 36))
-        tasks = problem.count * splits_of(problem, config)
-        tiles = ceil_div(problem.m, config.rows) * ceil_div(problem.n, config.columns)
-        computing = tiles * (
-            problem.count * ceil_div(problem.k, elements) * step + tasks * (20 + 5 * rows * config.columns)
-        )
-        moving = memory_cycles(problem.nbytes, problem.nbytes)
-        return 100 + max(computing, moving) + 0.2 * min(computing, moving), tasks * ceil_div(
-            problem.n, config.columns
-        )
+        return 100 + cycles + CORES * _gathering_cycles(problem), strips * splits_of(problem, config)
 
     def attempts(self, problem: Problem, config: DotConfig) -> Sequence[Job]:
         cycles, _ = self.cost(problem, config)
-        tasks, products = task_count(cycles), problem.count * splits_of(problem, config)
+        # Each task gathers for itself, so then there is only one for each thread.
+        tasks = task_count(cycles) if problem.a.row_major else useful_threads(cycles)
+        products = problem.count * splits_of(problem, config)
         width = round_up(ceil_div(problem.n, ceil_div(tasks, products)), config.columns)
         axes = grid(problem, config, problem.m, width, ceil_div(products, tasks))
         signature = Signature.of(problem)
@@ -102,18 +99,34 @@ class Dot(ProductKernel[DotConfig]):
         return next(usable, plain(self.isa, problem.dtype))
 
 
+def _gathering_cycles(problem: Problem) -> float:
+    return 0 if problem.a.row_major else 2 * problem.count * problem.m * problem.k
+
+
 def _generate(
     module: Module, name: str, signature: Signature, primitive: Primitive, rows: int, columns: int
 ) -> None:
     with define_task(module, name, signature) as task:
         m, n = task.extent(ROWS), task.extent(COLUMNS)
-        with loop(task.extent(LAYERS)) as layer, loop(n, columns) as column, loop(m, rows) as row:
-            # A tile that overhangs the block repeats the last line.
-            left = [task.a.at(ir.minimum(row + index, m - 1), 0, layer) for index in range(rows)]
-            right = [task.b.T.at(ir.minimum(column + index, n - 1), 0, layer) for index in range(columns)]
-            for index, sums in enumerate(_dot_products(task, primitive, left, right)):
-                with when(row + index < m):
-                    task.finish(sums, n - column, row + index, column, layer)
+        with loop(task.extent(LAYERS)) as layer:
+            a, b = _contiguous(task, task.a.at(layer=layer)), task.b.at(layer=layer)
+            with loop(n, columns) as column, loop(m, rows) as row:
+                # A tile that overhangs the block repeats the last line.
+                left = [a.at(ir.minimum(row + index, m - 1)) for index in range(rows)]
+                right = [b.T.at(ir.minimum(column + index, n - 1)) for index in range(columns)]
+                for index, sums in enumerate(_dot_products(task, primitive, left, right)):
+                    with when(row + index < m):
+                        task.finish(sums, n - column, row + index, column, layer)
+
+
+def _contiguous(task: Task, a: Matrix) -> Matrix:
+    """The left operand, gathered into the workspace unless K already runs along its rows."""
+    if a.row_major:
+        return a
+    gathered = Matrix(task.workspace.view(a.dtype), task.extent(DEPTH), conjugate=a.conjugate)
+    with loop(task.extent(ROWS)) as row, loop(task.extent(DEPTH)) as k:
+        gathered.at(row, k).start.store(a.at(row, k).start.load())
+    return gathered
 
 
 def _dot_products(task: Task, primitive: Primitive, left: list[Matrix], right: list[Matrix]) -> list[Value]:

@@ -11,7 +11,7 @@ CORES = os.cpu_count() or 1
 CLOCK = 3.5e9  # the models count cycles of one core
 _HANDOVER_CYCLES = 4000
 L1_BYTES = 32 << 10
-L3_BYTES = 16 << 20
+L3_BYTES = 32 << 20
 MEMORY_BYTES_PER_CYCLE = 11.0  # for one core
 
 
@@ -28,6 +28,11 @@ L2_BYTES = _l2_bytes()
 def shared_seconds(cycles: float, parallelism: int = CORES) -> float:
     """The time for work that up to `parallelism` cores can share."""
     return min(cycles, cycles / min(parallelism, CORES) + _HANDOVER_CYCLES) / CLOCK
+
+
+def overlapped(computing: float, moving: float) -> float:
+    """The cycles for arithmetic and memory traffic that mostly hide each other."""
+    return max(computing, moving) + 0.2 * min(computing, moving)
 
 
 def memory_cycles(moved: float, footprint: float) -> float:

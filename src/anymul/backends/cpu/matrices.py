@@ -102,12 +102,13 @@ class Matrix:
             values = result.value
         return self._conjugated(values)
 
-    def reader(self, lanes: int, count: Index | None) -> Callable[[Matrix], Value]:
-        """`read` for matrices like this one, with the mask made once, ahead of a loop."""
+    def reader(self, lanes: int, count: Value | None, first: int = 0) -> Callable[[Matrix], Value]:
+        """`read` from column `first` of matrices like this one, with the mask made ahead of a loop."""
         if count is None or not self._is_masked(lanes):
-            return lambda matrix: matrix.read(lanes, count)
-        mask = self.start.mask(count, lanes)
-        return lambda matrix: self._conjugated(matrix.start.load_masked(mask))
+            rest = None if count is None else count - first
+            return lambda matrix: matrix.at(0, first).read(lanes, rest)
+        mask = self.start.mask(count, lanes, first)
+        return lambda matrix: self._conjugated(matrix.at(0, first).start.load_masked(mask))
 
     def write(self, values: Value, count: Index) -> None:
         values, lanes = self._conjugated(values), values.lanes

@@ -7,9 +7,10 @@ from typing import Any
 
 from anymul.backends.cpu import ir
 from anymul.backends.cpu.ir import POINTER, Index, Value, builder, constant, llvm_type
-from anymul.dtypes import DType, int32, int64, uint8
+from anymul.dtypes import DType, int32, int64, named, uint8
 
 CACHE_LINE = 64
+_LONGEST_MASK = 127  # positions are compared as bytes, where the elements are many
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,21 +66,14 @@ class Pointer:
         name = f"llvm.masked.store.{ir.suffix(self.dtype, value.lanes)}.p0"
         ir.call(name, None, value, self, constant(1, int32), mask)
 
-    def mask(self, count: Index, lanes: int) -> Value:
-        """Of the first `count` elements of a vector."""
-        parts = ir.parts_of(self.dtype)
-        positions = [lane // parts for lane in range(lanes * parts)]
+    def mask(self, count: Index, lanes: int, first: int = 0) -> Value:
+        """Which of the `lanes` elements from `first` on are among the first `count`."""
+        positions = [first + lane for lane in range(lanes) for _ in range(ir.parts_of(self.dtype))]
         if isinstance(count, int):
             return constant([position < count for position in positions], ir.MASK, len(positions))
-        if ir.target.get().has("avx512f") and len(positions) <= 64:
-            kept = ir.minimum(ir.maximum(count, 0), lanes) * parts
-            bits = ir.call("llvm.x86.bmi.bzhi.64", kept.ref.type, constant(-1), kept)
-            bits = builder.get().trunc(bits, ir.llvm.IntType(len(positions)))
-            return Value(
-                builder.get().bitcast(bits, llvm_type(ir.MASK, len(positions))), ir.MASK, len(positions)
-            )
-        limit = ir.minimum(count, lanes).cast(int32).broadcast(len(positions))
-        return constant(positions, int32, len(positions)) < limit
+        itemsize = min(self.dtype.real.itemsize, max(1, ir.target.get().vector_bytes // len(positions)))
+        limit = ir.minimum(ir.maximum(count, 0), _LONGEST_MASK).cast(named(f"int{8 * itemsize}"))
+        return constant(positions, limit.dtype, len(positions)) < limit.broadcast(len(positions))
 
     def prefetch(self, level: int = 1) -> None:
         """Start to fetch the line into the cache of that level. Any address will do."""

@@ -17,7 +17,7 @@ from anymul.backends.cpu.control import loop
 from anymul.backends.cpu.conversions import convert_operand
 from anymul.backends.cpu.ir import Index, Value, parts_of
 from anymul.backends.cpu.jobs import Job, batch_axes, ceil_div, power_of_two, task_count
-from anymul.backends.cpu.machine import memory_cycles
+from anymul.backends.cpu.machine import memory_cycles, overlapped
 from anymul.backends.cpu.matrices import Layout, Matrix
 from anymul.backends.cpu.microkernel import Tile
 from anymul.backends.cpu.primitives import Primitive, plain
@@ -84,7 +84,7 @@ class Tiny(ProductKernel[TinyConfig]):
             problem.batch[:-1]
         )
         moving = memory_cycles(problem.nbytes, problem.nbytes)
-        return _CYCLES_WORTH_A_COMPILE + max(computing, moving) + 0.2 * min(computing, moving), problem.count
+        return _CYCLES_WORTH_A_COMPILE + overlapped(computing, moving), problem.count
 
     def attempts(self, problem: Problem, config: TinyConfig) -> Sequence[Job]:
         cycles, _ = self.cost(problem, config)
