@@ -7,10 +7,9 @@ from typing import Any
 
 from anymul.backends.cpu import ir
 from anymul.backends.cpu.ir import POINTER, Index, Value, builder, constant, llvm_type
-from anymul.dtypes import DType, int32, int64, named, uint8
+from anymul.dtypes import DType, int32, int64, uint8
 
 CACHE_LINE = 64
-_LONGEST_MASK = 127  # positions are compared as bytes, where the elements are many
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,9 +70,15 @@ class Pointer:
         positions = [first + lane for lane in range(lanes) for _ in range(ir.parts_of(self.dtype))]
         if isinstance(count, int):
             return constant([position < count for position in positions], ir.MASK, len(positions))
-        itemsize = min(self.dtype.real.itemsize, max(1, ir.target.get().vector_bytes // len(positions)))
-        limit = ir.minimum(ir.maximum(count, 0), _LONGEST_MASK).cast(named(f"int{8 * itemsize}"))
-        return constant(positions, limit.dtype, len(positions)) < limit.broadcast(len(positions))
+        if ir.target.get().has("avx512f"):  # LLVM would move a comparison into the loop that uses it
+            kept = ir.minimum(ir.maximum(count - first, 0), lanes) * ir.parts_of(self.dtype)
+            bits = ir.call("llvm.x86.bmi.bzhi.64", kept.ref.type, constant(-1), kept)
+            bits = builder.get().trunc(bits, ir.llvm.IntType(len(positions)))
+            return Value(
+                builder.get().bitcast(bits, llvm_type(ir.MASK, len(positions))), ir.MASK, len(positions)
+            )
+        limit = ir.minimum(count, first + lanes).cast(int32).broadcast(len(positions))
+        return constant(positions, int32, len(positions)) < limit
 
     def prefetch(self, level: int = 1) -> None:
         """Start to fetch the line into the cache of that level. Any address will do."""
