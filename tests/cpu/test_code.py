@@ -45,7 +45,7 @@ def test_the_inner_loop_multiplies_whole_vectors_and_spills_none(name, dtype, in
 @pytest.mark.parametrize("name", ["neon_dot", "avx2"])
 def test_every_family_compiles_without_its_processor(name):
     device = CpuDevice(name)
-    a = dense(dtypes.int16, (50, 3, 5))
+    a = dense(dtypes.int16, (50, 3, 1))
     for kernel in device.kernels:
         modulus = 7 if kernel.name.startswith("modular") else None
         problem = Problem(a, a.T, dense(dtypes.int16, (50, 3, 3)), dtypes.int16, modulus=modulus)

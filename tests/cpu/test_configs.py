@@ -90,15 +90,21 @@ def test_a_mirrored_triangle_has_the_bits_of_the_whole(dtype, shape):
 
 
 @pytest.mark.parametrize(
-    ("kernel", "shape"), [("blocked", (40, 70, 5000)), ("dot", (3, 70, 40_000)), ("tiny", (5, 7, 3, (99,)))]
+    ("kernel", "shape", "layout"),
+    [
+        ("blocked", (40, 70, 5000), "t"),
+        ("dot", (3, 70, 40_000), "t"),
+        ("stream", (3, 70, 300), "n"),
+        ("tiny", (5, 7, 3, (99,)), "t"),
+    ],
 )
-def test_every_family_applies_an_epilogue(kernel, shape):
+def test_every_family_applies_an_epilogue(kernel, shape, layout):
     @anymul.epilogue
     def shifted(product, scale, bias):
         return anymul.ops.relu(product * scale + bias)
 
     a, b = accuracy.operands("integer_valued", dtypes.float32, *shape)
-    a, b = a % 4, laid_out(b % 4 - 2, "t")
+    a, b = a % 4, laid_out(b % 4 - 2, layout)
     bias = np.arange(2 * shape[0], dtype=np.float32)[::2, None]
     result = anymul.matmul(a, b, epilogue=shifted(-0.5, bias), kernel=kernel)
     assert np.array_equal(result, np.maximum(a @ b * -0.5 + bias, 0))
@@ -135,6 +141,7 @@ def test_offsets_past_32_bits(kernel):
     [
         ((500, 500, 500), "nn", "blocked"),
         ((1, 2000, 2000), "nt", "dot"),
+        ((4, 2000, 2000), "nn", "stream"),
         ((3, 3, 3, (9999,)), "nn", "tiny"),
         ((99_999, 8, 8), "nn", "tiny"),
     ],

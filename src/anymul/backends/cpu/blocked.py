@@ -6,11 +6,11 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from anymul.backends.cpu import blocks
-from anymul.backends.cpu.blocking import STREAMS, BlockedConfig, Blocking
+from anymul.backends.cpu.blocking import BlockedConfig, Blocking
 from anymul.backends.cpu.compiler import Code
 from anymul.backends.cpu.ir import parts_of
 from anymul.backends.cpu.jobs import Job, ceil_div, round_up, useful_threads
-from anymul.backends.cpu.machine import L1_BYTES, L2_BYTES
+from anymul.backends.cpu.machine import L2_BYTES
 from anymul.backends.cpu.primitives import Primitive, ladder, plain
 from anymul.backends.cpu.products import ProductKernel, grid, split_near, splits_of
 from anymul.backends.cpu.tasks import Signature
@@ -18,8 +18,8 @@ from anymul.problem import Problem
 
 # Rows by vectors, for each number of registers.
 _TILES = {
-    32: ((6, 4), (8, 3), (8, 2), (8, 1), (4, 4), (5, 5), (3, 7), (2, 4), (2, 2), (1, 4), (1, 2)),
-    16: ((6, 2), (4, 3), (8, 1), (4, 2), (2, 4), (2, 2), (1, 4)),
+    32: ((6, 4), (8, 3), (8, 2), (8, 1), (4, 4), (5, 5), (3, 7), (2, 4), (1, 4)),
+    16: ((6, 2), (4, 3), (8, 1), (4, 2), (2, 4), (1, 4)),
 }
 _SKINNY = 64  # up to this many rows or columns, the other operand may be used too little to repay packing
 
@@ -104,11 +104,9 @@ def _right_blocks(problem: Problem, primitive: Primitive) -> Iterator[tuple[int,
         depths.append(round_up(2048, chain))
     sizes = (half, half // 2, half * 3 // 2) if nbytes > L2_BYTES and problem.m > _SKINNY else (half,)
     yield from itertools.product(depths, [chain], sizes, [True])
-    if problem.b.row_major and primitive.element is primitive.cell:
-        if nbytes <= L2_BYTES or problem.n <= _SKINNY:
-            yield shallow, chain, half, False
-        if problem.m <= _SKINNY and nbytes > L1_BYTES:
-            yield from ((depth, depth, half, False) for depth in (STREAMS // 4, STREAMS // 2, STREAMS))
+    small = nbytes <= L2_BYTES or problem.n <= _SKINNY
+    if small and problem.b.row_major and primitive.element is primitive.cell:
+        yield shallow, chain, half, False
 
 
 def _chain(problem: Problem) -> int:
@@ -121,6 +119,6 @@ def _chain(problem: Problem) -> int:
 def _splits(problem: Problem, chain: int) -> list[int]:
     """Short chains are many, and adding them all in a row would lose what their shortness gains."""
     if chain < 256 and not problem.dtype.is_exact:
-        return [split_near(problem, min(128 * chain, 2048))]
+        return [split_near(problem, 32 * chain)]
     few_cells = problem.count * problem.m * problem.n <= 2**20
     return sorted({0, *(split_near(problem, length) for length in (2048, 16384) if few_cells)})

@@ -9,13 +9,12 @@ from anymul.backends.cpu import blocks
 from anymul.backends.cpu.ir import parts_of
 from anymul.backends.cpu.isa import InstructionSet
 from anymul.backends.cpu.jobs import ceil_div, round_up
-from anymul.backends.cpu.machine import L1_BYTES, L2_BYTES, L3_BYTES, memory_cycles, overlapped
+from anymul.backends.cpu.machine import L1_BYTES, L2_BYTES, memory_cycles, overlapped
 from anymul.backends.cpu.memory import CACHE_LINE
 from anymul.backends.cpu.primitives import Primitive
 from anymul.backends.cpu.products import ProductConfig, splits_of
 from anymul.problem import Problem, View
 
-STREAMS = 16  # rows that the hardware can follow at once, of an operand that is read in place
 _WIDEST = 8192
 _RUN = 256  # starting on a row of the right operand costs as much as reading this many elements
 _SHARED_LINE = 8000  # products in the time that two cores lose over a cache line of the result
@@ -31,10 +30,6 @@ class BlockedConfig(ProductConfig):
     block_kib: int  # of the right operand, kept in the L2 cache
     pack_left: bool
     pack_right: bool
-
-    @property
-    def streams(self) -> bool:
-        return self.depth <= STREAMS
 
 
 class Blocking:
@@ -71,18 +66,15 @@ class Blocking:
         return max(1, min(free, blocks.LEFT_BYTES) // (self.line_bytes + CACHE_LINE) // rows) * rows
 
     def shape(self) -> blocks.Shape:
-        config, cached = self.config, self.footprint <= L2_BYTES
-        ragged = self.problem.n % self.width != 0
+        config = self.config
         return blocks.Shape(
             primitive=self.primitive,
             rows=config.rows,
             vectors=config.vectors,
             pack_left=config.pack_left,
             pack_right=config.pack_right,
-            # Masks also keep AMD's stride prefetcher from running down the columns of a stream.
-            masked=not config.pack_right and (ragged or (config.streams and not cached)),
-            streams=config.streams,
-            cached=cached,
+            ragged=not config.pack_right and self.problem.n % self.width != 0,
+            cached=self.footprint <= L2_BYTES,
             triangle=config.triangle and self.problem.symmetric,
         )
 
@@ -91,7 +83,7 @@ class Blocking:
         start, end = b.with_axes(b.axes()[-2:]).span
         # A small matrix of a stack is over before the hardware's prefetcher has caught up with it.
         compact = start == 0 and end <= min(L2_BYTES // 8, 2 * b.rows * b.columns * b.dtype.itemsize)
-        fetches_next = compact and any(b.batch_strides[-1:]) and not self.config.streams
+        fetches_next = compact and any(b.batch_strides[-1:])
         share = round_up(ceil_div(end, self.tiles), CACHE_LINE) if fetches_next else 0
         return blocks.Constants(self.depth, self.chain, self.height, share)
 
@@ -107,10 +99,6 @@ class Blocking:
         computing = problem.count * (computing + 120 * splits_of(problem, config))
 
         moving = left + memory_cycles(problem.c.nbytes, self.footprint) + (0 if config.pack_right else right)
-        if config.streams and self.footprint > L2_BYTES:  # far memory is best with few streams
-            moving *= 1 + self.depth / 16
-        if config.streams and self.footprint > L3_BYTES:  # and main memory with short bursts
-            moving *= 1 + config.rows * config.vectors / 25
         if not problem.a.row_major:  # the shorter the runs of a column, the worse they are prefetched
             moving += (1.5 + 64 / self.height) * left
         # Nothing hides the packing of the right operand.
@@ -141,11 +129,7 @@ class Blocking:
         rows, vectors = config.rows * parts_of(self.problem.dtype), config.vectors
         block_bytes, converts = self.columns * self.line_bytes, b.dtype is not self.primitive.cell
         load = 0.5 if block_bytes <= L1_BYTES else 1.45 if block_bytes <= L2_BYTES // 2 else 2.0
-        if config.streams:
-            load = 1.45 + converts + self.depth / 32
-        elif (
-            not config.pack_right
-        ):  # rows that start anywhere straddle cache lines, and long ones miss the TLB
+        if not config.pack_right:  # its rows straddle cache lines, and long ones miss the TLB
             load *= 1.3 + converts + (self.problem.n % self.width != 0) / 2
             load += 2 * (abs(b.row_stride) * b.dtype.itemsize > 1024)
         bound = max(rows * vectors * self.primitive.cycles, 0.5 * (rows + vectors), load * vectors, 3)

@@ -35,8 +35,7 @@ class Shape(NamedTuple):
     vectors: int
     pack_left: bool
     pack_right: bool
-    masked: bool  # loads of the right operand are, where it is read in place
-    streams: bool  # it is read in place a few rows at a time
+    ragged: bool  # the right operand is read in place, and its last strip is partial
     cached: bool  # the whole product fits the L2 cache, so nothing is prefetched
     triangle: bool  # tiles above the diagonal are skipped, so the longest tasks come first
 
@@ -152,7 +151,7 @@ class _Blocks:
         # Where that takes little code, a tile goes from the registers to the result, and else through `kept`.
         brief, masked = task.c.row_major and not task.has_epilogue, ir.target.get().has("avx512f")
         direct = last_block & (row + self.shape.rows <= self.m) & (count.equals(self.width) | masked) & brief
-        if not (self.shape.cached or self.shape.streams):
+        if not self.shape.cached:
             self._prefetch(task.c.at(row, column), last_block)
         with loop(steps, self.chain) as begin:
             length = ir.minimum(steps - begin, self.chain)
@@ -191,9 +190,9 @@ class _Blocks:
         task, shape = self.task, self.shape
         start = self._vectors(strip.at(self.depth)) if self.primitive.offset else ()
         tile = Tile(self.primitive, shape.rows, shape.vectors, self.lanes, start)
-        count = self.n - place.column if shape.masked else None
+        count = self.n - place.column if shape.ragged else None
         readers = [strip.reader(self.lanes, count, lane) for lane in self.vector_starts]
-        prefetch = self._prefetcher(place, lines[0], strip)
+        prefetch = self._prefetcher(place, lines[0])
         with loop(steps) as step:
             right = [read(strip.at(step)) for read in readers]
             if not shape.pack_right:
@@ -212,16 +211,12 @@ class _Blocks:
             (following + offset).prefetch(level=2)
         self.fetched.value += self.share
 
-    def _prefetcher(self, place: _Place, at_hand: Matrix, strip: Matrix) -> Callable[[Value], None]:
-        """What a tile fetches at each step: a piece of the next block that comes from memory."""
+    def _prefetcher(self, place: _Place, at_hand: Matrix) -> Callable[[Value], None]:
+        """What a tile fetches at each step: a piece of the left operand's next rows."""
         a = self.task.a
-        if self.shape.cached or not (self.shape.streams or a.row_major):
+        if self.shape.cached or not a.row_major:
             return lambda step: None
-        if self.shape.streams:
-            # Rows a power of two apart queue for one bank of memory, unless fetched at different columns.
-            stagger = -3 * self.lanes * (self.shape.rows <= 2)
-            return lambda step: prefetch_span(strip.at(step + self.depth, step * stagger).start, self.width)
-        # The steps take the next rows in rotation. After a few tiles every cache line has been asked for.
+        # The steps take them in rotation. After a few tiles every cache line has been asked for.
         steps_per_line = CACHE_LINE // (a.dtype.itemsize * self.group)
         turn, rotation = place.column // self.width * steps_per_line, stack(int64, _ROTATION)
         wanted, block = turn < _ROTATION, a.at(place.row + self.height, place.k)

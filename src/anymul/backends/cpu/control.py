@@ -57,6 +57,15 @@ def loop(stop: Index, step: Index = 1, start: Index = 0) -> Iterator[Value]:
     emit.position_at_end(after)
 
 
+def each(count: Index) -> Iterator[Index]:
+    """`range(count)` for a `for` statement: unrolled if the count is an int, and else a generated loop."""
+    if isinstance(count, int):
+        yield from range(count)
+    else:
+        with loop(count) as index:
+            yield index
+
+
 @contextmanager
 def forever() -> Iterator[None]:
     emit = builder.get()

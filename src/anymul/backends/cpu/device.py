@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 from llvmlite import binding as llvm
 
-from anymul.backends.base import Buffer, Device, Stream
+from anymul.backends.base import Buffer, Device
 from anymul.backends.cpu import isa
 from anymul.backends.cpu.blocked import Blocked
 from anymul.backends.cpu.dot import Dot
@@ -20,6 +20,7 @@ from anymul.backends.cpu.memory import CACHE_LINE
 from anymul.backends.cpu.modular import Modular
 from anymul.backends.cpu.modular_direct import ModularDirect
 from anymul.backends.cpu.primitives import ladder
+from anymul.backends.cpu.stream import Stream
 from anymul.backends.cpu.threads import get_num_threads
 from anymul.backends.cpu.tiny import Tiny
 from anymul.dtypes import DType
@@ -39,7 +40,7 @@ class CpuDevice(Device):
         self.memory = (
             os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 0
         )
-        self.kernels = [family(self.isa) for family in (Blocked, Dot, Tiny, Modular, ModularDirect)]
+        self.kernels = [family(self.isa) for family in (Blocked, Dot, Stream, Tiny, Modular, ModularDirect)]
 
     @cached_property
     def bandwidth(self) -> float:
@@ -61,7 +62,7 @@ class CpuDevice(Device):
     def download(self, target: np.ndarray, source: int) -> None:
         ctypes.memmove(target.ctypes.data, source, target.nbytes)
 
-    def seconds(self, work: Callable[[Stream], object]) -> float:
+    def seconds(self, work: Callable[[None], object]) -> float:
         start = time.perf_counter()
         work(None)
         return time.perf_counter() - start

@@ -86,6 +86,9 @@ class Matrix:
         value = self.start.view(self.dtype.real)[part]
         return -value if part and self.conjugate else value
 
+    def part_of_row(self, row: int, part: int) -> Value:
+        return self.at(row).part(part)
+
     def read(self, lanes: int, count: Index | None = None) -> Value:
         """The start of the first row, padded with zeros."""
         if isinstance(count, int | None):

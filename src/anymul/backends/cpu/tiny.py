@@ -13,7 +13,7 @@ from llvmlite.ir import Module
 from anymul.backends.base import require
 from anymul.backends.cpu import ir
 from anymul.backends.cpu.compiler import Code
-from anymul.backends.cpu.control import loop
+from anymul.backends.cpu.control import each, loop
 from anymul.backends.cpu.conversions import convert_operand
 from anymul.backends.cpu.ir import Index, Value, parts_of
 from anymul.backends.cpu.jobs import Job, batch_axes, ceil_div, power_of_two, task_count
@@ -120,14 +120,10 @@ def _generate(module: Module, name: str, signature: Signature, primitive: Primit
         with loop(task.extent(0)) as layer, loop(m, rows) as next_row:
             top = ir.minimum(next_row, m - rows) if m > rows else 0  # the last tile overlaps the one before
             tile = Tile(primitive, rows, len(columns), lanes)
-            if kept or rows * len(columns) * depth <= _UNROLLED:
-                for k in range(depth):
-                    tile.step(
-                        partial(_left, task, task.a.at(top, k, layer)), kept[k] if kept else right(k, layer)
-                    )
-            else:
-                with loop(depth) as step:
-                    tile.step(partial(_left, task, task.a.at(top, step, layer)), right(step, layer))
+            unrolled = kept or rows * len(columns) * depth <= _UNROLLED
+            for k in each(depth if unrolled else ir.constant(depth)):
+                vectors = kept[k] if kept and isinstance(k, int) else right(k, layer)
+                tile.step(partial(_left, task, task.a.at(top, k, layer)), vectors)
             for row, line in enumerate(tile.sums()):
                 for column, sums in zip(columns, line, strict=True):
                     task.finish(sums, n - column, top + row, column, layer)

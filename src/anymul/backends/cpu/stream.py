@@ -1,0 +1,164 @@
+"""A few rows times a large row-major operand, which is read in place, once, a few rows at a time."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from llvmlite.ir import Module
+
+from anymul.backends.base import require
+from anymul.backends.cpu import ir
+from anymul.backends.cpu.compiler import Code
+from anymul.backends.cpu.control import each, loop
+from anymul.backends.cpu.conversions import convert_operand
+from anymul.backends.cpu.ir import Index, Value, parts_of
+from anymul.backends.cpu.jobs import Job, ceil_div, round_up, useful_threads
+from anymul.backends.cpu.machine import L2_BYTES, L3_BYTES, memory_cycles, overlapped
+from anymul.backends.cpu.matrices import Matrix
+from anymul.backends.cpu.memory import prefetch_span
+from anymul.backends.cpu.microkernel import Tile
+from anymul.backends.cpu.packing import Packer
+from anymul.backends.cpu.primitives import Primitive, plain
+from anymul.backends.cpu.products import (
+    COLUMNS,
+    DEPTH,
+    ROWS,
+    ProductConfig,
+    ProductKernel,
+    grid,
+    split_near,
+    splits_of,
+)
+from anymul.backends.cpu.tasks import Signature, Task, define_task
+from anymul.problem import Problem
+
+_MOST_ROWS = 32
+_PAGE = 4096
+_TILES = {32: ((1, 4), (2, 4), (4, 4), (8, 2), (8, 3)), 16: ((1, 4), (2, 4), (4, 2), (6, 2))}
+_PACKED, _PACKED_STRIDE = 256, 272  # elements of each left row that are converted at a time, and their room
+_SUMS_START = 2 * _MOST_ROWS * _PACKED_STRIDE
+_CHAINS_PER_SPLIT = 128
+_SUMS_BYTES = min(L2_BYTES // 2, 1 << 20)
+
+
+@dataclass(frozen=True)
+class StreamConfig(ProductConfig):
+    rows: int  # of the tile in registers
+    vectors: int
+    depth: int  # rows of the right operand that are read side by side
+    prefetch: bool  # in software, or else by unrolling so that the hardware sees each row as a stream
+
+
+class _Shape(NamedTuple):
+    primitive: Primitive
+    rows: int
+    vectors: int
+    depth: int
+    prefetch: bool
+
+
+class Stream(ProductKernel[StreamConfig]):
+    name = "stream"
+
+    def configs(self, problem: Problem) -> Iterator[StreamConfig]:
+        transposed, parts = problem.m > problem.n, parts_of(problem.dtype)
+        problem = problem.transposed() if transposed else problem
+        require(problem.m <= _MOST_ROWS, f"M or N must be at most {_MOST_ROWS}")
+        require(problem.b.row_major, "the larger operand must be contiguous across K")
+        for (rows, vectors), depth, prefetch in itertools.product(
+            _TILES[self.isa.registers], (4, 8, 16), (False, True)
+        ):
+            if parts <= rows < 2 * problem.m * parts and (prefetch or (rows <= 4 and depth <= 8)):
+                split = split_near(problem, _CHAINS_PER_SPLIT * depth)
+                yield StreamConfig(
+                    rows // parts, vectors, depth, prefetch, transposed=transposed, split=split
+                )
+
+    def cost(self, problem: Problem, config: StreamConfig) -> tuple[float, int]:
+        primitive, vectors = plain(self.isa, problem.dtype), config.vectors
+        lanes, rows = primitive.lanes(self.isa), config.rows * parts_of(problem.dtype)
+        load = 1.45 + (problem.b.dtype is not primitive.cell) + 0.3 * config.prefetch
+        step = max(rows * vectors * primitive.cycles, load * vectors, 3) + 0.03 * (rows + 3 * vectors)
+        whole, rest = divmod(problem.n, vectors * lanes)
+        sweep = 40 + whole * (config.depth * step + 2 * config.rows * vectors + 4)
+        sweep += ceil_div(rest, lanes) * (config.depth * max(4, 0.6 * rows) + 2 * config.rows + 15)
+        sweeps = ceil_div(problem.m, config.rows) * ceil_div(problem.k, config.depth)
+        converting = problem.m * problem.k * (0.2 if problem.a.row_major else 2)
+        finishing = problem.m * (20 + problem.n * (4 / lanes if problem.c.row_major else 2))
+        splits, moving = splits_of(problem, config), memory_cycles(problem.nbytes, problem.nbytes)
+        if (
+            problem.nbytes > L3_BYTES
+        ):  # the hardware's prefetcher keeps up only where there is little else to do
+            moving *= (
+                1.15 + config.depth / 100
+                if config.prefetch
+                else 1 + (problem.m * parts_of(problem.dtype) - 1) / 4
+            )
+        computing = problem.count * (sweeps * sweep + converting + splits * (150 + finishing))
+        return overlapped(computing, moving), problem.count * splits * ceil_div(problem.n, 512)
+
+    def attempts(self, problem: Problem, config: StreamConfig) -> Sequence[Job]:
+        primitive, (cycles, _) = plain(self.isa, problem.dtype), self.cost(problem, config)
+        # The longer the runs of a row the better, as long as the sums stay in the L2 cache.
+        sums_bytes = round_up(problem.m, config.rows) * problem.n * primitive.cell.itemsize
+        for_threads = ceil_div(useful_threads(cycles), problem.count * splits_of(problem, config))
+        parts = max(for_threads, ceil_div(sums_bytes, _SUMS_BYTES))
+        width = round_up(ceil_div(problem.n, parts), config.vectors * primitive.lanes(self.isa))
+        shape = _Shape(primitive, config.rows, config.vectors, config.depth, config.prefetch)
+        code = Code(self.isa, _generate, (Signature.of(problem), shape))
+        return [Job(code, problem.views, grid(problem, config, problem.m, width), cycles, problem.epilogue)]
+
+
+def _generate(module: Module, name: str, signature: Signature, shape: _Shape) -> None:
+    lanes, cell = shape.primitive.lanes(ir.target.get()), shape.primitive.cell
+    with define_task(module, name, signature) as task:
+        m, n, k = map(task.extent, (ROWS, COLUMNS, DEPTH))
+        height = (m + (shape.rows - 1)) // shape.rows * shape.rows
+        left = Matrix(task.workspace.view(cell), _PACKED_STRIDE)
+        # An odd number of vectors keeps the rows out of each other's cache sets.
+        sums = Matrix(left.start + _SUMS_START, ((n + (lanes - 1)) // lanes | 1) * lanes)
+        with loop(height * sums.row_stride, lanes) as index:
+            (sums.start + index).store(ir.constant(0, cell, lanes))
+        with loop(k, _PACKED) as begin:
+            task.leave_if_stopped()
+            span = ir.minimum(k - begin, _PACKED)
+            Packer(task, shape.primitive, 0).to_rows(task.a.at(0, begin), m, span, left, height)
+            with loop(span, shape.depth) as step, loop(height, shape.rows) as row:
+                steps = ir.minimum(span - step, shape.depth)
+                _sweep(task, shape, left.at(row, step), task.b.at(begin + step), sums.at(row), steps)
+        with loop(m) as row, loop(n, lanes) as column:
+            task.finish(sums.at(row, column).read(lanes), n - column, row, column)
+
+
+def _sweep(task: Task, shape: _Shape, left: Matrix, right: Matrix, sums: Matrix, steps: Value) -> None:
+    """Add the product of a tile's rows with `steps` rows on the right, from one end of them to the other."""
+    primitive, n = shape.primitive, task.extent(COLUMNS)
+    lanes = primitive.lanes(ir.target.get())
+    width = shape.vectors * lanes
+
+    # Rows whole pages apart queue for one bank of memory, unless each is fetched at a column of its own.
+    stagger = ir.select((ir.lift(right.row_stride) * right.dtype.itemsize % _PAGE).equals(0), -3 * lanes, 0)
+
+    def multiply(column: Value, readers: list[Callable[[Matrix], Value]], steps: Index) -> None:
+        tile, strip = Tile(primitive, shape.rows, len(readers), lanes), right.at(0, column)
+        for k in each(steps):
+            if shape.prefetch:
+                prefetch_span(strip.at(k + shape.depth, k * stagger).start, len(readers) * lanes)
+            values = [convert_operand(read(strip.at(k)), task.dtype, primitive.cell) for read in readers]
+            tile.step(left.at(0, k).part_of_row, values)
+        for row, values in enumerate(tile.sums()):
+            for vector, value in enumerate(values):
+                total = sums.at(row, column + vector * lanes).start
+                total.store(task.add(total.load(lanes), value))
+
+    # AMD's stride prefetcher would run down the columns, but it ignores masked loads.
+    count = n if shape.prefetch and ir.target.get().has("avx512f") else None
+    readers = [right.reader(lanes, count, first) for first in range(0, width, lanes)]
+    whole = ir.select(steps.equals(shape.depth), n // width * width, 0)
+    with loop(whole, width) as column:
+        multiply(column, readers, steps if shape.prefetch else shape.depth)
+    with loop(n, lanes, start=whole) as column:
+        multiply(column, [right.reader(lanes, n - column)], steps)
