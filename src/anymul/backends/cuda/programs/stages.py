@@ -109,6 +109,7 @@ def _add_in_float64(sums, left, right):
     for k in gl.static_range(0, DEPTH, 16):
         right_part = _fragments(right.slice(k, 16, 0), 1, LAYOUT).to(gl.float64)
         sums = mma_v2(_fragments(left.slice(k, 16, 1), 0, LAYOUT).to(gl.float64), right_part, sums)
+    fence_async_shared()  # a barrier alone lets the copy engine overwrite what a queued load has yet to read
     return sums
 
 
