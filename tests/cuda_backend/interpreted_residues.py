@@ -11,7 +11,7 @@ from triton.runtime import interpreter
 import anymul
 from anymul import dtypes
 from anymul.accuracy import families
-from anymul.backends.cuda.residues import Memory
+from anymul.backends.cuda.residue_steps import ResidueSteps
 from anymul.backends.cuda.schemes import Scheme
 from anymul.backends.cuda.steps import Arena
 
@@ -63,7 +63,7 @@ def check(case, **changes):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(DEVICE, "allocate", lambda nbytes: buffers.append(allocate(nbytes)) or buffers[-1])
         verdict = case.check(RESIDUES, config)
-    ruling = Memory(Scheme(case.problem), config, Arena()).ruling
+    ruling = ResidueSteps(Scheme(case.problem), config.stretch, DEVICE.card, Arena()).ruling
     needs = np.empty((case.problem.count * ruling.down.value, ruling.across.value), np.int32)
     DEVICE.download(needs, buffers[-1].address + ruling.needs.offset)
     return verdict, needs
@@ -139,6 +139,12 @@ def test_one_bad_line_costs_only_its_cell_and_panels_keep_their_bits():
     config = config_of(RESIDUES, case.problem)
     whole, panel = (x.run(RESIDUES, config) for x in (case, first_panel(case, 256, 8)))
     np.testing.assert_array_equal(whole[:256], panel)
+
+
+def test_a_complex_fallback_takes_its_own_columns():
+    case = product("complex128", 2, 260, 40, family="positive")
+    case.b[0, 258] = 1e200
+    assert check(case)[1].tolist() == [[32, 32, 0]]
 
 
 def test_a_gram_matrix_is_mirrored():

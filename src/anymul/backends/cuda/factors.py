@@ -76,16 +76,22 @@ class Factor:
         rows = min(64, 128 // self.view.dtype.itemsize) if narrow else 16
         return rows, _BLOCK // rows
 
+    def source(self, start: int, depth: int) -> records.Matrix:
+        """This stretch of K."""
+        view, offset = self.view.resized(-1, depth), start * self.view.column_stride
+        pointer = records.pointer_to(view, B if self.side else A).advanced(
+            offset * (1 + view.dtype.is_complex)
+        )
+        return records.matrix(view, pointer, records.needs_wide_indices(self.problem))
+
     def job(self, start: int, depth: int, target: Pointer, slots: int) -> Packing:
         """Reads this stretch of K in blocks, for `slots` planes of residues."""
         view, plane = self.view.resized(-1, depth), self.plane(depth)
         wide, parts = records.needs_wide_indices(self.problem), 1 + self.read_as.is_complex
         rows, columns = self._block()
         blocks, chunks = cdiv(plane.rows, rows), cdiv(parts * plane.columns, columns)
-        pointer = records.pointer_to(view, B if self.side else A)
-        offset = start * self.view.column_stride * (1 + view.dtype.is_complex)
         return Packing(
-            source=records.matrix(view, pointer.advanced(offset), wide),
+            source=self.source(start, depth),
             batch=numbers(self.distinct, wide),
             target=records.matrix(plane, target, wide),
             plane_stride=Number(plane.rows * plane.columns, True, ALIGNMENT),

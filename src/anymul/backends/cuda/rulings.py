@@ -14,6 +14,7 @@ from anymul.backends.cuda.steps import Arena, Number, Pointer, Step
 from anymul.problem import Problem
 
 RESIDUES, FALLBACK = TRIPLES, NATIVE  # the tiers whose launches end at once if they have no cell
+COUNTED = 3  # the word of `busy` that says whether integers are split into digits, and those counted
 SUMS = 4  # of a part of a line: square roots, magnitudes, squares, and the lowest bit
 GRADES = 3  # of a cell of lines: length, error and evenness
 _MOST_PARTS = 16
@@ -42,16 +43,18 @@ class Ruling(NamedTuple):
     down: Number
     across: Number
     busy: Pointer  # for each tier, whether it has a square
-    tiers: Pointer  # [matrix, row, column]
-    needs: Pointer  # the same: how many planes, or 0 for a square that is not rebuilt
+    tiers: Pointer  # [matrix, row, column, part], because the fallback's columns count real numbers
+    needs: Pointer  # [matrix, row, column]: how many planes, or 0 for a square that is not rebuilt
     products: Pointer  # [matrix, plane, row, column]: RESIDUES where that plane is multiplied
     slots: int
+    parts: int  # of a cell: 2 if it is complex
     mirrors: bool
     price: Number | None  # of a product of residues, where one of digits costs 100
 
     def gate(self, tier: int) -> Gate:
-        verdicts = self.products if tier == RESIDUES else self.tiers
-        return Gate(tier, None, None, None, self.down, self.across, verdicts, self.busy, 0)  # type: ignore[arg-type]
+        verdicts, parts = (self.products, 1) if tier == RESIDUES else (self.tiers, self.parts)
+        across = Number(parts * self.across.value)
+        return Gate(tier, None, None, None, self.down, across, verdicts, self.busy, 0)  # type: ignore[arg-type]
 
 
 def mirrors(problem: Problem) -> bool:
@@ -77,11 +80,12 @@ def reserve(problem: Problem, factors: Sequence[Factor], slots: int, arena: Aren
             for side in sides
         ]
     down, across = Number(cdiv(problem.m, GUARD_CELL)), Number(cdiv(problem.n, GUARD_CELL))
+    parts = 1 + problem.dtype.is_complex
     tiers, needs, products = (
-        arena.reserve(WORD, problem.count * down.value * across.value * each) for each in (1, 1, slots)
+        arena.reserve(WORD, problem.count * down.value * across.value * each) for each in (parts, 1, slots)
     )
     ruling = Ruling(
-        sides[0], sides[-1], down, across, busy, tiers, needs, products, slots, mirrors(problem), None
+        sides[0], sides[-1], down, across, busy, tiers, needs, products, slots, parts, mirrors(problem), None
     )
     return ruling, flags
 
@@ -112,6 +116,11 @@ def grading(ruling: Ruling, factors: Sequence[Factor], rungs: Sequence[Rung]) ->
     targets = tuple(min(rung.limit**0.5, _LONGEST_LINE) * (1 - 2**-10) for rung in rungs[-2:])
     arguments = sides, Number(parts), Number(terms(problem)), targets
     yield Step("scaling.grade", arguments, sum(side.total.value for side in sides), warps=8)
+
+
+def glance(ruling: Ruling, a: Factor, b: Factor) -> Step:
+    arguments = a.source(0, a.problem.k), b.source(0, a.problem.k), ruling.busy.advanced(COUNTED)
+    return Step("scaling.glance", (*arguments, a.read_as, b.read_as), 1)
 
 
 def judgement(problem: Problem, ruling: Ruling, rungs: Sequence[Rung]) -> Step:

@@ -139,5 +139,7 @@ def pack_if_busy(jobs, busy):
     await_inputs()
     if gl.load(busy) != 0:
         for i in gl.static_range(count_of(jobs)):
-            for index in range(gl.program_id(0), jobs[i].total, gl.num_programs(0)):
+            index = gl.program_id(0)
+            while index < jobs[i].total:
                 _pack(jobs[i], index)
+                index += gl.num_programs(0)

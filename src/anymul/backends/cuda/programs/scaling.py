@@ -11,12 +11,13 @@ from triton.experimental.gluon import language as gl
 from anymul.backends.cuda import rulings
 from anymul.backends.cuda.programs.constants import count_of
 from anymul.backends.cuda.programs.guard import CELL
-from anymul.backends.cuda.programs.matrices import batch_offset
+from anymul.backends.cuda.programs.matrices import batch_offset, load_tile
 from anymul.backends.cuda.programs.ordering import await_inputs
 from anymul.backends.cuda.programs.packing import locate_block, read_block
 from anymul.backends.cuda.programs.tiles import DIGIT_CELL
 
 _RESIDUES, _FALLBACK = tl.constexpr(rulings.RESIDUES), tl.constexpr(rulings.FALLBACK)
+_COUNTED = tl.constexpr(rulings.COUNTED)
 _SUMS, _GRADES = tl.constexpr(rulings.SUMS), tl.constexpr(rulings.GRADES)
 _ALLOWED = tl.constexpr(8 * 2.0**-53 * (1 - 2.0**-10))
 _SLACK = tl.constexpr(1 + 2.0**-20)  # more than the rounding error of any sum over a line
@@ -150,6 +151,22 @@ def grade(sides, parts, terms, targets):
 
 
 @triton.jit
+def _is_mostly_wide(source, dtype: tl.constexpr):
+    """Whether most of a sample from the first matrix needs seven digits or more."""
+    at = tl.arange(0, 16).to(tl.int64)
+    rows, columns = at[:, None] * source.rows // 16, at[None, :] * source.columns // 16
+    sample = load_tile(source, 0, 0, 0, rows, columns, dtype, 0).to(tl.int64)
+    return tl.sum((((sample >> 48) + 1) >> 1 != 0).to(tl.int32)) > 192
+
+
+@triton.jit
+def glance(a, b, counted, a_type: tl.constexpr, b_type: tl.constexpr):
+    """Say whether the digits of integers are worth counting. To assume them all is never wrong."""
+    await_inputs()
+    tl.store(counted, 1 - (_is_mostly_wide(a, a_type) & _is_mostly_wide(b, b_type)).to(tl.int32))
+
+
+@triton.jit
 def _fewest_planes(size, rungs):
     need = 0
     for i in tl.static_range(count_of(rungs) - 1, -1, -1):
@@ -184,9 +201,15 @@ def judge(ruling, batch, rungs, BLOCK: tl.constexpr):
     if ruling.price is None:
         need = _float_need(ruling.a.grades + a * _GRADES, ruling.b.grades + b * _GRADES, rungs)
     else:
-        need = _integer_need(tl.load(ruling.a.grades + a), tl.load(ruling.b.grades + b), rungs, ruling.price)
-    tl.store(ruling.tiers + cell, tl.where(need > 0, _RESIDUES, _FALLBACK))
-    tl.store(ruling.busy + tl.where(need > 0, _RESIDUES, _FALLBACK), 1)
+        counted = tl.load(ruling.busy + _COUNTED) != 0
+        a_digits, b_digits = (
+            tl.load(ruling.a.grades + a, counted, 8),
+            tl.load(ruling.b.grades + b, counted, 8),
+        )
+        need = _integer_need(a_digits, b_digits, rungs, ruling.price)
+    tier = tl.where(need > 0, _RESIDUES, _FALLBACK)
+    tl.store(ruling.tiers + cell * ruling.parts + tl.arange(0, ruling.parts), tier)
+    tl.store(ruling.busy + tier, 1)
     if ruling.mirrors:
         need = tl.where(i > j, 0, need)
     tl.store(ruling.needs + cell, need)
