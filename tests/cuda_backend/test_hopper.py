@@ -44,7 +44,7 @@ def several(splits):
 @pytest.mark.parametrize(("dtype", "into"), [("float16", "float32"), ("bfloat16", None), ("float64", None)])
 def test_every_tile_in_every_layout(hopper, dtype, into, layout):
     case = product(dtype, 328, 264, 840, layout, into=into, batch=(2,))
-    for config in configs(hopper, case, splits=1):
+    for config in configs(hopper, case, splits=1, swap=layout in ("nt", "tn")):
         case.check(hopper, config)
 
 
@@ -64,6 +64,21 @@ def test_a_short_m_goes_on_the_columns(hopper, dtype, splits):
     case = product(dtype, 5, 400, 2048, "nt")
     for config in configs(hopper, case, swap=True, splits=splits):
         case.check(hopper, config)
+
+
+@pytest.mark.parametrize(("dtype", "recipe"), [("float32", "inline"), ("float64", "native")])
+@pytest.mark.parametrize(("layout", "splits"), [("nn", 1), ("tt", several)])
+def test_an_unaligned_left_operand_is_gathered(hopper, dtype, recipe, layout, splits):
+    case = product(dtype, 259, 43, 1301, layout, batch=(2,), aligned=False)
+    for config in configs(hopper, case, recipe=recipe, pack=False, splits=splits, columns=lambda n: n >= 32):
+        case.check(hopper, config)
+
+
+def test_float64_stages_outlast_loads_that_queue_behind_another_block(hopper):
+    case = product("float64", 1175, 1013, 367, family="integer_valued")
+    (config,) = configs(hopper, case, rows=64, columns=64, splits=1, stages=3, pack=True)
+    for _ in range(5):
+        np.testing.assert_array_equal(case.run(hopper, config), case.a @ case.b)
 
 
 def test_the_last_wave_is_split(hopper):

@@ -23,8 +23,12 @@ class Loop(NamedTuple):
     fetch: float  # ps a byte
     scalar: float  # more of that for an operand that is not read in whole vectors
     outside: float  # more of that for the part of a tile that lies past the operand's edge
+    straddle: float  # more of that for an operand whose runs do not start on cache lines
+    crowd: float  # more of that when every processor is busy
+    heat: float  # more time for arithmetic when every processor is busy, for long enough to lower the clock
     stage: float  # us of waiting in each stage
     latency: float  # us that the stages in flight share
+    single: float  # us for each element that a thread loads on its own
     serial: float  # times the arithmetic's time that four warps, alone, take over it
     item: float  # us for each tile
     store: float  # ps for each byte of a tile that leaves in vectors
@@ -48,16 +52,17 @@ class Passes(NamedTuple):
 
 
 # fmt: off
+# ruff: noqa: E501
 LOOPS = {
-    "hopper": Loop(1.5, 0.799, 0.0, 11.9, 0.0, 0.67, 0.0, 0.764, 0.711, 0.0, 34.0, 192.0, 9.18),
-    "hopper pairs": Loop(0.852, 0.898, 0.0, 14.0, 0.0, 0.051, 0.0, 0.282, 1.7, 0.088, 62.3, 296.0, 24.2),
-    "hopper inline": Loop(2.07, 0.815, 1.11, 18.5, 0.0, 1.38, 0.153, 0.0, 0.984, 0.067, 26.9, 218.0, 60.5),
-    "hopper float64": Loop(1.94, 0.744, 0.291, 3.75, 0.0, 1.29, 0.0, 0.136, 0.137, 0.0, 22.8, 337.0, 2.71),
-    "portable": Loop(1.44, 0.168, 1.09, 12.7, 3.94, 0.576, 0.237, 0.0, 1.79, 0.0, 55.2, 161.0, 24.6),
-    "portable float32": Loop(1.01, 1.34, 0.0, 27.7, 1.22, 0.0, 0.067, 0.207, 1.72, 0.292, 53.8, 708.0, 100.0),
-    "portable float64": Loop(1.67, 1.01, 0.0, 13.7, 0.776, 0.0, 0.0, 0.0, 1.89, 0.007, 42.1, 276.0, 16.0),
+    "hopper": Loop(1.81, 0.846, 0.0, 3.41, 0.0, 1.09, 0.351, 2.57, 0.084, 0.0, 0.486, 0.005, 0.344, 0.002, 25.8, 168.0, 1.23),
+    "hopper pairs": Loop(1.49, 0.867, 0.003, 7.72, 0.0, 0.045, 0.3, 0.829, 0.129, 0.001, 0.206, 0.005, 1.77, 0.061, 59.9, 298.0, 11.4),
+    "hopper inline": Loop(2.07, 0.815, 1.11, 18.5, 0.0, 1.38, 0.3, 0.2, 0.1, 0.153, 0.0, 0.005, 0.984, 0.067, 26.9, 218.0, 60.5),
+    "hopper float64": Loop(1.94, 0.744, 0.291, 3.75, 0.0, 1.29, 0.3, 0.2, 0.1, 0.0, 0.136, 0.005, 0.137, 0.0, 22.8, 337.0, 2.71),
+    "portable": Loop(1.4, 0.105, 0.924, 5.07, 4.67, 1.59, 0.31, 1.23, 0.1, 0.288, 0.001, 0.007, 1.17, 0.0, 68.3, 143.0, 9.58),
+    "portable float32": Loop(0.909, 1.31, 0.0, 26.8, 1.08, 0.0, 0.236, 0.0, 0.0, 0.065, 0.202, 0.012, 1.79, 0.381, 52.6, 637.0, 96.7),
+    "portable float64": Loop(1.77, 0.936, 0.0, 12.7, 0.541, 0.0, 0.0, 0.179, 0.238, 0.0, 0.0, 0.008, 1.73, 0.0, 46.7, 282.0, 13.6),
 }
-PASSES = Passes(1.25, 1.36, 1.09, 0.09, 0.423, 2.69, 0.877, 1.51, 0.218, 0.522)
+PASSES = Passes(1.24, 1.23, 1.11, 0.075, 0.491, 2.72, 1.54, 1.57, 0.0, 0.532)
 # fmt: on
 
 
@@ -83,16 +88,28 @@ def estimate(
     rate = card.rate(recipe.primitive, tensor_cores=config.recipe != "native") / 1e6
     multiply = config.rows * config.columns * config.depth * recipe.products / sweeps / rate
     multiply *= loop.multiply * (1 + loop.thin * (64 / config.rows + 64 / config.columns))
-    fetch = inputs = 0.0
+    fetch = inputs = singles = 0.0
     for operand, lines in ((layout.a, config.rows), (layout.b, config.columns)):
-        is_packed = any(operand is x for x in packed)
-        slowdown = 1 + loop.outside * max(0, 1 - operand.lines / lines)
-        slowdown += 0 if is_packed or _in_vectors(operand) else loop.scalar
+        slowdown = 1 + loop.outside * (1 - operand.lines / (cdiv(operand.lines, lines) * lines))
+        if any(operand is x for x in packed):
+            inputs += operand.packed_bytes * (1 - PASSES.cached * (operand.packed_bytes < card.l2 // 2))
+        else:
+            inputs += operand.nbytes
+            slowdown += loop.scalar if not _in_vectors(operand) else loop.straddle * operand.straddles_lines
+            singles += (
+                0 if _in_vectors(operand) else lines * config.depth / (32 * config.warps * operand.vector)
+            )
         fetch += lines * config.depth * operand.plane_type.itemsize * recipe.stored_planes * slowdown
-        cached = PASSES.cached if problem.nbytes < card.l2 else 0
-        inputs += operand.packed_bytes * (1 - cached) if is_packed else operand.nbytes
-    waits = loop.stage + loop.latency / config.stages + loop.serial * multiply * 4 / config.warps
-    stage = _longest(multiply, fetch * loop.fetch / 1e6, waits / together)
+    occupied = layout.items / ((whole + cut) * card.processors)
+    fetch *= loop.fetch / 1e6 * (1 + loop.crowd * occupied)
+    waits = (
+        loop.stage
+        + loop.latency / config.stages
+        + loop.single * singles
+        + loop.serial * multiply * 4 / config.warps
+    )
+    multiply *= 1 + loop.heat * occupied * min(1, stages * multiply / 100)
+    stage = _longest(multiply, fetch, waits / together)
 
     cells = min(config.rows, layout.m) * min(config.columns, layout.n)
     store = loop.store * problem.c.dtype.real.itemsize if stores_vectors else loop.scatter

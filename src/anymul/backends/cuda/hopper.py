@@ -1,4 +1,4 @@
-"""The Hopper kernel: its tiles, and what each costs. The program is `programs.hopper`."""
+"""The Hopper kernel: which tiles it offers, and how each is laid out. The program is `programs.hopper`."""
 
 from __future__ import annotations
 
@@ -10,28 +10,30 @@ from anymul import dtypes
 from anymul.backends.base import require
 from anymul.backends.cuda import costs, records
 from anymul.backends.cuda.operands import Operand, is_mappable, mapped
-from anymul.backends.cuda.records import Feed, Gate, Schedule
+from anymul.backends.cuda.records import GROUP_ROWS, Feed, Gate, Schedule
 from anymul.backends.cuda.steps import C, Pointer, Step
 from anymul.backends.cuda.tiled import Layout, Tiled, Tiling, operands_of, split_counts
-from anymul.problem import Problem, View
+from anymul.problem import ALIGNMENT, Problem, View
 from anymul.recipes import Recipe
 
-# Rows and columns. Each 64 rows have a warpgroup.
-_TILES = ((128, 256), (128, 128), (128, 64), (128, 32), (64, 128), (64, 64), (64, 32), (64, 16), (64, 8))
-_LINE_BYTES = 128  # of K in a stage: the widest swizzle
-_MOST_STAGES = 16
-_SUM_REGISTERS = 192  # of a thread's 232
-_STAGING_BYTES = 64 * _LINE_BYTES  # one piece of C on its way out
+_COLUMNS = {192: (128, 64), 128: (256, 128, 64, 32), 64: (128, 64, 32, 16, 8)}  # for each tile height
+_LINE_BYTES = 128  # the widest swizzle
+_STAGES = range(3, 17)
+_STAGING_BYTES = GROUP_ROWS * _LINE_BYTES  # one piece of C on its way out
 _BARRIER_BYTES = 2048  # with the alignment of what follows them
+_OTHER_REGISTERS = 32  # what a multiplying thread needs beside its sums
 
 
 @dataclass(frozen=True)
 class Shape:
     """The program's compile-time sizes."""
 
-    groups: int
+    groups: int  # of four warps that multiply
     depth: int
     stages: int
+    gathers: bool  # A is a `Matrix`, and not a tensor map
+    registers: int  # of each thread that multiplies
+    producer_registers: int
     piece: int  # columns of C that are finished at a time
     buffers: int  # for pieces on their way to the copy engine
     vector: int  # without a tensor map, cells that a thread stores side by side; 0 to store them as they lie
@@ -42,10 +44,10 @@ class Hopper(Tiled):
     multiplies_fp8 = True
 
     def packs(self, operand: Operand, config: Tiling) -> bool:
-        return not operand.is_mappable
+        return not operand.is_mappable and (config.pack or not _can_gather(operand))
 
     def block(self, side: int, config: Tiling) -> tuple[int, int]:
-        return (config.columns if side else 64), config.depth
+        return (config.columns if side else GROUP_ROWS), config.depth
 
     def candidates(self, problem: Problem) -> Iterator[Tiling]:
         require(self.card.capability == 90, "it needs a Hopper GPU")
@@ -54,55 +56,62 @@ class Hopper(Tiled):
         skipped = ("widened",) if problem.dtype.real is dtypes.float64 else ("native", "widened")
         usable = {key: recipe for key, recipe in self.recipes(problem).items() if key not in skipped}
         require(usable, f"tensor cores cannot multiply {problem.dtype} at precision {problem.precision!r}")
-        swaps = (False, True) if problem.m < problem.n and not problem.symmetric else (False,)
         for key, recipe in usable.items():
-            for swap in swaps:
-                for config in self._tilings(key, *operands_of(problem, recipe, swap)):
-                    yield from self._variants(problem, replace(config, swap=swap))
+            # Tiles are not square, so the transpose may fit them better; but it must not slow the stores.
+            may_swap = problem.m < problem.n or (not recipe.is_split and _is_mappable_result(problem.c))
+            for swap in (False, True) if may_swap and not problem.symmetric else (False,):
+                a, b = operands_of(problem, recipe, swap)
+                for pack in (False, True) if _can_gather(a) else (False,):
+                    for config in self._tilings(Tiling(key, 0, 0, 0, 0, 0, swap=swap, pack=pack), a, b):
+                        yield from self._variants(problem, config)
 
-    def _tilings(self, key: str, a: Operand, b: Operand) -> Iterator[Tiling]:
-        recipe = a.recipe
-        registers = recipe.sums.itemsize // 4 + (recipe.chunk > 0) + (recipe.planes > 1) + 2 * recipe.inline
-        narrowest = (
-            8 if recipe.primitive.itemsize <= 2 and not (recipe.products > 1 or b.maps_transposed) else 16
-        )
-        for rows, columns in _TILES:
-            too_large = rows >= 2 * max(a.lines, 64) or columns >= 2 * max(b.lines, narrowest)
-            if too_large or columns < narrowest or registers * columns // 2 > _SUM_REGISTERS:
+    def _tilings(self, base: Tiling, a: Operand, b: Operand) -> Iterator[Tiling]:
+        recipe, gathers = a.recipe, _can_gather(a) and not base.pack
+        per_cell = recipe.sums.itemsize // 4 + (recipe.chunk > 0) + (recipe.planes > 1) + 2 * recipe.inline
+        is_plain = recipe.products == 1 and recipe.primitive is not dtypes.float64
+        narrowest = 8 if is_plain and not b.maps_transposed else 16
+        for rows, widths in _COLUMNS.items():
+            groups = rows // GROUP_ROWS
+            if rows >= 2 * max(a.lines, GROUP_ROWS) or (groups == 3 and not is_plain):
                 continue
-            depth = _LINE_BYTES // recipe.primitive.itemsize
-            # A stage has a fixed cost, which small tiles and slow products spread over twice the depth.
-            is_light = recipe.products == 1 and (rows + columns <= 192 or recipe.primitive is dtypes.float64)
-            depth *= 2 if is_light and a.depth > depth and recipe.chunk % (2 * depth) == 0 else 1
-            band = (1024 if a.problem.nbytes < self.card.l2 else 2048) // rows
-            config = Tiling(key, rows, columns, depth, 0, rows // 16, band=band)
-            # A lone warpgroup may leave half of the memory to a second block, or to the next launch.
-            for share in (1, 2) if rows == 64 else (1,):
-                room = self.card.shared // share - _fixed_bytes(config, recipe)
-                yield replace(config, stages=min(_MOST_STAGES, room // _stage_bytes(config, recipe)))
+            for columns in widths:
+                fits = per_cell * columns // 2 + _OTHER_REGISTERS <= _registers(groups, gathers)[0]
+                if not (fits and narrowest <= columns < 2 * max(b.lines, narrowest)):
+                    continue
+                depth = _LINE_BYTES // recipe.primitive.itemsize
+                # A stage has a fixed cost, which small tiles and slow products spread over twice the depth.
+                is_light = recipe.products == 1 and (rows + columns <= 192 or not is_plain)
+                depth *= 2 if is_light and a.depth > depth and recipe.chunk % (2 * depth) == 0 else 1
+                band = (1024 if a.nbytes + b.nbytes < self.card.l2 // 2 else 2048) // rows
+                config = replace(base, rows=rows, columns=columns, depth=depth, warps=4 * groups, band=band)
+                # A lone warpgroup may leave half of the memory to a second block, or to the next launch.
+                for share in (1, 2) if groups == 1 else (1,):
+                    room = self.card.shared // share - _fixed_bytes(config, recipe)
+                    if (stages := min(_STAGES[-1], room // _stage_bytes(config, recipe))) in _STAGES:
+                        yield replace(config, stages=stages)
 
     def _variants(self, problem: Problem, config: Tiling) -> Iterator[Tiling]:
-        if config.stages < 3:
-            return
-        processors = self.card.processors
-        for triangle in (False, True) if problem.symmetric and config.rows == config.columns else (False,):
-            layout = self.layout(problem, replace(config, triangle=triangle))
-            # Below this size three more launches cost every product more than they save the rare one.
-            triples = layout.recipe.scaled and problem.operations >= 2**33 and config.columns == 128
-            plain = replace(layout.config, triples=triples)
-            yield plain
-            longest = layout.k // (4 * config.depth)
-            for splits in split_counts(layout.tiles, longest, processors):
-                yield replace(plain, splits=splits)
-            last_wave = layout.tiles % processors if layout.tiles > processors else 0
-            in_place = layout.a.is_mappable and layout.b.is_mappable
-            if (
-                last_wave
-                and in_place
-                and config.warps == 8
-                and (splits := min(processors // last_wave, longest, 8)) > 1
-            ):
-                yield replace(plain, splits=splits, tail=True)
+        layout = self.layout(problem, config)
+        # Below this size three more launches cost every product more than they save the rare one.
+        if layout.recipe.scaled and problem.operations >= 2**33 and config.columns == 128:
+            config = replace(config, triples=True)
+        yield from self._splits(config, layout)
+        if problem.symmetric and config.rows == config.columns:
+            config = replace(config, triangle=True)
+            yield from self._splits(config, self.layout(problem, config))
+
+    def _splits(self, config: Tiling, layout: Layout) -> Iterator[Tiling]:
+        processors, longest = self.card.processors, layout.k // (4 * config.depth)
+        yield config
+        for splits in split_counts(
+            layout.tiles, longest, processors * self._residents(config, layout.recipe)
+        ):
+            yield replace(config, splits=splits)
+        last_wave = layout.tiles % processors if layout.tiles > processors else 0
+        if last_wave and layout.a.is_mappable and layout.b.is_mappable and config.warps > 4:
+            splits = min(processors // last_wave, longest, 8)
+            if splits > 1:
+                yield replace(config, splits=splits, tail=True)
 
     def _residents(self, config: Tiling, recipe: Recipe) -> int:
         """Blocks to a processor."""
@@ -116,30 +125,54 @@ class Hopper(Tiled):
         self, layout: Layout, recipe: Recipe, feeds: list[Feed], schedule: Schedule, gate: Gate | None
     ) -> Step:
         config, groups, c = layout.config, layout.config.warps // 4, _stored(layout.problem)
+        gathers = _can_gather(layout.a) and not config.pack
         piece = min(config.columns, _LINE_BYTES // max(2, c.dtype.itemsize))
         outlet, vector = None, 0
         if recipe.primitive is dtypes.float64:
             piece = config.columns  # its sums lie in runs of 64 bytes, and take long enough to make
+        elif layout.whole and _stores_by_map(layout) and c.row_major:
+            outlet = mapped(c, Pointer(C, c.dtype), (GROUP_ROWS, piece))
         elif layout.whole and _stores_by_map(layout):
-            outlet = mapped(c, Pointer(C, c.dtype), (64, piece))
+            outlet = mapped(c.T, Pointer(C, c.dtype), (piece, GROUP_ROWS))._replace(transposed=True)
         elif c.column_stride == 1 and not (layout.mirrors or c.dtype.is_complex):
             vector = min(records.vector_length(c), piece // 8)
-        buffers = min(groups, config.columns // piece)
-        shape = Shape(groups, config.depth, config.stages, piece, buffers, vector)
+        buffers = min(_buffers(config), config.columns // piece)
+        shape = Shape(
+            groups, config.depth, config.stages, gathers, *_registers(groups, gathers), piece, buffers, vector
+        )
+        a, b = feeds
         result = layout.result() if layout.whole else None
         return Step(
             "hopper.multiply",
-            (*feeds, schedule, result, outlet, gate, recipe, shape),
+            (layout.a.gathered() if gathers else a, b, schedule, result, outlet, gate, recipe, shape),
             min(layout.items, self.card.processors * self._residents(config, recipe)),
             registers=128 if groups == 1 else None,
         )
 
     def estimate(self, problem: Problem, config: Tiling) -> float:
         layout = self.layout(problem, config)
-        packed = [operand for operand in (layout.a, layout.b) if not operand.is_mappable]
+        packed = [operand for operand in (layout.a, layout.b) if self.packs(operand, config)]
         kind = {"pairs": " pairs", "inline": " inline", "native": " float64"}.get(config.recipe, "")
         residents = self._residents(config, layout.recipe)
         return costs.estimate(layout, costs.LOOPS[f"hopper{kind}"], packed, residents, _stores_by_map(layout))
+
+
+def _can_gather(operand: Operand) -> bool:
+    """Asynchronous copies move four bytes or more, and wgmma would not see them without a fence."""
+    is_loaded = operand.recipe.inline or operand.recipe.primitive is dtypes.float64
+    is_alone = operand.side == 0 and not operand.problem.symmetric
+    return is_loaded and is_alone and operand.is_own_plane and not operand.is_mappable
+
+
+def _registers(groups: int, gathers: bool) -> tuple[int, int]:
+    """For a thread that multiplies, and for one that fetches."""
+    # A processor has 512 for each thread of a group, and a lone warpgroup's block takes half.
+    producer = 88 if gathers else 32 if groups == 3 else 40
+    return ((256 if groups == 1 else 512) - producer) // groups // 8 * 8, producer
+
+
+def _buffers(config: Tiling) -> int:
+    return 1 if config.warps == 4 else 2
 
 
 def _stage_bytes(config: Tiling, recipe: Recipe) -> int:
@@ -149,10 +182,9 @@ def _stage_bytes(config: Tiling, recipe: Recipe) -> int:
 
 def _fixed_bytes(config: Tiling, recipe: Recipe) -> int:
     """The shared memory beside the stages."""
-    groups = config.warps // 4
-    staging = 0 if recipe.primitive is dtypes.float64 else groups * _STAGING_BYTES
+    staging = 0 if recipe.primitive is dtypes.float64 else _buffers(config) * _STAGING_BYTES
     planes = recipe.planes * config.columns * config.depth * 2 if recipe.inline else 0
-    return _BARRIER_BYTES + groups * (staging + planes)
+    return _BARRIER_BYTES + config.warps // 4 * (staging + planes)
 
 
 def _stored(problem: Problem) -> View:
@@ -161,11 +193,13 @@ def _stored(problem: Problem) -> View:
 
 
 def _stores_by_map(layout: Layout) -> bool:
-    return not layout.mirrors and _is_mappable_result(_stored(layout.problem))
+    c = _stored(layout.problem)
+    is_wide_enough = layout.config.columns * c.dtype.itemsize >= ALIGNMENT
+    return is_wide_enough and not layout.mirrors and _is_mappable_result(c)
 
 
 @lru_cache(16)
 def _is_mappable_result(c: View) -> bool:
-    # The copy engine clips a row at 16 bytes' grain.
-    whole_vectors = c.columns * c.dtype.itemsize % 16 == 0
-    return is_mappable(c) and whole_vectors and not c.dtype.is_complex
+    c = c if c.row_major else c.T
+    # The copy engine clips a row at the grain of a vector.
+    return is_mappable(c) and c.columns * c.dtype.itemsize % ALIGNMENT == 0 and not c.dtype.is_complex

@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from anymul.backends.base import Unsupported, require
-from anymul.backends.cuda.records import Gate
+from anymul.backends.cuda.records import DIGIT_CELL, Gate
 from anymul.backends.cuda.steps import Arena, Pointer, Step, TensorMap
 from anymul.backends.cuda.tiled import Tiled, Tiling
 from anymul.problem import Problem
@@ -33,7 +33,7 @@ class Nested(NamedTuple):
 def _ways(kernel: Tiled, problem: Problem) -> Iterable[Nested]:
     with contextlib.suppress(Unsupported):
         for config in kernel.candidates(problem):
-            if config.splits == 1 and not config.swap:
+            if config.splits == 1 and not config.swap and DIGIT_CELL % config.rows == 0:
                 yield Nested(kernel.estimate(problem, config), kernel, problem, config)
 
 

@@ -127,6 +127,11 @@ class Operand:
         return records.vector_length(self.view)
 
     @cached_property
+    def straddles_lines(self) -> bool:
+        """Whether its runs start off the boundaries of cache lines."""
+        return max(map(abs, self.view.strides[-2:])) * self.view.dtype.itemsize % 128 != 0
+
+    @cached_property
     def nbytes(self) -> int:
         return self.view.nbytes
 
@@ -137,6 +142,13 @@ class Operand:
     def matrix(self) -> records.Matrix:
         wide = records.needs_wide_indices(self.problem)
         return records.matrix(self.view, records.pointer_to(self.view, self.slot), wide)
+
+    def gathered(self) -> Feed:
+        """As a `Matrix` that runs along its rows."""
+        view = self.view.T if self._is_across_k else self.view
+        return Feed(
+            records.matrix(view, records.pointer_to(view, self.slot), False), transposed=self._is_across_k
+        )
 
     def in_place(self, block: tuple[int, int] | None) -> Feed:
         """As a tensor map with this block of lines by K, or with None as a `Matrix`."""

@@ -23,10 +23,10 @@ _TILES = (
     (64, 64, 4),
     (64, 32, 4),
     (32, 64, 4),
-    (32, 32, 2),
+    (32, 32, 4),
     (16, 64, 4),
     (64, 16, 4),
-    (16, 16, 1),
+    (16, 16, 2),
 )
 _SUM_REGISTERS = 128
 
@@ -78,6 +78,8 @@ class Portable(Tiled):
                 continue
             is_heavy = recipe.primitive.itemsize >= 4 and key != "tf32" and rows * columns > 4096
             depth = 16 if is_heavy else max(32, 128 // itemsize // recipe.planes)
+            if itemsize < 4 and min(a.vector, b.vector) == 1 and (rows + columns) * depth > 2048 * warps:
+                depth //= 2  # or single elements on their way to shared memory would spill
             triples = recipe.scaled and a.problem.operations >= 2**33
             config = Tiling(key, rows, columns, depth, 0, warps, triples=triples)
             config = replace(config, stages=max(2, min(4, (96 << 10) // _stage_bytes(config, recipe))))

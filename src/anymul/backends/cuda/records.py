@@ -11,6 +11,7 @@ from anymul.dtypes import DType
 from anymul.epilogues.program import Program
 from anymul.problem import ALIGNMENT, Problem, View
 
+GROUP_ROWS = 64  # of a Hopper tile, for each warpgroup
 GUARD_CELL = 128  # the float32 guard gives one verdict to a square of this side
 DIGIT_CELL = 256  # this many lines of an integer operand share a count of digits
 PAIRS, TRIPLES, NATIVE = range(3)  # the guard's verdicts
@@ -50,7 +51,7 @@ class Feed(NamedTuple):
     places: tuple[Number, ...] = ()  # batch strides, counted in matrices
     dtype: DType | None = None  # what a `Matrix` is converted to as it is read
     side: int = 0  # 0 for A and 1 for B
-    transposed: bool = False  # a `TensorMap` is K by lines
+    transposed: bool = False  # the source is K by lines
     slots: int = 1  # planes stored for each matrix
     plane_stride: Number | int = 0
     scales: Pointer | None = None  # [matrix, chunk, line]

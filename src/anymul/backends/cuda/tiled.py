@@ -32,7 +32,7 @@ class Tiling:
     tail: bool = False  # split only the tiles of the last wave
     swap: bool = False  # compute the transpose, which puts a short M on the tile's columns
     triangle: bool = False  # of a symmetric result, compute only the tiles on and above the diagonal
-    pack: bool = False  # repack operands that could be read in place, but not in vectors
+    pack: bool = False  # repack operands that could be read in place, though not in vectors
     triples: bool = False  # tiles that the guard rejects try three planes before native arithmetic
     band: int = 8  # rows of tiles that are walked together
 
@@ -94,38 +94,19 @@ class Layout:
         # The tail's room does not shrink with the product, because panels would cut other tiles.
         parts = self.card.processors if config.tail else self.cut * self.splits
         partials = arena.reserve(self.recipe.sums, parts * config.rows * config.columns) if self.cut else None
-        m, n, k, down, across, band, whole, cut, items = numbers(
-            (
-                self.m,
-                self.n,
-                self.k,
-                self.down,
-                self.across,
-                min(config.band, self.down),
-                self.whole,
-                self.cut,
-                self.items,
-            ),
-            wide,
-        )
-        stretch = Number(self.stretch, wide, config.depth)
-        batch = numbers(self.problem.batch, wide)
+        sizes = {
+            name: Number(getattr(self, name), wide)
+            for name in ("m", "n", "k", "down", "across", "whole", "cut", "items")
+        }
         return Schedule(
-            batch,
-            m,
-            n,
-            k,
-            down,
-            across,
-            band,
-            whole,
-            cut,
-            stretch,
-            items,
-            partials,
-            config.rows,
-            config.columns,
-            self.triangular,
+            **sizes,
+            batch=numbers(self.problem.batch, wide),
+            band=Number(min(config.band, self.down), wide),
+            stretch=Number(self.stretch, wide, config.depth),
+            partials=partials,
+            rows=config.rows,
+            columns=config.columns,
+            triangular=self.triangular,
         )
 
 
@@ -236,9 +217,7 @@ def portable_loop(
 
 def split_counts(tiles: int, longest: int, processors: int) -> list[int]:
     """Splits of K worth trying: those that fill whole waves, up to `longest`."""
-    counts = {
-        waves * processors // (tiles * share) for waves, share in ((1, 4), (1, 2), (1, 1), (2, 1), (3, 1))
-    }
+    counts = {waves * processors // (tiles * share) for waves, share in ((1, 2), (1, 1), (2, 1), (3, 1))}
     return sorted({min(count, longest) for count in counts if min(count, longest) > 1})
 
 

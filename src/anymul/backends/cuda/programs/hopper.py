@@ -1,38 +1,93 @@
 """The tiled product for Hopper: persistent and warp-specialised, on TMA and wgmma.
 
-One warp fills a ring of stages in shared memory. Each warpgroup multiplies its own band of the tile's rows
-and never waits for the other, so one can drain or store its sums while the other keeps the tensor cores busy.
+One warp fills a ring of stages in shared memory; four do, for an A that TMA cannot address. Each warpgroup
+multiplies its own band of the tile's rows and never waits for the others, so one can drain or store its sums
+while another keeps the tensor cores busy.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
+    async_copy,
     fence_async_shared,
     mbarrier,
     tma,
 )
 
+from anymul.backends.cuda import records
 from anymul.backends.cuda.programs import guard, results, stages, tiles
 from anymul.backends.cuda.programs.constants import given
+from anymul.backends.cuda.programs.matrices import batch_offset
 from anymul.backends.cuda.programs.ordering import await_inputs, await_inputs_after
-from anymul.backends.cuda.programs.stages import as_matrix, lines_layout, sums_layout
+from anymul.backends.cuda.programs.stages import as_matrix, barrier, lines_layout, stage_layout, sums_layout
 
 # Triton renamed these after 3.6.
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 
 
+ROWS = gl.constexpr(records.GROUP_ROWS)
+
+
 @gluon.jit
-def _fetch(feed, matrix, line, k, barrier, buffer):
-    tma_load(feed.source, [matrix, k, line] if feed.transposed else [matrix, line, k], barrier, buffer)
+def _corner(feed, line, k):
+    return (k, line) if feed.transposed else (line, k)
+
+
+@gluon.jit
+def _allocate(feed, dtype: gl.constexpr, COUNT: gl.constexpr, LINES: gl.constexpr, DEPTH: gl.constexpr):
+    HEIGHT: gl.constexpr = DEPTH if feed.transposed else LINES
+    WIDTH: gl.constexpr = LINES if feed.transposed else DEPTH
+    return gl.allocate_shared_memory(dtype, [COUNT, 1, HEIGHT, WIDTH], stage_layout(HEIGHT, WIDTH, dtype))
+
+
+@gluon.jit
+def _gather(matrix, offset, top, left, buffer):
+    """Copy a block that the copy engine cannot address, an element at a time."""
+    LAYOUT: gl.constexpr = lines_layout(buffer.shape[1], 1)
+    rows = gl.arange(0, 16, gl.SliceLayout(1, LAYOUT))[:, None]
+    columns = gl.arange(0, buffer.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
+    pointers = matrix.pointer + rows * matrix.row_stride + columns * matrix.column_stride
+    HEIGHT: gl.constexpr = buffer.shape[0]
+    for first in gl.static_range(0, HEIGHT, 16):
+        start = offset + (top + first) * matrix.row_stride + left * matrix.column_stride
+        inside = (rows < matrix.rows - top - first) & (columns < matrix.columns - left)
+        async_copy.async_copy_global_to_shared(buffer.slice(first, 16), pointers + start, inside)
+
+
+@gluon.jit
+def _fill(stage, a, b, a_first, b_first, row, column, k, ring, recipe: gl.constexpr, shape: gl.constexpr):
+    """`a_first` and `b_first` are the matrices of the first planes, or for a gathered A its offset."""
+    a_buffers, b_buffers, full, _ = ring
+    filled = full.index(stage)
+    if shape.gathers:
+        for group in gl.static_range(shape.groups):
+            top, left = _corner(a, row + group * ROWS, k)
+            _gather(
+                a.source, a_first, top, left, as_matrix(a_buffers.index(stage * shape.groups + group), False)
+            )
+        async_copy.mbarrier_arrive(filled)
+        barrier()  # the stage must know of every thread's copies before its one arrival
+    LINES: gl.constexpr = b_buffers.shape[3 if b.transposed else 2] + (
+        0 if shape.gathers else shape.groups * ROWS
+    )
+    mbarrier.expect(
+        filled, recipe.stored_planes * LINES * shape.depth * b_buffers.dtype.primitive_bitwidth // 8
+    )
+    for plane in gl.static_range(recipe.stored_planes):
+        slot = stage * recipe.stored_planes + plane
+        for group in gl.static_range(0 if shape.gathers else shape.groups):
+            top, left = _corner(a, row + group * ROWS, k)
+            tma_load(
+                a.source, [a_first + plane, top, left], filled, a_buffers.index(slot * shape.groups + group)
+            )
+        top, left = _corner(b, column, k)
+        tma_load(b.source, [b_first + plane, top, left], filled, b_buffers.index(slot))
 
 
 @gluon.jit
 def _produce(a, b, schedule, gate, ring, recipe: gl.constexpr, shape: gl.constexpr):
-    a_buffers, b_buffers, full, empty = ring
-    STAGE_BYTES: gl.constexpr = recipe.stored_planes * (
-        shape.groups * a.source.block_type.nbytes + b.source.block_type.nbytes
-    )
+    _, _, _, empty = ring
     step = 0
     for item in range(gl.program_id(0), schedule.items, gl.num_programs(0)):
         matrix, row, column, start, stop = tiles.locate(schedule, item)
@@ -44,24 +99,12 @@ def _produce(a, b, schedule, gate, ring, recipe: gl.constexpr, shape: gl.constex
                 first, last = tiles.digit_pairs(order, a_digits, b_digits)
                 for i in range(first, last):
                     a_first, b_first = a_place * a.slots + i, b_place * b.slots + order - i
+                    if shape.gathers:
+                        a_first = batch_offset(matrix, schedule.batch, a.source.batch_strides)
                     for k in range(start, stop, shape.depth):
                         stage = step % shape.stages
                         mbarrier.wait(empty.index(stage), (step // shape.stages & 1) ^ 1)
-                        filled = full.index(stage)
-                        mbarrier.expect(filled, STAGE_BYTES)
-                        for plane in gl.static_range(recipe.stored_planes):
-                            slot = stage * recipe.stored_planes + plane
-                            for group in gl.static_range(shape.groups):
-                                line = row + group * (schedule.rows // shape.groups)
-                                _fetch(
-                                    a,
-                                    a_first + plane,
-                                    line,
-                                    k,
-                                    filled,
-                                    a_buffers.index(slot * shape.groups + group),
-                                )
-                            _fetch(b, b_first + plane, column, k, filled, b_buffers.index(slot))
+                        _fill(stage, a, b, a_first, b_first, row, column, k, ring, recipe, shape)
                         step += 1
 
 
@@ -95,9 +138,10 @@ def _store(sums, matrix, row, column, result, outlet, staging, recipe: gl.conste
         if given(outlet):
             buffer = staging.index(i % shape.buffers)
             tma.store_wait(shape.buffers - 1)
-            as_matrix(buffer, False).store(parts[0])
+            as_matrix(buffer, outlet.transposed).store(parts[0])
             fence_async_shared()
-            tma_store(outlet.source, [tiles.place(outlet, result, matrix), row, left], buffer)
+            top, left = _corner(outlet, row, left)
+            tma_store(outlet.source, [tiles.place(outlet, result, matrix), top, left], buffer)
         elif shape.vector > 0:
             values = gl.convert_layout(parts[0], lines_layout(shape.piece, shape.vector))
             down, across = _indices(values)
@@ -110,12 +154,10 @@ def _store(sums, matrix, row, column, result, outlet, staging, recipe: gl.conste
 def _consume(
     a, b, schedule, result, outlet, gate, ring, recipe: gl.constexpr, shape: gl.constexpr, GROUP: gl.constexpr
 ):
-    ROWS: gl.constexpr = schedule.rows // shape.groups
     LAYOUT: gl.constexpr = sums_layout(schedule.columns, recipe.primitive)
     staging = None
     if given(outlet):
-        c = outlet.source
-        staging = gl.allocate_shared_memory(c.dtype, [shape.buffers, 1, ROWS, shape.piece], c.layout)
+        staging = _allocate(outlet, outlet.source.dtype, shape.buffers, ROWS, shape.piece)
     step = 0
     for item in range(gl.program_id(0), schedule.items, gl.num_programs(0)):
         matrix, row, column, start, stop = tiles.locate(schedule, item)
@@ -164,10 +206,19 @@ def _consume(
 
 
 @gluon.jit
-def _allocate(source, COUNT: gl.constexpr):
-    return gl.allocate_shared_memory(
-        source.dtype, [COUNT, 1, source.block_type.shape[1], source.block_type.shape[2]], source.layout
-    )
+def _take_part(
+    a, b, schedule, result, outlet, gate, ring, recipe: gl.constexpr, shape: gl.constexpr, ROLE: gl.constexpr
+):
+    if ROLE < shape.groups:
+        _consume(a, b, schedule, result, outlet, gate, ring, recipe, shape, ROLE)
+    else:
+        _produce(a, b, schedule, gate, ring, recipe, shape)
+
+
+@gl._core.builtin
+def _each(count, _semantic=None):
+    """`range`, for a comprehension."""
+    return gl.tuple([gl.constexpr(i) for i in range(count)])
 
 
 @gluon.jit
@@ -179,27 +230,22 @@ def multiply(a, b, schedule, result, outlet, gate, recipe: gl.constexpr, shape: 
         mbarrier.init(full.index(stage), count=1)
         mbarrier.init(empty.index(stage), count=shape.groups)
     fence_async_shared()
-    slots: gl.constexpr = shape.stages * recipe.stored_planes
-    ring = _allocate(a.source, slots * shape.groups), _allocate(b.source, slots), full, empty
+    SLOTS: gl.constexpr = shape.stages * recipe.stored_planes
+    a_buffers = _allocate(
+        a, b.source.dtype if shape.gathers else a.source.dtype, SLOTS * shape.groups, ROWS, shape.depth
+    )
+    ring = a_buffers, _allocate(b, b.source.dtype, SLOTS, schedule.columns, shape.depth), full, empty
     if given(gate):
         await_inputs()  # otherwise each warp waits only once it has worked out its first tile
     if guard.is_open(gate):
-        if shape.groups == 1:
-            gl.warp_specialize(
-                [
-                    (_consume, (a, b, schedule, result, outlet, gate, ring, recipe, shape, 0)),
-                    (_produce, (a, b, schedule, gate, ring, recipe, shape)),
-                ],
-                [1],
-                [40],
-            )
-        else:
-            gl.warp_specialize(
-                [
-                    (_consume, (a, b, schedule, result, outlet, gate, ring, recipe, shape, 0)),
-                    (_consume, (a, b, schedule, result, outlet, gate, ring, recipe, shape, 1)),
-                    (_produce, (a, b, schedule, gate, ring, recipe, shape)),
-                ],
-                [4, 1],
-                [232, 40],
-            )
+        gl.warp_specialize(
+            [
+                (_take_part, (a, b, schedule, result, outlet, gate, ring, recipe, shape, role))
+                for role in _each(shape.groups + 1)
+            ],
+            [4 if i + 1 < shape.groups or shape.gathers else 1 for i in _each(shape.groups)],
+            [
+                shape.registers if i + 1 < shape.groups else shape.producer_registers
+                for i in _each(shape.groups)
+            ],
+        )

@@ -20,6 +20,13 @@ _LIFT = gl.constexpr(2.0**24)
 
 
 @gluon.constexpr_function
+def stage_layout(height, width, dtype):
+    """How a tensor map's block lies in shared memory. `_fragments` says why float64 differs."""
+    layout = gl.NVMMASharedLayout.get_default_for([1, height, width], dtype)
+    return gl.NVMMASharedLayout(64, 64, rank=3) if dtype.is_fp64() else layout
+
+
+@gluon.constexpr_function
 def sums_layout(columns, primitive):
     if primitive.itemsize == 8:
         return gl.NVMMADistributedLayout(

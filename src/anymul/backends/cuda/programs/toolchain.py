@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import importlib
 import threading
-from dataclasses import replace
 from typing import Any
 
 from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
-from triton.experimental.gluon import language as gl
 from triton.experimental.gluon._runtime import GluonASTSource
 
-from anymul import dtypes
 from anymul.backends.cuda.compiler import Binary
 from anymul.backends.cuda.programs.constants import constant, element_name, element_type
+from anymul.backends.cuda.programs.stages import stage_layout
 from anymul.backends.cuda.steps import Number, Parameter, Pointer, Scalar, Step, TensorMap
 from anymul.problem import ALIGNMENT
 
@@ -75,11 +73,9 @@ def type_name(argument: Any) -> Any:
         case Scalar():
             return element_name(argument.dtype)
         case TensorMap():
-            block, dtype = [1, *argument.block], argument.pointer.dtype
-            layout = gl.NVMMASharedLayout.get_default_for(block, element_type(dtype))
-            if dtype is dtypes.float64:
-                layout = replace(layout, swizzle_byte_width=64)  # see `hopper._fragments`
-            return f"tensordesc<{element_name(dtype, fp8=True)}{block},{layout!r}>"
+            dtype = argument.pointer.dtype
+            layout = stage_layout(*argument.block, element_type(dtype))
+            return f"tensordesc<{element_name(dtype, fp8=True)}{[1, *argument.block]},{layout!r}>"
     return "constexpr"
 
 
