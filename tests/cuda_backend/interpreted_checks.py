@@ -81,7 +81,9 @@ def test_uneven_splits_of_k(dtype, recipe, splits):
 
 
 @pytest.mark.parametrize("size", [60, 128, 150])
-@pytest.mark.parametrize(("dtype", "recipe", "splits"), [("float32", "pairs", 1), ("float64", None, 2)])
+@pytest.mark.parametrize(
+    ("dtype", "recipe", "splits"), [("float32", "pairs", 1), ("float64", None, 2), ("complex64", "native", 1)]
+)
 def test_one_triangle_is_mirrored(size, dtype, recipe, splits):
     case = product(dtype, size, size, 140, "ts")
     check(case, recipe=recipe, rows=64, columns=64, splits=splits, triangle=True, triples=recipe == "pairs")

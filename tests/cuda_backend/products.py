@@ -66,7 +66,7 @@ class Product:
         )
         verdict = Reference(a, b, self.problem.dtype, lines=None).judge(result, exactly=self.exactly)
         assert verdict.passed or verdict.score <= self.tensor_core_bound, f"{config}: {verdict}"
-        if self.problem.symmetric and not self.problem.dtype.is_complex:
+        if self.problem.symmetric:
             assert np.array_equal(result, result.mT, equal_nan=True)
         return verdict
 

@@ -118,7 +118,7 @@ def estimate(
     per_byte = 1e6 / card.bandwidth
     micros = loop.start + _longest(busy, (inputs + problem.c.nbytes) * per_byte * PASSES.memory)
 
-    for operand in packed[: 1 if layout.symmetric else 2]:
+    for operand in packed[: 1 if layout.shares_planes else 2]:
         slowdown = PASSES.pack + (0 if _in_vectors(operand) else PASSES.pack_scalar)
         micros += (operand.nbytes + operand.packed_bytes) * per_byte * slowdown
     micros += (

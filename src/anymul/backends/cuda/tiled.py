@@ -69,8 +69,8 @@ class Layout:
         self.problem, self.recipe = a.problem, a.recipe
         self.m, self.n, self.k = a.lines, b.lines, a.depth
         self.down, self.across = cdiv(self.m, config.rows), cdiv(self.n, config.columns)
-        self.symmetric = self.problem.symmetric and not self.problem.dtype.is_complex
-        self.triangular = self.symmetric and config.triangle and self.down > 1
+        self.shares_planes = self.problem.symmetric and not self.problem.dtype.is_complex
+        self.triangular = self.shares_planes and config.triangle and self.down > 1
         if self.triangular:
             self.down, self.across = cdiv(self.down, 2), self.across + 1
         self.tiles = self.problem.count * self.down * self.across
@@ -84,7 +84,8 @@ class Layout:
     @property
     def mirrors(self) -> bool:
         """Otherwise a symmetric result is computed whole, and its halves agree because their sums do."""
-        return self.symmetric and (self.triangular or self.recipe.planes > 1 or self.config.tail)
+        has_order = self.recipe.planes > 1 or self.problem.dtype.is_complex
+        return self.problem.symmetric and (has_order or self.triangular or self.config.tail)
 
     def result(self) -> records.Result:
         return records.result(self.problem, self.mirrors)
@@ -153,9 +154,13 @@ class Tiled(CudaKernel[Tiling]):
         a, b, recipe = layout.a, layout.b, layout.recipe
         a_job = a.packing(arena, config.triples) if self.packs(a, config) else None
         b_job = (
-            a_job if layout.symmetric else b.packing(arena, config.triples) if self.packs(b, config) else None
+            a_job
+            if layout.shares_planes
+            else b.packing(arena, config.triples)
+            if self.packs(b, config)
+            else None
         )
-        jobs = tuple(job for job in (a_job, None if layout.symmetric else b_job) if job)
+        jobs = tuple(job for job in (a_job, None if layout.shares_planes else b_job) if job)
 
         def feeds(recipe: Recipe, config: Tiling) -> list[Feed]:
             return [

@@ -156,9 +156,13 @@ def put(result, matrix, rows, columns, parts):
         across = columns * result.c.column_stride
     inside = (rows < result.c.rows) & (columns < result.c.columns)
     if result.symmetric:
-        mirrored = start + columns * result.c.row_stride + rows * result.c.column_stride
-        tl.store(mirrored, parts[0], inside & (rows < columns))
-        inside &= rows <= columns
+        PARTS: tl.constexpr = 2 if result.product.is_complex else 1
+        cells = columns // PARTS
+        mirrored = (
+            rows * result.c.column_stride * (1 if result.c.dtype.is_complex else PARTS) + columns % PARTS
+        )
+        tl.store(start + cells * result.c.row_stride + mirrored, parts[0], inside & (rows < cells))
+        inside &= rows <= cells
     for part in tl.static_range(len(parts)):
         tl.store(start + down + across + part, parts[part], inside)
 
