@@ -23,7 +23,7 @@ from anymul.backends.cpu.runtime import Header
 from anymul.epilogues.program import Program
 from anymul.problem import View
 
-_CYCLES_PER_THREAD = 5_000  # less work than this is done sooner than handed over
+_CYCLES_PER_THREAD = 4_400  # less work than this is done sooner than handed over
 _CYCLES_PER_TASK = 150_000
 _CYCLES_PER_CLAIM = 20_000  # short tasks are claimed several at a time
 _CYCLES_WITH_GIL = 50_000  # getting the GIL back can take far longer than a small product

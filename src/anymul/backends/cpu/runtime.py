@@ -13,7 +13,7 @@ from llvmlite import ir as llvm
 from anymul.backends.cpu import ir
 from anymul.backends.cpu.control import either, forever, function, leave, loop, when
 from anymul.backends.cpu.ir import POINTER, Index, Value, constant, llvm_type
-from anymul.backends.cpu.memory import CACHE_LINE, Pointer, Variable, stack
+from anymul.backends.cpu.memory import CACHE_LINE, Pointer, Variable, prefetch_span, stack
 from anymul.dtypes import float64, int32, int64
 
 WORKSPACE_BYTES = 8 << 20  # each thread's packing memory
@@ -111,7 +111,8 @@ def _run(job: Pointer, call: Pointer) -> None:
     _save_float_mode(call + _Call.FLOAT_MODE)
     with loop(helpers.value) as index:
         worker = workers + index * RECORD_WORDS
-        worker[Thread.CALL] = call.address
+        with when(worker[Thread.CALL].differs(call.address)):  # a store would take the line from the worker
+            worker[Thread.CALL] = call.address
         _announce(worker, _OFFERED, Thread.OFFERED)
     with when(job[Header.KEEPS_GIL].equals(0)):
         interpreter.value = _api("PyEval_SaveThread")
@@ -151,6 +152,7 @@ def _start_worker(pool: Pointer, worker: Pointer) -> None:
 def _work(thread: Pointer) -> None:
     with forever():
         _wait(thread, _IDLE, Thread.OFFERED)
+        prefetch_span(_follow(thread, Thread.CALL) + _Call.JOB, RECORD_WORDS)
         with when((thread + Thread.STATE).replace_shared(_OFFERED, _RUNNING)):
             _load_float_mode(_follow(thread, Thread.CALL) + _Call.FLOAT_MODE)
             ir.call(
