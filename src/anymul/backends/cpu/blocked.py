@@ -110,10 +110,14 @@ def _right_blocks(problem: Problem, primitive: Primitive) -> Iterator[tuple[int,
 
 
 def _chain(problem: Problem) -> int:
-    """BLAS sums about 300 products at a time in a large result, and far fewer in a small or thin one."""
-    if problem.m * problem.n <= 64 * 64 or min(problem.m, problem.n) == 1:
+    """BLAS sums about 300 products at a time in a large result, and far fewer in a small or thin one.
+
+    The fewer the cells, the more its worst error varies by luck, and the wider a margin is needed.
+    """
+    cells = problem.m * problem.n
+    if cells <= 2**12 or min(problem.m, problem.n) == 1:
         return 64
-    return 256 if problem.k <= 8192 else 384
+    return 128 if cells <= 2**16 else 256 if problem.k <= 8192 else 384
 
 
 def _splits(problem: Problem, chain: int) -> list[int]:
