@@ -127,6 +127,15 @@ def test_the_general_kernel_has_a_config_for_every_size(name):
             assert kernel.candidates(Problem(*views, dtype)), (dtype, m, n, k)
 
 
+@pytest.mark.parametrize("dtype", [dtypes.int8, dtypes.int16, dtypes.bfloat16, dtypes.float32], ids=str)
+def test_a_last_vector_of_one_lane_stays_inside_the_result(dtype):
+    a, b = accuracy.operands("normal", dtype, 3, 17, 5, (4,))
+    out = Poisoned(dense(dtype, (4, 3, 17)))
+    anymul.matmul(a, b, out=out.array, kernel="tiny")
+    assert out.fault() is None
+    assert Reference(a, b).judge(out.array).passed
+
+
 @pytest.mark.parametrize("kernel", ["blocked", "dot", "tiny"])
 def test_offsets_past_32_bits(kernel):
     memory = np.zeros((3, 2**31 + 5), np.int8)  # only the pages that are touched take room

@@ -10,7 +10,7 @@ from anymul.backends.cpu import ir
 from anymul.backends.cpu.control import either, loop
 from anymul.backends.cpu.ir import Index, Value, constant
 from anymul.backends.cpu.memory import Pointer, Variable, stack
-from anymul.dtypes import DType
+from anymul.dtypes import DType, float32, float64
 from anymul.problem import View
 
 
@@ -117,7 +117,9 @@ class Matrix:
         values, lanes = self._conjugated(values), values.lanes
         # AVX2's masked stores take dozens of cycles on AMD processors.
         masked = self._is_masked(lanes) and ir.target.get().has("avx512f")
-        if isinstance(count, int) and (count >= lanes or not masked):
+        # Given a constant mask of one lane, LLVM 22 forgets to narrow an integer and stores too many bytes.
+        narrows = self.dtype.real not in (float32, float64)
+        if isinstance(count, int) and (count >= lanes or narrows or not masked):
             self._write_known(values, min(count, lanes))
         elif masked:
             self.start.store_masked(self.start.mask(count, lanes), values)
