@@ -30,6 +30,8 @@ from anymul.backends.cuda.programs import (
 )
 from anymul.backends.cuda.steps import Arena, Number, Pointer, Scalar
 
+from .emulated_threads import emulate_threads
+
 
 def _as_numpy(handle):
     return handle.data.view(ml_dtypes.bfloat16) if handle.dtype.scalar == tl.bfloat16 else handle.data
@@ -82,21 +84,23 @@ def _mend_interpreter():
     interpreter.InterpretedFunction.__call__ = lambda self, *given, **named: self.rewrite()(*given, **named)
 
 
-def _interpret_packing():
-    """The packing pass uses Gluon only to choose layouts, which the interpreter has no need of."""
+def _without_layouts(*names):
+    """These programs use Gluon only to choose layouts, which the interpreter has no need of."""
     gluon.jit = triton.jit
-    packing = importlib.import_module("anymul.backends.cuda.programs.packing")
     without_layouts = {
         "arange": lambda start, end, layout: tl.arange(start, end),
         "convert_layout": lambda values, layout: values,
         "BlockedLayout": lambda *fields: None,
         "SliceLayout": lambda *fields: None,
     }
-    packing.gl = SimpleNamespace(**vars(tl) | without_layouts)
+    for name in names:
+        module = importlib.import_module(f"anymul.backends.cuda.programs.{name}")
+        module.gl = SimpleNamespace(**vars(tl) | without_layouts)
 
 
 _mend_interpreter()
-_interpret_packing()
+_without_layouts("packing", "streaming")
+emulate_threads()
 
 
 def _value(argument, given):
