@@ -30,8 +30,8 @@ class SharedMemory:
         assert (addresses >= 0).all() and (addresses % nbytes == 0).all()
         return addresses[:, None] + np.arange(nbytes)
 
-    def start_copy(self, *arguments):
-        target, source, nbytes, wanted = (x.handle.data for x in arguments)
+    def start_copy(self, target, source, nbytes, wanted, cached):
+        target, source, nbytes, wanted = (x.handle.data for x in (target, source, nbytes, wanted))
         assert (source[wanted] % 16 == 0).all()
         chunks = (
             ctypes.string_at(int(at), int(n)) for at, n in zip(source[wanted], nbytes[wanted], strict=True)
@@ -69,4 +69,4 @@ def emulate_threads():
     shared = SharedMemory()
     for name in ("reserve", "start_copy", "close_group", "await_groups", "load", "store"):
         setattr(threads, name, getattr(shared, name))
-    threads.multiply_add = _multiply_add
+    threads.multiply_add, threads.keep_warp_together = _multiply_add, lambda: None

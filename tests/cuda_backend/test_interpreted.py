@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.parametrize("name", ["interpreted_checks.py", "interpreted_guard.py", "interpreted_residues.py"])
+@pytest.mark.parametrize(
+    "name", ["interpreted_checks.py", "interpreted_guard.py", "interpreted_residues.py", "test_streaming.py"]
+)
 def test_portable_programs_in_the_interpreter(name):
     """Triton chooses its interpreter as it is imported, so the checks need a process of their own."""
     checks = Path(__file__).with_name(name)

@@ -11,6 +11,7 @@ from anymul import backends, dtypes, panels
 from anymul.accuracy import families
 from anymul.backends import cuda
 from anymul.backends.base import Unsupported
+from anymul.choice import ranked
 from anymul.problem import dense
 
 from .products import kernel_of, product, view_of
@@ -39,9 +40,13 @@ def shaped(dtype, shape, layout="nn", family="normal", **options):
 
 
 def configs(kernel, case, **changes):
-    """The cost model's choice on the ordinary cores, and on the tensor cores if they take the type."""
-    ranked = sorted(kernel.candidates(case.problem), key=lambda config: -kernel.estimate(case.problem, config))
-    return [replace(config, **changes) for config in {config.tensor_cores: config for config in ranked}.values()]
+    """The cost model's choice, then its choice on the other kind of core if both take the type.
+
+    The interpreter is slow, so it gets only the first.
+    """
+    best, *others = (config for _, config in ranked(case.problem, kernel))
+    other = [config for config in others if config.tensor_cores != best.tensor_cores][:1]
+    return [replace(config, **changes) for config in [best, *other * (not INTERPRETED)]]
 
 
 def check(kernel, case, **changes):
@@ -61,7 +66,13 @@ def test_every_dtype(streaming, index, dtype):
 
 @pytest.mark.parametrize(
     ("dtype", "into"),
-    [("int8", "int32"), ("uint8", "int64"), ("int64", "int16"), ("bool", "float32"), ("float32", "complex64")],
+    [
+        ("int8", "int32"),
+        ("uint8", "int64"),
+        ("int64", "int16"),
+        ("bool", "float32"),
+        ("float32", "complex64"),
+    ],
 )
 def test_operands_of_another_type(streaming, dtype, into):
     check(streaming, shaped(dtype, STACK, into=into))
@@ -105,7 +116,7 @@ def test_float32_meets_the_contract(streaming, family):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_errors_do_not_build_up_along_k(streaming, dtype):
     """Each term rounds the same way, and one block sums them all."""
-    case = product(dtype, 2, 2, 2**15 if INTERPRETED else 2**22)
+    case = product(dtype, 2, 2, 2**13 if INTERPRETED else 2**22)
     case.a[...], case.b[...] = 0.1, 1
     for config in configs(streaming, case, splits=1):
         assert case.check(streaming, config).score <= 16
@@ -171,7 +182,8 @@ def affine(acc, bias, alpha):
 
 @pytest.mark.parametrize(("shape", "splits"), [((3, 4, 5, (37,)), 1), ((3, 4, 900, (3,)), 2)], ids=str)
 @pytest.mark.parametrize(
-    ("dtype", "axes", "alpha"), [("float32", 1, 0.5), ("int32", 3, 2), ("complex64", 2, 2 - 1j), ("float32", 0, 1j)]
+    ("dtype", "axes", "alpha"),
+    [("float32", 1, 0.5), ("int32", 3, 2), ("complex64", 2, 2 - 1j), ("float32", 0, 1j)],
 )
 def test_epilogues(streaming, shape, splits, dtype, axes, alpha):
     case = shaped(dtype, shape)

@@ -22,6 +22,7 @@ from anymul.problem import Problem, View, dense
 from anymul.recipes import Recipe
 
 VECTOR = 16  # bytes in the widest access
+LINE = 128  # bytes in a line of the cache, and across the banks of shared memory
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ class Image:
     dtype: DType
     conjugate: bool
     read_as: DType
+    reused: bool  # by other blocks, which would crowd a few lines of L2 if L1 did not keep it
     offset: int
     aligned: bool  # every tile starts on a vector
     ragged: bool  # some run does not
@@ -124,7 +126,7 @@ class Source(NamedTuple):
 class Grid(NamedTuple):
     sizes: tuple[Number, ...]
     counts: tuple[Number | int, ...]  # of blocks
-    stretch: Number  # the K of one split
+    leap: Number  # along K, from one of a block's stages to its next
 
 
 def longest_chain(problem: Problem, recipe: Recipe) -> int | None:
@@ -142,8 +144,8 @@ class Staging:
         self.sizes = (*problem.c.shape, problem.k)
         self.extents = (*batch_extents(problem, config.matrices), config.rows, config.columns, config.depth)
         self.m, self.n, self.k = range(len(self.sizes))[-3:]
-        self.stretch = cdiv(problem.k, config.splits * config.depth) * config.depth
-        self.counts = tuple(map(cdiv, self.sizes, (*self.extents[:-1], self.stretch)))
+        *counts, self.depths = map(cdiv, self.sizes, self.extents)
+        self.counts = (*counts, min(self.depths, config.splits))
         self.parts = 1 + problem.dtype.is_complex
         self.group, self.quad = (8, 4) if config.tensor_cores else (1, 1)
         self.own = (config.own_rows, config.own_columns)
@@ -153,6 +155,8 @@ class Staging:
         self.adjacent = [1, 1]  # of a thread's rows and columns, how many lie side by side
         self.a = self._image(0, 0)
         self.b = self._image(1, self.a.nbytes)
+        if problem.symmetric and config.rows == config.columns >= problem.m:  # one copy serves both
+            self.b = replace(self.b, offset=0, vectors=0, nbytes=max(0, self.b.nbytes - self.a.nbytes))
 
     @property
     def blocks(self) -> int:
@@ -226,6 +230,7 @@ class Staging:
             view.dtype,
             view.conjugate,
             self.recipe.primitive if self.problem.dtype.holds(view.dtype) else self.problem.dtype,
+            any(count > 1 and not stride for count, stride in zip(self.counts, strides, strict=True)),
             offset,
             grain == VECTOR,
             skew > 0,
@@ -355,7 +360,7 @@ class Staging:
             strides = tuple(Number(stride, True) if stride else 0 for stride in self.strides(side))
             sources.append(Source(records.pointer_to(self.problem.views[side], slot), strides, image))
         counts = tuple(Number(count) if count > 1 else 1 for count in self.counts)
-        grid = Grid(records.numbers(self.sizes, True), counts, Number(self.stretch, True))
+        grid = Grid(records.numbers(self.sizes, True), counts, Number(self.splits * self.config.depth, True))
         result = records.result(stored)
         if partials:
             result = result._replace(c=result.c._replace(pointer=partials))
@@ -390,8 +395,12 @@ def batch_extents(problem: Problem, matrices: int) -> list[int]:
 
 
 def _continues(stride: int, span: int) -> bool:
-    """Whether an axis should extend a run of `span` bytes. Small gaps are cheaper to copy than to skip."""
-    return span <= stride <= min(4 * span, span + VECTOR) and _staggered(stride) == stride
+    """Whether an axis should extend a run of `span` bytes.
+
+    Small gaps are cheaper to copy than to skip. Copies are fastest in whole lines of the cache, so only
+    between those is a run broken in order to stagger it.
+    """
+    return span <= stride <= min(4 * span, span + VECTOR) and stride % LINE != 0
 
 
 def _staggered(pitch: int) -> int:

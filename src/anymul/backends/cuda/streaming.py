@@ -81,7 +81,7 @@ class Streaming(CudaKernel[Sharing]):
         config, processors = staging.config, self.card.processors
         longest = staging.problem.k // (2 * config.depth) if config.stages > 1 else 1
         most = streaming_costs.resident(staging, self.card)
-        counts = (min(longest, share * processors // staging.blocks) for share in (1, 2, most))
+        counts = (min(longest, share * processors // staging.blocks) for share in (1, 2, 3, 4, most))
         return sorted({1, *(count for count in counts if count > 1)})
 
     def estimate(self, problem: Problem, config: Sharing) -> float:
@@ -137,7 +137,8 @@ def _tile_bytes(problem: Problem, tile: Sharing) -> int:
     """Roughly what a stage takes, with the sums if the tile holds all of K."""
     batch = batch_extents(problem, tile.matrices)
     total = math.prod(batch) * tile.rows * tile.columns * problem.c.dtype.itemsize * (tile.stages == 1)
-    for view, lines in ((problem.a, tile.rows), (problem.b.T, tile.columns)):
+    operands = (problem.a, tile.rows), (problem.b.T, tile.columns)
+    for view, lines in operands[: 1 if problem.symmetric and problem.m <= _SHORT else 2]:
         held = (n for n, stride in zip((*batch, lines), view.strides, strict=False) if stride)
         apart = min(filter(None, map(abs, view.strides)), default=VECTOR)
         total += math.prod(held) * tile.depth * min(VECTOR, apart * view.dtype.itemsize)

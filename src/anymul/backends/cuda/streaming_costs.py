@@ -45,7 +45,7 @@ def features(staging: Staging, card: Card) -> dict[str, float]:
     work, config, problem = staging.work, staging.config, staging.problem
     outlet, images = staging.stored[0], (staging.a, staging.b)
     threads = 32 * work.warps
-    trips = cdiv(min(staging.stretch, problem.k), config.depth)
+    trips = cdiv(staging.depths, staging.splits)
     passes = cdiv(work.items, threads) * work.warps
     steps = passes * trips * (work.steps + (work.remainder > 0))
     cells = work.rows * work.columns * work.parts**2

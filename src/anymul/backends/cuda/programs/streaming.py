@@ -54,7 +54,7 @@ def _copy_vector(source, address, target, room, index):
     at = 16 * digits[-1] - (target & 15 if image.ragged else 0)
     length = (room[image.run_axis] - 1) * image.run_stride + image.run_item
     nbytes = tl.where(inside, tl.minimum(tl.maximum(length - at, 0), 16), 0)
-    threads.start_copy(target + at, address + at, nbytes, index < image.vectors)
+    threads.start_copy(target + at, address + at, nbytes, index < image.vectors, image.reused)
 
 
 @triton.jit
@@ -131,6 +131,8 @@ def _rows_on_tensor_cores(upper_sums, lower_sums, upper, lower, columns):
 @triton.jit
 def _step(sums, a: tl.constexpr, b: tl.constexpr, a_address, b_address, left, work: tl.constexpr):
     rows, columns = _gather(a_address, a, left, work), _gather(b_address, b, left, work)
+    if work.pair == 2:
+        threads.keep_warp_together()
     added = ()
     for i in tl.static_range(0, len(rows), work.pair):
         if work.pair == 1:
@@ -187,21 +189,25 @@ def _drain(totals, sums):
 
 
 @triton.jit
-def _sweep(a, b, memory, origin, ends, thread, digits, work: tl.constexpr):
-    """The sums over a stretch of K that takes several stages."""
-    DEPTH: tl.constexpr = work.extents[len(work.extents) - 1]
-    for ahead in range(work.stages - 1):
-        later = origin[:-1] + (origin[-1] + ahead * DEPTH,)
-        _fetch(a, b, memory + ahead * work.stage_bytes, later, ends, thread, work)
+def _along_k(origin, distance):
+    return origin[:-1] + (origin[-1] + distance,)
+
+
+@triton.jit
+def _sweep(a, b, memory, origin, grid, thread, digits, work: tl.constexpr):
+    """The sums over a K that takes several stages. Splits take turns, so that memory is read in order."""
+    for stage in range(work.stages - 1):
+        first = _along_k(origin, stage * grid.leap)
+        _fetch(a, b, memory + stage * work.stage_bytes, first, grid.sizes, thread, work)
     totals, sums = _zeros(thread, work), _zeros(thread, work)
-    trips = tl.cdiv(ends[-1] - origin[-1], DEPTH).to(tl.int32)
+    trips = tl.cdiv(grid.sizes[-1] - origin[-1], grid.leap).to(tl.int32)
     for trip in range(trips):
-        k = origin[-1] + tl.cast(trip, tl.int64) * DEPTH
         threads.await_groups(work.stages - 2)
-        free = memory + (trip + work.stages - 1) % work.stages * work.stage_bytes
-        _fetch(a, b, free, origin[:-1] + (k + (work.stages - 1) * DEPTH,), ends, thread, work)
+        ahead = trip + work.stages - 1
+        later = _along_k(origin, ahead * grid.leap)
+        _fetch(a, b, memory + ahead % work.stages * work.stage_bytes, later, grid.sizes, thread, work)
         full = memory + trip % work.stages * work.stage_bytes
-        sums = _accumulate(sums, a, b, full, origin[:-1] + (k,), digits, work)
+        sums = _accumulate(sums, a, b, full, _along_k(origin, trip * grid.leap), digits, work)
         if work.period > 0 and ((trip + 1) % work.period == 0 or trip + 1 == trips):
             totals, sums = _drain(totals, sums)
     return totals if work.period > 0 else sums
@@ -273,15 +279,14 @@ def _emit(result, memory, block, index, across, outlet: tl.constexpr):
 
 
 @triton.jit
-def _locate(grid, work: tl.constexpr):
-    """The block's number along each axis, where its tile starts, and where the axis ends for it."""
+def _locate(counts, work: tl.constexpr):
+    """The block's number along each axis, and where its first tile starts."""
     index, block, origin = tl.program_id(0), (), ()
     for axis in tl.static_range(len(work.extents) - 1, -1, -1):
-        block = (index % grid.counts[axis],) + block
-        index //= grid.counts[axis]
-        step = grid.stretch if axis == len(work.extents) - 1 else work.extents[axis]
-        origin = (block[0].to(tl.int64) * step,) + origin
-    return block, origin, grid.sizes[:-1] + (tl.minimum(grid.sizes[-1], origin[-1] + grid.stretch),)
+        block = (index % counts[axis],) + block
+        origin = (block[0].to(tl.int64) * work.extents[axis],) + origin
+        index //= counts[axis]
+    return block, origin
 
 
 @gluon.jit
@@ -291,10 +296,10 @@ def multiply(a, b, grid, result, work: gl.constexpr, outlet: gl.constexpr):
     thread = gl.arange(0, THREADS, gl.SliceLayout(1, LAYOUT))
     across = gl.arange(0, outlet.vector, gl.SliceLayout(0, LAYOUT))[None, :]
     memory = threads.reserve(work.shared)
-    block, origin, ends = _locate(grid, work)
+    block, origin = _locate(grid.counts, work)
     await_inputs()
     if work.stages == 1:
-        _fetch(a, b, memory, origin, ends, thread, work)
+        _fetch(a, b, memory, origin, grid.sizes, thread, work)
         threads.await_groups(0)
     for first in range(0, work.items, THREADS):
         # Spare threads repeat the work of others, which keeps their reads within bounds.
@@ -302,7 +307,7 @@ def multiply(a, b, grid, result, work: gl.constexpr, outlet: gl.constexpr):
         if work.stages == 1:
             sums = _accumulate(_zeros(thread, work), a, b, memory, origin, digits, work)
         else:
-            sums = _sweep(a, b, memory, origin, ends, thread, digits, work)
+            sums = _sweep(a, b, memory, origin, grid, thread, digits, work)
         if outlet.offset == 0:
             tl.debug_barrier()  # the sums take the operands' place
         address = _weighted(memory + outlet.offset, digits, outlet.access.weights)

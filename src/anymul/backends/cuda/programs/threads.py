@@ -53,9 +53,10 @@ def reserve(NBYTES: tl.constexpr):
 
 
 @triton.jit
-def start_copy(target, source, nbytes, wanted):
+def start_copy(target, source, nbytes, wanted, CACHED: tl.constexpr):
     """Fill 16 aligned bytes of shared memory with `nbytes` from global memory, and zeros after them."""
-    CODE: tl.constexpr = "@$4 cp.async.cg.shared.global.L2::128B [$1], [$2], 16, $3;"
+    LEVELS: tl.constexpr = "ca" if CACHED else "cg"
+    CODE: tl.constexpr = _text("@$4 cp.async.{}.shared.global.L2::128B [$1], [$2], 16, $3;", LEVELS)
     tl.inline_asm_elementwise(CODE, "=r,r,l,r,b", [target, source, nbytes, wanted], tl.int32, False, 1)
 
 
@@ -107,6 +108,16 @@ def store(address, values, wanted):
     CODE: tl.constexpr = _text("@$2 st.shared.{} [$1], {};", ACCESS, _registers(3, len(words)))
     KINDS: tl.constexpr = "=r,r,b" + _repeated(",l" if WORD == 8 else ",r", len(words))
     tl.inline_asm_elementwise(CODE, KINDS, (address, wanted) + words, tl.int32, False, 1)
+
+
+@tl.core.extern
+def keep_warp_together(_semantic=None):
+    """Call this beside `multiply_add`, which hangs if LLVM copies it into branches that divide a warp.
+
+    Triton cannot mark assembly as convergent. A vote is, so LLVM leaves the code around it whole.
+    """
+    vote = {(tl.int32, tl.int1): ("llvm.nvvm.vote.all.sync", tl.int1)}
+    return tl.core.extern_elementwise("", "", [-1, True], vote, is_pure=False, _semantic=_semantic)
 
 
 @triton.constexpr_function
