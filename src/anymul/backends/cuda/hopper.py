@@ -92,6 +92,8 @@ class Hopper(Tiled):
 
     def _variants(self, problem: Problem, config: Tiling) -> Iterator[Tiling]:
         layout = self.layout(problem, config)
+        if layout.across < min(layout.down, 13):
+            config = replace(config, band=1)  # neighbours then read the larger operand's tile together
         # Below this size three more launches cost every product more than they save the rare one.
         if layout.recipe.scaled and problem.operations >= 2**33 and config.columns == 128:
             config = replace(config, triples=True)

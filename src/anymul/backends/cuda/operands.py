@@ -153,7 +153,8 @@ class Operand:
     def in_place(self, block: tuple[int, int] | None) -> Feed:
         """As a tensor map with this block of lines by K, or with None as a `Matrix`."""
         if block is None:
-            return Feed(self.matrix(), dtype=self.read_as, side=self.side)
+            transposed = self._is_across_k and not self.read_as.is_complex
+            return Feed(self.matrix(), dtype=self.read_as, side=self.side, transposed=transposed)
         return self._mapped(self.view, Pointer(self.slot, self.plane_type), block, self.maps_transposed)
 
     def plane(self) -> View:

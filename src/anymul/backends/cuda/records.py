@@ -51,7 +51,7 @@ class Feed(NamedTuple):
     places: tuple[Number, ...] = ()  # batch strides, counted in matrices
     dtype: DType | None = None  # what a `Matrix` is converted to as it is read
     side: int = 0  # 0 for A and 1 for B
-    transposed: bool = False  # the source is K by lines
+    transposed: bool = False  # its blocks are read as K by lines
     slots: int = 1  # planes stored for each matrix
     plane_stride: Number | int = 0
     scales: Pointer | None = None  # [matrix, chunk, line]

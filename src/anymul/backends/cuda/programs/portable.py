@@ -22,13 +22,15 @@ def _multiply_add(a, b, sums, recipe: tl.constexpr):
 def _load_planes(feed, offset, line, k, LINES: tl.constexpr, DEPTH: tl.constexpr, recipe: tl.constexpr):
     rows = tl.arange(0, cells_in(LINES, 0, feed.dtype, feed.side))[:, None]
     columns = tl.arange(0, cells_in(DEPTH, 1, feed.dtype, feed.side))[None, :]
+    if feed.transposed:
+        rows, columns = rows.T, columns.T  # Triton copies in vectors only along a tile's last axis
     planes = ()
     for plane in tl.static_range(recipe.planes):
         start = offset + plane * feed.plane_stride
         tile = load_tile(feed.source, start, line, k, rows, columns, feed.dtype, feed.side)
         if recipe.name == "tf32":
             tile = tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [tile], tl.float32, True, 1)
-        tile = tile.to(recipe.primitive.triton)
+        tile = (tile.T if feed.transposed else tile).to(recipe.primitive.triton)
         if tile.dtype == tl.float64 and feed.source.dtype.real.itemsize < (8 if feed.dtype.is_complex else 4):
             # Triton aborts on a float64 product whose operand it can trace back to so narrow a load.
             tile = tl.inline_asm_elementwise("mov.b64 $0, $1;", "=d,d", [tile], tl.float64, False, 1)
