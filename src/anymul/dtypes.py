@@ -34,6 +34,15 @@ class DType:
             return np.dtype(getattr(ml_dtypes, self.name))
         return np.dtype(self.name)
 
+    @cached_property
+    def limits(self) -> Any:
+        """NumPy's `iinfo`, or the `finfo` of the real part."""
+        if self in EXTENDED:
+            import ml_dtypes  # only when needed: it takes longer to load than NumPy
+
+            return ml_dtypes.finfo(self.numpy)
+        return (np.iinfo if self.is_exact else np.finfo)(self.numpy)
+
     @property
     def is_exact(self) -> bool:
         return self.kind in "biu"

@@ -29,6 +29,12 @@ class Job(NamedTuple):
     problem: Problem
     config: Any
 
+    def kernel_on(self, device: Device) -> Kernel[Any]:
+        return device.kernel(self.kernel) if isinstance(self.kernel, str) else self.kernel
+
+    def precompile(self, device: Callable[[], Device]) -> None:
+        self.kernel_on(device()).precompile(self.problem, self.config)
+
 
 class Late(ChildProcessError):
     """A call took too long, and its process was ended."""
@@ -97,7 +103,7 @@ def precompile(
     def run(job: Job) -> tuple[Job, str | None]:
         worker = idle.get()
         try:
-            return job, worker.call(partial(_compile, device, job), timeout)
+            return job, worker.call(partial(job.precompile, device), timeout)
         except ChildProcessError as error:
             return job, str(error)
         finally:
@@ -118,11 +124,6 @@ def precompile(
 def _kind(job: Job) -> tuple[Any, ...]:
     layouts = [(view.dtype, view.row_major) for view in job.problem.views]
     return job.kernel, job.config, job.problem.dtype, job.problem.epilogue, *layouts
-
-
-def _compile(device: Callable[[], Device], job: Job) -> None:
-    kernel = device().kernel(job.kernel) if isinstance(job.kernel, str) else job.kernel
-    kernel.precompile(job.problem, job.config)
 
 
 def _serve() -> None:

@@ -6,9 +6,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from anymul import dtypes
@@ -37,18 +36,14 @@ class Draw:
         return self.k * (2 if self.dtype.is_complex else 1)
 
     @property
-    def limits(self) -> Any:
-        return np.iinfo(self.dtype.numpy) if self.dtype.is_exact else ml_dtypes.finfo(self.dtype.real.numpy)
-
-    @property
     def reach(self) -> int:
         """The largest power of two to scale by: 30, or less where the dtype's range is narrow."""
-        return min(30, self.limits.maxexp // 4)
+        return min(30, self.dtype.limits.maxexp // 4)
 
     @property
     def ceiling(self) -> float:
         """A sum of this size is safely below overflow in the result."""
-        return float(ml_dtypes.finfo(dtypes.promote(self.dtype, self.dtype).real.numpy).max) / 4
+        return float(dtypes.promote(self.dtype, self.dtype).limits.max) / 4
 
     def parts(self, real: Callable[[Shape], np.ndarray], shape: Shape) -> np.ndarray:
         return real(shape) + 1j * real(shape) if self.dtype.is_complex else real(shape)
@@ -61,7 +56,9 @@ class Draw:
         if self.dtype is dtypes.bool_:
             return self.random.random(shape) < math.sqrt(0.7 / max(self.k, 1))
         if self.dtype.is_exact:
-            return self.random.integers(self.limits.min, self.limits.max, shape, self.dtype.numpy, True)
+            return self.random.integers(
+                self.dtype.limits.min, self.dtype.limits.max, shape, self.dtype.numpy, True
+            )
         return self.random.standard_normal(shape)
 
     def signed(self, shape: Shape) -> np.ndarray:
@@ -163,21 +160,21 @@ def near_overflow(draw: Draw) -> Pair:
     """The largest finite numbers, against small ones."""
     a, b = draw.both(draw.signed)
     a[..., 0] = 1
-    largest = float(draw.limits.max)
+    largest = float(draw.dtype.limits.max)
     return a * largest, b * min(1, draw.ceiling / largest / draw.terms)
 
 
 def large_products(draw: Draw) -> Pair:
     a, b = draw.both(draw.signed)
-    size = min(math.sqrt(draw.ceiling / draw.terms), float(draw.limits.max))
+    size = min(math.sqrt(draw.ceiling / draw.terms), float(draw.dtype.limits.max))
     return a * size, b * size
 
 
 def subnormal(draw: Draw) -> Pair:
     """Subnormal numbers, against columns that lift the product back into range or leave it to underflow."""
     a, b = draw.both(draw.signed)
-    b[..., ::2] *= math.sqrt(draw.limits.max)
-    return a * float(draw.limits.smallest_normal), b
+    b[..., ::2] *= math.sqrt(draw.dtype.limits.max)
+    return a * float(draw.dtype.limits.smallest_normal), b
 
 
 def non_finite(value: float, draw: Draw) -> Pair:
@@ -195,17 +192,17 @@ def nearly_real(draw: Draw) -> Pair:
 
 
 def small(draw: Draw) -> Pair:
-    return draw.both(lambda shape: draw.random.integers(max(draw.limits.min, -99), 100, shape))
+    return draw.both(lambda shape: draw.random.integers(max(draw.dtype.limits.min, -99), 100, shape))
 
 
 def one_large(draw: Draw) -> Pair:
     a, b = (x.astype(draw.dtype.numpy) for x in small(draw))
-    a[..., -1, -1] = b[..., -1, -1] = draw.limits.max
+    a[..., -1, -1] = b[..., -1, -1] = draw.dtype.limits.max
     return a, b
 
 
 def extremes(draw: Draw) -> Pair:
-    ends = np.array([draw.limits.min, draw.limits.max], draw.dtype.numpy)
+    ends = np.array([draw.dtype.limits.min, draw.dtype.limits.max], draw.dtype.numpy)
     return draw.both(lambda shape: draw.random.choice(ends, shape))
 
 
@@ -280,6 +277,6 @@ def operands(
 
 def _rounded(values: np.ndarray, draw: Draw) -> np.ndarray:
     if draw.dtype.kind == "f" and draw.dtype.itemsize < 4:
-        largest = float(draw.limits.max)
+        largest = float(draw.dtype.limits.max)
         values = np.where(np.isfinite(values), np.clip(values, -largest, largest), values)
     return values.astype(draw.dtype.numpy, order="C")

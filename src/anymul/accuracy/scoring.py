@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from anymul import dtypes
@@ -133,7 +132,7 @@ class _RealProduct:
     """A real product known exactly: the whole of a real result, or one part of a complex one."""
 
     def __init__(self, a: np.ndarray, b: np.ndarray, dtype: DType) -> None:
-        self.sums = np.finfo(dtype.accumulator.real.numpy)
+        self.sums = dtype.accumulator.limits
         left, right = (np.where(np.isfinite(x), x, 0) for x in (a, b))
         if self.sums.bits == 64:
             self.high, self.low = exact.double_double(left, right)
@@ -146,7 +145,7 @@ class _RealProduct:
         self.underflow = max(a.shape[-1], 16) * float(self.sums.smallest_subnormal)
 
     def scores(self, result: np.ndarray) -> np.ndarray:
-        stored, values = ml_dtypes.finfo(result.dtype), result.astype(np.float64)
+        stored, values = dtypes.parse(result.dtype).limits, result.astype(np.float64)
         error = np.abs((values - self.high) - self.low)
         if stored.bits < self.sums.bits:
             binade = np.frexp(np.maximum(np.abs(values), float(stored.smallest_normal)))[1]

@@ -10,15 +10,15 @@ from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
-from anymul import api, choice
+from anymul import api, backends, choice
 from anymul.backends.base import Device, Kernel
 from anymul.choice import Offer
 from anymul.problem import Problem
 from anymul.records import Record
 from anymul.tuning import tasks
 from anymul.tuning.explorer import Explorer
-from anymul.tuning.tasks import Job
-from anymul.workers import Late, Worker
+from anymul.tuning.tasks import Setup
+from anymul.workers import Job, Late, Worker
 
 LEAST_GAIN = 1.03  # a smaller one does not survive a change of clock speed or neighbours
 _MOST_WORKERS = 12
@@ -116,11 +116,11 @@ class Tuner(contextlib.AbstractContextManager["Tuner"]):
         self, problem: Problem, offer: Offer, patience: float, timing: float = 0, family: str = "normal"
     ) -> Trial:
         """Verify a config, and if it is right time it for `timing` seconds. `patience` tells a hang."""
-        job = Job(str(self.device), problem, family)
+        setup = Setup(str(self.device), problem, family)
         try:
             deadline = time.monotonic() + patience
             trial = Trial(
-                offer, *_call(self._runner, deadline, tasks.try_out, job, self._entry(offer), timing)
+                offer, *_call(self._runner, deadline, tasks.try_out, setup, self._job(setup, offer), timing)
             )
         except ChildProcessError as error:
             trial = Trial(offer, fault=str(error))
@@ -128,9 +128,9 @@ class Tuner(contextlib.AbstractContextManager["Tuner"]):
             self._runner.close()  # it may have written anywhere, or left the device unusable
         return trial
 
-    def _entry(self, offer: Offer) -> tasks.Entry:
+    def _job(self, setup: Setup, offer: Offer) -> Job:
         own = any(offer.kernel is kernel for kernel in self.device.kernels)
-        return offer.kernel.name if own else offer.kernel, offer.config
+        return Job(offer.kernel.name if own else offer.kernel, setup.problem, offer.config)
 
     def _explore(
         self,
@@ -140,23 +140,23 @@ class Tuner(contextlib.AbstractContextManager["Tuner"]):
         deadline: float,
         report: Callable[[Trial], object],
     ) -> None:
-        job, explorer = Job(str(self.device), outcome.problem), Explorer(offers)
+        setup, explorer = Setup(str(self.device), outcome.problem), Explorer(offers)
         end, patience = deadline - min(budget / 4, 4), budget / 2 + 20 * outcome.default.estimate
         batch = [explorer.take(outcome.default)]
         while (batch or explorer) and time.monotonic() < end:
             batch += [explorer.take() for _ in range(min(len(explorer), len(self._compilers) - len(batch)))]
-            errors = self._compile(job, batch, end, budget / 3, deadline)
+            errors = self._compile(setup, batch, end, budget / 3, deadline)
             for offer, error in zip(batch, errors, strict=True):
-                if isinstance(error, Late) and outcome.trials:
+                if outcome.trials and (isinstance(error, Late) or time.monotonic() >= end):
                     continue
-                if isinstance(error, Late) or not self._prepare(job, end if outcome.trials else deadline):
+                if isinstance(error, Late) or not self._prepare(setup, deadline):
                     return
                 start = time.monotonic()
                 if error:
                     trial = Trial(offer, fault=f"it did not compile: {error}")
                 else:
                     trial = self.trial(
-                        job.problem, offer, min(patience, deadline - start), min(budget / 200, 0.03)
+                        setup.problem, offer, min(patience, deadline - start), min(budget / 200, 0.03)
                     )
                 if trial.fault and time.monotonic() >= deadline:
                     return  # it was cut short, which is no fault of its own
@@ -170,31 +170,31 @@ class Tuner(contextlib.AbstractContextManager["Tuner"]):
                     end = min(end, deadline - _FINAL_LAUNCHES * trial.seconds - 2 * took)
             batch = []
 
-    def _prepare(self, job: Job, deadline: float) -> bool:
+    def _prepare(self, setup: Setup, deadline: float) -> bool:
         """Have the runner hold the operands, which it loses whenever it is restarted. False if time is up."""
         try:
-            _call(self._runner, deadline, tasks.prepare, job)
+            _call(self._runner, deadline, tasks.prepare, setup)
         except Late:
             return False
         except ChildProcessError as error:
-            raise ValueError(f"cannot tune {job.problem} on {self.device}: {error}") from None
+            raise ValueError(f"cannot tune {setup.problem} on {self.device}: {error}") from None
         return True
 
     def _compile(
-        self, job: Job, batch: list[Offer], end: float, patience: float, deadline: float
+        self, setup: Setup, batch: list[Offer], end: float, patience: float, deadline: float
     ) -> list[BaseException | None]:
         """Fill the cache, while the runner makes its operands. Nothing is timed meanwhile.
 
         The first config may take until `end`. The rest get `patience` seconds, or as long as it took.
         """
-        start = time.monotonic()
+        start, device = time.monotonic(), partial(backends.find, setup.device)
         with ThreadPoolExecutor(len(batch)) as pool:
             calls = [
-                pool.submit(_call, worker, end, tasks.precompile, job, self._entry(offer))
+                pool.submit(_call, worker, end, self._job(setup, offer).precompile, device)
                 for worker, offer in zip(self._compilers, batch, strict=False)
             ]
             try:
-                self._prepare(job, deadline)
+                self._prepare(setup, deadline)
                 calls[0].exception()
                 wait(calls, start + patience - time.monotonic())
                 return [call.exception() if call.done() else Late() for call in calls]
@@ -205,13 +205,13 @@ class Tuner(contextlib.AbstractContextManager["Tuner"]):
 
     def _decide(self, outcome: Outcome, budget: float, deadline: float) -> None:
         """The quickest of many noisy timings flatters itself, so it must win two fresh races."""
-        job, holder, held = Job(str(self.device), outcome.problem), outcome.winner, outcome.after
+        setup, holder, held = Setup(str(self.device), outcome.problem), outcome.winner, outcome.after
         timed = sorted((trial.seconds, i) for i, trial in enumerate(outcome.trials) if trial.seconds)
         rivals = [outcome.trials[i].offer for seconds, i in timed[:_FINALISTS] if held and seconds < held]
 
         def race(*offers: Offer) -> list[float]:
-            entries = list(map(self._entry, offers))
-            return _call(self._runner, deadline, tasks.race, job, entries, min(budget / 12, 1))
+            jobs = [self._job(setup, offer) for offer in offers]
+            return _call(self._runner, deadline, tasks.race, setup, jobs, min(budget / 12, 1))
 
         if not rivals:
             return
