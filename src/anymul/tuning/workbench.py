@@ -82,7 +82,7 @@ class Workbench:
             return verdict.score, fault
         if verdict.score > max(verdict.bound, self._allowance()):
             return verdict.score, str(verdict)
-        if fault := self._checksum and self._checksum.fault(out.array):
+        if self._checksum and (fault := self._checksum.fault(out.array)):
             return verdict.score, fault
         if self.problem.symmetric and not np.array_equal(out.array, out.array.mT, equal_nan=True):
             return verdict.score, "a @ a.T is not symmetric"
