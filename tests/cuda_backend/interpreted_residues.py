@@ -63,7 +63,7 @@ def check(case, **changes):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(DEVICE, "allocate", lambda nbytes: buffers.append(allocate(nbytes)) or buffers[-1])
         verdict = case.check(RESIDUES, config)
-    ruling = ResidueSteps(Scheme(case.problem), config.stretch, DEVICE.card, Arena()).ruling
+    ruling = ResidueSteps(Scheme(case.problem), config, DEVICE.card, Arena()).ruling
     needs = np.empty((case.problem.count * ruling.down.value, ruling.across.value), np.int32)
     DEVICE.download(needs, buffers[-1].address + ruling.needs.offset)
     return verdict, needs
@@ -145,6 +145,13 @@ def test_a_complex_fallback_takes_its_own_columns():
     case = product("complex128", 2, 260, 40, family="positive")
     case.b[0, 258] = 1e200
     assert check(case)[1].tolist() == [[32, 32, 0]]
+
+
+def test_strips_of_columns_share_the_planes_of_a():
+    case = product("float64", 3, 513, 48, "nt", "positive")
+    case.b[:, 256:512] = np.rint(case.b[:, 256:512] * 9)
+    case.b[:, 512:] *= 2.0**30
+    assert check(case, strip=256)[1].tolist() == [[15, 15, 10, 10, 15]]
 
 
 def test_a_gram_matrix_is_mirrored():

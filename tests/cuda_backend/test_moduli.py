@@ -36,10 +36,10 @@ def test_the_longest_sums_reduce_rightly():
     for modulus in EVERY_MODULUS:
         reducer = moduli.reducer(modulus)
         largest = moduli.longest_sum([modulus]) * min(modulus // 2 + 1, 128) ** 2
-        sums, before = np.r_[-largest : 256 - largest, largest - 255 : largest + 1], np.c_[[0, modulus - 1]]
-        fraction = (sums * reducer.multiplier + before * reducer.step + reducer.half_step) % 2**32
+        sums = np.r_[-largest : 256 - largest, largest - 255 : largest + 1]
+        fraction = (sums * reducer.multiplier + reducer.half) % 2**32
         assert largest < 2**31
-        np.testing.assert_array_equal(fraction * modulus >> 32, (sums * reducer.factor + before) % modulus)
+        np.testing.assert_array_equal(fraction * modulus >> 32, sums * reducer.factor % modulus)
 
 
 @pytest.mark.parametrize("dtype", ["float64", "complex128"])

@@ -54,6 +54,19 @@ def test_one_bad_line_costs_only_its_cell_and_panels_keep_their_bits(residues):
     np.testing.assert_array_equal(after[:512, :256], first_panel(case, 512, 256).run(residues, config))
 
 
+@pytest.mark.parametrize(
+    ("dtype", "modulus"), [("float64", None), ("complex128", None), ("int64", 2**61 - 1)]
+)
+def test_strips_and_stretches_change_no_bits(residues, dtype, modulus):
+    case = product(dtype, 264, 776, 512, modulus=modulus)
+    case.b[0, 300] *= 2**60
+    whole, *cut = (
+        case.run(residues, config_of(residues, case.problem, **changes))
+        for changes in ({}, {"strip": 256}, {"stretch": 256})
+    )
+    np.testing.assert_array_equal(cut, [whole, whole])
+
+
 def test_a_gram_matrix_is_mirrored(residues):
     case = product("float64", 776, 776, 400, "ns")
     check(residues, case)

@@ -30,6 +30,7 @@ class Factor:
 
     problem: Problem
     side: int
+    offset: int = 0  # elements, from the address that the launch is given
 
     @cached_property
     def view(self) -> View:
@@ -78,14 +79,14 @@ class Factor:
 
     def source(self, start: int, depth: int) -> records.Matrix:
         """This stretch of K."""
-        view, offset = self.view.resized(-1, depth), start * self.view.column_stride
+        view, offset = self.view.resized(-1, depth), self.offset + start * self.view.column_stride
         pointer = records.pointer_to(view, B if self.side else A).advanced(
             offset * (1 + view.dtype.is_complex)
         )
         return records.matrix(view, pointer, records.needs_wide_indices(self.problem))
 
     def job(self, start: int, depth: int, target: Pointer, slots: int) -> Packing:
-        """Reads this stretch of K in blocks, for `slots` planes of residues."""
+        """Reads that `source` in blocks, for `slots` planes of residues."""
         view, plane = self.view.resized(-1, depth), self.plane(depth)
         wide, parts = records.needs_wide_indices(self.problem), 1 + self.read_as.is_complex
         rows, columns = self._block()

@@ -29,8 +29,7 @@ class Reducer(NamedTuple):
 
     modulus: int
     multiplier: int
-    half_step: int
-    step: int  # the fraction that stands for a residue of 1
+    half: int  # the fraction that stands for a residue of one half, which turns truncation into rounding
     factor: int
     largest: int  # of the sums for which it is right
 
@@ -106,8 +105,8 @@ def reducer(modulus: int) -> Reducer:
     """Of the fractions `factor / modulus` in lowest terms, it takes the one that 32 bits hold best."""
     factors = (factor for factor in range(1, modulus) if math.gcd(factor, modulus) == 1)
     error, factor = min((abs(_centred(factor << 32, modulus)), factor) for factor in factors)
-    multiplier, step, half_step = (_centred(round(x * 2**32 / modulus), 2**32) for x in (factor, 1, 0.5))
-    return Reducer(modulus, multiplier, half_step, step, factor, (2**31 - 2**16) // max(error, 1))
+    multiplier, half = (_centred(round(x * 2**32 / modulus), 2**32) for x in (factor, 0.5))
+    return Reducer(modulus, multiplier, half, factor, (2**31 - modulus) // max(error, 1))
 
 
 def longest_sum(moduli: Iterable[int]) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from anymul import dtypes
@@ -19,7 +19,16 @@ from anymul.backends.cuda.steps import EXTRAS, A, Arena, B, C, Number, Pointer, 
 from anymul.backends.cuda.tiled import Tiled
 
 _CELLS = 512  # real numbers that a block rebuilds at a time
+_MERGED = 4096  # bytes at a time
 _CLEARED = 1024  # words to a block
+
+
+@dataclass(frozen=True)
+class Portions:
+    """How much of the problem has its residues held at one time."""
+
+    stretch: int  # of K
+    strip: int  # of N, or 0 for all. Strips are only for one unsymmetric matrix, in one stretch
 
 
 class Rebuilding(NamedTuple):
@@ -28,6 +37,7 @@ class Rebuilding(NamedTuple):
     residues: Pointer
     plane_stride: Number
     pitch: Number
+    first: Number  # the column of C at which they start
     down: Number
     across: Number
     total: Number
@@ -39,19 +49,22 @@ class Rebuilding(NamedTuple):
 
 
 class ResidueSteps:
-    def __init__(self, scheme: Scheme, stretch: int, card: Card, arena: Arena) -> None:
-        self.scheme, self.problem, self.stretch, self.card = scheme, scheme.problem, stretch, card
-        self.slots, self.pitch = len(scheme.planes), padded(scheme.b.lines)
+    """C is made a strip of columns at a time, so that the planes of A serve all of B in little memory."""
+
+    def __init__(self, scheme: Scheme, config: Portions, card: Card, arena: Arena) -> None:
+        self.scheme, self.problem, self.config, self.card = scheme, scheme.problem, config, card
+        self.slots, self.width = len(scheme.planes), config.strip or self.problem.n
         self.table = arena.reserve(WORD, self.slots * REDUCER_WORDS)
         self.ruling, self.flags = None, 0
         if not self.problem.modulus:
             self.ruling, self.flags = rulings.reserve(self.problem, scheme.factors, self.slots, arena)
         self.borrowed = Arena()  # for the fallback, which is done before any plane is written
         self.borrowed.nbytes = arena.nbytes
-        line = self.slots * padded(min(stretch, self.problem.k))
-        self.planes = [arena.reserve(dtypes.int8, x.matrices * x.lines * line) for x in scheme.factors]
-        rows = self.problem.count * self.slots * self.problem.m
-        self.residues = arena.reserve(dtypes.uint8, rows * self.pitch)
+        strip, line = scheme.strip(0, self.width), self.slots * padded(min(config.stretch, self.problem.k))
+        self.planes = [arena.reserve(dtypes.int8, x.matrices * x.lines * line) for x in strip.factors]
+        size = self.problem.count * self.slots * self.problem.m * strip.pitch
+        self.residues = arena.reserve(dtypes.uint8, size)
+        self.more = arena.reserve(dtypes.uint8, size * (config.stretch < self.problem.k))
 
     def preparing(self) -> Step:
         reducers = tuple(moduli.reducer(plane.modulus)[:REDUCER_WORDS] for plane in self.scheme.planes)
@@ -65,7 +78,7 @@ class ResidueSteps:
         yield from rulings.grading(ruling, self.scheme.factors, self.scheme.rungs)
         yield rulings.judgement(self.problem, ruling, self.scheme.rungs)
         for pack in packing:
-            yield self._pass("packing.pack_if_busy", pack.arguments[:1], pack.blocks, FALLBACK, 5)
+            yield self._pass("packing.pack_if_busy", pack.arguments[:1], pack.blocks, 8, FALLBACK, 5)
         yield loop
 
     def guarding_integers(self, ruling: Ruling, fallback: Nested, price: int) -> Iterator[Step]:
@@ -83,38 +96,54 @@ class ResidueSteps:
         yield loop
 
     def multiplying(self, kernels: tuple[Tiled, ...]) -> Iterator[Step]:
-        extras = dict(enumerate([*map(self.table.advanced, range(REDUCER_WORDS)), self.residues], EXTRAS))
-        homes = {A: self.planes[0], B: self.planes[-1], C: self.residues} | extras
-        gate = self.ruling and self.ruling.gate(RESIDUES)
-        for start in range(0, self.problem.k, self.stretch):
-            depth = min(self.stretch, self.problem.k - start)
-            yield self._splitting(start, depth)
-            (loop,) = nesting.fastest(kernels, self.scheme.inner(depth, start > 0)).steps(Arena(), gate)
-            yield replace(loop, arguments=nesting.moved(loop.arguments, homes))
+        problem, config = self.problem, self.config
+        constants = dict(enumerate(map(self.table.advanced, range(REDUCER_WORDS)), EXTRAS))
+        for first in range(0, problem.n, self.width):
+            strip = self.scheme.strip(first, self.width)
+            gate = self.ruling and self.ruling.gate(RESIDUES, first)
+            for start in range(0, problem.k, config.stretch):
+                depth = min(config.stretch, problem.k - start)
+                yield self._splitting(strip, first, start, depth)
+                (loop,) = nesting.fastest(kernels, strip.inner(depth)).steps(Arena(), gate)
+                homes = {A: self.planes[0], B: self.planes[-1], C: self.more if start else self.residues}
+                yield replace(loop, arguments=nesting.moved(loop.arguments, homes | constants))
+                if start:
+                    yield self._merging(strip)
+            yield self._rebuilding(strip, first)
 
-    def _splitting(self, start: int, depth: int) -> Step:
-        scheme = self.scheme
-        jobs = [
-            x.job(start, depth, to, self.slots) for x, to in zip(scheme.factors, self.planes, strict=True)
-        ]
-        if self.ruling:
-            jobs = [
-                job._replace(scales=side.scales, scales_pitch=side.pitch, wanted=side.wanted)
-                for job, side in zip(jobs, self.ruling[:2], strict=False)
-            ]
-        arguments = tuple(jobs), scheme.planes, scheme.modulus if scheme.reduces else None
-        return self._pass("residues.split", arguments, max(job.total.value for job in jobs), RESIDUES, 4)
+    def _merging(self, strip: Scheme) -> Step:
+        """To read the residues so far in the products' epilogue would double their time."""
+        size = self.problem.m * strip.pitch
+        pieces = cdiv(size, _MERGED)
+        total = self.problem.count * self.slots * pieces
+        sizes = Number(size, True, 16), Number(pieces, True), Number(total, True)
+        arguments = self.residues, self.more, self.table, *sizes, self.slots, REDUCER_WORDS, _MERGED
+        return self._pass("residues.merge", arguments, total, 8, RESIDUES, 8)
 
-    def rebuilding(self) -> Step:
+    def _splitting(self, strip: Scheme, first: int, start: int, depth: int) -> Step:
+        jobs = []
+        for factor in strip.factors[first > 0 :]:
+            job = factor.job(start, depth, self.planes[factor.side], self.slots)
+            if self.ruling:
+                side = self.ruling.b if factor.side else self.ruling.a
+                wanted = side.wanted.advanced(first // records.DIGIT_CELL)
+                scales = side.scales and side.scales.advanced(first)
+                job = job._replace(scales=scales, scales_pitch=side.pitch, wanted=wanted)
+            jobs.append(job)
+        arguments = tuple(jobs), strip.planes, strip.modulus if strip.reduces else None
+        return self._pass("residues.split", arguments, max(job.total.value for job in jobs), 1, RESIDUES, 4)
+
+    def _rebuilding(self, strip: Scheme, first: int) -> Step:
         scheme, problem, wide = self.scheme, self.problem, records.needs_wide_indices(self.problem)
-        columns = records.GUARD_CELL if self.pitch > 32 else 16
+        columns = records.GUARD_CELL if strip.pitch > 32 else 16
         rows = 8 if problem.m <= 16 and columns == 16 else _CELLS // (1 + scheme.is_complex) // columns
-        down, across = cdiv(problem.m, rows), cdiv(problem.n, columns)
+        down, across = cdiv(problem.m, rows), cdiv(strip.problem.n, columns)
         total = problem.count * down * across
         job = Rebuilding(
             residues=self.residues,
-            plane_stride=Number(problem.m * self.pitch, True, 16),
-            pitch=Number(self.pitch, wide, 16),
+            plane_stride=Number(problem.m * strip.pitch, True, 16),
+            pitch=Number(strip.pitch, wide, 16),
+            first=Number(first, wide, records.DIGIT_CELL),
             down=Number(down, wide),
             across=Number(across, wide),
             total=Number(total, wide),
@@ -125,12 +154,17 @@ class ResidueSteps:
             columns=columns,
         )
         arguments = job, scheme.rungs, records.result(problem, rulings.mirrors(problem))
-        each = 5 if scheme.is_complex or problem.modulus else 6
-        return self._pass("rebuilding.rebuild", arguments, total, RESIDUES, each)
+        each = 5 if scheme.is_complex or problem.modulus else 7
+        return self._pass("rebuilding.rebuild", arguments, total, 4, RESIDUES, each)
 
-    def _pass(self, name: str, arguments: tuple[Any, ...], items: int, tier: int, each: int) -> Step:
-        """It ends at once if its tier is idle. Its blocks, `each` to a processor, share the items."""
+    def _pass(
+        self, name: str, arguments: tuple[Any, ...], items: int, share: int, tier: int, each: int
+    ) -> Step:
+        """A launch that ends at once if its tier is idle, with registers for `each` blocks to a processor.
+
+        A block takes `share` items. Many blocks balance better; few idle faster, as small integers need.
+        """
         busy = self.ruling and self.ruling.busy.advanced(tier)
-        return Step(
-            name, (*arguments, busy), min(items, each * self.card.processors), registers=64 // each * 8
-        )
+        share *= 2 if self.ruling and self.problem.dtype.is_exact else 1
+        blocks = min(items, max(items // share, each * self.card.processors), 2**30)
+        return Step(name, (*arguments, busy), blocks, registers=64 // each * 8)

@@ -9,11 +9,11 @@ from functools import cached_property
 
 from anymul import dtypes, recipes, settings
 from anymul.backends.base import require
-from anymul.backends.cuda import costs, moduli, nesting, records, rulings
+from anymul.backends.cuda import moduli, nesting, records, rulings
 from anymul.backends.cuda.kernel import CudaKernel
 from anymul.backends.cuda.nesting import Nested
 from anymul.backends.cuda.operands import cdiv
-from anymul.backends.cuda.residue_steps import ResidueSteps
+from anymul.backends.cuda.residue_steps import Portions, ResidueSteps
 from anymul.backends.cuda.schemes import Scheme
 from anymul.backends.cuda.steps import Arena, Step
 from anymul.backends.cuda.tiled import Tiled, Tiling
@@ -21,32 +21,32 @@ from anymul.problem import Problem
 
 _MOST_TERMS = 2**19  # past this, even normal floats need more bits than two words hold
 _STRETCHES = (2**16, 2**14, 2**13, 2**12, 2**11, 2**8)
-_MOST_STRETCHES = 256  # each takes two launches
+_STRIPS = (4096, 2048)
+_MOST_PORTIONS = 256  # each takes three launches
+_PORTION_SECONDS = 12e-6
+_FLOAT_GUARD_SECONDS = 35e-6
+# It takes 12 us, which small values pay for nothing. The rest keeps residues from products where that shows.
+_INTEGER_GUARD_SECONDS = 100e-6
 _DEAREST = 160  # price at which full-range integers still take residues, once the kernel has been chosen
 
 
 @dataclass(frozen=True)
-class Stretching:
-    stretch: int  # of K, whose residues are held at one time
-
-
-@dataclass(frozen=True)
-class Guarded(Tiling, Stretching):
+class Guarded(Tiling, Portions):
     """The tiling is that of the kernel for the cells that the guard rejects, which panels must share."""
 
     fallback: str = ""
 
 
-class Residues(CudaKernel[Stretching]):
+class Residues(CudaKernel[Portions]):
     name = "residues"
 
     @cached_property
     def _loops(self) -> tuple[Tiled, ...]:
         return tuple(x for x in self.device.kernels if isinstance(x, Tiled) and x.name != "general")
 
-    def candidates(self, problem: Problem) -> Iterator[Stretching]:
+    def candidates(self, problem: Problem) -> Iterator[Portions]:
         if problem.modulus:
-            return map(Stretching, _stretches(problem))
+            return (Portions(*sizes) for sizes in _portions(problem))
         require(problem.dtype.real.itemsize == 8, "it is for 64-bit types, and for products with a modulus")
         require(rulings.terms(problem) <= _MOST_TERMS, "K is too long")
         require(not records.needs_wide_indices(problem), "a size needs 64-bit indices")
@@ -60,25 +60,25 @@ class Residues(CudaKernel[Stretching]):
             )
         fallback = nesting.fastest(self._loops, problem)
         return (
-            Guarded(x, **vars(fallback.config), fallback=fallback.kernel.name) for x in _stretches(problem)
+            Guarded(*x, **vars(fallback.config), fallback=fallback.kernel.name) for x in _portions(problem)
         )
 
-    def recipe(self, problem: Problem, config: Stretching) -> str:
+    def recipe(self, problem: Problem, config: Portions) -> str:
         count = len(Scheme(problem).moduli)
         if problem.modulus:
             return f"int8 residues for {count} {'moduli' if count > 1 else 'modulus'}"
         otherwise = "that is faster, int8 digits" if problem.dtype.is_exact else "the guard objects, float64"
         return f"int8 residues for as many of {count} moduli as the values need; where {otherwise}"
 
-    def scratch(self, problem: Problem, config: Stretching) -> int:
+    def scratch(self, problem: Problem, config: Portions) -> int:
         """Without the steps, which are many for a long K."""
-        steps = ResidueSteps(Scheme(problem), config.stretch, self.card, arena := Arena())
+        steps = ResidueSteps(Scheme(problem), config, self.card, arena := Arena())
         if isinstance(config, Guarded):
             self._fallback(problem, config).steps(steps.borrowed, None)
         return max(arena.nbytes, steps.borrowed.nbytes)
 
-    def steps(self, problem: Problem, config: Stretching, arena: Arena) -> list[Step]:
-        steps = ResidueSteps(scheme := Scheme(problem), config.stretch, self.card, arena)
+    def steps(self, problem: Problem, config: Portions, arena: Arena) -> list[Step]:
+        steps = ResidueSteps(scheme := Scheme(problem), config, self.card, arena)
         guarding: Iterable[Step] = ()
         if steps.ruling and isinstance(config, Guarded):
             fallback = self._fallback(problem, config)
@@ -90,43 +90,54 @@ class Residues(CudaKernel[Stretching]):
                 )
             else:
                 guarding = steps.guarding_floats(steps.ruling, fallback)
-        return [steps.preparing(), *guarding, *steps.multiplying(self._loops), steps.rebuilding()]
+        return [steps.preparing(), *guarding, *steps.multiplying(self._loops)]
 
     def _fallback(self, problem: Problem, config: Guarded) -> Nested:
         kernel = next(x for x in self._loops if x.name == config.fallback)
         return Nested(kernel.estimate(problem, config), kernel, problem, config)
 
-    def _seconds(self, scheme: Scheme, config: Stretching) -> float:
+    def _seconds(self, scheme: Scheme, config: Portions) -> float:
         """From the first split to the rebuilt sums, for normal floats or full-range integers."""
-        problem, card, planes = scheme.problem, self.card, scheme.usual_planes
-        stretch, stretches = min(config.stretch, problem.k), cdiv(problem.k, config.stretch)
+        problem, card, stretches = scheme.problem, self.card, cdiv(scheme.problem.k, config.stretch)
         down, across = cdiv(problem.m, 128), cdiv(problem.n, 256)
-        tiles = (
-            problem.count * planes * (down * (across + 1) // 2 if rulings.mirrors(problem) else down * across)
-        )
-        rate = card.rate(dtypes.int8) * (0.8 if card.capability == 90 else 0.55)
-        tile = 128 * 256 * problem.k / rate + (2 * stretches - 1) * 1.5e-6
-        # Square panels of this side fill the scratch memory, and each splits its own lines again.
-        room = settings.parse_size(settings.DEFAULT_SCRATCH_LIMIT) / len(scheme.planes)
-        fits = (problem.m + problem.n) * stretch + problem.m * problem.n <= room
-        side = math.inf if fits else math.sqrt(stretch**2 + room) - stretch
-        moved = problem.c.nbytes + problem.count * problem.m * problem.n * planes
-        for x, others in zip(scheme.factors, (problem.n, problem.m), strict=False):
-            source = x.view.nbytes * (1 if problem.dtype.is_exact else 2)
-            moved += (source + x.matrices * x.lines * problem.k * planes) * max(1, math.ceil(others / side))
-        passes = moved / (card.bandwidth * costs.MEMORY_SHARE) + (8 + 4 * stretches) * costs.LAUNCH
-        return cdiv(tiles, card.processors) * tile + passes
+        tiles = down * (0.6 * across + 0.5) if rulings.mirrors(problem) else down * across
+        waves = math.ceil(problem.count * scheme.usual_planes * tiles / card.processors)
+        rate = card.rate(dtypes.int8) * (0.78 if card.capability == 90 else 0.55)
+        products = waves * (128 * 256 * problem.k / rate + stretches * 1.5e-6)
+        # The passes over complex numbers are held up by their arithmetic.
+        bandwidth = card.bandwidth * (0.65 if scheme.is_complex else 0.85)
+        portions = stretches * cdiv(problem.n, config.strip or problem.n)
+        return products + _traffic(scheme, config) / bandwidth + portions * _PORTION_SECONDS
 
-    def estimate(self, problem: Problem, config: Stretching) -> float:
-        if not problem.modulus:
-            return math.inf
-        return self._seconds(Scheme(problem), config)
+    def estimate(self, problem: Problem, config: Portions) -> float:
+        seconds = self._seconds(Scheme(problem), config)
+        if problem.modulus:
+            return seconds
+        return seconds + (_INTEGER_GUARD_SECONDS if problem.dtype.is_exact else _FLOAT_GUARD_SECONDS)
 
 
-def _stretches(problem: Problem) -> list[int]:
-    """Ways to cut K evenly, the longest first."""
+def _traffic(scheme: Scheme, config: Portions) -> float:
+    """The bytes that the passes move. Each panel splits its own lines."""
+    problem, planes, stretches = scheme.problem, scheme.usual_planes, cdiv(scheme.problem.k, config.stretch)
+    room = settings.parse_size(settings.DEFAULT_SCRATCH_LIMIT) / len(scheme.planes)
+    m, n = problem.m, problem.n
+    while (m + (held := min(n, config.strip or n))) * config.stretch + min(stretches, 2) * m * held >= room:
+        m, n = (m // 2, n) if m >= n else (m, n // 2)
+    cells = problem.count * problem.m * problem.n
+    moved = 1.25 * (problem.c.nbytes + cells * planes) + 3 * cells * len(scheme.planes) * (stretches - 1)
+    for x, panels in zip(scheme.factors, (problem.n // n, problem.m // m), strict=False):
+        source = x.view.nbytes * (1 if problem.dtype.is_exact else 2)
+        moved += (source + x.matrices * x.lines * problem.k * planes) * panels
+    return moved
+
+
+def _portions(problem: Problem) -> Iterator[tuple[int, int]]:
+    """Ways to cut K evenly, and to cut N instead."""
     longest = moduli.longest_sum(Scheme(problem).moduli)
     counts = sorted({cdiv(problem.k, min(most, longest)) for most in _STRETCHES})
-    return [
-        cdiv(problem.k, count * 128) * 128 for count in counts if count <= max(counts[0], _MOST_STRETCHES)
-    ]
+    for count in counts:
+        stretch = cdiv(problem.k, count * 128) * 128
+        if count <= max(counts[0], _MOST_PORTIONS):
+            yield stretch, 0
+        if count == problem.count == 1 and not problem.symmetric:
+            yield from ((stretch, strip) for strip in _STRIPS if strip < problem.n <= _MOST_PORTIONS * strip)

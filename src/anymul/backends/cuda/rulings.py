@@ -51,9 +51,10 @@ class Ruling(NamedTuple):
     mirrors: bool
     price: Number | None  # of a product of residues, where one of digits costs 100
 
-    def gate(self, tier: int) -> Gate:
+    def gate(self, tier: int, column: int = 0) -> Gate:
+        """For a launch whose first column is this one of C."""
         verdicts, parts = (self.products, 1) if tier == RESIDUES else (self.tiers, self.parts)
-        across = Number(parts * self.across.value)
+        across, verdicts = Number(parts * self.across.value), verdicts.advanced(parts * column // GUARD_CELL)
         return Gate(tier, None, None, None, self.down, across, verdicts, self.busy, 0)  # type: ignore[arg-type]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -13,14 +14,28 @@ from anymul.backends.cuda.factors import Factor, padded
 from anymul.backends.cuda.moduli import Plane, Rung
 from anymul.backends.cuda.records import WORD
 from anymul.backends.cuda.steps import Number
-from anymul.epilogues import program
+from anymul.epilogues.program import Program, Step
 from anymul.problem import Problem, View
 from anymul.residues import MODULI
 
-REDUCER_WORDS = 4  # that the products' epilogue reads for each plane
+REDUCER_WORDS = 3  # that the products' epilogue reads for each plane
 _FLOAT_RUNGS = {False: (4, 7, 10, 13, 15, 16), True: (8, 13, 16, 17)}  # counts of moduli, real and complex
 _DIGIT_RUNGS = (8, 10, 12)  # digits of two lines together; the last rung takes any
 _USUAL_TERMS = 12_000  # up to here, normal floats take the last rung but one
+
+# The epilogue of a `moduli.Reducer`, whose first fields are its arrays.
+_REDUCTION = Program(
+    WORD,
+    (
+        *(Step("array", (field, 0)) for field in range(REDUCER_WORDS)),
+        Step("sum", (0,)),
+        Step("multiply", (3, 1)),
+        Step("add", (4, 2)),
+        Step("multiply_high", (5, 0)),
+    ),
+    outputs=(6,),
+    scalars=0,
+)
 
 
 class Modulus(NamedTuple):
@@ -29,9 +44,9 @@ class Modulus(NamedTuple):
 
 
 class Scheme:
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, b_offset: int = 0) -> None:
         self.problem, self.is_complex = problem, problem.dtype.is_complex
-        self.a, self.b = Factor(problem, 0), Factor(problem, 1)
+        self.a, self.b = Factor(problem, 0), Factor(problem, 1, b_offset)
         self.factors = (self.a,) if problem.symmetric else (self.a, self.b)
         self.modulus = None
         if problem.modulus:
@@ -84,8 +99,19 @@ class Scheme:
         is_usual = not self.problem.dtype.is_exact and rulings.terms(self.problem) <= _USUAL_TERMS
         return self.rungs[-2 if is_usual else -1].planes
 
-    def inner(self, depth: int, adds: bool = False) -> Problem:
-        """The products of a stretch's planes as one batch, which `adds` to the stretch before or not."""
+    @property
+    def pitch(self) -> int:
+        """Of the rows of the sums' residues."""
+        return padded(self.b.lines)
+
+    def strip(self, first: int, width: int) -> Scheme:
+        """That of up to `width` columns, from the `first` on."""
+        problem = self.problem
+        b, c = (view.resized(-1, min(width, problem.n - first)) for view in (problem.b, problem.c))
+        return Scheme(replace(problem, b=b, c=c), first * problem.b.column_stride)
+
+    def inner(self, depth: int) -> Problem:
+        """The products of a stretch's planes as one batch."""
         problem, slots = self.problem, len(self.planes)
 
         def stack(dtype: dtypes.DType, places: Sequence[int], rows: int, columns: int, lines: int) -> View:
@@ -100,14 +126,4 @@ class Scheme:
         c = stack(dtypes.uint8, places, problem.m, self.b.lines, problem.m)
         strides = [0] * len(problem.batch) + [REDUCER_WORDS, 0, 0]
         constant = View(WORD, (), ()).with_axes(list(zip(c.shape, strides, strict=True)))
-        extras = (constant,) * 4 + (c,) if adds else (constant,) * 3
-        return Problem(a, b.T, c, dtypes.int32, epilogue=_reduction(adds), extras=extras)
-
-
-def _reduction(adds: bool) -> program.Program:
-    """The epilogue of a `moduli.Reducer`. Its arrays are that record's fields, and the residues so far."""
-    steps = [("sum", 0), ("array", 0, 0), ("array", 1, 0), ("array", 2, 0), ("multiply", 0, 2), ("add", 4, 3)]
-    if adds:
-        steps += [("array", 3, 0), ("array", 4, 0), ("multiply", 6, 7), ("add", 5, 8)]
-    steps.append(("multiply_high", len(steps) - 1, 1))
-    return program.Program(WORD, tuple(program.Step(s[0], s[1:]) for s in steps), (len(steps) - 1,), 0)  # type: ignore[arg-type]
+        return Problem(a, b.T, c, dtypes.int32, epilogue=_REDUCTION, extras=(constant,) * REDUCER_WORDS)

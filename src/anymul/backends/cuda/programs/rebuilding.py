@@ -77,7 +77,7 @@ def _scales(side, batch, matrix, lines):
 def _rebuild_block(job, rungs, result, matrix, row, column, need):
     PARTS: tl.constexpr = 2 if result.product.is_complex else 1
     rows = row + tl.arange(0, job.rows)[:, None]
-    columns = column + tl.arange(0, job.columns)[None, :]
+    columns = column - job.first + tl.arange(0, job.columns)[None, :]
     pointers = job.residues + matrix * job.slots * job.plane_stride + rows.to(tl.int64) * job.pitch + columns
     inside = (rows < result.c.rows) & (columns < job.pitch)
     columns = PARTS * column + tl.arange(0, PARTS * job.columns)[None, :]
@@ -95,12 +95,13 @@ def _rebuild_block(job, rungs, result, matrix, row, column, need):
 
 @triton.jit
 def rebuild(job, rungs, result, busy):
-    """`job` is a `Rebuilding`. Few blocks make an idle launch cheap."""
+    """`job` is a `Rebuilding`."""
     await_inputs()
     if busy is None or tl.load(busy) != 0:
         for index in range(tl.program_id(0).to(job.total.dtype), job.total, tl.num_programs(0)):
             matrix = index // (job.down * job.across)
-            row, column = index // job.across % job.down * job.rows, index % job.across * job.columns
+            row = index // job.across % job.down * job.rows
+            column = job.first + index % job.across * job.columns
             need = job.slots
             if given(job.ruling):
                 cell = (matrix * job.ruling.down + row // CELL) * job.ruling.across + column // CELL

@@ -113,8 +113,32 @@ def _split_blocks(job, planes, modulus):
 
 @gluon.jit
 def split(jobs, planes, modulus, busy):
-    """Write as many planes of each line as the guard asks for. Few blocks make an idle launch cheap."""
+    """Write as many planes of each line as the guard asks for."""
     await_inputs()
     if busy is None or gl.load(busy) != 0:
         for i in gl.static_range(count_of(jobs)):
             _split_blocks(jobs[i], planes, modulus)
+
+
+@triton.jit
+def merge(
+    sums,
+    more,
+    table,
+    size,
+    pieces,
+    total,
+    SLOTS: tl.constexpr,
+    WORDS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    busy,
+):
+    """Add the residues of one more stretch of K. Each plane has `size` of them, in `pieces`."""
+    await_inputs()
+    if busy is None or tl.load(busy) != 0:
+        for index in range(tl.program_id(0).to(tl.int64), total, tl.num_programs(0)):
+            plane, at = index // pieces, index % pieces * BLOCK + tl.arange(0, BLOCK)
+            both = tl.load(sums + plane * size + at, at < size).to(tl.uint32)
+            both += tl.load(more + plane * size + at, at < size)
+            modulus = tl.load(table + plane % SLOTS * WORDS).to(tl.uint32)
+            tl.store(sums + plane * size + at, tl.minimum(both, both - modulus), at < size)
