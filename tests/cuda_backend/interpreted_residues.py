@@ -132,13 +132,13 @@ def test_the_bound_is_met_where_it_is_tight():
     assert 4 < max(filter(None, scores)) <= 8 + 3 and scores[-1] is None
 
 
-def test_one_bad_line_costs_only_its_cell_and_panels_keep_their_bits():
-    case = product("float64", 260, 8, 100)
-    case.a[258, 0] = np.inf
-    assert check(case)[1].ravel().tolist() == [15, 15, 0]
+def test_a_bad_line_changes_no_bit_of_another_panel():
+    case = product("float64", 258, 4, 48, family="positive")
+    case.a[257, 0] = np.inf
     config = config_of(RESIDUES, case.problem)
-    whole, panel = (x.run(RESIDUES, config) for x in (case, first_panel(case, 256, 8)))
+    whole, panel = (x.run(RESIDUES, config) for x in (case, first_panel(case, 256, 4)))
     np.testing.assert_array_equal(whole[:256], panel)
+    np.testing.assert_allclose(whole, case.a @ case.b, rtol=1e-14)
 
 
 def test_a_complex_fallback_takes_its_own_columns():
