@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import hashlib
 import importlib.util
 import json
+import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -49,9 +49,7 @@ def binaries(steps: Sequence[Step], capability: int) -> list[Binary]:
 
             return toolchain.compile_step(missing[key], capability).encoded()
 
-        return Binary.decoded(
-            disk.fetch((_triton_identity(), disk.fingerprint(_PROGRAMS), key), compile_step)
-        )
+        return Binary.decoded(disk.fetch((triton_version(), disk.fingerprint(_PROGRAMS), key), compile_step))
 
     with ThreadPoolExecutor() as pool:
         _binaries.update(zip(missing, pool.map(fetch, missing), strict=True))
@@ -59,9 +57,9 @@ def binaries(steps: Sequence[Step], capability: int) -> list[Binary]:
 
 
 @cache
-def _triton_identity() -> str:
-    """A digest of the file that holds Triton's version. Its distribution has more than one name."""
+def triton_version() -> str:
+    """Read from its source, which is quicker than importing it, and its distribution has several names."""
     spec = importlib.util.find_spec("triton")
     if not (spec and spec.origin):
         raise Unavailable('the cuda back end needs triton: run pip install ".[cuda]" in a clone of anymul')
-    return hashlib.sha256(Path(spec.origin).read_bytes()).hexdigest()
+    return re.findall(r"__version__ = .(\S+).", Path(spec.origin).read_text(encoding="utf-8"))[0]

@@ -8,6 +8,7 @@ from dataclasses import replace
 from anymul import dtypes
 from anymul.backends.base import require
 from anymul.backends.cuda import costs, records
+from anymul.backends.cuda.compiler import triton_version
 from anymul.backends.cuda.operands import Operand
 from anymul.backends.cuda.records import Feed, Gate, Schedule
 from anymul.backends.cuda.steps import Step
@@ -102,7 +103,10 @@ class Portable(Tiled):
             65536 // registers, self.card.shared // (config.stages * _stage_bytes(config, recipe))
         )
         in_vectors = records.vector_length(layout.problem.c) > 1
-        return costs.estimate(layout, costs.LOOPS[f"portable{kind}"], packed, max(1, residents), in_vectors)
+        loop = costs.LOOPS[f"portable{kind}"]
+        if kind == " float64" and self.card.capability == 90 and not triton_version().startswith("3.6."):
+            loop = loop._replace(multiply=2 * loop.multiply)  # later releases use Ampere's instruction
+        return costs.estimate(layout, loop, packed, max(1, residents), in_vectors)
 
 
 class General(Portable):

@@ -19,12 +19,8 @@ from anymul.backends.cuda.programs import guard, results, stages, tiles
 from anymul.backends.cuda.programs.constants import given
 from anymul.backends.cuda.programs.matrices import batch_offset
 from anymul.backends.cuda.programs.ordering import await_inputs, await_inputs_after
-from anymul.backends.cuda.programs.stages import as_matrix, barrier, lines_layout, stage_layout, sums_layout
-
-# Triton renamed these after 3.6.
-tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
-
+from anymul.backends.cuda.programs.stages import as_matrix, lines_layout, stage_layout, sums_layout
+from anymul.backends.cuda.programs.versions import barrier, copy_to_shared, tma_load, tma_store
 
 ROWS = gl.constexpr(records.GROUP_ROWS)
 
@@ -52,7 +48,7 @@ def _gather(matrix, offset, top, left, buffer):
     for first in gl.static_range(0, HEIGHT, 16):
         start = offset + (top + first) * matrix.row_stride + left * matrix.column_stride
         inside = (rows < matrix.rows - top - first) & (columns < matrix.columns - left)
-        async_copy.async_copy_global_to_shared(buffer.slice(first, 16), pointers + start, inside)
+        copy_to_shared(buffer.slice(first, 16), pointers + start, inside)
 
 
 @gluon.jit
@@ -209,7 +205,7 @@ def _consume(
 def _take_part(
     a, b, schedule, result, outlet, gate, ring, recipe: gl.constexpr, shape: gl.constexpr, ROLE: gl.constexpr
 ):
-    if ROLE < shape.groups:
+    if shape.groups > ROLE:
         _consume(a, b, schedule, result, outlet, gate, ring, recipe, shape, ROLE)
     else:
         _produce(a, b, schedule, gate, ring, recipe, shape)

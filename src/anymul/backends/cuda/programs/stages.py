@@ -5,15 +5,13 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
     mbarrier,
-    mma_v2,
     warpgroup_mma,
     warpgroup_mma_init,
     warpgroup_mma_wait,
 )
 
-from anymul.backends.cuda.programs import planes
-
-barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # Triton renamed it after 3.6
+from anymul.backends.cuda.programs import doubles, planes
+from anymul.backends.cuda.programs.versions import barrier
 
 # Scaled up by this, even a subnormal float32 splits into three planes without loss.
 _LIFT = gl.constexpr(2.0**24)
@@ -21,7 +19,7 @@ _LIFT = gl.constexpr(2.0**24)
 
 @gluon.constexpr_function
 def stage_layout(height, width, dtype):
-    """How a tensor map's block lies in shared memory. `_fragments` says why float64 differs."""
+    """How a tensor map's block lies in shared memory. `doubles` says why float64 differs."""
     layout = gl.NVMMASharedLayout.get_default_for([1, height, width], dtype)
     return gl.NVMMASharedLayout(64, 64, rank=3) if dtype.is_fp64() else layout
 
@@ -85,41 +83,6 @@ def by_wgmma(
     return high, low, step
 
 
-@gluon.constexpr_function
-def _with_k_bits_exchanged(layout, axis):
-    def exchanged(bases):
-        return [[{2: 4, 4: 2}.get(x, x) if i == axis else x for i, x in enumerate(basis)] for basis in bases]
-
-    return gl.DistributedLinearLayout(
-        exchanged(layout.reg_bases), exchanged(layout.lane_bases), layout.warp_bases, [], layout.shape
-    )
-
-
-@gluon.jit
-def _fragments(matrix, SIDE: gl.constexpr, LAYOUT: gl.constexpr):
-    """Sixteen of K as an operand of `mma_v2`. Any order of K will do if both operands share it, and with
-    its bits 1 and 2 exchanged a 64-byte swizzle has no bank conflict in either orientation."""
-    OPERAND: gl.constexpr = gl.DotOperandLayout(SIDE, LAYOUT, 1)
-    values = matrix.load(_with_k_bits_exchanged(gl.to_linear_layout(OPERAND, matrix.shape), 1 - SIDE))
-    if SIDE == 0:
-        values = values.reshape(matrix.shape[0], 2, 2, 2, 2).permute(0, 1, 3, 2, 4)
-    else:
-        values = values.reshape(2, 2, 2, 2, matrix.shape[1]).permute(0, 2, 1, 3, 4)
-    return gl.convert_layout(values.reshape(matrix.shape[0], matrix.shape[1]), OPERAND, assert_trivial=True)
-
-
-@gluon.jit
-def _add_in_float64(sums, left, right):
-    """`left` and `right` are a stage's operands in shared memory."""
-    LAYOUT: gl.constexpr = sums.type.layout
-    DEPTH: gl.constexpr = left.shape[1]
-    for k in gl.static_range(0, DEPTH, 16):
-        right_part = _fragments(right.slice(k, 16, 0), 1, LAYOUT).to(gl.float64)
-        sums = mma_v2(_fragments(left.slice(k, 16, 1), 0, LAYOUT).to(gl.float64), right_part, sums)
-    fence_async_shared()  # a barrier alone lets the copy engine overwrite what a queued load has yet to read
-    return sums
-
-
 @gluon.jit
 def in_float64(sums, step, count, a, b, ring, shape: gl.constexpr, GROUP: gl.constexpr):
     """wgmma does not take float64."""
@@ -128,7 +91,7 @@ def in_float64(sums, step, count, a, b, ring, shape: gl.constexpr, GROUP: gl.con
         stage = step % shape.stages
         mbarrier.wait(full.index(stage), step // shape.stages & 1)
         left = as_matrix(a_buffers.index(stage * shape.groups + GROUP), a.transposed)
-        sums = _add_in_float64(sums, left, as_matrix(b_buffers.index(stage), not b.transposed))
+        sums = doubles.multiply_add(sums, left, as_matrix(b_buffers.index(stage), not b.transposed))
         mbarrier.arrive(empty.index(stage))
         step += 1
     return sums, step
@@ -171,7 +134,7 @@ def with_splitting(total, step, count, a, b, ring, shape: gl.constexpr, GROUP: g
             total += sums * (1 / _LIFT**2)
         else:
             wide = gl.convert_layout(total, gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8])).to(gl.float64)
-            wide = _add_in_float64(wide, whole_left, as_matrix(b_buffers.index(stage), not b.transposed))
+            wide = doubles.multiply_add(wide, whole_left, as_matrix(b_buffers.index(stage), not b.transposed))
             total = gl.convert_layout(wide.to(gl.float32), LAYOUT)
         mbarrier.arrive(empty.index(stage))
         step += 1

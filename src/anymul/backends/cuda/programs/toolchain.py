@@ -41,7 +41,7 @@ def compile_source(source: Any, capability: int, requested: dict[str, Any]) -> B
     """What `triton.compile` does, less its cache, whose key takes a second to compute."""
     target = GPUTarget("cuda", capability, 32)
     backend = make_backend(target)
-    options = backend.parse_options({"enable_reflect_ftz": False, **requested})
+    options = backend.parse_options({"enable_reflect_ftz": False, "enable_fp_fusion": True, **requested})
     metadata: dict[str, Any] = {"target": target, **vars(options)}
     stages: dict[str, Any] = {}
     backend.add_stages(stages, options, source.language)
