@@ -1,7 +1,7 @@
 """Float64 products of operands in shared memory, on Hopper's widest instruction for them.
 
 Triton's own `mma_v2` uses one of half the rate after 3.6, so this names the instruction itself. Tensors are
-regrouped as [row tile, row warp, column tile, column warp, lane // 4, lane % 4, register], which moves no data.
+regrouped, at no cost, as [row tile, row warp, column tile, column warp, lane // 4, lane % 4, register].
 """
 
 from triton.experimental import gluon
