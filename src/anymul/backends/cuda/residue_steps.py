@@ -154,7 +154,7 @@ class ResidueSteps:
             columns=columns,
         )
         arguments = job, scheme.rungs, records.result(problem, rulings.mirrors(problem))
-        each = 5 if scheme.is_complex or problem.modulus else 7
+        each = 5 if scheme.is_complex or problem.modulus else 6 if problem.dtype.is_exact else 7
         return self._pass("rebuilding.rebuild", arguments, total, 4, RESIDUES, each)
 
     def _pass(
@@ -162,9 +162,11 @@ class ResidueSteps:
     ) -> Step:
         """A launch that ends at once if its tier is idle, with registers for `each` blocks to a processor.
 
-        A block takes `share` items. Many blocks balance better; few idle faster, as small integers need.
+        A block takes `share` items. Many blocks balance better, but for small integers an idle launch must be
+        as cheap as one wave.
         """
         busy = self.ruling and self.ruling.busy.advanced(tier)
-        share *= 2 if self.ruling and self.problem.dtype.is_exact else 1
+        if self.ruling and self.problem.dtype.is_exact:
+            share = items
         blocks = min(items, max(items // share, each * self.card.processors), 2**30)
         return Step(name, (*arguments, busy), blocks, registers=64 // each * 8)
