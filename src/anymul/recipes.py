@@ -88,7 +88,8 @@ def narrow_floats(problem: Problem, fp8: bool) -> Recipe | None:
         return None
     if problem.dtype is dtypes.float32 and any(dtype.is_exact for dtype in types):
         return None  # only float operands may be summed the way that tensor cores sum
-    if fp8 and all(dtype in dtypes.FP8 for dtype in types):
+    # cuBLAS has no product of two e5m2 matrices, so nothing would excuse the short sums of the fp8 units.
+    if fp8 and all(dtype in dtypes.FP8 for dtype in types) and dtypes.float8_e4m3fn in types:
         return Recipe("fp8 products, drained into float32", types[0], dtypes.float32, FLOAT_CHUNK)
     primitive = next((half for half in dtypes.HALVES if all(map(half.holds, types))), None)
     return primitive and Recipe(f"{primitive} products, float32 sums", primitive, dtypes.float32)

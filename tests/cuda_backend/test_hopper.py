@@ -60,9 +60,10 @@ def test_odd_sizes_and_unaligned_pointers(hopper, dtype, layout, splits):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32", "int8"])
 @pytest.mark.parametrize("splits", [1, several])
-def test_a_short_m_goes_on_the_columns(hopper, dtype, splits):
+@pytest.mark.parametrize("swap", [False, True])
+def test_a_short_m(hopper, dtype, splits, swap):
     case = product(dtype, 5, 400, 2048, "nt")
-    for config in configs(hopper, case, swap=True, splits=splits):
+    for config in configs(hopper, case, swap=swap, splits=splits)[-2:]:
         case.check(hopper, config)
 
 

@@ -66,6 +66,15 @@ PASSES = Passes(1.25, 1.27, 1.08, 0.086, 0.698, 2.7, 3.57, 1.54, 0.0, 0.537)
 # fmt: on
 
 
+class Usage(NamedTuple):
+    """What only the kernel knows of a launch."""
+
+    packed: list[Operand]
+    residents: int  # blocks that fit on a processor
+    copied_rows: int  # of A, into each stage
+    stores_vectors: bool
+
+
 def _longest(*times: float) -> float:
     """A maximum with soft corners: work that could overlap never does so perfectly."""
     return math.fsum(time**4 for time in times) ** 0.25
@@ -75,56 +84,64 @@ def _in_vectors(operand: Operand) -> bool:
     return operand.vector * operand.view.dtype.itemsize >= ALIGNMENT
 
 
-def estimate(
-    layout: Layout, loop: Loop, packed: list[Operand], residents: int, stores_vectors: bool
-) -> float:
-    """Seconds for the whole product. `residents` is how many blocks fit on a processor."""
-    card, config, recipe, problem = layout.card, layout.config, layout.recipe, layout.problem
+def estimate(layout: Layout, loop: Loop, usage: Usage) -> float:
+    """Seconds for the whole product."""
+    main = _longest(_busy(layout, loop, usage), _traffic(layout, usage))
+    return (loop.start + main + _other_launches(layout, usage)) / 1e6
+
+
+def _cells(layout: Layout) -> int:
+    return min(layout.config.rows, layout.m) * min(layout.config.columns, layout.n)
+
+
+def _busy(layout: Layout, loop: Loop, usage: Usage) -> float:
+    """Microseconds that the busiest processor takes, if memory keeps up."""
+    card, config, recipe = layout.card, layout.config, layout.recipe
     sweeps = recipe.products if recipe.planes == 1 else 1
     whole, cut = cdiv(layout.whole, card.processors), cdiv(layout.cut * layout.splits, card.processors)
-    together = min(residents, whole + cut)
+    together, occupied = min(usage.residents, whole + cut), layout.items / ((whole + cut) * card.processors)
     stages = sweeps * (whole * cdiv(layout.k, config.depth) + cut * (layout.stretch // config.depth))
 
     rate = card.rate(recipe.primitive, tensor_cores=config.recipe != "native") / 1e6
     multiply = config.rows * config.columns * config.depth * recipe.products / sweeps / rate
     multiply *= loop.multiply * (1 + loop.thin * (64 / config.rows + 64 / config.columns))
-    fetch = inputs = singles = 0.0
-    for operand, lines in ((layout.a, config.rows), (layout.b, config.columns)):
-        slowdown = 1 + loop.outside * (1 - operand.lines / (cdiv(operand.lines, lines) * lines))
-        if any(operand is x for x in packed):
-            inputs += operand.packed_bytes * (1 - PASSES.cached * (operand.packed_bytes < card.l2 // 2))
-        else:
-            inputs += operand.nbytes
-            slowdown += loop.scalar if not _in_vectors(operand) else loop.straddle * operand.straddles_lines
-            singles += (
-                0 if _in_vectors(operand) else lines * config.depth / (32 * config.warps * operand.vector)
-            )
-        fetch += lines * config.depth * operand.plane_type.itemsize * recipe.stored_planes * slowdown
-    occupied = layout.items / ((whole + cut) * card.processors)
-    fetch *= loop.fetch / 1e6 * (1 + loop.crowd * occupied)
-    waits = (
-        loop.stage
-        + loop.latency / config.stages
-        + loop.single * singles
-        + loop.serial * multiply * 4 / config.warps
-    )
+    waits = loop.stage + loop.latency / config.stages + loop.serial * multiply * 4 / config.warps
     multiply *= 1 + loop.heat * occupied * min(1, stages * multiply / 100)
-    stage = _longest(multiply, fetch, waits / together)
+    fetch = 0.0
+    for operand, lines in ((layout.a, usage.copied_rows), (layout.b, config.columns)):
+        slowdown = 1 + loop.outside * (1 - operand.lines / (cdiv(operand.lines, lines) * lines))
+        is_in_place = not any(operand is x for x in usage.packed)
+        if is_in_place and _in_vectors(operand):
+            slowdown += loop.straddle * operand.straddles_lines
+        elif is_in_place:
+            slowdown += loop.scalar
+            waits += loop.single * lines * config.depth / (32 * config.warps * operand.vector)
+        fetch += lines * config.depth * operand.plane_type.itemsize * recipe.stored_planes * slowdown
+    stage = _longest(multiply, fetch * loop.fetch / 1e6 * (1 + loop.crowd * occupied), waits / together)
 
-    cells = min(config.rows, layout.m) * min(config.columns, layout.n)
-    store = loop.store * problem.c.dtype.real.itemsize if stores_vectors else loop.scatter
+    store = loop.store * layout.problem.c.dtype.real.itemsize if usage.stores_vectors else loop.scatter
     stores = whole * store * (1 + layout.mirrors) + cut * loop.partial * recipe.sums.itemsize
-    busy = stages * stage + (whole + cut) * loop.item / together + cells * stores / 1e6
-    per_byte = 1e6 / card.bandwidth
-    micros = loop.start + _longest(busy, (inputs + problem.c.nbytes) * per_byte * PASSES.memory)
+    return stages * stage + (whole + cut) * loop.item / together + _cells(layout) * stores / 1e6
 
-    for operand in packed[: 1 if layout.shares_planes else 2]:
+
+def _traffic(layout: Layout, usage: Usage) -> float:
+    """Microseconds that the main loop's traffic with memory takes."""
+    moved: float = layout.problem.c.nbytes
+    for operand in (layout.a, layout.b):
+        if any(operand is x for x in usage.packed):
+            moved += operand.packed_bytes * (1 - PASSES.cached * (operand.packed_bytes < layout.card.l2 // 2))
+        else:
+            moved += operand.nbytes
+    return moved * 1e6 / layout.card.bandwidth * PASSES.memory
+
+
+def _other_launches(layout: Layout, usage: Usage) -> float:
+    micros = PASSES.pack_start * bool(usage.packed)
+    micros += PASSES.guard * layout.recipe.is_split + PASSES.triples * layout.config.triples
+    for operand in usage.packed[: 1 if layout.shares_planes else 2]:
         slowdown = PASSES.pack + (0 if _in_vectors(operand) else PASSES.pack_scalar)
-        micros += (operand.nbytes + operand.packed_bytes) * per_byte * slowdown
-    micros += (
-        PASSES.pack_start * bool(packed) + PASSES.guard * recipe.is_split + PASSES.triples * config.triples
-    )
+        micros += (operand.nbytes + operand.packed_bytes) * 1e6 / layout.card.bandwidth * slowdown
     if layout.cut:
-        parts = layout.cut * layout.splits * cells * recipe.sums.itemsize
+        parts = layout.cut * layout.splits * _cells(layout) * layout.recipe.sums.itemsize
         micros += PASSES.reduce_start + PASSES.reduce_round * layout.splits / 32 + PASSES.reduce * parts / 1e6
-    return micros / 1e6
+    return micros

@@ -71,7 +71,7 @@ class Context:
 
 def encode(tensor_map: TensorMap, expected: dict[str, Any]) -> Any:
     """The driver's form of a tensor map, with an address still to be filled in."""
-    dtype = tensor_map.pointer.dtype
+    dtype, (one, rows, columns) = tensor_map.pointer.dtype, expected["block_size"]
     kind = "TFLOAT32" if tensor_map.rounds else _MAP_TYPES[dtype.itemsize]
     return check(
         cu.cuTensorMapEncodeTiled(
@@ -80,7 +80,7 @@ def encode(tensor_map: TensorMap, expected: dict[str, Any]) -> Any:
             _PLACEHOLDER,
             [cu.cuuint64_t(n) for n in reversed(tensor_map.shape)],
             [cu.cuuint64_t(stride * dtype.itemsize) for stride in reversed(tensor_map.strides)],
-            [cu.cuuint32_t(n) for n in reversed(expected["block_size"])],
+            [cu.cuuint32_t(n) for n in (columns, tensor_map.rows or rows, one)],
             [cu.cuuint32_t(1)] * 3,
             cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             cu.CUtensorMapSwizzle(expected["swizzle"]),

@@ -11,7 +11,7 @@ from anymul.backends.base import require
 from anymul.backends.cuda import costs, records
 from anymul.backends.cuda.operands import Operand, is_mappable, mapped
 from anymul.backends.cuda.records import GROUP_ROWS, Feed, Gate, Schedule
-from anymul.backends.cuda.steps import C, Pointer, Step
+from anymul.backends.cuda.steps import C, Pointer, Step, TensorMap
 from anymul.backends.cuda.tiled import Layout, Tiled, Tiling, operands_of, split_counts
 from anymul.problem import ALIGNMENT, Problem, View
 from anymul.recipes import Recipe
@@ -32,6 +32,7 @@ class Shape:
     depth: int
     stages: int
     gathers: bool  # A is a `Matrix`, and not a tensor map
+    copied_rows: int  # of each warpgroup's part of A
     registers: int  # of each thread that multiplies
     producer_registers: int
     piece: int  # columns of C that are finished at a time
@@ -139,14 +140,20 @@ class Hopper(Tiled):
         elif c.column_stride == 1 and not (layout.mirrors or c.dtype.is_complex):
             vector = min(records.vector_length(c), piece // 8)
         buffers = min(_buffers(config), config.columns // piece)
-        shape = Shape(
-            groups, config.depth, config.stages, gathers, *_registers(groups, gathers), piece, buffers, vector
-        )
         a, b = feeds
+        copied = _copied_rows(layout)
+        if gathers:
+            a = layout.a.gathered()
+        elif copied < GROUP_ROWS and isinstance(a.source, TensorMap):
+            a = a._replace(source=replace(a.source, rows=copied))
+        registers = _registers(groups, gathers)
+        shape = Shape(
+            groups, config.depth, config.stages, gathers, copied, *registers, piece, buffers, vector
+        )
         result = layout.result() if layout.whole else None
         return Step(
             "hopper.multiply",
-            (layout.a.gathered() if gathers else a, b, schedule, result, outlet, gate, recipe, shape),
+            (a, b, schedule, result, outlet, gate, recipe, shape),
             min(layout.items, self.card.processors * self._residents(config, recipe)),
             registers=128 if groups == 1 else None,
         )
@@ -155,8 +162,17 @@ class Hopper(Tiled):
         layout = self.layout(problem, config)
         packed = [operand for operand in (layout.a, layout.b) if self.packs(operand, config)]
         kind = {"pairs": " pairs", "inline": " inline", "native": " float64"}.get(config.recipe, "")
-        residents = self._residents(config, layout.recipe)
-        return costs.estimate(layout, costs.LOOPS[f"hopper{kind}"], packed, residents, _stores_by_map(layout))
+        residents, rows = self._residents(config, layout.recipe), config.warps // 4 * _copied_rows(layout)
+        usage = costs.Usage(packed, residents, rows, _stores_by_map(layout))
+        return costs.estimate(layout, costs.LOOPS[f"hopper{kind}"], usage)
+
+
+def _copied_rows(layout: Layout) -> int:
+    """The copy engine is slow at filling in zeros, and rows of A past its end reach only cells past C's."""
+    a = layout.a
+    if a.recipe.inline or a.maps_transposed or _can_gather(a):
+        return GROUP_ROWS
+    return next((rows for rows in (16, 32) if a.lines <= rows), GROUP_ROWS)
 
 
 def _can_gather(operand: Operand) -> bool:

@@ -144,11 +144,10 @@ class Operand:
         return records.matrix(self.view, records.pointer_to(self.view, self.slot), wide)
 
     def gathered(self) -> Feed:
-        """As a `Matrix` that runs along its rows."""
+        """As a `Matrix` that runs along its rows. Its places count elements."""
         view = self.view.T if self._is_across_k else self.view
-        return Feed(
-            records.matrix(view, records.pointer_to(view, self.slot), False), transposed=self._is_across_k
-        )
+        matrix = records.matrix(view, records.pointer_to(view, self.slot), False)
+        return Feed(matrix, matrix.batch_strides, transposed=self._is_across_k)
 
     def in_place(self, block: tuple[int, int] | None) -> Feed:
         """As a tensor map with this block of lines by K, or with None as a `Matrix`."""

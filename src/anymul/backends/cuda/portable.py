@@ -106,7 +106,7 @@ class Portable(Tiled):
         loop = costs.LOOPS[f"portable{kind}"]
         if kind == " float64" and self.card.capability == 90 and not triton_version().startswith("3.6."):
             loop = loop._replace(multiply=2 * loop.multiply)  # later releases use Ampere's instruction
-        return costs.estimate(layout, loop, packed, max(1, residents), in_vectors)
+        return costs.estimate(layout, loop, costs.Usage(packed, max(1, residents), config.rows, in_vectors))
 
 
 class General(Portable):

@@ -54,6 +54,7 @@ class TensorMap:
     strides: tuple[int, int]
     block: tuple[int, int]
     rounds: bool = False  # float32 to tf32, as it is read
+    rows: int | None = None  # copy only this many of a block's rows, and leave the rest as they are
 
 
 Parameter = Pointer | Number | Scalar | TensorMap

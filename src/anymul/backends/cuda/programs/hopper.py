@@ -17,7 +17,6 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from anymul.backends.cuda import records
 from anymul.backends.cuda.programs import guard, results, stages, tiles
 from anymul.backends.cuda.programs.constants import given
-from anymul.backends.cuda.programs.matrices import batch_offset
 from anymul.backends.cuda.programs.ordering import await_inputs, await_inputs_after
 from anymul.backends.cuda.programs.stages import as_matrix, lines_layout, stage_layout, sums_layout
 from anymul.backends.cuda.programs.versions import barrier, copy_to_shared, tma_load, tma_store
@@ -65,7 +64,7 @@ def _fill(stage, a, b, a_first, b_first, row, column, k, ring, recipe: gl.conste
         async_copy.mbarrier_arrive(filled)
         barrier()  # the stage must know of every thread's copies before its one arrival
     LINES: gl.constexpr = b_buffers.shape[3 if b.transposed else 2] + (
-        0 if shape.gathers else shape.groups * ROWS
+        0 if shape.gathers else shape.groups * shape.copied_rows
     )
     mbarrier.expect(
         filled, recipe.stored_planes * LINES * shape.depth * b_buffers.dtype.primitive_bitwidth // 8
@@ -95,8 +94,6 @@ def _produce(a, b, schedule, gate, ring, recipe: gl.constexpr, shape: gl.constex
                 first, last = tiles.digit_pairs(order, a_digits, b_digits)
                 for i in range(first, last):
                     a_first, b_first = a_place * a.slots + i, b_place * b.slots + order - i
-                    if shape.gathers:
-                        a_first = batch_offset(matrix, schedule.batch, a.source.batch_strides)
                     for k in range(start, stop, shape.depth):
                         stage = step % shape.stages
                         mbarrier.wait(empty.index(stage), (step // shape.stages & 1) ^ 1)
