@@ -75,7 +75,7 @@ class Blocked(ProductKernel[BlockedConfig]):
         primitive = self._ladder(problem, config)[0]
         cycles = Blocking(self.isa, problem, config, primitive).cycles()
         if primitive.is_guarded and problem.dtype.is_exact:  # wider values would waste the attempt
-            cycles *= 1.2
+            cycles = 1.2 * cycles + 2000
         pieces = ceil_div(problem.m, 32) * ceil_div(problem.n, 128)
         return cycles, problem.count * splits_of(problem, config) * pieces
 

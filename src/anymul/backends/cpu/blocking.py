@@ -32,6 +32,11 @@ class BlockedConfig(ProductConfig):
     pack_right: bool
 
 
+def _is_small(view: View) -> bool:
+    """Whether one of its matrices is soon in the cache, in whatever order it is read."""
+    return view.rows * view.columns * view.dtype.itemsize <= L2_BYTES // 8
+
+
 class Blocking:
     """What follows from a config, for one problem and primitive."""
 
@@ -98,22 +103,21 @@ class Blocking:
             computing *= 0.5 + min(0.5, self.width / problem.n)
         computing = problem.count * (computing + 120 * splits_of(problem, config))
 
-        moving = left + memory_cycles(problem.c.nbytes, self.footprint) + (0 if config.pack_right else right)
-        if not problem.a.row_major:  # the shorter the runs of a column, the worse they are prefetched
+        moving, packing = left + memory_cycles(problem.c.nbytes, self.footprint), 0.0
+        if not problem.a.row_major and not _is_small(problem.a):  # short runs are prefetched badly
             moving += (1.5 + 64 / self.height) * left
-        # Nothing hides the packing of the right operand.
-        packing = (
-            problem.count * right_passes * self._right_packing_cycles() + 2.2 * right
-            if config.pack_right
-            else 0
-        )
+        slowness = 1 if _is_small(problem.b) or (problem.n <= self.width and not config.pack_right) else 2.2
+        if config.pack_right:  # which nothing hides
+            packing = problem.count * right_passes * self._right_packing_cycles() + slowness * right
+        else:
+            moving += slowness**2 * right
         return packing + overlapped(computing, moving)
 
     def _tile_cycles(self) -> float:
         problem, rows, vectors = self.problem, self.config.rows, self.config.vectors
         per_chain = 35 + 1.5 * rows * vectors * (2 if self.steps > self.depth else 1)
         finishing: float = rows * (
-            8 + 4 * vectors if problem.c.row_major else 12 + 2 * min(self.width, problem.n)
+            8 + 4 * vectors if problem.c.row_major else 12 + 3 * min(self.width, problem.n)
         )
         if problem.c.row_major and not problem.epilogue:  # only an overhanging tile is finished in a loop
             finishing *= 1 - problem.m // rows / ceil_div(problem.m, rows)
@@ -131,7 +135,7 @@ class Blocking:
         load = 0.5 if block_bytes <= L1_BYTES else 1.45 if block_bytes <= L2_BYTES // 2 else 2.0
         if not config.pack_right:  # its rows straddle cache lines, and long ones miss the TLB
             load *= 1.3 + converts + (self.problem.n % self.width != 0) / 2
-            load += 2 * (abs(b.row_stride) * b.dtype.itemsize > 1024)
+            load += 2 * (abs(b.row_stride) * b.dtype.itemsize > 1024 and self._span > 96)
         bound = max(rows * vectors * self.primitive.cycles, 0.5 * (rows + vectors), load * vectors, 3)
         friction = (0.03 if config.pack_right else 0.06) * (rows + 2 * load * vectors)
         strided = not config.pack_left and not a.row_major and abs(a.column_stride) * a.dtype.itemsize > 512
@@ -144,12 +148,11 @@ class Blocking:
 
     def _right_packing_cycles(self) -> float:
         b = self.problem.b
-        run = self.width if b.row_major else self._span
-        return (
-            b.rows
-            * round_up(b.columns, self.width)
-            * self._element_cycles(b, run, transposes=not b.row_major)
-        )
+        width = round_up(b.columns, self.width)
+        if b.row_major:
+            return b.rows * width * self._element_cycles(b, self.width, transposes=False)
+        depth = round_up(b.rows, self.lanes * self.primitive.group)  # whole squares are transposed
+        return depth * width * self._element_cycles(b, min(depth, self.depth), transposes=True)
 
     @property
     def _span(self) -> int:

@@ -83,11 +83,11 @@ class Stream(ProductKernel[StreamConfig]):
         load = 1.45 + (problem.b.dtype is not primitive.cell) + 0.3 * config.prefetch
         step = max(rows * vectors * primitive.cycles, load * vectors, 3) + 0.03 * (rows + 3 * vectors)
         whole, rest = divmod(problem.n, vectors * lanes)
-        sweep = 40 + whole * (config.depth * step + 2 * config.rows * vectors + 4)
+        sweep = 40 + whole * (config.depth * step + 2.5 * config.rows * vectors + 8)
         sweep += ceil_div(rest, lanes) * (config.depth * max(4, 0.6 * rows) + 2 * config.rows + 15)
         sweeps = ceil_div(problem.m, config.rows) * ceil_div(problem.k, config.depth)
         converting = problem.m * problem.k * (0.2 if problem.a.row_major else 2)
-        finishing = problem.m * (20 + problem.n * (4 / lanes if problem.c.row_major else 2))
+        finishing = problem.m * (20 + problem.n * (4 / lanes if problem.c.row_major else 3))
         splits, moving = splits_of(problem, config), memory_cycles(problem.nbytes, problem.nbytes)
         if (
             problem.nbytes > L3_BYTES
