@@ -83,6 +83,7 @@ def test_operands_of_another_type(streaming, dtype, into):
     [
         (2, 2, 2, (600,)),
         (16, 16, 16, (5,)),
+        (17, 18, 17, (5,)),
         (3, 1, 3, (2, 3, 50)),
         (1, 1, 100, (40,)),
         (70, 130, 1, ()),
@@ -103,7 +104,7 @@ def test_a_long_odd_k_in_every_layout(streaming, layout, splits):
 
 
 def test_a_stage_that_is_deeper_than_k_ends_in_zeros(streaming):
-    case = product("int16", 9, 70, 222, "nt")
+    case = product("float16", 9, 66, 222, "nt")
     config = next(c for c in streaming.candidates(case.problem) if c.depth > 222)
     case.check(streaming, config)
 
@@ -129,7 +130,7 @@ def test_a_nan_stays_in_its_row_and_column(streaming, dtype):
     check(streaming, case)
 
 
-@pytest.mark.parametrize("shape", [(4, 6, 6, (4, 6)), (4, 6, 150, (4, 6))], ids=str)
+@pytest.mark.parametrize("shape", [(4, 6, 6, (4, 6)), (2, 2, 150, (2, 2))], ids=str)
 @pytest.mark.parametrize(
     "view",
     [
@@ -169,7 +170,7 @@ def test_a_matrix_times_its_transpose_is_symmetric(streaming, dtype, layout):
 
 
 def test_a_panel_gets_the_same_bits(streaming):
-    case = product("float32", 1, 300, 200)
+    case = product("float16", 1, 260, 130)
     config = configs(streaming, case, splits=2)[0]
     panel = replace(case, b=case.b[:, :256], problem=panels.resized(case.problem, (1, 256)))
     np.testing.assert_array_equal(panel.run(streaming, config), case.run(streaming, config)[:, :256])
@@ -194,5 +195,5 @@ def test_epilogues(streaming, shape, splits, dtype, axes, alpha):
 
 
 def test_it_declines_a_product_with_no_short_side(streaming):
-    with pytest.raises(Unsupported, match="none of M, N and K"):
+    with pytest.raises(Unsupported, match="one of M, N and K"):
         streaming.candidates(product("float32", 100, 100, 100).problem)

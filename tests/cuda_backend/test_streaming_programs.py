@@ -26,9 +26,9 @@ def stacked(problem, count):
     ("problem", "instructions"),
     [
         (stacked(shaped("float32", 3, 3, 3), LONG), ["fma.rn.f32", "st.global.v4"]),
-        (stacked(shaped("complex128", 5, 7, 3), LONG), ["fma.rn.f64"]),
+        (stacked(shaped("complex128", 5, 7, 3), LONG), ["st.global.v2.b64"]),
         (shaped("bfloat16", LONG, 32, 32), ["m16n8k16.row.col.f32.bf16", "st.global.v4"]),
-        (shaped("float64", 33, 33, LONG), ["f64"]),
+        (shaped("float64", 33, 33, LONG), ["cp.async.cg"]),
         (shaped("int8", 4, 8191, 8191, into="int32"), ["m16n8k32.row.col.s32.s8"]),
     ],
     ids=str,

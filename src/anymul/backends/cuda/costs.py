@@ -75,7 +75,7 @@ class Usage(NamedTuple):
     stores_vectors: bool
 
 
-def _longest(*times: float) -> float:
+def longest(*times: float) -> float:
     """A maximum with soft corners: work that could overlap never does so perfectly."""
     return math.fsum(time**4 for time in times) ** 0.25
 
@@ -86,7 +86,7 @@ def _in_vectors(operand: Operand) -> bool:
 
 def estimate(layout: Layout, loop: Loop, usage: Usage) -> float:
     """Seconds for the whole product."""
-    main = _longest(_busy(layout, loop, usage), _traffic(layout, usage))
+    main = longest(_busy(layout, loop, usage), _traffic(layout, usage))
     return (loop.start + main + _other_launches(layout, usage)) / 1e6
 
 
@@ -117,7 +117,7 @@ def _busy(layout: Layout, loop: Loop, usage: Usage) -> float:
             slowdown += loop.scalar
             waits += loop.single * lines * config.depth / (32 * config.warps * operand.vector)
         fetch += lines * config.depth * operand.plane_type.itemsize * recipe.stored_planes * slowdown
-    stage = _longest(multiply, fetch * loop.fetch / 1e6 * (1 + loop.crowd * occupied), waits / together)
+    stage = longest(multiply, fetch * loop.fetch / 1e6 * (1 + loop.crowd * occupied), waits / together)
 
     store = loop.store * layout.problem.c.dtype.real.itemsize if usage.stores_vectors else loop.scatter
     stores = whole * store * (1 + layout.mirrors) + cut * loop.partial * recipe.sums.itemsize

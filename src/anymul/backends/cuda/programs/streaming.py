@@ -1,4 +1,4 @@
-"""The product of memory-bound shapes. The records that it takes are defined in `cuda.staging`.
+"""The product of memory-bound shapes. The records that it takes are defined in `cuda.streaming.arguments`.
 
 A block copies its tile of each operand to shared memory as it lies, in aligned vectors. Threads gather
 their elements from there, and leave their sums there in the order of C, to be stored in vectors too.
@@ -214,7 +214,7 @@ def _sweep(a, b, memory, origin, grid, thread, digits, work: tl.constexpr):
 
 
 @triton.jit
-def _deposit(sums, address, wanted, outlet: tl.constexpr, work: tl.constexpr):
+def _deposit(sums, memory, digits, wanted, outlet: tl.constexpr, work: tl.constexpr):
     cells = ()
     for i in tl.static_range(work.rows):
         if work.parts == 1:
@@ -224,12 +224,16 @@ def _deposit(sums, address, wanted, outlet: tl.constexpr, work: tl.constexpr):
             for j in tl.static_range(len(real)):
                 if j // work.pair % 2 == 0:
                     cells += (real[j] - imaginary[j + work.pair], real[j + work.pair] + imaginary[j])
-    COUNT: tl.constexpr = outlet.access.width // outlet.dtype.itemsize
-    for i in tl.static_range(len(outlet.access.starts)):
+    deposit: tl.constexpr = outlet.deposit
+    address = _weighted(memory + outlet.offset, digits, deposit.access.weights)
+    row, column = _weighted(0, digits, deposit.row_weights), _weighted(0, digits, deposit.column_weights)
+    COUNT: tl.constexpr = deposit.access.width // outlet.dtype.itemsize
+    for i in tl.static_range(len(deposit.access.starts)):
         values = ()
         for j in tl.static_range(COUNT):
-            values += (convert(cells[outlet.order[i * COUNT + j]], work.sums, outlet.dtype),)
-        threads.store(address + outlet.access.starts[i], values, wanted)
+            values += (convert(cells[deposit.order[i * COUNT + j]], work.sums, outlet.dtype),)
+        inside = (row < deposit.limits[i][0]) & (column < deposit.limits[i][1])
+        threads.store(address + deposit.access.starts[i], values, wanted & inside)
 
 
 @triton.jit
@@ -310,8 +314,7 @@ def multiply(a, b, grid, result, work: gl.constexpr, outlet: gl.constexpr):
             sums = _sweep(a, b, memory, origin, grid, thread, digits, work)
         if outlet.offset == 0:
             tl.debug_barrier()  # the sums take the operands' place
-        address = _weighted(memory + outlet.offset, digits, outlet.access.weights)
-        _deposit(sums, address, first + thread < work.items, outlet, work)
+        _deposit(sums, memory, digits, first + thread < work.items, outlet, work)
     tl.debug_barrier()
     for first in range(0, outlet.vectors, THREADS):
         _emit(result, memory, block, first + thread, across, outlet)

@@ -1,15 +1,11 @@
-"""Where each element of a streaming kernel's tile lies in shared memory, and which thread takes it.
-
-A problem's axes are numbered in the order batch, M, N, K. Pitches, strides and offsets count bytes.
-A work item is one thread's share of a tile, and its number has a digit for each batch axis, then for its lane
-along K, its place down and its place across, and last the two by which a warp divides a tensor-core product.
-"""
+"""Where each element of a streaming kernel's tile lies in shared memory, and which thread takes it."""
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -17,116 +13,20 @@ from anymul import dtypes
 from anymul.backends.cuda import records
 from anymul.backends.cuda.operands import cdiv
 from anymul.backends.cuda.steps import A, B, Number, Pointer, Step
-from anymul.dtypes import DType
+from anymul.backends.cuda.streaming.arguments import (
+    LINE,
+    VECTOR,
+    Access,
+    Deposit,
+    Grid,
+    Image,
+    Outlet,
+    Sharing,
+    Source,
+    Work,
+)
 from anymul.problem import Problem, View, dense
 from anymul.recipes import Recipe
-
-VECTOR = 16  # bytes in the widest access
-LINE = 128  # bytes in a line of the cache, and across the banks of shared memory
-
-
-@dataclass(frozen=True)
-class Sharing:
-    """How a product is shared among blocks, and a block's tile among threads."""
-
-    recipe: str  # a key of `recipes_for`
-    tensor_cores: bool
-    matrices: int  # this and the next three are the extents of a block's tile
-    rows: int
-    columns: int
-    depth: int
-    own_rows: int  # that one thread reads
-    own_columns: int
-    run: int  # of K, that a thread reads at a time
-    lanes: int  # threads, or warps on the tensor cores, that share a cell and divide K
-    warps: int
-    stages: int  # 1 if the tile holds all of K
-    splits: int = 1  # of K, among blocks
-
-
-@dataclass(frozen=True)
-class Access:
-    """How a thread reaches its elements in shared memory."""
-
-    weights: tuple[int, ...]  # what each digit of its item adds to its address
-    width: int
-    starts: tuple[int, ...]  # of its accesses, from that address
-    ranks: tuple[int, ...]  # where each element comes among those that the accesses hold
-
-
-@dataclass(frozen=True)
-class Image:
-    """An operand's tile in a stage: runs of global memory, each at its own address modulo `VECTOR`."""
-
-    dtype: DType
-    conjugate: bool
-    read_as: DType
-    reused: bool  # by other blocks, which would crowd a few lines of L2 if L1 did not keep it
-    offset: int
-    aligned: bool  # every tile starts on a vector
-    ragged: bool  # some run does not
-    axes: tuple[int, ...]  # that number the runs, outermost first
-    pitches: tuple[int, ...]
-    radices: tuple[int, ...]  # their extents, and then the vectors in a run
-    vectors: int
-    run_axis: int  # the outermost of a run, and the only one that an edge can cut short
-    run_stride: int
-    run_item: int  # the bytes of a run that is cut to length 1
-    access: Access
-    step: int  # from one step along K to the next
-    nbytes: int
-
-
-@dataclass(frozen=True)
-class Outlet:
-    """The tile's sums in shared memory, on axes that are merged wherever they and C both allow."""
-
-    dtype: DType
-    offset: int
-    access: Access
-    order: tuple[int, ...]  # a thread's sums by address
-    lanes: int
-    lane_pitch: int
-    axes: tuple[int | None, ...]  # the outermost of each merger
-    pitches: tuple[int, ...]
-    radices: tuple[int, ...]  # the last counts vectors
-    vector: int  # real numbers that a thread stores side by side
-    width: int  # of the loads that fetch them
-    vectors: int
-
-
-@dataclass(frozen=True)
-class Work:
-    extents: tuple[int, ...]
-    radices: tuple[int, ...]
-    k_weights: tuple[int, ...]
-    items: int
-    primitive: DType
-    sums: DType
-    parts: int  # 2 for a complex product
-    pair: int  # 2 on the tensor cores, which take rows in pairs and give a thread two sums for each column
-    rows: int
-    columns: int
-    run: int
-    steps: int  # whole ones in a stage
-    remainder: int  # of the stage's depth
-    period: int  # stages between drains, or 0
-    warps: int
-    stages: int
-    stage_bytes: int
-    shared: int
-
-
-class Source(NamedTuple):
-    pointer: Pointer
-    strides: tuple[Number | int, ...]
-    image: Image
-
-
-class Grid(NamedTuple):
-    sizes: tuple[Number, ...]
-    counts: tuple[Number | int, ...]  # of blocks
-    leap: Number  # along K, from one of a block's stages to its next
 
 
 def longest_chain(problem: Problem, recipe: Recipe) -> int | None:
@@ -147,7 +47,7 @@ class Staging:
         *counts, self.depths = map(cdiv, self.sizes, self.extents)
         self.counts = (*counts, min(self.depths, config.splits))
         self.parts = 1 + problem.dtype.is_complex
-        self.group, self.quad = (8, 4) if config.tensor_cores else (1, 1)
+        self.group, self.quad = config.group, config.quad
         self.own = (config.own_rows, config.own_columns)
         self.spread = tuple(cdiv(self.extents[self.m + i], self.own[i] * self.group) for i in (0, 1))
         self.radices = (*self.extents[:-3], config.lanes, *self.spread, self.group, self.quad)
@@ -274,13 +174,11 @@ class Staging:
             strides = [(*self.partials.strides[1:], self.partials.strides[0])]
         dtype = (problem.dtype if lanes == 1 and not problem.epilogue else problem.dtype.accumulator).real
 
-        covered = [*extents]
-        covered[self.m : self.k] = (self.spread[i] * self.group * self.own[i] for i in (0, 1))
         pitches, span = [0] * len(sizes), self.parts * dtype.itemsize
         levels: list[_Level] = []
         for axis in sorted(range(len(sizes)), key=lambda axis: (sizes[axis] == 1, abs(strides[0][axis]))):
-            pitches[axis] = _staggered(span) if covered[axis] > 1 else span
-            span = pitches[axis] * covered[axis]
+            pitches[axis] = _staggered(span) if extents[axis] > 1 else span
+            span = pitches[axis] * extents[axis]
             level = _Level(axis, sizes[axis], extents[axis], pitches[axis], tuple(s[axis] for s in strides))
             if level.size > 1:
                 levels[:1] = levels[0].within(level) if levels else [level]
@@ -298,13 +196,11 @@ class Staging:
         radices = (*(level.extent for level in levels[:-1]), inner.extent // vector)
         steps = (*(level.pitch for level in levels[:-1]), inner.pitch * vector)
         vector *= self.parts
-        access = self._deposit(pitches, lane_pitch, dtype.itemsize)
         in_passes = math.prod(self.radices) > 32 * self.config.warps
         outlet = Outlet(
             dtype,
             (self.a.nbytes + self.b.nbytes) * in_passes,
-            access,
-            tuple(sorted(range(len(access.ranks)), key=access.ranks.__getitem__)),
+            self._deposit(pitches, lane_pitch, dtype.itemsize),
             lanes,
             lane_pitch,
             tuple(level.axis for level in levels),
@@ -316,18 +212,27 @@ class Staging:
         )
         return outlet, replace(problem, c=c, extras=tuple(extras))
 
-    def _deposit(self, pitches: list[int], lane_pitch: int, size: int) -> Access:
-        row, column = pitches[self.m], pitches[self.n]
-        down, across = self.adjacent[0] * row, self.adjacent[1] * column
-        weights = (*pitches[: self.m], lane_pitch, self.group * down, self.group * across, down, 2 * across)
-        offsets = [
-            i * row + j * column + twin * across + part * size
-            for i in self._lines(0)
-            for j in self._lines(1)
-            for twin in range(1 + self.config.tensor_cores)
-            for part in range(self.parts)
-        ]
-        return self._access(weights, offsets, size, VECTOR)
+    def _deposit(self, pitches: list[int], lane_pitch: int, size: int) -> Deposit:
+        (row, column), (rows, columns) = pitches[self.m : self.k], self.extents[self.m : self.k]
+        (down, across), others = self.adjacent, [0] * (self.m + 1)
+        by_row = (*others, self.group * down, 0, down, 0)
+        by_column = (*others, 0, self.group * across, 0, 2 * across)
+        weights = [i * row + j * column for i, j in zip(by_row, by_column, strict=True)]
+        weights[: self.m + 1] = *pitches[: self.m], lane_pitch
+        twins = range(1 + self.config.tensor_cores)
+        sums = itertools.product(self._lines(0), self._lines(1), twins, range(self.parts))
+        cells = {
+            i * row + j * column + part * size: (index, (rows - i, columns - j))
+            for index, (i, line, twin, part) in enumerate(sums)
+            if i < rows and (j := line + twin * across) < columns
+        }
+        # No access may lie across an edge that some threads overhang.
+        ends = (rows * row, columns * column)
+        overhung = (self.spread[i] * self.group * self.own[i] > self.extents[self.m + i] > 1 for i in (0, 1))
+        grain = math.gcd(VECTOR, *itertools.compress(ends, overhung))
+        access = self._access(weights, list(cells), size, grain)
+        order = tuple(cells[offset][0] for offset in sorted(cells))
+        return Deposit(access, order, by_row, by_column, tuple(cells[start][1] for start in access.starts))
 
     @cached_property
     def work(self) -> Work:
