@@ -130,7 +130,8 @@ def test_a_failed_build_shows_the_log(device):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only there does a folder list the drivers")
-def test_a_missing_driver_says_what_to_install(tmp_path):
+def test_a_missing_driver_says_what_to_install(tmp_path, monkeypatch):
+    monkeypatch.delenv("OCL_ICD_FILENAMES", raising=False)  # it names drivers beside the folder's
     script = "from anymul import backends; print(backends.survey()[1]['opencl'])"
     variables = {**os.environ, "OCL_ICD_VENDORS": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
     assert "pocl-opencl-icd" in subprocess.check_output(

@@ -78,7 +78,7 @@ class Direct(Family[DirectConfig]):
 
     def shapes(self, problem: Problem, arithmetic: Arithmetic) -> Iterator[DirectConfig]:
         hardware, widest = self.hardware, self.widest(arithmetic)
-        group = self.group_size(16 if hardware.is_cpu else 128)
+        group = self.group_size(4 if hardware.is_cpu else 128)
         for width in {1, min(widest, power_of_two(problem.n))}:
             for vectors in (1, 2, 4, 8) if hardware.is_cpu and width == widest else (1,):
                 for rows in (1, 4, 8):

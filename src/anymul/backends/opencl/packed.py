@@ -191,9 +191,10 @@ class Packed(Family[PackedConfig]):
 
     def work(self, problem: Problem, config: PackedConfig, costs: Costs) -> Work:
         width, depth = config.width, split_depth(problem, config)
-        rows, columns = map(min, _block(problem, config), (problem.m, problem.n))
+        down, across = map(ceiling, (problem.m, problem.n), _block(problem, config))
+        rows, columns = ceiling(problem.m, down), ceiling(problem.n, across)  # on average
         run, cells = min(config.run, depth), config.rows * config.vectors
-        tiles = ceiling(rows, config.rows) * ceiling(columns, config.vectors * width)
+        tiles = ceiling(problem.m, config.rows) * ceiling(problem.n, config.vectors * width) / (down * across)
         step = costs.step(cells, 0.9 * (config.rows + config.vectors) * costs.arithmetic.value_parts)
         crowding = 1 + 0.03 * (_footprint(config, costs.arithmetic) / self._arena_bytes) ** 2
         multiplying = tiles * (depth * step + ceiling(depth, run) * (8 + 0.7 * cells)) * crowding
@@ -203,13 +204,15 @@ class Packed(Family[PackedConfig]):
 
 
 def _packing(view: View, rows: int, columns: int, costs: Costs) -> float:
-    width = costs.width
+    width, restart = costs.width, 15  # the prefetcher needs a while to find each new line
     vectors, copying = rows * ceiling(columns, width), 3 * costs.arithmetic.value_parts
     if unit_axis(view) != "row":
-        return vectors * (copying + costs.read(view, "column")) + 3 * rows * (abs(view.row_stride) > columns)
+        return vectors * (copying + costs.read(view, "column")) + restart * rows * (
+            abs(view.row_stride) > columns
+        )
     in_squares = rows // width * width * (columns // width)
     gathering = (vectors - in_squares) * costs.read(view, "column") * min(columns / width, 1)
-    return in_squares * 1.7 * copying + gathering + 3 * columns * (abs(view.column_stride) > rows)
+    return in_squares * 1.7 * copying + gathering + restart * columns * (abs(view.column_stride) > rows)
 
 
 def _block_limits(length: int, tile: int) -> list[int]:
