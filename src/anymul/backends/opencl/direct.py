@@ -112,12 +112,14 @@ class Direct(Family[DirectConfig]):
         if across > 1 or down > 1:
             b_bytes = max(columns * b.dtype.itemsize, 64 if across > 1 else 0)
             reading += costs.reread(b_bytes, depth * problem.n * b.dtype.itemsize)
+        if not a.row_major:
+            reading += costs.reread(64, a.nbytes)  # a new line for each k
         writing = costs.write(problem, row_spread(problem, config))
         cycles = self.setup_cycles + depth * costs.step(cells, reading) + cells * writing
         if depth * problem.n * b.dtype.itemsize > 2**19:
             cycles *= 1.25  # loads from beyond the second level of cache also stall the products
-        if self.hardware.is_cpu and config.rows > 4 and a.nbytes > 2**21:
-            cycles *= 1.3  # prefetchers lose track of so many short rows
+        if self.hardware.is_cpu and config.rows > 4:
+            cycles *= 1.3  # so many rows are too many for the address registers and the prefetchers
         return Work(cycles, waits=depth / 2.3, sums=2 * cells)
 
 
