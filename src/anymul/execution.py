@@ -49,6 +49,13 @@ def kernel_run(
             launch(stream(a), address(a), address(b), address(out), None)
         return out
 
+    def run_with_bias(a: Array, b: Array, out: Array, epilogue: Any) -> Array:
+        if out is None:
+            out = allocate(a)
+        left, right = (b, a) if swapped else (a, b)
+        launch(stream(a), address(left), address(right), address(out), None, address(epilogue.arrays[0]))
+        return out
+
     def run(a: Array, b: Array, out: Array, epilogue: Epilogue | None) -> Array:
         if out is None:
             out = allocate(a)
@@ -60,13 +67,17 @@ def kernel_run(
                 if not (smaller := within(size // 2)):
                     raise
                 launch, size, allocate_scratch = smaller
-        rest = (*map(address, epilogue.arrays), *epilogue.scalars(program)) if epilogue and program else ()
+        rest = [*map(address, epilogue.arrays)] if epilogue else []
+        if epilogue and program and program.scalars:
+            rest += epilogue.scalars(program)
         left, right = (b, a) if swapped else (a, b)
         launch(
             stream(a), address(left), address(right), address(out), address(scratch) if size else None, *rest
         )
         return out
 
+    if program and len(problem.extras) == 1 and not (program.scalars or scratch_bytes):
+        return run_with_bias, 0
     return (run if scratch_bytes or program else run_plain), scratch_bytes
 
 

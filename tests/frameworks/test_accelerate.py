@@ -1,6 +1,7 @@
 """`anymul.torch.accelerate()`."""
 
 import threading
+from functools import partial
 
 import pytest
 import torch
@@ -31,6 +32,12 @@ def operators():
     return {info.name: info for info in op_db if info.name in SAMPLED and not info.variant_test_name}
 
 
+def on_device(value, device):
+    if not isinstance(value, torch.Tensor):
+        return value
+    return value.detach().to(device).requires_grad_(value.requires_grad)
+
+
 def outcome(info, sample):
     """The result and its gradients, or the type of the error."""
     try:
@@ -48,7 +55,7 @@ def test_pytorchs_own_samples(operators, name, dtype, device):
     info = operators[name]
     for sample in info.sample_inputs("cpu", dtype, requires_grad=dtype != torch.int64):
         expected = outcome(info, sample)
-        moved = sample.transform(lambda x: x.to(device) if isinstance(x, torch.Tensor) else x)
+        moved = sample.transform(partial(on_device, device=device))
         with anymul.torch.accelerate():
             actual = outcome(info, moved)
         if isinstance(expected, type):
@@ -116,7 +123,7 @@ BAD_CALLS = {
     "batches": lambda x: torch.bmm(x[None], x.expand(2, 3, 3)),
     "bool": lambda x: x.bool() @ x.bool(),
     "addend": lambda x: torch.addmm(x[:2], x, x),
-    "unread addend": lambda x: torch.addmm(x[:2], x, x, beta=0),
+    "unread addend": lambda x: torch.addmm(x[:2].cpu(), x.cpu(), x.cpu(), beta=0),
     "alpha": lambda x: torch.addmm(x, x, x, alpha=1j),
     "out": lambda x: torch.mm(x, x, out=x.double()),
 }
@@ -130,6 +137,16 @@ def test_errors_are_pytorchs(call, device):
     with anymul.torch.accelerate(), pytest.raises(expected.type) as raised:
         call(x)
     assert str(raised.value) == str(expected.value)
+
+
+def test_layers_of_one_shape_are_told_apart(device):
+    values = torch.arange(17.0, device=device)
+    x, shifted = values[:16].view(4, 4), values[1:17].view(4, 4)
+    calls = [(x[0], x, x), (x[1], x, x), (x[0], x.T, x), (x, x, x), (x[0], shifted, x), (x[:, :1], x, x)]
+    calls += [tuple(tensor.double() for tensor in calls[0]), calls[0]]
+    expected = [torch.addmm(*call) for call in calls]
+    with anymul.torch.accelerate():
+        assert_close([torch.addmm(*call) for call in calls], expected)
 
 
 def test_out_is_filled_or_resized(planned):

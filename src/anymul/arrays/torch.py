@@ -87,10 +87,14 @@ def _remember(tensor: Array) -> Kind:
         _seen.clear()
     shape = tensor.shape
     layout = f"{shape} {tensor.stride()} {tensor.dtype} {tensor.device} {tensor.is_conj()} {tensor.is_neg()}"
-    check = _guards.TensorGuards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-    kind = (check, tensor.requires_grad, f"{layout} aligned", layout)
+    kind = (checker(tensor), tensor.requires_grad, f"{layout} aligned", layout)
     _seen[shape] = (kind, *_seen.get(shape, ()))[:MAX_KINDS_PER_SHAPE]
     return kind
+
+
+def checker(*tensors: Array) -> Callable[..., bool]:
+    """A function that says whether other tensors differ from these in nothing but their addresses."""
+    return _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def is_exotic(tensor: Array) -> bool:

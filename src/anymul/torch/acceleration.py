@@ -10,16 +10,18 @@ from __future__ import annotations
 import threading
 import warnings
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from anymul.affine import scaling
-from anymul.arrays.torch import signature, this_thread
+from anymul.arrays.torch import checker, signature, this_thread
 from anymul.epilogues.tracing import Epilogue
 from anymul.planning import keep, recall
 from anymul.plans import Plan
+from anymul.problem import ALIGNMENT
 from anymul.torch import routing
 from anymul.torch.routing import LEFT
 
@@ -54,19 +56,56 @@ def _kernel(operator: str, key: str) -> Callable[..., Tensor]:
         return pytorch(keys, a, b, **named)
 
     def product_and_sum(c: Tensor, a: Tensor, b: Tensor, **named: Any) -> Tensor:
-        # PyTorch passes only the arguments that differ from their defaults.
-        out, alpha, beta = named.get("out"), named.get("alpha", 1), named.get("beta", 1)
-        epilogue = scaling(c, alpha, beta)
-        addend: Hashable = signature(c, False)
-        if named and addend:
-            addend = (addend, epilogue and epilogue.key) if routing.can_scale(c, a, b, alpha, beta) else None
-        if not this_thread.wants_pytorch and (plan := route(a, b, out, epilogue, addend)) is not LEFT:
-            return plan.run(a, b, out, epilogue)
+        if named:  # PyTorch passes only the arguments that differ from their defaults
+            return scaled_sum(c, a, b, named)
+        layer = (operator, a.shape, b.shape)
+        if (known := recall(layer)) and (result := known.run(a, b, c, None)) is not None:
+            return result
+        epilogue = scaling(c, 1, 1)
+        plan = route(a, b, None, epilogue, signature(c, False))
+        if plan is LEFT:
+            return pytorch(keys, c, a, b)
+        if not (a.data_ptr() | b.data_ptr() | c.data_ptr()) % ALIGNMENT:
+            keep(layer, _shortcut(plan, a, b, c, backend))
+        return plan.run(a, b, None, epilogue)
+
+    def scaled_sum(c: Tensor, a: Tensor, b: Tensor, named: dict[str, Any]) -> Tensor:
+        if factors := routing.factors(c, a, b, named.get("alpha", 1), named.get("beta", 1)):
+            out, epilogue, addend = named.get("out"), scaling(c, *factors), signature(c, False)
+            plan = route(a, b, out, epilogue, addend and (addend, epilogue and epilogue.key))
+            if plan is not LEFT:
+                return plan.run(a, b, out, epilogue)
         return pytorch(keys, c, a, b, **named)
 
     kernel = product if name in PRODUCTS else product_and_sum
     _hide_from_dynamo(kernel)
     return kernel
+
+
+class _Bias:
+    """As much of `scaling(c, 1, 1)` as a plan's run reads. Making one runs no Python."""
+
+    __slots__ = ("arrays",)
+
+
+def _shortcut(plan: Plan, a: Tensor, b: Tensor, c: Tensor, backend: str) -> Plan:
+    """A plan whose run takes the bias in place of `out`, and returns None unless the call is like this one.
+
+    Decoding a token is bound by the host, and most of its products are layers with a bias. So those are
+    recognised by one check of all three tensors, and not by a signature of each.
+    """
+    is_alike, run, precision = checker(a, b, c), plan.run, _float32_precision(backend, "matmul")
+
+    def run_if_alike(a: Tensor, b: Tensor, c: Tensor, _: object) -> Tensor | None:
+        if not is_alike(a, b, c) or (a.data_ptr() | b.data_ptr() | c.data_ptr()) % ALIGNMENT:
+            return None
+        if _float32_precision(backend, "matmul") != precision:
+            return None
+        bias: Any = _Bias()
+        bias.arrays = (c,)
+        return run(a, b, None, bias)
+
+    return replace(plan, run=run_if_alike)
 
 
 def _hide_from_dynamo(function: Callable[..., Tensor]) -> None:

@@ -78,15 +78,20 @@ def _within_pytorchs_threads(run: Run) -> Run:
     return limited
 
 
-def can_scale(c: Tensor, a: Tensor, b: Tensor, alpha: Any, beta: Any) -> bool:
-    """Whether `gemm` does with these factors what PyTorch does, which has rules and errors of its own."""
-    if a.dtype not in _TYPES or alpha == 0 or (beta == 0 and not _would_add(c, a, b)):
-        return False
-    if a.is_complex():
-        return True
-    kinds = (int, float) if a.is_floating_point() else (int,)
-    limits = (torch.finfo if a.is_floating_point() else torch.iinfo)(a.dtype)
-    return all(type(factor) in kinds and limits.min <= factor <= limits.max for factor in (alpha, beta))
+def factors(c: Tensor, a: Tensor, b: Tensor, alpha: Any, beta: Any) -> tuple[Any, Any] | None:
+    """`alpha` and `beta` as PyTorch uses them, or None where it has a rule or an error of its own."""
+    if a.dtype not in _TYPES:
+        return None
+    is_exact = _TYPES[a.dtype].is_exact
+    if not a.is_complex():
+        limits = (torch.iinfo if is_exact else torch.finfo)(a.dtype)
+        if not all(type(x) in (int, float) and limits.min <= x <= limits.max for x in (alpha, beta)):
+            return None
+    if is_exact:
+        alpha, beta = int(alpha), int(beta)
+    elif alpha == 0:  # it would not read the operands, nor spread their NaNs
+        return None
+    return None if beta == 0 and not _would_add(c, a, b) else (alpha, beta)
 
 
 def _would_add(c: Tensor, a: Tensor, b: Tensor) -> bool:
