@@ -1,13 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint test-newest-triton
 
 demo: .venv/base
 	$(BIN)/anymul demo
 
 test: .venv/dev
 	$(BIN)/pytest
+
+# PyTorch pins its own Triton, so the kernels must compile under any release from 3.6.0 on.
+test-newest-triton: | $(BIN)/pip
+	$(PYTHON) -m venv .venv/newest-triton
+	.venv/newest-triton/bin/pip install --quiet --upgrade ".[cuda]" triton hypothesis pytest pytest-xdist
+	.venv/newest-triton/bin/pytest --numprocesses 2 tests/cuda_backend/test_*_programs.py
 
 lint: .venv/dev
 	$(BIN)/ruff check

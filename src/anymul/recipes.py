@@ -92,7 +92,7 @@ def narrow_floats(problem: Problem, fp8: bool) -> Recipe | None:
     if fp8 and all(dtype in dtypes.FP8 for dtype in types) and dtypes.float8_e4m3fn in types:
         return Recipe("fp8 products, drained into float32", types[0], dtypes.float32, FLOAT_CHUNK)
     primitive = next((half for half in dtypes.HALVES if all(map(half.holds, types))), None)
-    return primitive and Recipe(f"{primitive} products, float32 sums", primitive, dtypes.float32)
+    return Recipe(f"{primitive} products, float32 sums", primitive, dtypes.float32) if primitive else None
 
 
 def int8_digits(problem: Problem) -> Recipe:

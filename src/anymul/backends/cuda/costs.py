@@ -33,6 +33,7 @@ class Loop(NamedTuple):
     item: float  # us for each tile
     store: float  # ps for each byte of a tile that leaves in vectors
     scatter: float  # ps for each cell of one that does not
+    turned: float  # more of that if the cells of a row of the tile are not neighbours
     partial: float  # ps for each byte of a split's sums
 
 
@@ -54,15 +55,15 @@ class Passes(NamedTuple):
 # fmt: off
 # ruff: noqa: E501
 LOOPS = {
-    "hopper": Loop(1.7, 0.803, 0.061, 3.21, 0.0, 1.27, 0.342, 2.75, 0.0, 0.055, 0.686, 0.005, 0.449, 0.0, 27.9, 173.0, 0.0),
-    "hopper pairs": Loop(1.68, 0.931, 0.006, 5.67, 0.0, 0.065, 0.3, 1.51, 0.138, 0.001, 0.218, 0.005, 1.41, 0.078, 54.4, 341.0, 7.73),
-    "hopper inline": Loop(2.06, 0.947, 0.937, 16.6, 0.7, 0.279, 0.0, 0.193, 0.0, 0.301, 0.091, 0.006, 0.846, 0.0, 32.8, 192.0, 36.3),
-    "hopper float64": Loop(1.57, 0.902, 0.0, 10.4, 0.469, 0.688, 0.3, 0.576, 0.001, 0.042, 0.36, 0.008, 1.16, 0.011, 25.1, 592.0, 0.0),
-    "portable": Loop(1.28, 0.173, 0.255, 6.24, 4.08, 1.0, 0.365, 0.888, 0.1, 0.273, 0.0, 0.011, 2.43, 0.0, 54.3, 162.0, 29.2),
-    "portable float32": Loop(1.05, 1.4, 0.0, 28.7, 0.887, 0.047, 0.193, 0.0, 0.0, 0.095, 0.275, 0.013, 1.48, 0.236, 55.9, 544.0, 85.4),
-    "portable float64": Loop(1.56, 0.961, 0.0, 9.75, 0.616, 0.102, 0.0, 0.417, 0.179, 0.102, 0.069, 0.007, 1.53, 0.0, 46.8, 276.0, 13.5),
+    "hopper": Loop(1.8, 0.85, 0.1, 2.9, 0.0, 2.18, 0.313, 2.91, 0.0, 0.083, 0.567, 0.005, 0.22, 0.0, 26.0, 169.0, 0.625, 0.0),
+    "hopper pairs": Loop(1.59, 1.1, 0.0, 2.72, 0.0, 1.04, 0.3, 4.16, 0.049, 0.0, 1.18, 0.005, 0.493, 0.217, 50.2, 298.0, 0.247, 4.38),
+    "hopper inline": Loop(2.26, 1.1, 0.766, 2.4, 14.2, 2.3, 0.0, 0.117, 0.0, 0.283, 0.221, 0.005, 0.822, 0.0, 28.9, 179.0, 0.038, 42.7),
+    "hopper float64": Loop(1.7, 0.905, 0.0, 10.5, 0.406, 0.536, 0.3, 0.662, 0.0, 0.068, 0.0, 0.009, 1.26, 0.0, 24.3, 595.0, 0.0, 0.0),
+    "portable": Loop(1.43, 0.85, 0.0, 8.82, 3.82, 0.819, 0.179, 0.386, 0.0, 0.263, 0.0, 0.01, 0.726, 0.0, 54.8, 176.0, 0.3, 23.0),
+    "portable float32": Loop(0.613, 0.85, 0.0, 26.5, 4.01, 0.061, 1.46, 0.0, 0.0, 0.089, 0.267, 0.026, 3.48, 0.203, 66.9, 1270.0, 0.3, 252.0),
+    "portable float64": Loop(1.42, 1.07, 0.0, 8.07, 0.954, 0.0, 0.027, 0.424, 0.0, 0.0, 0.671, 0.006, 1.23, 0.0, 42.1, 230.0, 0.3, 10.3),
 }
-PASSES = Passes(1.25, 1.27, 1.08, 0.086, 0.698, 2.7, 3.57, 1.54, 0.0, 0.537)
+PASSES = Passes(1.22, 1.17, 1.04, 0.118, 0.691, 2.7, 1.13, 1.39, 0.212, 0.524)
 # fmt: on
 
 
@@ -119,7 +120,9 @@ def _busy(layout: Layout, loop: Loop, usage: Usage) -> float:
         fetch += lines * config.depth * operand.plane_type.itemsize * recipe.stored_planes * slowdown
     stage = longest(multiply, fetch * loop.fetch / 1e6 * (1 + loop.crowd * occupied), waits / together)
 
-    store = loop.store * layout.problem.c.dtype.real.itemsize if usage.stores_vectors else loop.scatter
+    c = layout.problem.c
+    scatter = loop.scatter * (1 + loop.turned * (not c.row_major))
+    store = loop.store * c.dtype.real.itemsize if usage.stores_vectors else scatter
     stores = whole * store * (1 + layout.mirrors) + cut * loop.partial * recipe.sums.itemsize
     return stages * stage + (whole + cut) * loop.item / together + _cells(layout) * stores / 1e6
 
