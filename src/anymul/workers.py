@@ -57,16 +57,22 @@ class Worker:
             env=self._environment,
         )
         assert process.stdin and process.stdout
-        watchdog = threading.Timer(min(timeout or math.inf, threading.TIMEOUT_MAX), process.kill)
+        late = threading.Event()
+
+        def give_up() -> None:
+            late.set()
+            process.kill()
+
+        watchdog = threading.Timer(min(timeout or math.inf, threading.TIMEOUT_MAX), give_up)
         watchdog.start()
         try:
             pickle.dump(request, process.stdin)
             process.stdin.flush()
             error, value = pickle.load(process.stdout)
         except (EOFError, OSError, ValueError, pickle.UnpicklingError):
-            status, late = process.wait(), watchdog.finished.wait(0.05)
+            status = process.wait()
             self.close()
-            if late:
+            if late.is_set():
                 raise Late(f"it hung: no answer in {timeout:.3g} s") from None
             raise ChildProcessError(f"it crashed: the process died with status {status}") from None
         except KeyboardInterrupt:

@@ -10,7 +10,7 @@ from anymul import api, arrays, choice, planning, records, timing
 from anymul.arrays.base import Array
 from anymul.backends.base import Unsupported
 from anymul.plans import Plan
-from anymul.tuning.search import LEAST_GAIN, Tuner
+from anymul.tuning.search import Tuner, least_gain
 
 _LIBRARY_SHARE = 0.1  # of the budget
 
@@ -37,7 +37,7 @@ def tune(a: Array, b: Array, budget: float, options: dict[str, Any]) -> Plan:
         planning.forget()
         if library and not outcome.interrupted and 10 * outcome.after < share:
             ours = prepare(kernel=outcome.winner.kernel.name)
-            if _is_faster(library, ours, a, b, share):
+            if _gain(library, ours, a, b, share) > least_gain(device):
                 records.store(device, problem, outcome.record() | {"library": arrays.library_of(a, b).name})
                 planning.forget()
     if outcome.interrupted:
@@ -45,7 +45,7 @@ def tune(a: Array, b: Array, budget: float, options: dict[str, Any]) -> Plan:
     return prepare()
 
 
-def _is_faster(plan: Plan, rival: Plan, a: Array, b: Array, budget: float) -> bool:
+def _gain(plan: Plan, rival: Plan, a: Array, b: Array, budget: float) -> float:
     """Races the public calls, since the library's cannot be made on bare memory."""
     results = [plan(a, b)]
 
@@ -60,4 +60,4 @@ def _is_faster(plan: Plan, rival: Plan, a: Array, b: Array, budget: float) -> bo
         "rival": timing.wall_clock(partial(call, rival), wait),
     }
     seconds = timing.race(stopwatches, budget / 2, partial(timing.wait_for_idle_threads, budget / 20))
-    return seconds["rival"] > LEAST_GAIN * seconds["plan"]
+    return seconds["rival"] / seconds["plan"]

@@ -20,10 +20,14 @@ from anymul.tuning.explorer import Explorer
 from anymul.tuning.tasks import Setup
 from anymul.workers import Job, Late, Worker
 
-LEAST_GAIN = 1.03  # a smaller one does not survive a change of clock speed or neighbours
 _MOST_WORKERS = 12
 _FINALISTS = 3
 _FINAL_LAUNCHES = 28  # what the two races need at the least
+
+
+def least_gain(device: Device) -> float:
+    """A smaller one does not survive a change of clock speed, or on a processor, of the arrays' addresses."""
+    return 1.03 if device.kind == "cuda" else 1.06
 
 
 class Trial(NamedTuple):
@@ -216,12 +220,12 @@ class Tuner(contextlib.AbstractContextManager["Tuner"]):
         if not rivals:
             return
         held, *times = race(holder, *rivals)
-        if held < LEAST_GAIN * min(times):
+        if held < least_gain(self.device) * min(times):
             return
         rival = rivals[times.index(min(times))]
         held, challenge, control = race(holder, rival, holder)
         noise = max(held, control) / min(held, control)
-        if min(held, control) < max(LEAST_GAIN, noise**2) * challenge:
+        if min(held, control) < max(least_gain(self.device), noise**2) * challenge:
             return
         # Fast recipes hand such data to other code, which the timed data never reached.
         family = "small" if outcome.problem.dtype.is_exact else "lognormal_4"
