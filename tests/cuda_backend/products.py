@@ -119,3 +119,15 @@ def config_of(kernel, problem, recipe=None, **changes):
     """The cost model's choice among a recipe's configs, with changes."""
     configs = [c for c in kernel.candidates(problem) if recipe is None or c.recipe == recipe]
     return replace(min(configs, key=lambda config: kernel.estimate(problem, config)), **changes)
+
+
+def shaped(dtype, m, n, k, layout="nn", into=None, **options):
+    """A problem with no data behind it."""
+    dtype = dtypes.named(dtype)
+    into = dtypes.named(into) if into else dtypes.promote(dtype, dtype)
+    a, b = (
+        dense(dtype, shape) if letter == "n" else dense(dtype, shape[::-1]).T
+        for letter, shape in zip(layout, ((m, k), (k, n)), strict=True)
+    )
+    a, b, c = (view.with_axes(view.axes()) for view in (a, b, dense(into, (m, n))))
+    return Problem(a, b, c, into, **options)

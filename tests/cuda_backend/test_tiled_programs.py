@@ -12,25 +12,12 @@ from anymul import dtypes
 from anymul.backends import cuda
 from anymul.backends.cuda.steps import Arena
 from anymul.choice import choose
-from anymul.problem import Problem, dense
 
 from .binaries import spilled_bytes
-from .products import config_of, kernel_of, product
+from .products import config_of, kernel_of, product, shaped
 
 LARGE = (4096, 4096, 4096)
 MOST_SPILLED = 64  # a few values outside the main loop cost nothing
-
-
-def shaped(dtype, m, n, k, layout="nn", into=None, **options):
-    """A problem with no data behind it."""
-    dtype = dtypes.named(dtype)
-    into = dtypes.named(into) if into else dtypes.promote(dtype, dtype)
-    a, b = (
-        dense(dtype, shape) if letter == "n" else dense(dtype, shape[::-1]).T
-        for letter, shape in zip(layout, ((m, k), (k, n)), strict=True)
-    )
-    a, b, c = (view.with_axes(view.axes()) for view in (a, b, dense(into, (m, n))))
-    return Problem(a, b, c, into, **options)
 
 
 def compiled(architecture, name, problem, recipe=None, **changes):
@@ -84,6 +71,11 @@ def test_portable_planes():
 @pytest.mark.parametrize("dtype", dtypes.BY_NAME)
 def test_general(dtype):
     assert "tf32" not in compiled("sm_80", "general", shaped(dtype, 35, 33, 37, "tn"))
+
+
+@pytest.mark.parametrize("into", ["int8", "bfloat16"])
+def test_wide_operands_of_a_narrow_product_fit_the_smallest_card(into):
+    assert "mma" in compiled("sm_86", "portable", shaped("uint64", 1058, 96, 160, into=into), pack=False)
 
 
 def test_narrow_operands_widen_to_float64():

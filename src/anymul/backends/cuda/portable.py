@@ -30,6 +30,7 @@ _TILES = (
     (16, 16, 2),
 )
 _SUM_REGISTERS = 128
+_STAGES_BYTES = 96 << 10  # what the smallest card has
 
 
 class Portable(Tiled):
@@ -72,18 +73,21 @@ class Portable(Tiled):
             yield from self._tiles(key, *operands_of(problem, recipe, False))
 
     def _tiles(self, key: str, a: Operand, b: Operand) -> Iterator[Tiling]:
-        recipe, itemsize = a.recipe, a.plane_type.itemsize
+        recipe, itemsize = a.recipe, max(map(_staged_size, (a, b)))
         for rows, columns, warps in _TILES:
             too_large = rows >= 2 * max(a.lines, 16) or columns >= 2 * max(b.lines, 16)
             if too_large or _sum_registers(recipe) * rows * columns > _SUM_REGISTERS * 32 * warps:
                 continue
             is_heavy = recipe.primitive.itemsize >= 4 and key != "tf32" and rows * columns > 4096
-            depth = 16 if is_heavy else max(32, 128 // itemsize // recipe.planes)
+            depth = 16 if is_heavy else max(32, 128 // itemsize)
             if itemsize < 4 and min(a.vector, b.vector) == 1 and (rows + columns) * depth > 2048 * warps:
                 depth //= 2  # or single elements on their way to shared memory would spill
+            stage_bytes = (rows + columns) * depth * itemsize
+            stages = min(4, _STAGES_BYTES // stage_bytes)
+            if stages < 2:
+                continue
             triples = recipe.scaled and a.problem.operations >= 2**33
-            config = Tiling(key, rows, columns, depth, 0, warps, triples=triples)
-            config = replace(config, stages=max(2, min(4, (96 << 10) // _stage_bytes(config, recipe))))
+            config = Tiling(key, rows, columns, depth, stages, warps, triples=triples)
             yield config
             if recipe.planes == 1 and any(map(_gains_by_packing, (a, b))):
                 yield replace(config, pack=True)
@@ -99,9 +103,8 @@ class Portable(Tiled):
             else ""
         )
         registers = _sum_registers(recipe) * config.rows * config.columns + 100 * 32 * config.warps
-        residents = min(
-            65536 // registers, self.card.shared // (config.stages * _stage_bytes(config, recipe))
-        )
+        stage_bytes = (config.rows + config.columns) * config.depth * _staged_size(layout.a)
+        residents = min(65536 // registers, self.card.shared // (config.stages * stage_bytes))
         in_vectors = records.vector_length(layout.problem.c) > 1
         loop = costs.LOOPS[f"portable{kind}"]
         if kind == " float64" and self.card.capability == 90 and not triton_version().startswith("3.6."):
@@ -123,8 +126,10 @@ def _sum_registers(recipe: Recipe) -> int:
     return recipe.sums.itemsize // 4 + (recipe.chunk > 0 or recipe.orders > 1) + (recipe.planes > 1)
 
 
-def _stage_bytes(config: Tiling, recipe: Recipe) -> int:
-    return recipe.planes * (config.rows + config.columns) * config.depth * recipe.primitive.itemsize
+def _staged_size(operand: Operand) -> int:
+    """The bytes of a stage for each element. One that is converted as it is read waits there as it was."""
+    size = operand.recipe.planes * operand.plane_type.itemsize
+    return size if operand.planes > 1 else max(size, operand.view.dtype.real.itemsize)
 
 
 def _gains_by_packing(operand: Operand) -> bool:

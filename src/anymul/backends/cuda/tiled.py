@@ -46,7 +46,8 @@ def recipes_for(problem: Problem, card: Card, fp8: bool) -> dict[str, Recipe]:
     elif narrow := recipes.narrow_floats(problem, fp8):
         found["narrow"] = narrow
     elif problem.dtype.accumulator.real is dtypes.float32 and problem.precision != "native":
-        found |= {"pairs": recipes.HALF_PAIRS, "inline": recipes.INLINE_TRIPLES}
+        if card.half_rate > 4 * card.single_rate:  # or three products and a pass would not pay
+            found |= {"pairs": recipes.HALF_PAIRS, "inline": recipes.INLINE_TRIPLES}
         if 2 * card.double_rate >= card.single_rate:
             found["widened"] = recipes.WIDENED
         if problem.precision == "tf32":

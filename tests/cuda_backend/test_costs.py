@@ -1,0 +1,62 @@
+"""The tiled kernels' cost model, replayed against timings of an H100.
+
+They are of the most promising configs for a seeded sample of shapes, by graph replay with cold operands.
+"""
+
+import csv
+from collections import defaultdict
+from pathlib import Path
+from statistics import geometric_mean, median
+
+import pytest
+
+from anymul.backends import cuda
+from anymul.backends.cuda.tiled import Tiling
+from anymul.choice import choose
+
+from .products import shaped
+
+H100 = cuda.target("sm_90")
+
+
+@pytest.fixture(scope="module")
+def races():
+    """For each shape, the estimated and the measured seconds of each config."""
+    found = defaultdict(list)
+    with Path(__file__).with_name("h100_timings.csv").open() as file:
+        for row in csv.DictReader(file):
+            problem = shaped(row.pop("dtype"), *(int(row.pop(size)) for size in "mnk"), row.pop("layout"))
+            kernel, seconds = H100.kernel(row.pop("kernel")), float(row.pop("microseconds")) / 1e6
+            config = Tiling(row.pop("recipe"), **{name: int(value) for name, value in row.items()})
+            found[problem].append((kernel.estimate(problem, config), seconds))
+    return list(found.values())
+
+
+def test_the_choice_is_near_the_fastest(races):
+    shares = [min(measured for _, measured in race) / min(race)[1] for race in races]
+    assert geometric_mean(shares) >= 0.93
+    assert min(shares) >= 0.7
+
+
+def test_estimates_are_real_seconds(races):
+    ratios = [estimated / measured for race in races for estimated, measured in race]
+    assert median(max(ratio, 1 / ratio) for ratio in ratios) <= 1.15
+
+
+@pytest.mark.parametrize(
+    ("problem", "kernel", "fields"),
+    [
+        (shaped("bfloat16", 8192, 8192, 8192), "hopper", {"rows": 128, "columns": 256, "splits": 1}),
+        (shaped("float32", 4096, 4096, 4096), "hopper", {"recipe": "pairs", "triples": True}),
+        (shaped("float32", 64, 7680, 2560), "hopper", {"recipe": "inline"}),
+        (shaped("float32", 4096, 4096, 4096, precision="native"), "portable", {"recipe": "native"}),
+        (shaped("float32", 2**22, 3, 3), "streaming", {}),
+        (shaped("float64", 1024, 1024, 1024), "hopper", {"recipe": "native"}),
+        (shaped("float64", 8192, 8192, 8192), "residues", {}),
+    ],
+    ids=str,
+)
+def test_clear_cases(problem, kernel, fields):
+    chosen, config, _ = choose(problem, H100)
+    assert chosen.name == kernel
+    assert {name: getattr(config, name) for name in fields} == fields
