@@ -114,3 +114,11 @@ def test_the_journal_gives_back_its_problems(device, tmp_path):
     for problem in problems:
         journal.append(tmp_path / "journal", device, problem)
     assert journal.read(tmp_path / "journal") == [("cpu", problem) for problem in problems]
+
+
+@pytest.mark.parametrize("path", sorted(records.SHIPPED.glob("*.json")), ids=lambda path: path.stem)
+def test_shipped_records_name_kernels_of_their_architecture(path):
+    kernels = {kernel.name for kernel in backends.target(path.stem.split("-")[1]).kernels}
+    named = {record["kernel"] for record in records.read(path).values()}
+    assert named
+    assert named <= kernels
