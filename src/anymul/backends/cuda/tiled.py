@@ -223,7 +223,9 @@ def portable_loop(
 
 def split_counts(tiles: int, longest: int, processors: int) -> list[int]:
     """Splits of K worth trying: those that fill whole waves, up to `longest`."""
-    counts = {waves * processors // (tiles * share) for waves, share in ((1, 2), (1, 1), (2, 1), (3, 1))}
+    # Around one wave of tiles, it takes several waves of parts to even the load out.
+    most_waves = 6 if processors // 2 < tiles < 2 * processors else 3
+    counts = {processors // (2 * tiles), *(waves * processors // tiles for waves in range(1, most_waves + 1))}
     return sorted({min(count, longest) for count in counts if min(count, longest) > 1})
 
 
