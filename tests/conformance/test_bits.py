@@ -71,12 +71,16 @@ def test_the_thread_count_changes_no_bits(target, shape, set_environment):
 
 
 def needing_scratch(target, dtype, symmetric):
-    """Large operands, and the plan of the kernel that takes the most scratch for them."""
-    a, b = cases.operands("normal", dtype, SHAPES["large"])
-    hosts = (a, a.T) if symmetric else (a, b)
+    """Operands, and the plan of the kernel that takes the most scratch for them.
+
+    CUDA takes scratch for packed operands, and the other back ends only for splits of K.
+    """
+    name, batch = ("large", ()) if target.kind == "cuda" else ("deep", (5,))
+    a, b = cases.operands("normal", dtype, SHAPES[name]._replace(batch=batch))
+    hosts = (a, a.mT) if symmetric else (a, b)
     a, b = target.put(*hosts)
     plans = []
-    for kernel in cases.kernels(target.device, dtype, "large"):
+    for kernel in cases.kernels(target.device, dtype, name, every=bool(batch)):
         with contextlib.suppress(Unsupported):
             plans.append(anymul.plan(a, b, kernel=kernel))
     plan = max(plans, key=lambda plan: plan.scratch)
@@ -95,11 +99,11 @@ PANELS = pytest.mark.parametrize(
 def test_scratch_stays_under_its_limit(target, dtype, symmetric, set_environment):
     (a, b), whole = needing_scratch(target, dtype, symmetric)
     set_environment(ANYMUL_SCRATCH_LIMIT=whole.scratch // 2)
-    assert anymul.plan(*target.put(a, b)).scratch <= whole.scratch // 2
-    target.check(a, b)
+    assert anymul.plan(*target.put(a, b), kernel=whole.kernel).scratch <= whole.scratch // 2
+    target.check(a, b, kernel=whole.kernel)
     if symmetric:
-        result = target.matmul(a, b)
-        assert_same_bits(result, result.T)
+        result = target.matmul(a, b, kernel=whole.kernel)
+        assert_same_bits(result, result.mT)
 
 
 @on(*BACK_ENDS)
