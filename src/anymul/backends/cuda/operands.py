@@ -81,11 +81,8 @@ class Operand:
 
     @cached_property
     def plane_type(self) -> DType:
-        return (
-            self.read_as.real
-            if self.recipe.primitive in dtypes.FP8 or self.recipe.inline
-            else self.recipe.primitive
-        )
+        is_unconverted = self.recipe.primitive in dtypes.FP8 or self.recipe.inline
+        return self.read_as.real if is_unconverted else self.recipe.primitive
 
     @cached_property
     def planes(self) -> int:
@@ -164,10 +161,8 @@ class Operand:
 
     def packing(self, arena: Arena, with_triples: bool) -> Packing:
         """The job that writes the planes."""
-        matrices, slots = (
-            math.prod(self.distinct),
-            recipes.BFLOAT_TRIPLES.planes if with_triples else self.planes,
-        )
+        matrices = math.prod(self.distinct)
+        slots = recipes.BFLOAT_TRIPLES.planes if with_triples else self.planes
         plane, wide = self.plane(), records.needs_wide_indices(self.problem)
         rows, columns = self._block()
         blocks, chunks = cdiv(plane.rows, rows), cdiv(plane.columns, columns)

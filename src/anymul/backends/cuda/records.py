@@ -15,6 +15,7 @@ GROUP_ROWS = 64  # of a Hopper tile, for each warpgroup
 GUARD_CELL = 128  # the float32 guard gives one verdict to a square of this side
 DIGIT_CELL = 256  # this many lines of an integer operand share a count of digits
 PAIRS, TRIPLES, NATIVE = range(3)  # the guard's verdicts
+WORD = dtypes.int32  # of notes, counts and flags
 
 Stride = Number | int | None  # a unit stride is the constant 1, which lets the compiler use vectors
 
@@ -192,6 +193,3 @@ def result(problem: Problem, symmetric: bool = False) -> Result:
     program, first = problem.epilogue, EXTRAS + len(extras)
     scalars = tuple(Scalar(first + i, program.dtype) for i in range(program.scalars)) if program else ()
     return Result(c, numbers(problem.batch, wide), extras, scalars, problem.dtype, program, symmetric)
-
-
-WORD = dtypes.int32

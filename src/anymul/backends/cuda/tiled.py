@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -152,46 +153,34 @@ class Tiled(CudaKernel[Tiling]):
 
     def steps(self, problem: Problem, config: Tiling, arena: Arena) -> list[Step]:
         layout = self.layout(problem, config)
-        a, b, recipe = layout.a, layout.b, layout.recipe
-        a_job = a.packing(arena, config.triples) if self.packs(a, config) else None
-        b_job = (
-            a_job
-            if layout.shares_planes
-            else b.packing(arena, config.triples)
-            if self.packs(b, config)
-            else None
-        )
-        jobs = tuple(job for job in (a_job, None if layout.shares_planes else b_job) if job)
+        distinct = (layout.a,) if layout.shares_planes else (layout.a, layout.b)
+        packings = [x.packing(arena, config.triples) if self.packs(x, config) else None for x in distinct]
+        jobs, a_job, b_job = tuple(filter(None, packings)), packings[0], packings[-1]
+        schedule, feeds = layout.schedule(arena), self._feeds(layout, layout.recipe, a_job, b_job)
+        gate = _gate(layout, a_job, b_job, feeds, arena) if layout.recipe.scaled and a_job and b_job else None
 
-        def feeds(recipe: Recipe, config: Tiling) -> list[Feed]:
-            return [
-                x.packed(
-                    job, self.block(x.side, config), x.plane_type if recipe is x.recipe else recipe.primitive
-                )
-                if job
-                else x.in_place(self.block(x.side, config))
-                for x, job in ((a, a_job), (b, b_job))
-            ]
-
-        schedule, main_feeds = layout.schedule(arena), feeds(recipe, config)
-        gate = _gate(layout, a_job, b_job, main_feeds, arena) if recipe.scaled and a_job and b_job else None
         steps = list(_preparation(jobs, gate, schedule))
-        steps.append(self.main_loop(layout, recipe, main_feeds, schedule, gate if config.triples else None))
+        steps.append(self.main_loop(layout, layout.recipe, feeds, schedule, gate if config.triples else None))
         if gate and config.triples:
             blocks = min(max(job.total.value for job in jobs), 4 * self.card.processors)
             steps.append(Step("packing.pack_triples", (jobs, gate.busy), blocks))
-            tiling, triples = self.triples_tiling(config), recipes.BFLOAT_TRIPLES
-            retiled = Layout(a, b, tiling, self.card)
-            steps.append(
-                self.main_loop(
-                    retiled, triples, feeds(triples, tiling), schedule, gate._replace(tier=records.TRIPLES)
-                )
-            )
+            retiled, triples = self.layout(problem, self.triples_tiling(config)), recipes.BFLOAT_TRIPLES
+            feeds, its_gate = self._feeds(retiled, triples, a_job, b_job), gate._replace(tier=records.TRIPLES)
+            steps.append(self.main_loop(retiled, triples, feeds, schedule, its_gate))
         if gate:
             steps.append(self._native_tier(layout, schedule, gate._replace(tier=records.NATIVE)))
         if layout.cut:
             steps.append(_reduction(layout, schedule))
         return steps
+
+    def _feeds(self, layout: Layout, recipe: Recipe, *jobs: Packing | None) -> list[Feed]:
+        """The operands as `recipe` reads them. Three planes lie where the layout's two did."""
+        feeds = []
+        for operand, job in zip((layout.a, layout.b), jobs, strict=True):
+            block = self.block(operand.side, layout.config)
+            plane_type = operand.plane_type if recipe is layout.recipe else recipe.primitive
+            feeds.append(operand.packed(job, block, plane_type) if job else operand.in_place(block))
+        return feeds
 
     def _last_resort(self, problem: Problem) -> Recipe:
         found = self.recipes(problem)
@@ -253,14 +242,16 @@ def _preparation(jobs: tuple[Packing, ...], gate: Gate | None, schedule: Schedul
             registers=PACKING_REGISTERS,
         )
     if counted := tuple(job for job in jobs if job.counts):
-        matrices = [job.total.value // (job.blocks.value * job.chunks.value) for job in counted]
-        cells = [cdiv(job.target.rows.value, records.DIGIT_CELL) for job in counted]
-        yield Step("digits.count_digits", (counted,), sum(map(int.__mul__, matrices, cells)))
+        cells = (_count(job.batch) * cdiv(job.target.rows.value, records.DIGIT_CELL) for job in counted)
+        yield Step("digits.count_digits", (counted,), sum(cells))
     if gate and gate.verdicts:
-        cells_in_batch = gate.down.value * gate.across.value
-        for size in schedule.batch:
-            cells_in_batch *= size.value
-        yield Step("guard.judge", (gate, schedule.batch), cells_in_batch, warps=1)
+        yield Step(
+            "guard.judge", (gate, schedule.batch), _count((*schedule.batch, gate.down, gate.across)), warps=1
+        )
+
+
+def _count(sizes: tuple[Number, ...]) -> int:
+    return math.prod(size.value for size in sizes)
 
 
 def _reduction(layout: Layout, schedule: Schedule) -> Step:

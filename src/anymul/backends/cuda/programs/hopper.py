@@ -88,8 +88,8 @@ def _produce(a, b, schedule, gate, ring, recipe: gl.constexpr, shape: gl.constex
         matrix, row, column, start, stop = tiles.locate(schedule, item)
         await_inputs_after(matrix + row + column + start + stop)
         if guard.admits(gate, schedule, matrix, row, column):
-            a_place, b_place = tiles.place(a, schedule, matrix), tiles.place(b, schedule, matrix)
-            a_digits, b_digits = tiles.digit_count(a, a_place, row), tiles.digit_count(b, b_place, column)
+            a_place, a_digits = tiles.planes_at(a, schedule, matrix, row)
+            b_place, b_digits = tiles.planes_at(b, schedule, matrix, column)
             for order in range(tiles.digit_orders(a_digits, b_digits, recipe) - 1, -1, -1):
                 first, last = tiles.digit_pairs(order, a_digits, b_digits)
                 for i in range(first, last):
@@ -156,8 +156,8 @@ def _consume(
         matrix, row, column, start, stop = tiles.locate(schedule, item)
         await_inputs_after(matrix + row + column + start + stop)
         if guard.admits(gate, schedule, matrix, row, column):
-            a_place, b_place = tiles.place(a, schedule, matrix), tiles.place(b, schedule, matrix)
-            a_digits, b_digits = tiles.digit_count(a, a_place, row), tiles.digit_count(b, b_place, column)
+            a_place, a_digits = tiles.planes_at(a, schedule, matrix, row)
+            b_place, b_digits = tiles.planes_at(b, schedule, matrix, column)
             total = gl.zeros((ROWS, schedule.columns), recipe.sums.triton, LAYOUT)
             high = gl.zeros((ROWS, schedule.columns), recipe.primitive.accumulator.triton, LAYOUT)
             low = high

@@ -72,14 +72,14 @@ def _sweep(total, a, b, schedule, work, a_digit, b_digit, recipe: tl.constexpr, 
 @triton.jit
 def _compute(a, b, schedule, result, gate, item, recipe: tl.constexpr, DEPTH: tl.constexpr):
     work = tiles.locate(schedule, item)
-    matrix, row, column, _, _ = work
+    matrix, row, column = work[:3]
     if guard.admits(gate, schedule, matrix, row, column):
         total = tl.zeros((schedule.rows, schedule.columns), recipe.sums.triton)
         if recipe.orders == 1:
             total = _sweep(total, a, b, schedule, work, 0, 0, recipe, DEPTH)
         else:
-            a_digits = tiles.digit_count(a, tiles.place(a, schedule, matrix), row)
-            b_digits = tiles.digit_count(b, tiles.place(b, schedule, matrix), column)
+            _, a_digits = tiles.planes_at(a, schedule, matrix, row)
+            _, b_digits = tiles.planes_at(b, schedule, matrix, column)
             for order in range(tiles.digit_orders(a_digits, b_digits, recipe) - 1, -1, -1):
                 total <<= 8
                 first, last = tiles.digit_pairs(order, a_digits, b_digits)

@@ -72,11 +72,13 @@ def place(feed, schedule, matrix):
 
 
 @triton.jit
-def digit_count(feed, place, line):
+def planes_at(feed, schedule, matrix, line):
+    """The `place` of an operand, and how many digits these of its lines have."""
+    at = place(feed, schedule, matrix)
     count = 1
     if feed.counts is not None:
-        count = tl.load(feed.counts + place * feed.pitch + line // DIGIT_CELL)
-    return count
+        count = tl.load(feed.counts + at * feed.pitch + line // DIGIT_CELL)
+    return at, count
 
 
 @triton.jit
