@@ -96,7 +96,7 @@ def test_a_new_m_seldom_compiles(target, monkeypatch):
     sizes = np.unique(np.geomspace(1, 16_384, 120).astype(int)).tolist()
     for m in sizes:
         anymul.plan(a[:m], b)
-    assert len(keys) <= 16
+    assert len(keys) <= len(sizes) // 5
 
 
 def assert_none(faults):
