@@ -42,6 +42,7 @@ class Passes(NamedTuple):
 
     memory: float  # times what the data sheet's bandwidth allows, in the main loop
     pack_start: float  # us
+    pack_wait: float  # more us if an operand is not read in whole vectors
     pack: float  # times what the data sheet's bandwidth allows
     pack_scalar: float  # more of that for an operand that is not read in whole vectors
     cached: float  # the share of a packed operand's second reading that L2 serves, if it fits
@@ -55,15 +56,17 @@ class Passes(NamedTuple):
 # fmt: off
 # ruff: noqa: E501
 LOOPS = {
-    "hopper": Loop(1.8, 0.85, 0.1, 2.9, 0.0, 2.18, 0.313, 2.91, 0.0, 0.083, 0.567, 0.005, 0.22, 0.0, 26.0, 169.0, 0.625, 0.0),
-    "hopper pairs": Loop(1.59, 1.1, 0.0, 2.72, 0.0, 1.04, 0.3, 4.16, 0.049, 0.0, 1.18, 0.005, 0.493, 0.217, 50.2, 298.0, 0.247, 4.38),
-    "hopper inline": Loop(2.26, 1.1, 0.766, 2.4, 14.2, 2.3, 0.0, 0.117, 0.0, 0.283, 0.221, 0.005, 0.822, 0.0, 28.9, 179.0, 0.038, 42.7),
-    "hopper float64": Loop(1.7, 0.905, 0.0, 10.5, 0.406, 0.536, 0.3, 0.662, 0.0, 0.068, 0.0, 0.009, 1.26, 0.0, 24.3, 595.0, 0.0, 0.0),
-    "portable": Loop(1.43, 0.85, 0.0, 8.82, 3.82, 0.819, 0.179, 0.386, 0.0, 0.263, 0.0, 0.01, 0.726, 0.0, 54.8, 176.0, 0.3, 23.0),
-    "portable float32": Loop(0.613, 0.85, 0.0, 26.5, 4.01, 0.061, 1.46, 0.0, 0.0, 0.089, 0.267, 0.026, 3.48, 0.203, 66.9, 1270.0, 0.3, 252.0),
-    "portable float64": Loop(1.42, 1.07, 0.0, 8.07, 0.954, 0.0, 0.027, 0.424, 0.0, 0.0, 0.671, 0.006, 1.23, 0.0, 42.1, 230.0, 0.3, 10.3),
+    "hopper": Loop(1.72, 0.85, 0.078, 2.78, 0.0, 1.78, 0.352, 3.12, 0.033, 0.088, 0.58, 0.005, 0.196, 0.0, 26.3, 167.0, 0.534, 0.0),
+    "hopper pairs": Loop(1.44, 1.09, 0.0, 2.36, 0.0, 0.801, 0.3, 4.89, 0.046, 0.0, 1.06, 0.005, 0.405, 0.269, 55.9, 316.0, 0.103, 2.26),
+    "hopper inline": Loop(2.21, 1.12, 0.766, 1.39, 22.2, 1.72, 0.0, 0.275, 0.0, 0.254, 0.18, 0.002, 0.867, 0.0, 25.8, 201.0, 0.0, 27.2),
+    "hopper float64": Loop(1.65, 0.903, 0.0, 10.9, 0.395, 0.337, 0.3, 0.612, 0.0, 0.073, 0.0, 0.007, 1.26, 0.0, 24.0, 587.0, 0.0, 0.0),
+    "portable": Loop(1.46, 0.85, 0.0, 7.42, 2.69, 0.733, 0.212, 0.757, 0.005, 0.168, 0.0, 0.01, 1.36, 0.0, 52.7, 185.0, 0.3, 18.4),
+    "portable float32": Loop(1.19, 0.85, 0.0, 30.6, 3.22, 0.079, 1.09, 0.0, 0.0, 0.032, 0.122, 0.021, 3.9, 0.135, 104.0, 1090.0, 0.3, 212.0),
+    "portable float64": Loop(1.7, 1.04, 0.0, 10.8, 0.872, 0.0, 0.027, 0.23, 0.0, 0.0, 0.392, 0.007, 1.39, 0.0, 38.8, 226.0, 0.3, 5.74),
+    "portable widened": Loop(1.34, 1.03, 0.0, 9.47, 0.939, 0.003, 0.0, 0.118, 0.0, 0.0, 0.601, 0.008, 1.32, 0.0, 40.3, 229.0, 0.3, 8.49),
+    "portable pairs": Loop(1.47, 0.85, 0.0, 8.9, 3.82, 0.593, 0.179, 1.01, 0.0, 0.401, 0.001, 0.01, 0.454, 0.025, 90.6, 423.0, 0.3, 19.0),
 }
-PASSES = Passes(1.22, 1.17, 1.04, 0.118, 0.691, 2.7, 1.13, 1.39, 0.212, 0.524)
+PASSES = Passes(1.23, 0.442, 0.78, 1.08, 0.073, 0.724, 3.49, 0.576, 1.35, 0.5, 0.539)
 # fmt: on
 
 
@@ -140,6 +143,7 @@ def _traffic(layout: Layout, usage: Usage) -> float:
 
 def _other_launches(layout: Layout, usage: Usage) -> float:
     micros = PASSES.pack_start * bool(usage.packed)
+    micros += PASSES.pack_wait * (not all(map(_in_vectors, usage.packed)))
     micros += PASSES.guard * layout.recipe.is_split + PASSES.triples * layout.config.triples
     for operand in usage.packed[: 1 if layout.shares_planes else 2]:
         slowdown = PASSES.pack + (0 if _in_vectors(operand) else PASSES.pack_scalar)

@@ -102,19 +102,15 @@ class Portable(Tiled):
     def estimate(self, problem: Problem, config: Tiling) -> float:
         layout = self.layout(problem, config)
         recipe, packed = layout.recipe, [x for x in (layout.a, layout.b) if self.packs(x, config)]
-        kind = (
-            " float64"
-            if recipe.primitive is dtypes.float64
-            else " float32"
-            if config.recipe == "native"
-            else ""
-        )
+        is_double = recipe.primitive is dtypes.float64
+        native = " float64" if is_double else " float32"
+        kind = {"native": native, "widened": " widened", "pairs": " pairs"}.get(config.recipe, "")
         registers = _sum_registers(recipe) * config.rows * config.columns + 100 * 32 * config.warps
         stage_bytes = (config.rows + config.columns) * config.depth * _staged_size(layout.a)
         residents = min(65536 // registers, self.card.shared // (config.stages * stage_bytes))
         in_vectors = records.vector_length(layout.problem.c) > 1
         loop = costs.LOOPS[f"portable{kind}"]
-        if kind == " float64" and self.card.capability == 90 and not triton_version().startswith("3.6."):
+        if is_double and self.card.capability == 90 and not triton_version().startswith("3.6."):
             loop = loop._replace(multiply=2 * loop.multiply)  # later releases use Ampere's instruction
         return costs.estimate(layout, loop, costs.Usage(packed, max(1, residents), config.rows, in_vectors))
 
