@@ -7,7 +7,7 @@ demo: .venv/base
 	$(BIN)/anymul demo
 
 test: .venv/dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 # PyTorch pins its own Triton, so the kernels must compile under any release from 3.6.0 on.
 test-newest-triton: | $(BIN)/pip

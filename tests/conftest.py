@@ -1,6 +1,7 @@
 """Every test runs anymul's own kernels, from a cache that holds none of the user's tuning records."""
 
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,8 @@ from anymul.backends.base import Unavailable
 
 os.environ["ANYMUL_LIBRARY"] = "0"
 os.environ.setdefault("ANYMUL_CACHE_DIR", str(Path(__file__).parents[1] / ".pytest_cache" / "anymul"))
+# A shell's background job inherits an ignored SIGINT, under which the tests of Ctrl-C would never end.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
