@@ -8,6 +8,7 @@ from pathlib import Path
 import triton
 
 CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
+MOST_SPILLED = 64  # a few values outside the main loop cost nothing
 
 
 def spilled_bytes(binary):

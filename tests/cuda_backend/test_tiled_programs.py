@@ -13,11 +13,10 @@ from anymul.backends import cuda
 from anymul.backends.cuda.steps import Arena
 from anymul.choice import choose
 
-from .binaries import spilled_bytes
+from .binaries import MOST_SPILLED, spilled_bytes
 from .products import config_of, kernel_of, product, shaped
 
 LARGE = (4096, 4096, 4096)
-MOST_SPILLED = 64  # a few values outside the main loop cost nothing
 
 
 def compiled(architecture, name, problem, recipe=None, **changes):
