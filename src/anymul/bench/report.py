@@ -92,8 +92,8 @@ def line(entries: Sequence[str]) -> str:
 
 def table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
     grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for position, heading in enumerate(headings):
-        grid.add_column(heading, overflow="fold", no_wrap=position == 0)
+    for heading in headings:
+        grid.add_column(heading, overflow="fold")
     for row in rows:
         grid.add_row(*map(Text, row))
     return grid

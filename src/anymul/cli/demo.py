@@ -1,5 +1,7 @@
 """`anymul demo`."""
 
+import os
+
 import typer
 
 from anymul import backends, dtypes
@@ -20,7 +22,7 @@ def demo() -> None:
     from rich.console import Console
 
     from anymul.bench import cases, report, runner
-    from anymul.bench.host import HostRig
+    from anymul.bench.host import OPENBLAS_OVERRIDES, HostRig
 
     console, failed = Console(markup=False, highlight=False), False
     products = [cases.from_shape(shape, dtype=dtype, peers=("numpy",)) for shape, dtype in PRODUCTS]
@@ -35,5 +37,7 @@ def demo() -> None:
         failed |= any(result.error and result.kernel for result in results)
     for kind, reason in reasons.items():
         console.print(f"{kind}: skipped, because {reason}")
+    if overrides := " and ".join(name for name in OPENBLAS_OVERRIDES if name in os.environ):
+        console.print(f"NumPy's floats may be slowed here. For a fair race, unset {overrides}.")
     console.print("Products are MxNxK. The score is the worst error in units of roundoff; 0 is exact.")
     raise typer.Exit(int(failed))
