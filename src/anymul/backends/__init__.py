@@ -23,7 +23,7 @@ def _back_end(kind: str) -> ModuleType:
         return importlib.import_module(f"anymul.backends.{kind}")
     except ModuleNotFoundError as error:
         raise Unavailable(
-            f'the {kind} back end needs the module {error.name}: run pip install ".[{kind}]" in a clone of anymul'
+            f'the {kind} back end needs module {error.name}: run pip install ".[{kind}]" in a clone of anymul'
         ) from error
 
 
