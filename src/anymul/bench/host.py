@@ -20,8 +20,10 @@ from anymul.bench.cases import Case
 from anymul.bench.rig import Peer, Rig
 from anymul.timing import Call, Stopwatch, wait_for_idle_threads, wall_clock
 
-# These override OpenBLAS's own choice of kernel and block size, which can slow it severalfold.
-OPENBLAS_OVERRIDES = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
+
+def openblas_overrides() -> list[str]:
+    """The variables that override OpenBLAS's choice of kernel and block size, and can slow it severalfold."""
+    return [name for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE") if name in os.environ]
 
 
 def numpy_matmul(case: Case, a: np.ndarray, b: np.ndarray) -> Call:
@@ -84,9 +86,7 @@ class HostRig(Rig):
             for pool in pools
         }
         notes |= {name: sys.modules[name].__version__ for name in ("numpy", "torch") if name in sys.modules}
-        return notes | {
-            name: "is set, which may slow NumPy" for name in OPENBLAS_OVERRIDES if name in os.environ
-        }
+        return notes | dict.fromkeys(openblas_overrides(), "is set, which may slow NumPy")
 
     def options(self, case: Case) -> dict[str, Any]:
         return case.options | ({} if self.device.kind == "cpu" else {"device": str(self.device)})

@@ -1,7 +1,5 @@
 """`anymul demo`."""
 
-import os
-
 import typer
 
 from anymul import backends, dtypes
@@ -22,7 +20,7 @@ def demo() -> None:
     from rich.console import Console
 
     from anymul.bench import cases, report, runner
-    from anymul.bench.host import OPENBLAS_OVERRIDES, HostRig
+    from anymul.bench.host import HostRig, openblas_overrides
 
     console, failed = Console(markup=False, highlight=False), False
     products = [cases.from_shape(shape, dtype=dtype, peers=("numpy",)) for shape, dtype in PRODUCTS]
@@ -37,7 +35,7 @@ def demo() -> None:
         failed |= any(result.error and result.kernel for result in results)
     for kind, reason in reasons.items():
         console.print(f"{kind}: skipped, because {reason}")
-    if overrides := " and ".join(name for name in OPENBLAS_OVERRIDES if name in os.environ):
+    if overrides := " and ".join(openblas_overrides()):
         console.print(f"NumPy's floats may be slowed here. For a fair race, unset {overrides}.")
     console.print("Products are MxNxK. The score is the worst error in units of roundoff; 0 is exact.")
     raise typer.Exit(int(failed))
