@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
@@ -62,11 +63,28 @@ def test_the_result_has_the_operands_queue_and_allocator(queue):
     assert np.array_equal((result + 1).get(), SQUARE @ SQUARE + 1)
 
 
-def test_shared_virtual_memory(queue):
+def test_buffers_and_shared_virtual_memory_take_turns(queue, monkeypatch):
     if not cl.characterize.has_coarse_grain_buffer_svm(queue.device):
         pytest.skip("the device has no shared virtual memory")
-    a = to_device(queue, SQUARE, allocator=cl.tools.SVMAllocator(queue.context, queue=queue))
-    assert np.array_equal(anymul.matmul(a, a, out=a).get(), SQUARE @ SQUARE)
+    served, enqueue = defaultdict(set), cl.Kernel.__call__
+
+    def recording(kernel, *arguments, **options):
+        served[kernel].add(tuple(isinstance(argument, cl.SVMPointer) for argument in arguments))
+        return enqueue(kernel, *arguments, **options)
+
+    monkeypatch.setattr(cl.Kernel, "__call__", recording)
+    shared = cl.tools.SVMAllocator(queue.context, queue=queue)
+    for allocators in ((shared, shared), (None, None), (None, shared), (shared, None)):
+        a, b = (to_device(queue, SQUARE, allocator=allocator) for allocator in allocators)
+        assert np.array_equal(anymul.matmul(a, b, out=a).get(), SQUARE @ SQUARE)
+        assert not anymul.matmul(a[:, :0], b[:0]).get().any()
+    # NVIDIA's driver refuses a buffer in an argument that once held shared memory. PoCL takes it.
+    assert {len(mixes) for mixes in served.values()} == {1}
+
+
+def test_a_scalar_beyond_float32_becomes_infinite(queue):
+    a = to_device(queue, SQUARE + 1)
+    assert np.isposinf(anymul.gemm(a, a, alpha=1e300).get()).all()
 
 
 def test_a_sub_buffer_overlaps_its_parent(queue):

@@ -6,8 +6,9 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 from operator import attrgetter
-from typing import cast
+from typing import Any, cast
 
+import numpy as np
 import pyopencl as cl
 import pyopencl.array
 
@@ -19,6 +20,8 @@ from anymul.backends.opencl.device import OpenCLDevice
 from anymul.backends.opencl.runtime import Location, out_of_memory
 from anymul.dtypes import DType
 from anymul.problem import ALIGNMENT, View, dense
+
+_NO_MEMORY: Any = object()  # given None, an array would allocate
 
 
 class PyOpenCL(Library):
@@ -70,26 +73,19 @@ class PyOpenCL(Library):
         raise TypeError(f"matmul: PyOpenCL arrays cannot be mixed with a {type(array).__name__}")
 
     def allocator(self, view: View, device: Device) -> Callable[[Array], Array]:
-        shape, dtype = view.shape, view.dtype.numpy
+        dtype = view.dtype.numpy
         strides = tuple(stride * dtype.itemsize for stride in view.strides)
-        size = math.prod(shape)
         check = cast(OpenCLDevice, device).check_allocation
 
+        @lru_cache(maxsize=1)
+        def pattern(context: cl.Context) -> Array:
+            """`Array` spends 30 us on checking a shape, which `empty_like` takes on trust."""
+            check(math.prod(view.shape) * dtype.itemsize)
+            return cl.array.Array(context, view.shape, dtype, strides=strides, data=_NO_MEMORY)
+
         def allocate(like: Array) -> Array:
-            check(size * dtype.itemsize)
             with out_of_memory():
-                # The public constructor spends 30 us on checking the shape.
-                return cl.array.Array(
-                    None,
-                    shape,
-                    dtype,
-                    allocator=like.allocator,
-                    strides=strides,
-                    _fast=True,
-                    _size=size,
-                    _context=like.context,
-                    _queue=like.queue,
-                )
+                return cl.array.empty_like(pattern(like.context), like.queue, like.allocator)
 
         return allocate
 
@@ -107,7 +103,7 @@ class PyOpenCL(Library):
         """PyOpenCL's own copies take neither strided arrays nor 16-bit floats."""
         if not self.owns(values):
             assert values == 0, "the only number that anymul assigns"
-            out._zero_fill()
+            out.add_event(cl.enqueue_fill(out.queue, out.data, np.uint8(0), out.nbytes))
         elif out.size:
             launch = _copier(self.device(values), self.view(values), self.view(out))
             launch(values.queue or out.queue, self.address(values), self.address(out))

@@ -8,7 +8,6 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
-import numpy as np
 import pyopencl as cl
 
 from anymul import dtypes
@@ -136,7 +135,7 @@ class Family(Kernel[C]):
 
     def build(self, problem: Problem, config: C) -> Launch:
         source, passes, sizes = self._program(_oriented(problem, config), config)
-        scalar_type = problem.epilogue and np.ctypeslib.as_ctypes_type(problem.epilogue.dtype.numpy)
+        scalar_type = problem.epilogue and problem.epilogue.dtype.numpy
         binary = runtime.cached_binary(self.handle, source)
         return runtime.Launcher(binary, passes, sizes, scalar_type, swap=config.transposed)
 

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
-import struct
+import os
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyopencl as cl
 
 from anymul import cache
 
-_pack_long = struct.Struct("q").pack
+_launching = threading.Lock()  # a kernel object holds its arguments until it is enqueued
 
 
 class BuildError(RuntimeError):
@@ -34,13 +34,15 @@ class Location:
         return Location(self.buffer, self.offset + nbytes, self.events)
 
 
-@contextlib.contextmanager
-def out_of_memory() -> Iterator[None]:
-    """Raise the driver's refusal as Python's `MemoryError`. It may come only at a buffer's first use."""
-    try:
-        yield
-    except cl.MemoryError as error:
-        raise MemoryError(f"the OpenCL device is out of memory: {error}") from error
+class out_of_memory:
+    """Raises the driver's refusal as Python's `MemoryError`. It may come only at a buffer's first use."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, cl.MemoryError):
+            raise MemoryError(f"the OpenCL device is out of memory: {error}") from error
 
 
 def compile_source(device: cl.Device, source: str, options: Sequence[str] = ()) -> bytes:
@@ -48,18 +50,18 @@ def compile_source(device: cl.Device, source: str, options: Sequence[str] = ()) 
     # Without this option, a float32 quotient or root may be three units off in the last place.
     if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
         options = [*options, "-cl-fp32-correctly-rounded-divide-sqrt"]
-    program = _built(cl._Program(_compiling_context(device), source), device, options)
-    return bytes(cl.Program(program).binaries[0])
+    return bytes(_built(cl.Program(_compiling_context(device), source), device, options).binaries[0])
 
 
 def cached_binary(device: cl.Device, source: str) -> bytes:
-    key = ("opencl", device.platform.version, device.name, device.driver_version, source)
+    forced = os.environ.get("PYOPENCL_BUILD_OPTIONS", "")  # PyOpenCL adds these to every build
+    key = ("opencl", device.platform.version, device.name, device.driver_version, forced, source)
     return cache.fetch(key, lambda: compile_source(device, source, ["-w"]))
 
 
 @lru_cache(maxsize=256)
 def load(context: cl.Context, device: cl.Device, binary: bytes) -> cl.Program:
-    return cl.Program(_built(cl._Program(context, [device], [binary]), device, ()))
+    return _built(cl.Program(context, [device], [binary]), device, ())
 
 
 @lru_cache
@@ -67,14 +69,13 @@ def _compiling_context(device: cl.Device) -> cl.Context:
     return cl.Context([device])
 
 
-def _built(program: cl._Program, device: cl.Device, options: Sequence[str]) -> cl._Program:
-    """`cl.Program.build` would add a cache of its own, and options from the environment."""
+def _built(program: cl.Program, device: cl.Device, options: Sequence[str]) -> cl.Program:
     try:
         with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
-            return program.build(" ".join(options).encode(), [device])
+            # False keeps PyOpenCL from storing a second copy of the binary.
+            return program.build(options, [device], cache_dir=False)  # type: ignore[arg-type]
     except cl.Error as error:
-        log = program.get_build_info(device, cl.program_build_info.LOG)
-        raise BuildError(f"{device.name} could not build a kernel:\n{log or error}") from error
+        raise BuildError(f"{device.name} could not build a kernel: {error}") from error
 
 
 class Pass(NamedTuple):
@@ -94,42 +95,44 @@ class Launcher:
     def __init__(
         self, binary: bytes, passes: Sequence[Pass], sizes: Sequence[int], scalar_type: Any, swap: bool
     ) -> None:
+        self._binary, self._names = binary, [step.name for step in passes]
         self._grids = [((step.groups * step.group_size,), (step.group_size,)) for step in passes]
-        self._first_array, self._swap = len(sizes), swap
-        self._kernels = lru_cache(maxsize=4)(partial(_kernels, binary, passes, sizes))
-        self._scalar_type = scalar_type
-        self._lock = threading.Lock()  # a kernel object holds its arguments until it is enqueued
+        self._sizes, self._scalar_type, self._swap = sizes, scalar_type, swap
+        self._kernels = lru_cache(maxsize=8)(self._find_kernels)
 
     def __call__(self, queue: cl.CommandQueue, a: Location, b: Location, c: Location, *rest: Any) -> None:
-        buffers: list[tuple[int, Any]] = []
-        numbers: list[tuple[int, Any]] = []
+        arguments: list[Any] = [*self._sizes]
+        kinds: list[type | None] = []
         waits: list[cl.Event] = []
-        position, superseded = self._first_array, len(c.events)
+        superseded = len(c.events)
         for item in (b, a, c, *rest) if self._swap else (a, b, c, *rest):
             if isinstance(item, Location):
-                buffers.append((position, item.buffer))
-                numbers.append((position + 1, _pack_long(item.offset)))
+                arguments += item.buffer, item.offset
+                kinds.append(type(item.buffer))
                 waits += item.events
-                position += 2
             elif item is not None:
-                numbers.append((position, self._scalar_type(item)))
-                position += 1
-        with self._lock, out_of_memory():
-            for kernel, grid in zip(self._kernels(queue.context, queue.device), self._grids, strict=True):
-                for position, buffer in buffers:
-                    kernel.set_arg(position, buffer)
-                for position, number in numbers:
-                    kernel._set_arg_buf(position, number)  # `set_arg` takes 6 us to rule out the other kinds
-                waits = [cl.enqueue_nd_range_kernel(queue, kernel, *grid, None, waits)]
+                arguments.append(item)
+                kinds.append(None)
+        kernels = self._kernels(queue.context, queue.device, *kinds)
+        with _launching, out_of_memory():
+            for kernel, grid in zip(kernels, self._grids, strict=True):
+                waits = [kernel(queue, *grid, *arguments, wait_for=waits)]
         # The new event follows the old, so it replaces them. `Array.add_event` would wait for them.
         c.events[:superseded] = waits
 
+    def _find_kernels(self, context: cl.Context, device: cl.Device, *kinds: type | None) -> list[cl.Kernel]:
+        """`kinds` holds the class of each array's memory, and None for each scalar."""
+        types: list[Any] = [np.int64] * len(self._sizes)
+        for kind in kinds:
+            types += [None, np.int64] if kind else [self._scalar_type]
+        program = load(context, device, self._binary)
+        return [_kernel(program, name, tuple(types), kinds) for name in self._names]
 
-def _kernels(
-    binary: bytes, passes: Sequence[Pass], sizes: Sequence[int], context: cl.Context, device: cl.Device
-) -> list[Any]:
-    kernels = [cl.Kernel(load(context, device, binary), step.name) for step in passes]
-    for kernel in kernels:
-        for position, size in enumerate(sizes):
-            kernel.set_arg(position, _pack_long(size))
-    return kernels
+
+@lru_cache(maxsize=512)
+def _kernel(program: cl.Program, name: str, types: tuple[Any, ...], kinds: Hashable) -> cl.Kernel:
+    """Each mix of `kinds` gets an object of its own: once an argument has held shared virtual memory,
+    NVIDIA's driver refuses to launch with a buffer in its place."""
+    kernel = cl.Kernel(program, name)
+    kernel.set_scalar_arg_dtypes(types)
+    return kernel
