@@ -68,9 +68,14 @@ def linear(
         raise ValueError(f"linear: the weight must be a matrix or a vector, not of shape {weight.shape}")
     if weight.ndim == 2:
         weight = weight.T
+    return matmul(x, weight, epilogue=layer(bias, activation), **options)
+
+
+def layer(bias: Array, activation: str | Function | None) -> Epilogue | None:
+    """The epilogue of `linear`."""
     if activation is None:
-        return matmul(x, weight, epilogue=None if bias is None else Epilogue(affine, (bias,)), **options)
-    return matmul(x, weight, epilogue=Epilogue(affine, (bias,), (), _function_of(activation)), **options)
+        return None if bias is None else Epilogue(affine, (bias,))
+    return Epilogue(affine, (bias,), (), _function_of(activation))
 
 
 def _function_of(activation: str | Function) -> Function:

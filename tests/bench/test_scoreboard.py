@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 import anymul
 from anymul import backends, choice, dtypes, workers
-from anymul.bench import host, report, runner
+from anymul.bench import cases, host, report, runner, work
 from anymul.bench.cases import LAYOUTS, Case
 from anymul.cli import app
 
@@ -50,6 +50,8 @@ def test_shapes_and_tables_share_a_run(tmp_path):
         (["8", "--layout", "nx"], "layout"),
         (["8", "--peers", "abacus"], "no peer 'abacus'"),
         (["8", "--only", "("], "regular expression"),
+        (["8", "--arrays", "abacus"], "not among the arrays"),
+        (["8", "--call", "abacus"], "call must be one of"),
     ],
 )
 def test_bad_arguments_give_one_line(arguments, cause):
@@ -71,6 +73,23 @@ def test_wrong_result_is_not_timed_and_the_run_goes_on(rig, monkeypatch):
     assert wrong.seconds is None and "cell [299, 89]" in wrong.error
     assert "no kernel 'none'" in broken.error
     assert right.error is None and right.seconds > 0
+
+
+def test_each_interface_meets_the_same_work_in_its_own_library(rig, monkeypatch):
+    monkeypatch.setattr(rig, "pause", lambda: None)
+    monkeypatch.setattr(work, "start_jax", lambda: pytest.importorskip("jax"))  # with 64-bit types left off
+    products = [Case(9, 7, 5, layout="tn"), Case(9, 7, 5, batch=2)]
+    varied = cases.through(products, ["numpy", "torch", "jax", "dask"], cases.CALLS)
+    for case, result in zip(varied, runner.run(rig, varied, runner.Settings(0.001)), strict=True):
+        assert result.error is None and list(result.ratios) == [case.arrays], result
+        operands = rig.operands(case, 0)
+        ours = work.in_anymul(case, {}, *(rig.place(case, x) for x in operands))()
+        np.testing.assert_allclose(ours, rig.peers[case.arrays].prepare(case, *operands)(), atol=1e-5)
+
+
+def test_a_dropped_epilogue_is_not_timed(rig, monkeypatch):
+    monkeypatch.setattr(anymul, "linear", lambda x, weight, bias, activation: x @ weight.T + bias)
+    assert "wrong" in runner.measure(rig, Case(9, 7, 5, call="linear"), QUICK).error
 
 
 def test_child_takes_over_from_a_lost_device(rig, monkeypatch):

@@ -8,6 +8,15 @@ assert verdict.passed, verdict
 from anymul.accuracy.checksum import Checksum
 from anymul.accuracy.data import families, is_exact, operands
 from anymul.accuracy.poison import Poisoned
-from anymul.accuracy.scoring import Reference, Verdict
+from anymul.accuracy.scoring import ALWAYS_ALLOWED, Reference, Verdict
 
-__all__ = ["Checksum", "Poisoned", "Reference", "Verdict", "families", "is_exact", "operands"]
+__all__ = [
+    "ALWAYS_ALLOWED",
+    "Checksum",
+    "Poisoned",
+    "Reference",
+    "Verdict",
+    "families",
+    "is_exact",
+    "operands",
+]

@@ -23,7 +23,7 @@ def product(a: np.ndarray, b: np.ndarray, device: str) -> np.ndarray:
     )
     has_fp8 = torch.cuda.get_device_capability(device) >= (8, 9)
     if a.dtype == b.dtype and a.itemsize == 1 and len(left) == 1 and has_fp8:
-        result = _on_fp8_units(left[0], right[0], getattr(torch, a.dtype.name))
+        result = on_fp8_units(left[0], right[0], getattr(torch, a.dtype.name))
     elif dtype in dtypes.HALVES:
         result = torch.bmm(left, right, out_dtype=torch.float32)
     else:
@@ -31,7 +31,7 @@ def product(a: np.ndarray, b: np.ndarray, device: str) -> np.ndarray:
     return result.cpu().numpy().reshape(*batch, a.shape[-2], b.shape[-1])
 
 
-def _on_fp8_units(a: Any, b: Any, fp8: Any) -> Any:
+def on_fp8_units(a: Any, b: Any, fp8: Any) -> Any:
     """cuBLAS wants multiples of 16, and e4m3 on one side. What that cannot hold is multiplied apart."""
     m, n = len(a), b.shape[1]
     a, b = (torch.nn.functional.pad(x, (0, -x.shape[1] % 16, 0, -len(x) % 16)) for x in (a, b))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import itertools
 import math
 import random
 import re
@@ -11,11 +12,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from anymul import dtypes
+import numpy as np
+
+from anymul import affine, dtypes
 from anymul.dtypes import DType
+from anymul.epilogues.tracing import Epilogue
 from anymul.problem import Problem, View, dense
 
 LAYOUTS = ("nn", "nt", "tn", "tt")
+CALLS = ("matmul", "plan", "gemm", "linear", "accelerate")
+ALPHA, BETA = 0.75, -1.5  # of `gemm`
 Item = TypeVar("Item")
 
 
@@ -36,8 +42,9 @@ class Case:
     modulus: int | None = None
     precision: str = "full"
     kernel: str | None = None
-    arrays: str | None = None  # "cupy" or "numpy", in place of the device's usual arrays
-    peers: tuple[str, ...] = ()  # none: the device's usual ones
+    arrays: str | None = None  # the library whose arrays anymul is given, in place of the device's usual one
+    call: str = "matmul"  # one of CALLS; `linear` has a bias and ReLU
+    peers: tuple[str, ...] = ()  # none: the library of `arrays`, or else the device's usual peers
     careful: bool = False  # a close race or a headline, which takes longer blocks, more rounds and a control
     host_time: bool = False  # time the call, not the work that it launches
 
@@ -46,6 +53,8 @@ class Case:
             raise ValueError(f"sizes must be at least 1, not {self.shape}")
         if self.layout not in LAYOUTS:
             raise ValueError(f"layout must be one of {', '.join(LAYOUTS)}, not {self.layout!r}")
+        if self.call not in CALLS:
+            raise ValueError(f"the call must be one of {', '.join(CALLS)}, not {self.call!r}")
 
     def __str__(self) -> str:
         words = [
@@ -57,6 +66,7 @@ class Case:
             self.gram and "gram",
             self.modulus and f"mod {self.modulus.bit_length()} bits",
             self.arrays,
+            self.call != "matmul" and self.call,
         ]
         return " ".join(str(word) for word in words if word)
 
@@ -69,6 +79,14 @@ class Case:
         return (self.batch,) if self.batch > 1 else ()
 
     @property
+    def fuses(self) -> bool:
+        """Whether the call has a third operand, which its epilogue adds."""
+        return self.call in ("gemm", "linear")
+
+    def epilogue(self, addend: Any) -> Epilogue | None:
+        return affine.scaling(addend, ALPHA, BETA) if self.call == "gemm" else affine.layer(addend, "relu")
+
+    @property
     def options(self) -> dict[str, Any]:
         """The arguments of `matmul` that are not at their defaults."""
         given = {
@@ -78,6 +96,11 @@ class Case:
             "kernel": self.kernel,
         }
         return {name: value for name, value in given.items() if value is not None}
+
+    @property
+    def own_options(self) -> dict[str, Any]:
+        """Those that NumPy's `matmul` has too."""
+        return {"dtype": self.into.numpy} if self.into else {}
 
     @property
     def problem(self) -> Problem:
@@ -93,6 +116,9 @@ class Case:
         a = matrices(self.dtype, self.m, self.k, self.layout[0])
         b = a.T if self.gram else matrices(self.dtype, self.k, self.n, self.layout[1])
         c = matrices(dtype, self.m, self.n)
+        if self.fuses and (epilogue := self.epilogue(np.empty(0))):
+            addend = c if self.call == "gemm" else replace(c, strides=(0, c.column_stride))
+            return Problem(a, b, c, dtype, self.precision, epilogue.lower(dtype, [dtype])[0], (addend,))
         return Problem(a, b, c, dtype, self.precision, modulus=self.modulus, symmetric=self.gram)
 
     @property
@@ -140,6 +166,27 @@ def _sizes(row: dict[str, str], rows: Sequence[int]) -> list[dict[str, Any]]:
         layout = "".join("t" if int(row[flag]) else "n" for flag in ("b_transposed", "a_transposed"))
         return [sizes | {"m": sizes["n"], "n": int(row["m"]), "layout": layout}]
     return [sizes | {"m": int(row["m"])} | ({"layout": row["layout"]} if row.get("layout") else {})]
+
+
+def through(cases: Iterable[Case], libraries: Iterable[str | None], calls: Iterable[str]) -> list[Case]:
+    """The cases on each library's arrays and through each call, less those that a call has no form for."""
+    chosen = []
+    for library, call, case in itertools.product(libraries, calls, cases):
+        arrays = "torch" if call == "accelerate" else library or case.arrays
+        peers = case.peers if arrays == case.arrays else ()
+        varied = replace(case, arrays=arrays, call=call, peers=peers)
+        if call == "matmul" or _has_a_form(varied):
+            chosen.append(varied)
+    return list(dict.fromkeys(chosen))
+
+
+def _has_a_form(case: Case) -> bool:
+    if case.arrays == "dask":
+        return False
+    plain = not (case.into or case.modulus or case.dtype.is_exact or case.dtype in dtypes.FP8)
+    return case.call == "plan" or (
+        plain and not (case.call == "linear" and (case.stack or case.dtype.is_complex))
+    )
 
 
 def sample(cases: Sequence[Case], count: int, seed: int) -> list[Case]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property, partial
 from typing import Any
@@ -12,10 +11,11 @@ import numpy as np
 import torch
 
 from anymul import dtypes
+from anymul.accuracy import cublas
 from anymul.backends.base import Device, Unavailable, require
-from anymul.bench import pytorch
+from anymul.bench import pytorch, work
 from anymul.bench.cases import Case
-from anymul.bench.rig import Pair, Peer, Rig, laid_out
+from anymul.bench.rig import Operands, Pair, Peer, Rig, laid_out
 from anymul.timing import Call, Stopwatch, wall_clock
 
 MOST_COPIES = 128  # each is captured for each contender, and a smaller product is all latency anyway
@@ -23,33 +23,24 @@ GRAPH_BELOW_SECONDS = 1e-3
 LAUNCH_CYCLES = 100_000  # device cycles in which the host can surely launch one call
 
 
-def cupy_matmul(case: Case, a: Any, b: Any) -> Call:
-    require(not case.modulus, "CuPy has no modular product")
+def as_cupy(tensor: Any) -> Any:
     import cupy
 
-    options = {"dtype": case.into.numpy} if case.into else {}
-    return partial(cupy.matmul, cupy.from_dlpack(a), cupy.from_dlpack(b), **options)
+    return cupy.from_dlpack(tensor)
 
 
-def jax_matmul(case: Case, a: Any, b: Any) -> Call:
-    require(not case.modulus, "JAX has no modular product")
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    import jax
+def cupy_matmul(case: Case, *operands: Any) -> Call:
+    import cupy
 
-    jax.config.update("jax_enable_x64", True)
-    return partial(_jitted(case), *(jax.dlpack.from_dlpack(x.contiguous()) for x in (a, b)))
+    return partial(work.spelled_out(case, cupy, **case.own_options), *map(as_cupy, operands))
 
 
-@cache
-def _jitted(case: Case) -> Any:
-    import jax
+def as_jax(tensor: Any) -> Any:
+    return work.start_jax().dlpack.from_dlpack(tensor.contiguous())
 
-    precision = "high" if case.precision == "tf32" else "highest"
-    return jax.jit(
-        lambda a, b: jax.numpy.matmul(
-            a, b, precision=precision, preferred_element_type=case.problem.dtype.numpy
-        )
-    )
+
+def jax_matmul(case: Case, *operands: Any) -> Call:
+    return partial(work.jitted(case), *map(as_jax, operands))
 
 
 def compiled_matmul(case: Case, a: Any, b: Any) -> Call:
@@ -112,31 +103,23 @@ def _families(case: Case) -> dict[str, Callable[[], Pair]]:
     return families
 
 
-class _Readable:
-    """A tensor of which only the indexed cells are downloaded."""
-
-    def __init__(self, tensor: Any) -> None:
-        self.tensor, self.shape = tensor, tuple(tensor.shape)
-
-    def swapaxes(self, first: int, second: int) -> _Readable:
-        return _Readable(self.tensor.swapaxes(first, second))
-
-    def __getitem__(self, index: tuple[np.ndarray, ...]) -> np.ndarray:
-        dtype = dtypes.parse(self.tensor.dtype)
-        cells = self.tensor.view(pytorch.torch_dtype(pytorch.bits(dtype)))[tuple(map(torch.tensor, index))]
-        return cells.cpu().numpy().view(dtype.numpy)
-
-
 class CudaRig(Rig):
     budget, careful_budget = 0.025, 0.4
     peers = {  # noqa: RUF012
-        "torch": Peer(pytorch.matmul),
+        "torch": Peer(pytorch.matmul, fuses=True),
+        "torch.cast": Peer(pytorch.widened),
         "torch._int_mm": Peer(pytorch.int_mm),
         "torch._scaled_mm": Peer(pytorch.scaled_mm),
-        "cupy": Peer(cupy_matmul),
+        "cupy": Peer(cupy_matmul, fuses=True),
         "torch.offload": Peer(offloaded_matmul),
         "torch.compile": Peer(compiled_matmul, usual=False),
-        "jax": Peer(jax_matmul, usual=False),
+        "jax": Peer(jax_matmul, fuses=True, usual=False),
+    }
+    libraries = {  # noqa: RUF012
+        "torch": lambda tensor: tensor,
+        "cupy": as_cupy,
+        "jax": as_jax,
+        "numpy": lambda tensor: tensor.cpu().numpy(),
     }
 
     def __init__(self, device: Device) -> None:
@@ -159,26 +142,19 @@ class CudaRig(Rig):
     def notes(self) -> dict[str, str]:
         return {"torch": torch.__version__, "CUDA": torch.version.cuda}
 
-    def operands(self, case: Case, seed: int) -> Pair:
+    def pair(self, case: Case, seed: int) -> Pair:
         torch.cuda.manual_seed(seed)
         if draw := _families(case).get(case.data):
             a, b = (x.to(pytorch.torch_dtype(case.dtype)) for x in draw())
         else:
-            a, b = (pytorch.from_numpy(x).cuda() for x in super().operands(case, seed))
+            a, b = (pytorch.from_numpy(x).cuda() for x in super().pair(case, seed))
         return laid_out(case, a, b, torch.Tensor.contiguous)
 
-    def rotation(self, case: Case, a: Any, b: Any) -> Sequence[Pair]:
+    def rotation(self, case: Case, *operands: Any) -> Sequence[Operands]:
         """Enough copies that each has left the L2 cache before its next turn."""
         count = min(MOST_COPIES, math.ceil(2 * self._cache_bytes / case.nbytes))
-        copies = [a.clone() for _ in range(0 if _on_host_clock(case) else count - 1)]
-        return [(a, b), *((copy, copy.mT if case.gram else b.clone()) for copy in copies)]
-
-    def place(self, case: Case, array: Any) -> Any:
-        if case.arrays == "cupy":
-            import cupy
-
-            return cupy.from_dlpack(array)
-        return array.cpu().numpy() if case.arrays == "numpy" else array
+        copies = [[x.clone() for x in operands] for _ in range(0 if _on_host_clock(case) else count - 1)]
+        return [operands, *((a, a.mT if case.gram else b, *rest) for a, b, *rest in copies)]
 
     def options(self, case: Case) -> dict[str, Any]:
         return case.options | ({"device": str(self.device)} if case.arrays == "numpy" else {})
@@ -186,13 +162,14 @@ class CudaRig(Rig):
     def readable(self, array: Any) -> Any:
         if isinstance(array, np.ndarray):
             return array
-        return _Readable(array if isinstance(array, torch.Tensor) else torch.from_dlpack(array))
+        return pytorch.Readable(array if isinstance(array, torch.Tensor) else torch.from_dlpack(array))
 
     def native(self, case: Case, a: Any, b: Any) -> Call:
         def product() -> Any:
             if case.dtype not in dtypes.FP8:
                 return pytorch.matmul(case, a, b)()
-            return pytorch.scaled_mm(case, a.contiguous(), b.mT.contiguous().mT)()
+            left, right = a.bfloat16(), b.bfloat16()
+            return left @ right if case.stack else cublas.on_fp8_units(left, right, a.dtype)
 
         return product
 
@@ -200,7 +177,7 @@ class CudaRig(Rig):
         def one_pass() -> list[Any]:
             return [call() for call in calls]  # kept, so that the results rotate too
 
-        if name == "jax":  # it has streams of its own
+        if name == "jax":  # it has streams of its own, and anymul's calls on its arrays wait too
             return wall_clock(lambda: one_pass()[-1].block_until_ready())
         if _on_host_clock(case):
             return wall_clock(calls[0], torch.cuda.synchronize)
@@ -236,10 +213,10 @@ class CudaRig(Rig):
 
 
 def _on_host_clock(case: Case) -> bool:
-    return case.host_time or case.arrays == "numpy"
+    return case.host_time or case.arrays in ("numpy", "jax")
 
 
-def _events(work: Call, head_start: int = 0) -> Stopwatch:
+def _events(launch: Call, head_start: int = 0) -> Stopwatch:
     """Times on the device, which first idles `head_start` cycles a pass so that the host stays ahead."""
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
 
@@ -247,10 +224,10 @@ def _events(work: Call, head_start: int = 0) -> Stopwatch:
         if head_start:
             torch.cuda._sleep(head_start * (untimed + timed))
         for _ in range(untimed):
-            work()
+            launch()
         start.record()
         for _ in range(timed):
-            work()
+            launch()
         end.record()
         end.synchronize()
         return start.elapsed_time(end) / 1000 / timed

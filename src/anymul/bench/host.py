@@ -6,6 +6,7 @@ import operator
 import os
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,10 +16,12 @@ import threadpoolctl
 import anymul
 from anymul import dtypes
 from anymul.backends.base import require
-from anymul.bench import pytorch
+from anymul.bench import pytorch, work
 from anymul.bench.cases import Case
 from anymul.bench.rig import Peer, Rig
 from anymul.timing import Call, Stopwatch, wait_for_idle_threads, wall_clock
+
+LEAST_CHUNK = 256  # Dask arrays are halved along each axis, down to this length
 
 
 def openblas_overrides() -> list[str]:
@@ -26,9 +29,31 @@ def openblas_overrides() -> list[str]:
     return [name for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE") if name in os.environ]
 
 
-def numpy_matmul(case: Case, a: np.ndarray, b: np.ndarray) -> Call:
-    require(not case.modulus, "NumPy has no modular product")
-    return partial(np.matmul, a, b, dtype=case.into.numpy) if case.into else partial(np.matmul, a, b)
+def numpy_matmul(case: Case, *operands: np.ndarray) -> Call:
+    return partial(work.spelled_out(case, np, **case.own_options), *operands)
+
+
+def as_jax(array: np.ndarray) -> Any:
+    jax = work.start_jax()
+    return jax.device_put(array, jax.devices("cpu")[0])
+
+
+def jax_matmul(case: Case, *operands: np.ndarray) -> Call:
+    call = partial(work.jitted(case), *map(as_jax, operands))
+    return lambda: call().block_until_ready()
+
+
+def as_dask(array: np.ndarray) -> Any:
+    import dask.array
+
+    return dask.array.from_array(array, [max(-(-n // 2), LEAST_CHUNK) for n in array.shape], name=False)
+
+
+def dask_matmul(case: Case, *operands: np.ndarray) -> Call:
+    import dask.array
+
+    multiply = work.spelled_out(case, dask.array, **case.own_options)
+    return work.finished(replace(case, arrays="dask"), partial(multiply, *map(as_dask, operands)))
 
 
 def numpy_cast(case: Case, a: np.ndarray, b: np.ndarray) -> Call:
@@ -57,14 +82,14 @@ def flint_matmul(case: Case, a: np.ndarray, b: np.ndarray) -> Call:
     return partial(operator.mul, *(flint.nmod_mat(x.tolist(), case.modulus or 0) for x in (a, b)))
 
 
-def on_tensors(prepare: Any, case: Case, a: np.ndarray, b: np.ndarray) -> Call:
+def on_tensors(prepare: Any, case: Case, *operands: np.ndarray) -> Call:
     import torch
 
     torch.set_num_threads(anymul.get_num_threads())
-    return prepare(case, pytorch.from_numpy(a), pytorch.from_numpy(b))
+    return prepare(case, *map(pytorch.from_numpy, operands))
 
 
-NUMPY = Peer(numpy_matmul, compiles=False)
+NUMPY = Peer(numpy_matmul, fuses=True, compiles=False)
 
 
 class HostRig(Rig):
@@ -74,10 +99,13 @@ class HostRig(Rig):
     peers = {  # noqa: RUF012
         "numpy": NUMPY,
         "numpy.cast": Peer(numpy_cast, compiles=False),
-        "torch": Peer(partial(on_tensors, pytorch.matmul), compiles=False),
+        "torch": Peer(partial(on_tensors, pytorch.matmul), fuses=True, compiles=False),
         "torch._int_mm": Peer(partial(on_tensors, pytorch.int_mm)),
         "flint": Peer(flint_matmul, compiles=False),
+        "jax": Peer(jax_matmul, fuses=True, usual=False),
+        "dask": Peer(dask_matmul, usual=False, compiles=False),
     }
+    libraries = {"numpy": np.asarray, "torch": pytorch.from_numpy, "jax": as_jax, "dask": as_dask}  # noqa: RUF012
 
     def notes(self) -> dict[str, str]:
         pools = [pool for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas"]

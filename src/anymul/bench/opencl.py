@@ -41,6 +41,7 @@ class OpenCLRig(HostRig):
         # CLBlast is handed its result. From a pool, anymul's costs as little as in other array libraries.
         self.pool = pyopencl.tools.MemoryPool(pyopencl.tools.ImmediateAllocator(self.queue))
         self.peers = {"clblast": Peer(self._clblast_gemm), "numpy": NUMPY}
+        self.libraries = {}
 
     @cached_property
     def copy_bandwidth(self) -> float:

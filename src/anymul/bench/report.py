@@ -43,7 +43,7 @@ def summarise(results: Sequence[Result]) -> Iterator[Summary]:
     for group, members in by_group((r.case.group, r) for r in results if r.seconds).items():
         ratios = by_group((name, (ratio, r)) for r in members for name, ratio in r.ratios.items())
         if len(ratios) > 1:
-            ratios["the best peer"] = [(min(r.ratios.values()), r) for r in members if r.ratios]
+            ratios["the best peer"] = [(r.worst, r) for r in members if r.ratios]
         ratios["(control)"] = [(r.control, r) for r in members if r.control]
         if statistics.geometric_mean(r.bandwidth for r in members) >= WORTH_SHOWING or not any(
             ratios.values()
@@ -61,7 +61,7 @@ def most_telling(results: Sequence[Result], count: int = 5) -> Iterator[Result]:
     for members in by_group((result.case.group, result) for result in results).values():
         yield from [result for result in members if result.error][:count]
         timed = [result for result in members if result.seconds]
-        yield from sorted(timed, key=lambda r: min(r.ratios.values(), default=r.roofline))[:count]
+        yield from sorted(timed, key=lambda r: (r.worst, r.roofline))[:count]
 
 
 def duration(seconds: float) -> str:
@@ -82,7 +82,8 @@ def cells(result: Result) -> list[str]:
     remarks = [f"{name} {ratio:.2f}x" for name, ratio in ratios.items()]
     remarks += [f"no {name}: {why}" for name, why in result.absent.items() if name in case.peers]
     rates = (case.problem.operations / seconds / 1e12, case.nbytes / seconds / 1e9)
-    figures = [duration(seconds), *map(figure, rates), f"{result.roofline:.0%}", f"{result.score:.1f}"]
+    score = "" if result.score is None else f"{result.score:.1f}"
+    figures = [duration(seconds), *map(figure, rates), f"{result.roofline:.0%}", score]
     return [str(case), result.kernel, *figures, ", ".join(remarks)]
 
 

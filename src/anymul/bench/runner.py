@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -13,10 +14,11 @@ from typing import Any
 
 import anymul
 from anymul import backends, choice, shapes, workers
-from anymul.accuracy import Reference, Verdict
-from anymul.backends.base import Device
+from anymul.accuracy import Reference
+from anymul.backends.base import Device, require
+from anymul.bench import work
 from anymul.bench.cases import Case
-from anymul.bench.rig import Rig
+from anymul.bench.rig import Operands, Rig
 from anymul.timing import Call, Stopwatch, race
 
 RIGS = {"cpu": ("host", "HostRig"), "cuda": ("cuda", "CudaRig"), "opencl": ("opencl", "OpenCLRig")}
@@ -52,6 +54,11 @@ class Result:
     def ratios(self) -> dict[str, float]:
         """How many times faster than each peer anymul is."""
         return {name: seconds / self.seconds for name, seconds in self.peers.items()} if self.seconds else {}
+
+    @property
+    def worst(self) -> float:
+        """The ratio to the best peer: 0 for a failure, and infinite where no peer ran."""
+        return min(self.ratios.values(), default=math.inf) if self.seconds else 0
 
 
 def prepare(device: Device, cases: Sequence[Case]) -> Rig:
@@ -107,24 +114,32 @@ def measure(rig: Rig, case: Case, settings: Settings) -> Result:
 
 
 def _measure(rig: Rig, case: Case, settings: Settings, result: Result) -> None:
-    a, b = rig.operands(case, settings.seed)
-    rotation, options = rig.rotation(case, a, b), rig.options(case)
-    placed = [(rig.place(case, left), rig.place(case, right)) for left, right in rotation]
-    plan = anymul.plan(*placed[0], **options)
+    operands = rig.operands(case, settings.seed)
+    rotation, options = rig.rotation(case, *operands), rig.options(case)
+    placed = [[rig.place(case, array) for array in copy] for copy in rotation]
+    a, b, *addend = placed[0]
+    plan = anymul.plan(a, b, epilogue=case.epilogue(*addend) if addend else None, **options)
     result.kernel, result.config, result.recipe = plan.kernel, str(plan.config), plan.recipe
-    ours = [partial(anymul.matmul, *pair, **options) for pair in placed]
+    ours = [work.in_anymul(case, options, *copy) for copy in placed]
 
-    verdict = _check(rig, case, a, b, ours[0]())
-    result.score = verdict.score
-    if not verdict.passed:
-        result.error = f"wrong: {verdict}"
+    setting = anymul.torch.accelerate if case.call == "accelerate" else contextlib.nullcontext
+    with setting():
+        product = ours[0]()
+    result.score, fault = _check(rig, case, operands, product)
+    if fault:
+        result.error = f"wrong: {fault}"
         return
+    del product
 
     budget = settings.budget or (rig.careful_budget if case.careful else rig.budget)
-    stopwatches: dict[str, Stopwatch] = {"anymul": rig.stopwatch(case, "anymul", ours)}
+    with setting():
+        stopwatches: dict[str, Stopwatch] = {
+            "anymul": partial(_within, setting, rig.stopwatch(case, "anymul", ours))
+        }
     for name in _peer_names(rig, case, settings):
         try:
-            calls: list[Call] = [rig.peers[name].prepare(case, *pair) for pair in rotation]
+            require(rig.peers[name].fuses or not case.fuses, f"it has no {case.call}")
+            calls: list[Call] = [rig.peers[name].prepare(case, *copy) for copy in rotation]
             start = time.perf_counter()
             calls[0]()
             result.peers[name] = time.perf_counter() - start
@@ -150,22 +165,30 @@ def _measure(rig: Rig, case: Case, settings: Settings, result: Result) -> None:
     )
 
 
-def _check(rig: Rig, case: Case, a: Any, b: Any, product: Any) -> Verdict:
-    """Judge a few cells; if they fail, judge more, since a few say little of the native library's worst."""
-    native = rig.native(case, a, b)
-    operands, cells = (rig.readable(a), rig.readable(b)), rig.readable(product)
-    for lines in (SAMPLED_LINES, 64):
-        reference = Reference(*operands, case.into, modulus=case.modulus, lines=lines)
+def _within(setting: Callable[[], Any], stopwatch: Stopwatch, untimed: int, timed: int) -> float:
+    with setting():
+        return stopwatch(untimed, timed)
+
+
+def _check(rig: Rig, case: Case, operands: Operands, product: Any) -> tuple[float | None, str | None]:
+    """The score of a few cells, and what is wrong with them if anything is."""
+    cells, a, b, *addend = map(rig.readable, (product, *operands))
+    if addend:
+        return None, work.fused_fault(case, cells, a, b, *addend)
+    native = rig.native(case, *operands)
+    for lines in (SAMPLED_LINES, 64):  # a few cells say little of the native library's worst
+        reference = Reference(a, b, case.into, modulus=case.modulus, lines=lines)
         verdict = reference.judge(cells, native and (lambda: rig.readable(native())))
         if verdict.passed:
-            break
-    return verdict
+            return verdict.score, None
+    return verdict.score, str(verdict)
 
 
 def _peer_names(rig: Rig, case: Case, settings: Settings) -> Sequence[str]:
     if "all" in settings.peers:
         return list(rig.peers)
-    return settings.peers or case.peers or [name for name, peer in rig.peers.items() if peer.usual]
+    own = [name for name in rig.peers if name == case.arrays]
+    return settings.peers or case.peers or own or [name for name, peer in rig.peers.items() if peer.usual]
 
 
 def _describe(error: Exception) -> str:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import itertools
 import random
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
-from anymul.bench.cases import LAYOUTS, Case, from_shape
+from anymul.bench.cases import CALLS, LAYOUTS, Case, from_shape, through
 from anymul.dtypes import (
     FP8,
     HALVES,
@@ -23,6 +24,7 @@ from anymul.dtypes import (
     int16,
     int32,
     int64,
+    uint8,
 )
 
 Suites = dict[str, list[Case]]
@@ -72,6 +74,11 @@ def filled(
     ]
 
 
+def featured(title: str, shape: int | str, dtype: DType, *peers: str, **fields: Any) -> Case:
+    """A row of the headline chart. The first peer is the usual call."""
+    return from_shape(str(shape), dtype=dtype, group=title, peers=peers, careful=True, **fields)
+
+
 def stacks(*shapes: str) -> list[str]:
     return ["{}x" + shape for shape in shapes]
 
@@ -90,6 +97,73 @@ def scattered(count: int, largest: int, dtypes: Iterable[DType], seed: int, **fi
     ]
 
 
+def families(side: int, draw: random.Random) -> dict[str, tuple[int, int, int, int]]:
+    """M, N, K and the batch for each family of shapes, with about `side` squared elements to an array."""
+    step = draw.choice((1, 16))
+
+    def between(low: float, high: float) -> int:
+        size = round(low * (high / low) ** draw.random())
+        return size - size % step if size > 2 * step else size
+
+    def around(size: float) -> int:
+        return between(size / 1.4, size * 1.4)
+
+    def stack(low: int, high: int) -> tuple[int, int, int, int]:
+        m, n, k = (between(low, high) for _ in range(3))
+        return m, n, k, max(2, 3 * side**2 // (m * n + n * k + k * m))
+
+    n, k, few, many = between(3, 128), between(3, 128), between(1, 16), around(1.5 * side)
+    return {
+        "square": (around(side), around(side), around(side), 1),
+        "tall": (around(side**2 / max(n, k)), n, k, 1),
+        "deep": (between(8, 128), between(8, 128), around(side**2 / 64), 1),
+        "thin": (*draw.choice(((few, many), (many, few))), around(1.5 * side), 1),
+        "flat": (around(side), around(side), between(2, 96), 1),
+        "tiny": stack(2, 16),
+        "stack": stack(24, side // 16 + 48),
+    }
+
+
+def width(
+    small: int, large: int, seed: int, peers: Callable[[DType], tuple[str, ...]] = lambda dtype: ()
+) -> list[Case]:
+    """Each family of shapes in each kind of dtype, on sizes and layouts that are drawn afresh."""
+    draw, floats = random.Random(seed), (*HALVES, *REALS)
+    others = (complex64, complex128, FP8[0], bool_, int8, uint8, int16, int32, int64)
+    # The floats come both small and large. The other types take turns, from one family to the next.
+    return [
+        Case(
+            *families((small, large)[(row + column) % 2], draw)[family],
+            dtype,
+            draw.choice(LAYOUTS),
+            group=family,
+            peers=peers(dtype),
+        )
+        for row, family in enumerate(families(small, draw))
+        for column, dtype in enumerate([*(dtype for dtype in floats for _ in range(2)), *others])
+    ]
+
+
+def interfaces(small: int, large: int, seed: int, dtypes: Iterable[DType], *libraries: str) -> list[Case]:
+    """A few products through each call on the first library's arrays, and through `matmul` on the others'."""
+    draw = random.Random(seed)
+    products = [
+        Case(*families(side, draw)[family], dtype, layout)
+        for dtype in dtypes
+        for side, family, layout in ((small, "square", "nn"), (large, "square", "nt"), (large, "thin", "nt"))
+    ]
+    calls = [call for call in CALLS if call != "accelerate" or "torch" in libraries]
+    varied = [
+        *through(products, libraries[:1] or [None], calls),
+        *through(products, libraries[1:], ["matmul"]),
+    ]
+    return [replace(case, group=f"{case.call} {case.arrays or ''}".strip()) for case in varied]
+
+
+def cuda_peers(dtype: DType) -> tuple[str, ...]:
+    return ("cupy",) if dtype.is_exact else () if dtype in FP8 else TORCH
+
+
 def cuda(seed: int) -> Suites:
     large = (1024, 2048, 4096, 8192)
     streamed = [
@@ -103,6 +177,18 @@ def cuda(seed: int) -> Suites:
     cupy = ("cupy",)
     headline: dict[str, Any] = {"peers": TORCH, "careful": True}
     return {
+        "headline": [
+            featured("float32 4096³", 4096, float32, "torch", "cupy"),
+            featured("complex64 4096³", 4096, complex64, "torch", "cupy"),
+            featured("float64 8192³", 8192, float64, "torch", "cupy"),
+            featured("int32 4096³", 4096, int32, "cupy"),
+            featured("int8 to int32 4096³", 4096, int8, "torch._int_mm", layout="nt", into=int32),
+            featured("a million float32 3x3", "1000000x3x3x3", float32, "torch", "cupy", "jax"),
+            featured("bfloat16 4095³", 4095, bfloat16, "torch", "torch.compile"),
+            featured("bfloat16, 8 rows by 4096²", "8x4096x4096", bfloat16, "torch", layout="nt"),
+            featured("bfloat16 4096³", 4096, bfloat16, "torch"),
+            featured("fp8 4096³", 4096, FP8[0], "torch._scaled_mm", layout="nt"),
+        ],
         "halves": grid("halves", (2048, 4096, 8192, 16384), HALVES, LAYOUTS, **headline),
         "float32": [
             *grid("float32 {shape}", large, [float32], USUAL, ("normal", "relu", "positive"), **headline),
@@ -137,6 +223,8 @@ def cuda(seed: int) -> Suites:
             *grid("residues {dtype}", [4096], [int64], peers=cupy),
         ],
         "offload": grid("offload", [16384], [float32], arrays="numpy", peers=("torch.offload",)),
+        "width": width(640, 3600, seed, cuda_peers),
+        "interfaces": interfaces(640, 3600, seed, (float16, float32), "torch", "cupy", "jax"),
     }
 
 
@@ -144,6 +232,15 @@ def cpu(seed: int) -> Suites:
     both, cast = ("numpy", "torch"), ("numpy.cast",)
     skinny = [*(f"{m}x4096x4096" for m in (1, 2, 4, 8, 16)), "1000000x8x8", "32x32x1000000"]
     return {
+        "headline": [
+            featured("int32 1024³", 1024, int32, *both),
+            featured("int64 1024³", 1024, int64, *both),
+            featured("float16 1024³", 1024, float16, *both, *cast),
+            featured("100,000 float32 3x3", "100000x3x3x3", float32, *both, "jax"),
+            featured("float32, 8 rows by 4096²", "8x4096x4096", float32, *both, layout="nt"),
+            featured("float64 2048³", 2048, float64, *both),
+            featured("float32 2048³", 2048, float32, *both),
+        ],
         "floats": grid("floats", (512, 1024, 2048, 4096), REALS, peers=("numpy",), careful=True),
         "small": grid("small", (64, 128, 256, 512), REALS, peers=both),
         "integers": [
@@ -167,6 +264,8 @@ def cpu(seed: int) -> Suites:
             for prime in (2**31 - 1, 2**61 - 1)
             for case in grid("modulus", [1024], [int64], modulus=prime, peers=("flint",))
         ],
+        "width": width(128, 640, seed),
+        "interfaces": interfaces(128, 1280, seed, REALS, "numpy", "torch", "jax", "dask"),
     }
 
 
@@ -177,6 +276,8 @@ def opencl(seed: int) -> Suites:
         "integers": grid("integers", [1024], (int16, int32)),
         "stacks": filled("stacks", stacks(*TINY), [float32], STREAMED_BYTES, peers=("numpy",)),
         "random": scattered(20, 2048, [float32], seed),
+        "width": width(128, 640, seed),
+        "interfaces": interfaces(128, 1280, seed, [float32]),
     }
 
 

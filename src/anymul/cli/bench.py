@@ -22,10 +22,12 @@ class Format(StrEnum):
     table = "table"
     plain = "plain"
     summary = "summary"
+    worst = "worst"
 
 
 TARGETS = f"{products.TARGETS} With none, the device's suites are listed."
-CHOICE, OUTPUT = products.CHOICE, "Output"
+CALLS = "A list of matmul, plan, gemm, linear, accelerate."
+CHOICE, INTERFACES, OUTPUT = products.CHOICE, "Interfaces", "Output"
 TABLE_WIDTH = 120  # in fewer columns the table's figures would be folded
 
 
@@ -42,6 +44,9 @@ def bench(
     sample: products.Sample = None,
     near: Annotated[int, Option(min=0, help="Move sizes by multiples of this.", rich_help_panel=CHOICE)] = 0,
     seed: products.Seed = 0,
+    arrays: Annotated[str, Option(help="A list of array libraries.", rich_help_panel=INTERFACES)] = "",
+    call: Annotated[str, Option(help=CALLS, rich_help_panel=INTERFACES)] = "",
+    library: Annotated[bool, Option("--library", help="Allow the library kernel, as by default.")] = False,
     kernel: products.KernelName = None,
     precision: products.Precision = "full",
     peers: Annotated[str, Option(help="A list of peers, or all.")] = "",
@@ -50,7 +55,7 @@ def bench(
     limit: Annotated[float | None, Option(min=0, help="Start no case after this many seconds.")] = None,
     style: Annotated[
         Format | None,
-        Option("--format", help="A table, if the terminal is wide enough.", rich_help_panel=OUTPUT),
+        Option("--format", help="By default a table, if it fits.", rich_help_panel=OUTPUT),
     ] = None,
     json_path: Annotated[
         Path | None, Option("--json", help="Also write here.", rich_help_panel=OUTPUT)
@@ -59,14 +64,14 @@ def bench(
         Path | None, Option("--report", help="Also write an HTML page with plots.", rich_help_panel=OUTPUT)
     ] = None,
 ) -> None:
-    """Check and time products beside other libraries. The library kernel is never used."""
+    """Check and time products beside other libraries."""
     from rich.console import Console
     from rich.progress import track
 
     from anymul.bench import cases, page, report, runner, suites
 
     start = time.perf_counter()
-    os.environ["ANYMUL_LIBRARY"] = "0"
+    os.environ["ANYMUL_LIBRARY"] = str(int(library))
     processor = products.find_device(device)
     if not targets:
         for name, members in suites.suites(processor.kind, seed).items():
@@ -78,6 +83,8 @@ def bench(
     except re.error as error:
         raise ValueError(f"--only needs a regular expression: {error}") from None
     chosen = products.select(targets, processor, dtype, layout, into, modulus, rows, precision, data, seed)
+    if arrays or call:
+        chosen = cases.through(chosen, arrays.split(","), (call or "matmul").split(","))
     chosen = [replace(case, kernel=kernel) for case in chosen if pattern.search(f"{case.group} {case}")]
     chosen = cases.sample(chosen, sample, seed) if sample else chosen
     chosen = [cases.nearby(case, near, seed) for case in chosen] if near else chosen
@@ -92,6 +99,8 @@ def bench(
     rig = runner.prepare(processor, chosen)
     if unknown := set(settings.peers) - {"all", *rig.peers}:
         raise ValueError(f"{processor} has no peer {unknown.pop()!r}; it has {', '.join(rig.peers)}")
+    if unknown := {case.arrays for case in chosen if case.arrays} - set(rig.libraries):
+        raise ValueError(f"{unknown.pop()!r} is not among the arrays for {processor}: {list(rig.libraries)}")
     facts: dict[str, Any] = {
         "device": f"{processor} {processor.name}",
         "copy GB/s": round(rig.copy_bandwidth / 1e9),
@@ -133,6 +142,8 @@ def _conclude(console: Any, style: Format, results: list["Result"]) -> None:
         console.print(report.table(report.HEADINGS, list(map(report.cells, results))))
         console.print(report.table(report.SUMMARY_HEADINGS, summaries))
         return
-    shown = report.most_telling(results) if style is Format.summary else []
-    for entries in (*map(report.cells, shown), report.SUMMARY_HEADINGS, *summaries):
+    shown = list(report.most_telling(results)) if style is Format.summary else []
+    shown += sorted(results, key=lambda result: result.worst) if style is Format.worst else []
+    headings = [report.HEADINGS] if shown else []
+    for entries in (*headings, *map(report.cells, shown), report.SUMMARY_HEADINGS, *summaries):
         typer.echo(report.line(entries))
