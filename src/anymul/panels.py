@@ -37,12 +37,10 @@ def shrinking(problem: Problem) -> Iterator[tuple[int, ...]]:
 def panel_shape(problem: Problem, kernel: Kernel[Any], config: Any, limit: int) -> tuple[int, ...] | None:
     """The part of `c` to compute at a time, or None if even the smallest needs more than `limit` bytes."""
     for shape in shrinking(problem):
-        panel = resized(problem, shape)
-        # Off the diagonal of a symmetric product, a panel has two operands to prepare and not one.
-        if (
-            kernel.scratch(replace(panel, symmetric=panel.symmetric and panel.m == problem.m), config)
-            <= limit
-        ):
+        panel = problem if shape == problem.c.shape else resized(problem, shape)
+        if panel.symmetric and panel.m < problem.m:  # off the diagonal, there are two operands to prepare
+            panel = replace(panel, symmetric=False)
+        if kernel.scratch(panel, config) <= limit:
             return shape
     return None
 

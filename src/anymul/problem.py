@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Any
 
 from anymul.dtypes import DType
 from anymul.epilogues.program import Program
@@ -54,7 +56,7 @@ class View:
     def column_major(self) -> bool:
         return self.rows == 1 or self.row_stride == 1
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         """The bytes that a pass over the array touches, counting broadcast elements once."""
         return self.dtype.itemsize * math.prod(n for n, stride in self.axes() if stride)
@@ -65,23 +67,21 @@ class View:
         reach = [(n - 1) * stride * self.dtype.itemsize for n, stride in self.axes()]
         return sum(r for r in reach if r < 0), sum(r for r in reach if r > 0) + self.dtype.itemsize
 
-    @property
+    @cached_property
     def T(self) -> View:
-        return self.permuted((*range(len(self.shape) - 2), -1, -2))
+        *batch, rows, columns = self.axes()
+        return self.with_axes([*batch, columns, rows])
 
     def axes(self) -> list[tuple[int, int]]:
         """The length and stride of each axis."""
         return list(zip(self.shape, self.strides, strict=True))
 
     def with_axes(self, axes: list[tuple[int, int]]) -> View:
-        return replace(
-            self,
-            shape=tuple(n for n, _ in axes),
-            strides=tuple(0 if n == 1 else stride for n, stride in axes),
-        )
+        shape, strides = [n for n, _ in axes], [0 if n == 1 else stride for n, stride in axes]
+        return View(self.dtype, tuple(shape), tuple(strides), self.aligned, self.conjugate)
 
     def permuted(self, order: tuple[int, ...]) -> View:
-        return self.with_axes([self.axes()[axis] for axis in order])
+        return self.with_axes([(self.shape[axis], self.strides[axis]) for axis in order])
 
     def resized(self, axis: int, length: int) -> View:
         axes = self.axes()
@@ -117,36 +117,49 @@ class Problem:
     modulus: int | None = None
     symmetric: bool = False  # b is a.T in the same memory, and there is no epilogue: so is c
 
-    @property
+    # The cost models ask for sizes, and look the problem up, once for each of hundreds of configs.
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.views, self.dtype, self.epilogue))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A hash holds in one process only, so it must not travel."""
+        return Problem, tuple(getattr(self, field.name) for field in fields(self))
+
+    @cached_property
     def batch(self) -> tuple[int, ...]:
         return self.c.shape[:-2]
 
-    @property
+    @cached_property
     def count(self) -> int:
         """The number of matrices in the batch."""
         return math.prod(self.batch)
 
-    @property
+    @cached_property
     def m(self) -> int:
         return self.c.rows
 
-    @property
+    @cached_property
     def n(self) -> int:
         return self.c.columns
 
-    @property
+    @cached_property
     def k(self) -> int:
         return self.a.columns
 
-    @property
+    @cached_property
     def views(self) -> tuple[View, ...]:
         return (self.a, self.b, self.c, *self.extras)
 
-    @property
+    @cached_property
     def operations(self) -> int:
         return (8 if self.dtype.is_complex else 2) * self.count * self.m * self.n * self.k
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         """The least memory traffic: every array passed over once."""
         return sum(view.nbytes for view in self.views)

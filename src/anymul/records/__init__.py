@@ -7,6 +7,7 @@ concurrent writers lose nothing. The files beside this one are the records that 
 from __future__ import annotations
 
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
@@ -61,6 +62,7 @@ def _layout(view: View) -> str:
     return order + "u" * unaligned + "b" * (0 in view.batch_strides)
 
 
+@lru_cache
 def _file_names(device: Device) -> list[str]:
     """The file names for records of this very model, and for any device of its architecture."""
     family = f"{device.kind} {device.architecture}"
@@ -73,9 +75,9 @@ def find(device: Device, problem: Problem) -> Iterator[tuple[Path, Record]]:
     wanted, (model, family) = key(problem), _file_names(device)
     for root in (folder(), SHIPPED):
         for name in (f"{model}/{wanted}", model, family):
-            path = root / f"{name}.json"
+            path = f"{root}/{name}.json"  # making six `Path`s would take longer than looking for the files
             if isinstance(record := read(path).get(wanted), dict):
-                yield path, record
+                yield Path(path), record
 
 
 def names(record: Record, kernel: str, config: Any) -> bool:
@@ -86,18 +88,18 @@ def names(record: Record, kernel: str, config: Any) -> bool:
     return all(getattr(config, field, value) == value for field, value in stored.items())
 
 
-def read(path: Path) -> Mapping[str, Record]:
+def read(path: Path | str) -> Mapping[str, Record]:
     """The records in a file. One that is missing, damaged or of another format has none."""
     try:
-        status = path.stat()
+        status = os.stat(path)
         return _parse(path, status.st_ino, status.st_mtime_ns, status.st_size)
     except (OSError, ValueError, LookupError, TypeError, RecursionError):
         return {}
 
 
 @lru_cache(maxsize=64)
-def _parse(path: Path, *version: int) -> Mapping[str, Record]:
-    content = json.loads(path.read_bytes())
+def _parse(path: Path | str, *version: int) -> Mapping[str, Record]:
+    content = json.loads(Path(path).read_bytes())
     return dict(content["records"]) if content["format"] == FORMAT else {}
 
 

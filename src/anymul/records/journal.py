@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,8 @@ from anymul.problem import Problem, View
 
 
 def append(path: Path, device: Device, problem: Problem) -> None:
-    problem = problem.plain()
-    entry = {"device": str(device), "problem": problem}
-    text = json.dumps(
-        entry, default=lambda value: value.name if isinstance(value, dtypes.DType) else vars(value)
-    )
+    entry = {"device": str(device), "problem": problem.plain()}
+    text = json.dumps(entry, default=_describe)
     # One unbuffered write, so that the lines of several processes do not mingle.
     with path.open("ab", buffering=0) as file:
         file.write(f"{text}\n".encode())
@@ -31,9 +29,15 @@ def read(path: Path) -> list[tuple[str, Problem]]:
     ]
 
 
-def _revive(fields: dict[str, Any]) -> Any:
-    if "dtype" not in fields:
-        return fields
-    fields = {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
-    fields["dtype"] = dtypes.named(fields["dtype"])
-    return View(**fields) if "shape" in fields else Problem(**fields)
+def _describe(value: dtypes.DType | View | Problem) -> Any:
+    if isinstance(value, dtypes.DType):
+        return value.name
+    return {field.name: getattr(value, field.name) for field in fields(value)}
+
+
+def _revive(entries: dict[str, Any]) -> Any:
+    if "dtype" not in entries:
+        return entries
+    entries = {name: tuple(value) if isinstance(value, list) else value for name, value in entries.items()}
+    entries["dtype"] = dtypes.named(entries["dtype"])
+    return View(**entries) if "shape" in entries else Problem(**entries)
