@@ -72,7 +72,7 @@ def _configuration(step: Step, binary: Binary, overlap: bool) -> Any:
     config = cu.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = step.blocks, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = binary.threads, 1, 1
-    config.sharedMemBytes = max(binary.shared, step.reserved)
+    config.sharedMemBytes = max(-(-binary.shared // 128) * 128 + step.room, step.reserved)
     if overlap:
         attribute = cu.CUlaunchAttribute()
         attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION

@@ -68,6 +68,7 @@ class Step:
     warps: int = 4
     stages: int = 1
     registers: int | None = None  # a cap for each thread
+    room: int = 0  # bytes of shared memory past the compiler's, for `programs.threads.room`
     reserved: int = 0  # bytes of shared memory to ask for at least, which keeps blocks from crowding
 
     def leaves(self) -> Iterator[tuple[tuple[int, ...], Any]]:
