@@ -62,7 +62,6 @@ def _layout(view: View) -> str:
     return order + "u" * unaligned + "b" * (0 in view.batch_strides)
 
 
-@lru_cache
 def _file_names(device: Device) -> list[str]:
     """The file names for records of this very model, and for any device of its architecture."""
     family = f"{device.kind} {device.architecture}"
