@@ -59,8 +59,9 @@ def preferred(
     A record whose config is not on offer is stale, or is for a neighbouring shape, and is passed over.
     """
     for path, record in records.find(device, problem):
-        for offer in candidates:
-            if records.names(record, offer.kernel.name, offer.config) and fits(problem, offer):
+        named = [offer for offer in candidates if records.names(record, offer.kernel.name, offer.config)]
+        for offer in sorted(named, key=lambda offer: records.departures(record, offer.config)):
+            if fits(problem, offer):
                 owner = "a shipped" if path.is_relative_to(records.SHIPPED) else "your"
                 return offer, f"{owner} tuning record, in {path}", record
     for offer in candidates:

@@ -10,6 +10,7 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import fields
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -62,7 +63,7 @@ def _layout(view: View) -> str:
     return order + "u" * unaligned + "b" * (0 in view.batch_strides)
 
 
-def _file_names(device: Device) -> list[str]:
+def file_names(device: Device) -> list[str]:
     """The file names for records of this very model, and for any device of its architecture."""
     family = f"{device.kind} {device.architecture}"
     model = family if device.name in family else f"{family} {device.name}"
@@ -71,7 +72,7 @@ def _file_names(device: Device) -> list[str]:
 
 def find(device: Device, problem: Problem) -> Iterator[tuple[Path, Record]]:
     """The records for a problem and their files: the user's before the shipped, the most specific first."""
-    wanted, (model, family) = key(problem), _file_names(device)
+    wanted, (model, family) = key(problem), file_names(device)
     for root in (folder(), SHIPPED):
         for name in (f"{model}/{wanted}", model, family):
             path = f"{root}/{name}.json"  # making six `Path`s would take longer than looking for the files
@@ -85,6 +86,12 @@ def names(record: Record, kernel: str, config: Any) -> bool:
     if record.get("kernel") != kernel or not isinstance(stored, dict):
         return False
     return all(getattr(config, field, value) == value for field, value in stored.items())
+
+
+def departures(record: Record, config: Any) -> int:
+    """How many fields that are newer than the record are not at the default with which it was tuned."""
+    newer = [field for field in fields(config) if field.name not in record["config"]]
+    return sum(getattr(config, field.name) != field.default for field in newer)
 
 
 def read(path: Path | str) -> Mapping[str, Record]:
@@ -103,7 +110,7 @@ def _parse(path: Path | str, *version: int) -> Mapping[str, Record]:
 
 
 def store(device: Device, problem: Problem, record: Record) -> None:
-    write(folder() / _file_names(device)[0] / f"{key(problem)}.json", device, {key(problem): record})
+    write(folder() / file_names(device)[0] / f"{key(problem)}.json", device, {key(problem): record})
 
 
 def write(path: Path, device: Device, records: Mapping[str, Record]) -> None:
