@@ -105,7 +105,7 @@ class Call:
         problem = replace(problem, symmetric=symmetric and problem.b == problem.a.T)
 
         if device is not self.device:
-            plan = importlib.import_module("anymul.offload").plan(
+            plan = importlib.import_module("anymul.scaling.offload").plan(
                 library, device, problem, swapped, self.fresh, options
             )
         else:

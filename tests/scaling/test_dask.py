@@ -13,8 +13,9 @@ from distributed.diagnostics.plugin import SchedulerPlugin
 from typer.testing import CliRunner
 
 import anymul
-from anymul import accuracy, blocks, dtypes
+from anymul import accuracy, dtypes
 from anymul.cli import app
+from anymul.scaling import blocks
 
 
 def numbers(*shape, dtype=np.float32):

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from anymul import blocks, files
 from anymul.cli import app
+from anymul.scaling import blocks, files
 
 
 @pytest.fixture(autouse=True)

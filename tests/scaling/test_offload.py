@@ -8,7 +8,7 @@ import pytest
 import anymul
 from anymul import accuracy, dtypes
 from anymul.backends.cpu.device import CpuDevice
-from anymul.offload import pipeline
+from anymul.scaling.offload import pipeline
 
 
 @pytest.fixture(

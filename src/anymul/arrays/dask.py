@@ -1,4 +1,4 @@
-"""Dask arrays. They are lazy, so every call goes to `anymul.dask`, and no kernel is given one."""
+"""Dask arrays. They are lazy, so every call goes to `anymul.scaling.dask`, and no kernel is given one."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Dask(Library):
         return hasattr(array, "__dask_graph__")
 
     def front_end(self, arrays: Sequence[Array]) -> Callable[..., Array]:
-        return importlib.import_module("anymul.dask").matmul
+        return importlib.import_module("anymul.scaling.dask").matmul
 
 
 LIBRARY = Dask()

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import cache
 from types import ModuleType
 
-from anymul.backends.base import Device, Unavailable
+from anymul.backends.base import Device, Unavailable, needing_extra
 
 KINDS = ("cpu", "cuda", "opencl")
 
@@ -19,12 +19,8 @@ def devices_of(kind: str) -> Sequence[Device]:
 
 
 def _back_end(kind: str) -> ModuleType:
-    try:
+    with needing_extra(kind, f"the {kind} back end"):
         return importlib.import_module(f"anymul.backends.{kind}")
-    except ModuleNotFoundError as error:
-        raise Unavailable(
-            f'the {kind} back end needs module {error.name}: run pip install ".[{kind}]" in a clone of anymul'
-        ) from error
 
 
 def survey() -> tuple[list[Device], dict[str, str]]:

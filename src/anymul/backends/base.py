@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -28,6 +29,20 @@ class Unsupported(ValueError):
 
 class Unavailable(RuntimeError):
     """A back end cannot run on this machine. The message says why, and what to install."""
+
+
+class MissingExtra(ModuleNotFoundError, Unavailable):
+    """A package that one of anymul's extras would install is not there."""
+
+
+@contextmanager
+def needing_extra(extra: str, feature: str) -> Iterator[None]:
+    """Around imports: names the command that installs what they lack."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        advice = f'run pip install ".[{extra}]" in a clone of anymul'
+        raise MissingExtra(f"{feature} needs module {error.name}: {advice}", name=error.name) from None
 
 
 def require(condition: object, reason: str) -> None:

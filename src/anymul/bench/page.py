@@ -8,7 +8,7 @@ from html import escape
 from pathlib import Path
 from typing import NamedTuple
 
-from anymul.backends.base import Device, Unavailable
+from anymul.backends.base import Device, needing_extra
 from anymul.bench.cases import Case
 from anymul.dtypes import DType
 
@@ -54,12 +54,8 @@ def device_facts(device: Device, dtypes: Iterable[DType]) -> dict[str, str]:
 
 def prepare(path: Path) -> None:
     """Fail before a long run, where `write` would fail after it."""
-    try:
+    with needing_extra("plot", "a report"):
         importlib.import_module("matplotlib")
-    except ModuleNotFoundError:
-        raise Unavailable(
-            'a report needs matplotlib: run pip install ".[plot]" in a clone of anymul'
-        ) from None
     path.touch()
 
 

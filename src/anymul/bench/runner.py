@@ -15,7 +15,7 @@ from typing import Any
 import anymul
 from anymul import backends, choice, shapes, workers
 from anymul.accuracy import Reference
-from anymul.backends.base import Device, require
+from anymul.backends.base import Device, needing_extra, require
 from anymul.bench import work
 from anymul.bench.cases import Case
 from anymul.bench.rig import Operands, Rig
@@ -78,7 +78,8 @@ def prepare(device: Device, cases: Sequence[Case]) -> Rig:
 @cache
 def rig_for(device: Device) -> Rig:
     module, name = RIGS[device.kind]
-    return getattr(importlib.import_module(f"anymul.bench.{module}"), name)(device)
+    with needing_extra("torch", "timing on CUDA") if device.kind == "cuda" else contextlib.nullcontext():
+        return getattr(importlib.import_module(f"anymul.bench.{module}"), name)(device)
 
 
 def run(rig: Rig, cases: Sequence[Case], settings: Settings) -> Iterator[Result]:

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from anymul import settings
+from anymul.backends.base import needing_extra
 
 
 def multiply(
@@ -25,7 +26,7 @@ def multiply(
     from rich.console import Console
     from rich.progress import Progress
 
-    from anymul import files
+    from anymul.scaling import files
 
     limit, given = settings.parse_size(memory), {"device": device, "dtype": dtype, "modulus": modulus}
     options: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
@@ -49,10 +50,6 @@ def multiply(
 
 
 def _connect(address: str) -> Any:
-    try:
+    with needing_extra("dask", "--scheduler"):
         from distributed import Client
-    except ModuleNotFoundError:
-        raise ModuleNotFoundError(
-            '--scheduler needs Dask: run pip install ".[dask]" in a clone of anymul'
-        ) from None
     return Client(address, set_as_default=False)

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from anymul import blocks
+from anymul.scaling import blocks
 
 Region = tuple[slice, ...]
 # progress(done, total) counts multiply-adds.
@@ -69,7 +69,7 @@ class Product:
         out[...] = self.series.finish(total)
 
     def on_worker(self, region: Region) -> np.ndarray:
-        from anymul.dask import own_cores
+        from anymul.scaling.dask import own_cores
 
         tile = np.empty([part.stop - part.start for part in region], self.series.product)
         with own_cores(tile):

@@ -19,11 +19,12 @@ from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
 
-from anymul import blocks, composing, shapes
+from anymul import composing, shapes
 from anymul.api import get_num_threads, set_num_threads
 from anymul.arrays.base import Array
 from anymul.epilogues import text
 from anymul.epilogues.tracing import Epilogue
+from anymul.scaling import blocks
 
 Chunks = tuple[tuple[int, ...], ...]
 

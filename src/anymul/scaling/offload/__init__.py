@@ -14,11 +14,11 @@ from anymul import choice, panels, settings
 from anymul.arrays.base import Array, Library
 from anymul.backends import find
 from anymul.backends.base import Device
-from anymul.offload.pipeline import Pipeline
-from anymul.offload.staging import PANEL_BYTES, Layout, staged
 from anymul.options import Options
 from anymul.plans import Plan
 from anymul.problem import Problem, View
+from anymul.scaling.offload.pipeline import Pipeline
+from anymul.scaling.offload.staging import PANEL_BYTES, Layout, staged
 
 if TYPE_CHECKING:
     from anymul.epilogues.tracing import Epilogue
@@ -89,7 +89,7 @@ def _in_panels(device: Device, layouts: Sequence[Layout], limit: int) -> tuple[M
 def _in_slices(problem: Problem, device: Device, depth: int, options: Options) -> Multiply:
     """For a K so long that even a few rows are too large: each slice of it is a product of its own."""
     passed_on = options._replace(dtype=None, order="K", axes=None, device=device).keywords()
-    series = importlib.import_module("anymul.blocks").Series(problem.dtype.numpy, passed_on)
+    series = importlib.import_module("anymul.scaling.blocks").Series(problem.dtype.numpy, passed_on)
 
     def values(bits: np.ndarray, view: View) -> np.ndarray:
         return bits.view(view.dtype.numpy).conj() if view.conjugate else bits.view(view.dtype.numpy)

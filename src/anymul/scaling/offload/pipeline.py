@@ -13,7 +13,7 @@ import numpy as np
 from anymul import panels
 from anymul.backends.base import Address, Buffer, Device, Launch
 from anymul.backends.cpu.threads import get_num_threads
-from anymul.offload.staging import Layout, Region, is_column_major
+from anymul.scaling.offload.staging import Layout, Region, is_column_major
 
 PIECE_BYTES = 4 << 20  # what one thread copies at a time
 MOST_THREADS = 16  # a core copies at a fifth of the bus's rate or less, and far less into fresh pages
