@@ -11,8 +11,8 @@ from triton.runtime import interpreter
 import anymul
 from anymul import dtypes
 from anymul.accuracy import families
-from anymul.backends.cuda.residue_steps import ResidueSteps
-from anymul.backends.cuda.schemes import Scheme
+from anymul.backends.cuda.residues.launches import ResidueSteps
+from anymul.backends.cuda.residues.schemes import Scheme
 from anymul.backends.cuda.steps import Arena
 
 from .interpreter import InterpretedDevice

@@ -1,14 +1,14 @@
-"""Rebuilds sums from their residues, by the Chinese remainder theorem. Rungs are defined in `cuda.moduli`."""
+"""Rebuilds sums from their residues, by the Chinese remainder theorem. Rungs are defined in `residues.moduli`."""
 
 import triton
 import triton.language as tl
 
-from anymul.backends.cuda import moduli
 from anymul.backends.cuda.programs import results
 from anymul.backends.cuda.programs.constants import count_of, given
 from anymul.backends.cuda.programs.guard import CELL
 from anymul.backends.cuda.programs.matrices import batch_offset
 from anymul.backends.cuda.programs.ordering import await_inputs
+from anymul.backends.cuda.residues import moduli
 
 _FRACTION_BITS = tl.constexpr(moduli.FRACTION_BITS)
 

@@ -1,6 +1,6 @@
 """The guard of residue arithmetic: it scales lines to integers, and rules how many moduli each cell takes.
 
-docs/residues.md proves the bound. A ruling and its sides are defined in `cuda.rulings`.
+docs/residues.md proves the bound. A ruling and its sides are defined in `residues.rulings`.
 """
 
 import triton
@@ -8,13 +8,13 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from anymul.backends.cuda import rulings
 from anymul.backends.cuda.programs.constants import count_of
 from anymul.backends.cuda.programs.guard import CELL
 from anymul.backends.cuda.programs.matrices import batch_offset, load_tile
 from anymul.backends.cuda.programs.ordering import await_inputs
 from anymul.backends.cuda.programs.packing import locate_block, read_block
 from anymul.backends.cuda.programs.tiles import DIGIT_CELL
+from anymul.backends.cuda.residues import rulings
 
 _RESIDUES, _FALLBACK = tl.constexpr(rulings.RESIDUES), tl.constexpr(rulings.FALLBACK)
 _COUNTED = tl.constexpr(rulings.COUNTED)

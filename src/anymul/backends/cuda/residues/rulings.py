@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from anymul import dtypes
-from anymul.backends.cuda.factors import Factor
-from anymul.backends.cuda.moduli import Rung
 from anymul.backends.cuda.operands import cdiv
 from anymul.backends.cuda.records import DIGIT_CELL, GUARD_CELL, NATIVE, TRIPLES, WORD, Gate, numbers
+from anymul.backends.cuda.residues.factors import Factor
+from anymul.backends.cuda.residues.moduli import Rung
 from anymul.backends.cuda.steps import Arena, Number, Pointer, Step
 from anymul.problem import Problem
 

@@ -7,14 +7,15 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from anymul import dtypes
-from anymul.backends.cuda import moduli, nesting, records, rulings
+from anymul.backends.cuda import records
 from anymul.backends.cuda.cards import Card
-from anymul.backends.cuda.factors import padded
-from anymul.backends.cuda.nesting import Nested
 from anymul.backends.cuda.operands import cdiv
 from anymul.backends.cuda.records import WORD
-from anymul.backends.cuda.rulings import COUNTED, FALLBACK, RESIDUES, Ruling
-from anymul.backends.cuda.schemes import REDUCER_WORDS, Modulus, Scheme
+from anymul.backends.cuda.residues import moduli, nesting, rulings
+from anymul.backends.cuda.residues.factors import padded
+from anymul.backends.cuda.residues.nesting import Nested
+from anymul.backends.cuda.residues.rulings import COUNTED, FALLBACK, RESIDUES, Ruling
+from anymul.backends.cuda.residues.schemes import REDUCER_WORDS, Modulus, Scheme
 from anymul.backends.cuda.steps import EXTRAS, A, Arena, B, C, Number, Pointer, Step
 from anymul.backends.cuda.tiled import Tiled
 

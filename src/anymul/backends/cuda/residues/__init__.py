@@ -9,12 +9,13 @@ from functools import cached_property
 
 from anymul import dtypes, recipes, settings
 from anymul.backends.base import require
-from anymul.backends.cuda import moduli, nesting, records, rulings
+from anymul.backends.cuda import records
 from anymul.backends.cuda.kernel import CudaKernel
-from anymul.backends.cuda.nesting import Nested
 from anymul.backends.cuda.operands import cdiv
-from anymul.backends.cuda.residue_steps import Portions, ResidueSteps
-from anymul.backends.cuda.schemes import Scheme
+from anymul.backends.cuda.residues import moduli, nesting, rulings
+from anymul.backends.cuda.residues.launches import Portions, ResidueSteps
+from anymul.backends.cuda.residues.nesting import Nested
+from anymul.backends.cuda.residues.schemes import Scheme
 from anymul.backends.cuda.steps import Arena, Step
 from anymul.backends.cuda.tiled import Tiled, Tiling
 from anymul.problem import Problem

@@ -9,10 +9,10 @@ from functools import cached_property
 from typing import NamedTuple
 
 from anymul import dtypes
-from anymul.backends.cuda import moduli, rulings
-from anymul.backends.cuda.factors import Factor, padded
-from anymul.backends.cuda.moduli import Plane, Rung
 from anymul.backends.cuda.records import WORD
+from anymul.backends.cuda.residues import moduli, rulings
+from anymul.backends.cuda.residues.factors import Factor, padded
+from anymul.backends.cuda.residues.moduli import Plane, Rung
 from anymul.backends.cuda.steps import Number
 from anymul.epilogues.program import Program, Step
 from anymul.problem import Problem, View
