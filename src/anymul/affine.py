@@ -12,6 +12,9 @@ from anymul.arrays.base import Array
 from anymul.epilogues.expression import NUMBERS, Expression
 from anymul.epilogues.tracing import Epilogue, Function
 
+_ROWS_BY_ROWS = ((-2, -1), (-1, -2), (-2, -1))
+_VECTOR_BY_ROWS = ((-1,), (-1, -2), (-1,))
+
 
 def _gelu_tanh(x: Expression) -> Expression:
     return ops.gelu(x, approximate="tanh")
@@ -67,7 +70,10 @@ def linear(
     if weight.ndim > 2:
         raise ValueError(f"linear: the weight must be a matrix or a vector, not of shape {weight.shape}")
     if weight.ndim == 2:
-        weight = weight.T
+        if hasattr(weight, "stride") or hasattr(weight, "strides") or options.keys() & {"axes", "kernel"}:
+            weight = weight.T
+        else:  # an array with no strides, such as JAX's, is transposed by copying it
+            options["axes"] = _ROWS_BY_ROWS if np.ndim(x) > 1 else _VECTOR_BY_ROWS
     return matmul(x, weight, epilogue=layer(bias, activation), **options)
 
 

@@ -13,7 +13,7 @@ from anymul.arrays.base import Array
 from anymul.backends.base import Device
 from anymul.epilogues.tracing import Epilogue
 from anymul.options import Options
-from anymul.planning import build, lookup
+from anymul.planning import build, lookup, plain_out
 from anymul.plans import Plan
 
 
@@ -64,6 +64,8 @@ def _beside_dynamo(
 
 def plan(a: Array, b: Array, *, out: Array = None, epilogue: Epilogue | None = None, **options: Any) -> Plan:
     """Prepare `matmul(a, b, **options)` for operands of these shapes, without running it."""
+    if unknown := options.keys() - set(Options._fields):
+        raise TypeError(f"matmul has no option {unknown.pop()!r}")
     checked, shapes = Options(**options).checked(), (_shape(a), _shape(b))
 
     def run(a: Array, b: Array, out: Array, _: Epilogue | None) -> Array:
@@ -75,7 +77,7 @@ def plan(a: Array, b: Array, *, out: Array = None, epilogue: Epilogue | None = N
 
     lookup(a, b, out, epilogue, checked)  # so that the first run is warm
     with arrays.library_of(a, b).describing():
-        return replace(build(a, b, out, epilogue, checked), run=run)
+        return replace(build(a, b, plain_out(out), epilogue, checked), run=run)
 
 
 def _shape(array: Array) -> tuple[int, ...]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
@@ -48,6 +49,8 @@ class Call:
         self.shapes = shapes.arrange(left, right, self.out, options.axes)
         self.extras = tuple(map(self.shapes.as_matrices, extras))
         self.fresh = self.shapes.fresh(result, self._order())
+        if math.prod(self.fresh.shape) * result.itemsize > sys.maxsize:
+            raise ValueError(f"matmul: a result of shape {self.fresh.shape} is too big to exist")
         if self.out:
             library.check_writable(out)
         self.out_is_direct = bool(
@@ -109,35 +112,40 @@ class Call:
                 library, device, problem, swapped, self.fresh, options
             )
         else:
-            plan = self._on_device(problem, swapped, library_may=not empty_sum)
-        if empty_sum:
+            plan = self._on_device(problem, swapped)
+        if empty_sum and plan.kernel != choice.LIBRARY:
             return replace(plan, run=execution.on_zeros(library, self.device, self.product, plan.run))
         return plan
 
-    def _on_device(self, problem: Problem, swapped: bool, library_may: bool) -> Plan:
+    def _on_device(self, problem: Problem, swapped: bool) -> Plan:
         library, options, device = self.library, self.options, self.device
-        plain = not (self.program or options.modulus or options.axes) and self._order() != "F"
-        library_can = library_may and plain and library.multiplies(self.product, device)
+        needless_copy = self._order() == "F" and device.kernels  # the library's result is in C order
+        plain = not (self.program or options.modulus or options.axes or needless_copy)
+        library_can = plain and library.multiplies(self.product, device)
         kernel, config, reason = choice.choose(
             problem, device, options.kernel, library.name if library_can else None
         )
         if kernel is None:
-            return Plan(_library_run(library, self.product), choice.LIBRARY, reason, device, problem)
+            return Plan(self._by_library(), choice.LIBRARY, reason, device, problem)
         run, scratch = execution.kernel_run(library, device, problem, swapped, kernel, config, self.fresh)
         return Plan(
             run, kernel.name, reason, device, problem, config, kernel.recipe(problem, config), scratch
         )
 
+    def _by_library(self) -> Run:
+        library, product = self.library, self.product
+        in_order = library.allocator(self.fresh, self.device) if self._order() == "F" else None
 
-def _library_run(library: Library, product: DType) -> Run:
-    def run(a: Array, b: Array, out: Array, epilogue: Epilogue | None) -> Array:
-        result = library.matmul(library.cast(a, product), library.cast(b, product))
-        if out is None:
-            return result
-        library.assign(out, result)
-        return out
+        def run(a: Array, b: Array, out: Array, epilogue: Epilogue | None) -> Array:
+            result = library.matmul(library.cast(a, product), library.cast(b, product))
+            if out is None:
+                if not in_order:
+                    return result
+                out = in_order(a)
+            library.assign(out, result)
+            return out
 
-    return run
+        return run
 
 
 def resolve_types(
@@ -151,6 +159,8 @@ def resolve_types(
         if options.modulus:
             raise ValueError("matmul: modulus= and epilogue= cannot be combined")
         program, result = epilogue.lower(product, extras, library.default_float)
+    if options.modulus and out and options.modulus > 2**out.digits:
+        raise ValueError(f"matmul: an out of {out} cannot hold every residue modulo {options.modulus}")
     operands = (product, product) if options.modulus else (a, b)
     dtypes.check_casts(*operands, product, result, out or result, options.casting)
     return product, program, result

@@ -82,6 +82,9 @@ def choose(problem: Problem, device: Device, forced: str | None = None, library:
     library_may = library and not forced and settings.library_allowed()
     if library_may and not device.kernels:
         return Choice(None, None, f"anymul has no kernels for {device.name}")
+    require(
+        device.kernels, f"anymul has no kernels for {device.name}, and the library may not take this call"
+    )
 
     kernels = device.kernels if forced is None else [device.kernel(forced)]
     offer, reason, record = preferred(problem, device, offers(problem, device, kernels))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsIndex
 
 PRECISIONS = ("full", "native", "tf32")
 
@@ -20,8 +20,9 @@ class Options(NamedTuple):
 
     def checked(self) -> Options:
         """The options in a hashable form. Raises if one is invalid."""
-        if not isinstance(self.order, str | None):
-            raise TypeError(f"order must be str, not {type(self.order).__name__}")
+        for name, kinds in (("casting", str), ("order", str | None), ("kernel", str | None)):
+            if not isinstance(value := getattr(self, name), kinds):
+                raise TypeError(f"{name} must be str, not {type(value).__name__}")
         if (self.order or "K").upper() not in ("C", "F", "A", "K"):
             raise ValueError(f"order must be one of 'C', 'F', 'A', or 'K' (got {self.order!r})")
         if self.precision not in PRECISIONS:
@@ -32,6 +33,8 @@ class Options(NamedTuple):
             raise TypeError(
                 f"each entry of axes should be a tuple or an integer, unlike those of {self.axes}"
             )
+        if not isinstance(self.modulus, SupportsIndex | None):
+            raise TypeError(f"modulus must be an integer, not {type(self.modulus).__name__}")
         modulus = None if self.modulus is None else operator.index(self.modulus)
         if modulus is not None and not 2 <= modulus < 2**63:
             raise ValueError(f"modulus must be at least 2 and below 2**63, not {modulus}")

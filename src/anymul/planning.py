@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -33,17 +34,24 @@ def lookup(a: Array, b: Array, out: Array, epilogue: Epilogue | None, options: t
             options,
         )
         return _plans[key]
-    except (KeyError, TypeError, AttributeError):  # new, or with a part that `_normalised` mends or refuses
+    except (KeyError, TypeError, AttributeError):  # new, or with a part to mend or refuse
         pass
-    normal_out, checked = _normalised(out, epilogue, options)
+    if not isinstance(epilogue, Epilogue | None):
+        raise TypeError(
+            f"epilogue must come from a function decorated with anymul.epilogue, not {epilogue!r}"
+        )
+    normal_out, checked = plain_out(out), Options(*options).checked()
     unseen = [
         x for x in (a, b, normal_out, *(epilogue.arrays if epilogue else ())) if type(x) not in SIGNATURES
     ]
-    if unseen or normal_out is not out or checked != options:
+    # Equality is not enough: a tensor equals the number that it holds, and may hold another by the next call.
+    if unseen or normal_out is not out or any(map(operator.is_not, checked, options)):
         arrays.register(unseen)
         plan = lookup(a, b, normal_out, epilogue, checked)
         if normal_out is out:
             return plan
+        if out is ...:  # NumPy's way to ask for an array where the result would be a scalar
+            return replace(plan, run=lambda a, b, _, epilogue: plan.run(a, b, None, epilogue)[...])
         return replace(plan, run=lambda a, b, out, epilogue: plan.run(a, b, out[0], epilogue))
     plan = build(a, b, out, epilogue, checked)
     if key is not None:
@@ -65,16 +73,13 @@ def forget() -> None:
     _plans.clear()
 
 
-def _normalised(out: Array, epilogue: object, options: tuple[Any, ...]) -> tuple[Array, Options]:
-    if not isinstance(epilogue, Epilogue | None):
-        raise TypeError(
-            f"epilogue must come from a function decorated with anymul.epilogue, not {epilogue!r}"
-        )
-    if isinstance(out, tuple):
-        if len(out) != 1:
-            raise ValueError("matmul: the 'out' tuple must have exactly one entry")
-        out = out[0]
-    return out, Options(*options).checked()
+def plain_out(out: Any) -> Array:
+    """The array in NumPy's other spellings of `out=`, if there is one."""
+    if not isinstance(out, tuple):
+        return None if out is ... else out
+    if len(out) != 1:
+        raise ValueError("matmul: the 'out' tuple must have exactly one entry")
+    return out[0]
 
 
 def build(a: Array, b: Array, out: Array, epilogue: Epilogue | None, options: Options) -> Plan:
@@ -83,11 +88,16 @@ def build(a: Array, b: Array, out: Array, epilogue: Epilogue | None, options: Op
     given = inputs if out is None else (*inputs, out)
     library = arrays.library_of(*given)
     if front_end := library.front_end(given) or library.front_end_for(options.dtype):
-        return _handed_over(front_end, options, f"these arrays need {library.name} itself")
+        plan = _handed_over(front_end, options, f"these arrays need {library.name} itself")
+        return (
+            replace(plan, kernel="blocks", recipe="a product of its own for each block")
+            if library.is_lazy
+            else plan
+        )
     if out is not None and not library.owns(out):
         raise TypeError(f"matmul: out must be a {library.name} array, not {type(out).__name__}")
     device = _common_device(given)
-    if epilogue and not device.kernels and library.unfused:
+    if (epilogue or options.axes) and not device.kernels and library.unfused:
         return _handed_over(library.unfused, options, f"anymul has no kernels for {device.name}")
 
     def readable(array: Array) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from anymul import dtypes
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 class Plan:
     """How a product will run. Call it as `plan(a, b, out=None)`; it holds no operands."""
 
-    run: Run
+    run: Run = field(repr=False)
     kernel: str
     reason: str
     device: Device | None = None

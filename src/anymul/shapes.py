@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -67,10 +68,11 @@ def arrange(a: View, b: View, out: View | None, axes: Sequence[Any] | None) -> S
     b = b if kept[1] else b.with_axes([*b.axes(), (1, 0)])
     if a.columns != b.rows:
         raise ValueError(f"matmul: mismatch in the core dimension of {call}: {a.columns} is not {b.rows}")
-    try:
-        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    except ValueError:
-        raise ValueError(f"matmul: the batches of {call} could not be broadcast together") from None
+    # `np.broadcast_shapes` takes only half as many axes as an array may have.
+    lengths = itertools.zip_longest(a.shape[-3::-1], b.shape[-3::-1], fillvalue=1)
+    batch = tuple(y if x == 1 else x for x, y in lengths)[::-1]
+    if not broadcasts(b.shape[:-2], batch):
+        raise ValueError(f"matmul: the batches of {call} could not be broadcast together")
 
     places = core_last(len(batch) + sum(kept), sum(kept), result_axes)
     if out is not None and len(out.shape) >= len(places):

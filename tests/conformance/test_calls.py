@@ -174,6 +174,8 @@ def test_calls_from_many_threads(target):
         ((4, 3), (3, 2), {"axes": [(0, 1), (0, 5), (0, 1)]}, np.exceptions.AxisError, "5"),
         ((4, 3), (3, 2), {"precision": "low"}, ValueError, "precision"),
         ((4, 3), (3, 2), {"modulus": 7}, TypeError, "integer operands, not float32"),
+        ((4, 3), (3, 2), {"modulus": "7"}, TypeError, "modulus must be an integer"),
+        ((4, 3), (3, 2), {"kernel": ["dot"]}, TypeError, "kernel must be str"),
         ((4, 3), (3, 2), {"modulus": 1}, ValueError, "at least 2"),
         ((4, 3), (3, 2), {"modulus": 2**63}, ValueError, "below 2"),
         ((4, 3), (3, 2), {"device": "tpu"}, ValueError, "tpu"),

@@ -80,8 +80,40 @@ def test_subclasses_keep_their_meaning():
 
 def test_a_sparse_matrix_is_refused():
     sparse = pytest.importorskip("scipy.sparse")
-    with pytest.raises((TypeError, ValueError)):
+    with pytest.raises(ValueError, match="csr_array is not a dense array"):
         anymul.matmul(sparse.csr_array(A), B)
+
+
+def test_the_array_that_an_option_cannot_take_is_named():
+    with pytest.raises(ValueError, match=r"epilogue=.*not MaskedArray of float64"):
+        anymul.gemm(A, B, np.ma.ones(5))
+
+
+def test_an_ellipsis_for_out_asks_for_an_array():
+    assert_array_equal(anymul.matmul(A[0], A[1], out=...), np.array(38.0), strict=True)
+    assert type(anymul.matmul(A[0], A[1], out=...)) is np.ndarray
+
+
+def test_as_many_axes_as_numpy_allows():
+    assert anymul.matmul(np.ones((2,) + (1,) * 63), np.ones((3, 1, 1))).shape == (2, *[1] * 60, 3, 1, 1)
+
+
+def test_a_result_too_big_to_exist():
+    with pytest.raises(ValueError, match="too big"):
+        anymul.matmul(np.zeros((2**31, 0)), np.zeros((0, 2**31)))
+
+
+def test_a_modulus_is_read_on_every_call():
+    modulus = pytest.importorskip("torch").tensor(7)
+    assert anymul.matmul([5], [5], modulus=modulus) == anymul.matmul([5], [5], modulus=np.array(7)) == 4
+    assert anymul.matmul([5], [5], modulus=modulus.fill_(11)) == 3
+
+
+def test_an_out_must_hold_every_residue():
+    a, out = np.full((1, 1), 20), np.zeros((1, 1), np.int8)
+    assert anymul.matmul(a, a, out, modulus=128) == 16
+    with pytest.raises(ValueError, match="int8 cannot hold every residue modulo 1000"):
+        anymul.matmul(a, a, out, modulus=1000)
 
 
 def test_no_floating_point_warning_then_or_later():

@@ -48,6 +48,12 @@ def test_options(put, wrap):
     assert wrap(partial(anymul.gemm, alpha=0.5))(put(A, "i4"), put(B, "i4")).dtype == "float32"
 
 
+def test_linear_reads_the_weight_where_it_lies(put, planned):
+    for x in (A, A[0], A[None]):
+        np.testing.assert_array_equal(anymul.linear(put(x), put(B.T)), x @ B)
+    assert planned[0].problem.b.column_major
+
+
 def test_results_are_new_arrays(put):
     a = put(A)
     first, second = anymul.matmul(a[0], a[0]), anymul.matmul(a[0], a[1])

@@ -22,6 +22,7 @@ class Library(ABC):
     out_of_memory: type[BaseException] = MemoryError
     keeps_order = False  # whether order="K" follows the operands' layout, or means "C"
     has_layouts = True  # whether a new array can lie in any order but C's
+    is_lazy = False  # whether its arrays are made of another library's, which are multiplied later
     default_float = dtypes.float64  # the type of an integer array times a Python float
     # A front end that applies an epilogue in the library's own operations, on devices with no kernels.
     unfused: Callable[..., Array] | None = None

@@ -16,6 +16,7 @@ def _has_no_memory(*arguments: Any) -> NoReturn:
 
 class Dask(Library):
     name = "Dask"
+    is_lazy = True
     address = device = view = allocator = cast = adopt = staticmethod(_has_no_memory)  # type: ignore[assignment]
 
     @staticmethod

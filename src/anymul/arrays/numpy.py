@@ -60,8 +60,10 @@ class NumPy(Library):
         return whole and array.flags.aligned and array.dtype.isnative
 
     def adopt(self, array: object) -> Array:
-        array = np.asanyarray(array)
-        return array if self.addressable(array) else array.astype(array.dtype.newbyteorder("="))
+        values = np.asanyarray(array)
+        if values.dtype == object and not values.ndim:  # how NumPy wraps what it cannot read
+            raise ValueError(f"matmul: a {type(array).__name__} is not a dense array or a number")
+        return values if self.addressable(values) else values.astype(values.dtype.newbyteorder("="))
 
     def allocator(self, view: View, device: Device) -> Callable[[Array], Array]:
         shape, dtype, empty = view.shape, view.dtype.numpy, np.empty
@@ -111,8 +113,13 @@ def _only_numpy_understands(array: object) -> bool:
 def _leave_to_numpy(a: Array, b: Array, out: Array = None, **options: Any) -> Array:
     """Object and long double arrays, and types that give `numpy.matmul` a meaning of their own."""
     if ours := sorted(set(options) - {"dtype", "casting", "order", "axes", "precision"}):
+        given = (a, b, out, *(options["epilogue"].arrays if "epilogue" in options else ()))
+        kinds = (
+            f"{type(x).__name__} of {getattr(x, 'dtype', '?')}"
+            for x in filter(_only_numpy_understands, given)
+        )
         raise Unsupported(
-            f"{ours[0]}= needs plain arrays of numbers, not {type(a).__name__} @ {type(b).__name__}"
+            f"{ours[0]}= needs plain arrays of anymul's dtypes, not {next(kinds, options.get('dtype'))}"
         )
     options.pop("precision", None)
     if out is not None:

@@ -63,8 +63,9 @@ def _called(function: Function, /, *arguments: Any, **named: Any) -> Expression:
     except (TypeError, AttributeError) as error:
         # The user's own line names what Python's message may not, such as a function of `math`.
         frames = traceback.extract_tb(error.__traceback__)[1:2]
-        line = "".join(f" at `{frame.line}`" for frame in frames if frame.line and frame.name != "lift")
-        raise TypeError(f"cannot trace {getattr(function, '__name__', function)}{line}: {error}") from error
+        own = getattr(function, "__name__", None)
+        line = "".join(f" at `{frame.line}`" for frame in frames if frame.line and frame.name == own)
+        raise TypeError(f"cannot trace {own or function}{line}: {error}") from error
 
 
 @functools.lru_cache(maxsize=1024)
