@@ -1,4 +1,4 @@
-"""Rebuilds sums from their residues, by the Chinese remainder theorem. Rungs are defined in `residues.moduli`."""
+"""Rebuilds sums from their residues, by the Chinese remainder theorem. A rung is a `moduli.Rung`."""
 
 import triton
 import triton.language as tl
