@@ -23,7 +23,7 @@ def _layout(axis, length, run, other_run, most_threads):
 
 
 @gluon.jit
-def _indices(ROWS: gl.constexpr, COLUMNS: gl.constexpr, LAYOUT: gl.constexpr):
+def indices(ROWS: gl.constexpr, COLUMNS: gl.constexpr, LAYOUT: gl.constexpr):
     rows = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
     return rows[:, None], gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))[None, :]
 
@@ -55,7 +55,7 @@ def read_block(job, matrix, line, k):
         LAYOUT: gl.constexpr = _layout(1, COLUMNS, job.vector, 1, 32)
     else:
         LAYOUT: gl.constexpr = _lines_layout(COLUMNS, job.run)
-    rows, columns = _indices(ROWS, COLUMNS, LAYOUT)
+    rows, columns = indices(ROWS, COLUMNS, LAYOUT)
     offset = batch_offset(matrix, job.batch, job.source.batch_strides)
     block = load_tile(job.source, offset, line, k, rows, columns, job.dtype, job.side)
     return gl.convert_layout(block, _lines_layout(job.columns, job.run))
@@ -63,7 +63,7 @@ def read_block(job, matrix, line, k):
 
 @gluon.jit
 def _write(job, matrix, line, k, values):
-    rows, columns = _indices(job.rows, job.columns, _lines_layout(job.columns, job.run))
+    rows, columns = indices(job.rows, job.columns, _lines_layout(job.columns, job.run))
     pointers = (
         job.target.pointer + matrix * job.slots * job.plane_stride + (line + rows) * job.target.row_stride
     )
