@@ -34,7 +34,8 @@ def compile_step(step: Step, capability: int) -> Binary:
         signature = dict(zip(function.arg_names, map(type_name, step.arguments), strict=True))
     source = (GluonASTSource if function.is_gluon() else ASTSource)(function, signature, constants, hints)
     options = {"num_warps": step.warps, "num_stages": step.stages, "maxnreg": step.registers}
-    return compile_source(source, capability, options)
+    # Outside a debug build, Triton would write out a check of each integer operation only to drop it.
+    return compile_source(source, capability, options | {"sanitize_overflow": False})
 
 
 def compile_source(source: Any, capability: int, requested: dict[str, Any]) -> Binary:
