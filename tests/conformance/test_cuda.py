@@ -50,6 +50,20 @@ def test_work_follows_its_producer_on_a_cupy_stream(torch):
         assert_same_bits(anymul.matmul(late, b).get(), expected.get())
 
 
+def test_another_librarys_array_is_waited_for_through_dlpack(torch):
+    """DLPack numbers the default stream 1, where PyTorch says 0."""
+    a, b, expected = warmed(dtypes.float32, "small")
+    source = CUPY.cupy.from_dlpack(a)
+    late = CUPY.cupy.zeros(source.shape, source.dtype)
+    anymul.matmul(late, b)
+    torch.cuda.synchronize()
+    with CUPY.cupy.cuda.Stream(non_blocking=True) as stream:
+        with torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)):
+            torch.cuda._sleep(DELAY)
+        late.data.copy_from_device_async(source.data, source.nbytes, stream)
+        assert torch.equal(anymul.matmul(late, b), expected)
+
+
 @pytest.mark.parametrize("shape", ["large", "deep"])
 def test_threads_on_their_own_streams_share_no_scratch(torch, shape):
     a, b, expected = warmed(dtypes.float32, shape)

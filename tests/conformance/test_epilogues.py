@@ -88,3 +88,9 @@ def test_an_epilogue_may_read_out_and_sees_an_empty_sum(target):
     a, b, c = counting(4, 0), counting(0, 5), counting(4, 5)
     left, right, out = target.put(a, b, c)
     assert_array_equal(target.get(anymul.gemm(left, right, out, beta=2, out=out)), 2 * c)
+
+
+def test_c_is_not_read_when_beta_is_zero(target):
+    a, b = counting(67, 131), counting(131, 45)
+    left, right, c = target.put(a, b, np.full((67, 45), np.nan, np.float32))
+    assert_array_equal(target.get(anymul.gemm(left, right, c, alpha=2, beta=0, out=c)), 2 * a @ b)

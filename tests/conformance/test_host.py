@@ -1,5 +1,6 @@
 """NumPy's odder arrays, and anymul's manners in a process."""
 
+import os
 import subprocess
 import sys
 import warnings
@@ -135,6 +136,23 @@ def test_importing_loads_nothing_heavy():
     script = "import numpy; before = set(sys.modules); import anymul; print(*set(sys.modules) - before)"
     packages = {module.partition(".")[0] for module in run_python(script).split()}
     assert packages - sys.stdlib_module_names == {"anymul"}
+
+
+def test_a_product_tunes_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("ANYMUL_CACHE_DIR", str(tmp_path))
+    script = "import numpy, anymul; anymul.matmul(*numpy.ones((2, 99, 99))); print(*sys.modules)"
+    assert "anymul.timing" not in run_python(script).split()
+    assert [path.name for path in tmp_path.iterdir()] == ["binaries"]
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="there is no affinity")
+def test_threads_obey_the_affinity():
+    script = """
+import os, anymul
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+print(anymul.get_num_threads())
+"""
+    assert run_python(script).strip() == "1"
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="there is no fork")

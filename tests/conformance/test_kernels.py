@@ -16,7 +16,7 @@ from anymul.problem import dense
 
 from . import cases
 from .cases import LAYOUTS, MAIN_DTYPES, SHAPES, Shape
-from .targets import BACK_ENDS, CUDA, CUPY, NUMPY, on
+from .targets import BACK_ENDS, CUDA, CUPY, NUMPY, OPENCL, on
 
 # Processors run their recipes at any size, and would spend minutes on drawing the data for the large shape.
 MEDIUM = Shape(206, 220, 600)
@@ -102,3 +102,18 @@ def test_a_new_m_seldom_compiles(target, monkeypatch):
 def assert_none(faults):
     if found := [f"{case}: {fault}" for case, fault in faults.items() if fault]:
         pytest.fail("\n".join(found), pytrace=False)
+
+
+@on(OPENCL)
+def test_offsets_past_32_bits_on_opencl(target):
+    """If offsets wrapped around, the first and last rows would be one. Untouched pages take no room."""
+    if target.device.hardware.allocation_limit <= 2**32 + 64:
+        pytest.skip("needs a buffer of over 4 GiB")
+    memory = target.arrays.empty(target.device.stream, 2**32 + 64, np.uint8)
+    rows = np.lib.stride_tricks.as_strided(np.empty(1, np.int8), (3, 4), (2**31, 1))
+    wide = target.overlay(memory, 0, rows)
+    for shift, kernel in enumerate(cases.estimates(target.device, dtypes.int8, Shape(3, 4, 4))):
+        values = cases.counting(3, 4, dtype=np.int8) + shift
+        packed, identity = target.put(values, np.eye(4, dtype=np.int8))
+        anymul.matmul(packed, identity, out=wide, kernel=kernel)
+        assert (target.get(anymul.matmul(wide, identity, kernel=kernel)) == values).all(), kernel

@@ -8,7 +8,8 @@ from functools import partial
 
 import pytest
 
-from anymul import cache
+from anymul import backends, cache, choice, dtypes
+from anymul.bench.cases import Case
 from anymul.workers import Worker
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
@@ -145,3 +146,31 @@ def test_writing_keeps_the_cache_near_its_limit():
     for key in range(100):
         compiles(key)
     assert len(cache.entries()) < 35
+
+
+@pytest.mark.parametrize(
+    ("targets", "version"),
+    [
+        (("avx2", "avx512"), ("llvmlite.__version__", "99")),
+        (("sm_80", "sm_90"), ("anymul.backends.cuda.compiler.triton_version", lambda: "99")),
+    ],
+    ids=["cpu", "cuda"],
+)
+def test_the_key_holds_the_architecture_the_compiler_and_the_source(targets, version, monkeypatch):
+    def refuse(key, compile_binary):
+        raise LookupError(key)
+
+    def key_for(target):
+        problem = Case(5, 7, 3, dtype=dtypes.uint16, into=dtypes.complex128).problem  # in no other test
+        kernel, config, _ = choice.choose(problem, backends.target(target))
+        with pytest.raises(LookupError) as caught:
+            kernel.precompile(problem, config)
+        return repr(caught.value)
+
+    monkeypatch.setattr(cache, "fetch", refuse)
+    keys = set(map(key_for, targets * 2))
+    monkeypatch.setattr(*version)
+    keys.add(key_for(targets[0]))
+    monkeypatch.setattr(cache, "fingerprint", lambda folder: "edited")
+    keys.add(key_for(targets[0]))
+    assert len(keys) == 4

@@ -104,7 +104,9 @@ def test_the_explorer_turns_to_the_kernel_that_the_model_underrates():
 
 def test_tune_stores_its_winner_for_later_calls():
     a, b = np.ones((40, 50), np.float32), np.ones((50, 60), np.float32)
-    plan = anymul.tune(a, b, budget=8)
+    out = np.full((40, 60), np.nan, np.float32)
+    plan = anymul.tune(a, b, budget=8, out=out)
+    assert np.isnan(out).all()
     assert "your tuning record" in plan.reason
     assert anymul.plan(a, b).config == plan.config
     assert len(records.stored()) == 1
