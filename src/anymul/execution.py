@@ -7,7 +7,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from anymul import dtypes, panels, settings
-from anymul.arrays.base import Array, Library
+from anymul.arrays.base import Array, Hosted, Library
 from anymul.backends.base import Device, Kernel
 from anymul.problem import Problem, View, dense
 
@@ -28,6 +28,8 @@ def kernel_run(
     fresh: View,
 ) -> tuple[Run, int]:
     """A run of the kernel, and the bytes of scratch that it takes."""
+    if library.keeps_stream(device):
+        return _hosted_run(library, problem, swapped, kernel, config, fresh)
     address, stream, allocate = library.address, library.stream(device), library.allocator(fresh, device)
     program = problem.epilogue
 
@@ -79,6 +81,31 @@ def kernel_run(
     if program and len(problem.extras) == 1 and not (program.scalars or scratch_bytes):
         return run_with_bias, 0
     return (run if scratch_bytes or program else run_plain), scratch_bytes
+
+
+def _hosted_run(
+    library: Library, problem: Problem, swapped: bool, kernel: Kernel[Any], config: Any, fresh: View
+) -> tuple[Run, int]:
+    @cache
+    def within(limit: int) -> tuple[Hosted, int] | None:
+        schedule = panels.schedule(problem, kernel, config, limit)
+        return schedule and (library.host(schedule.launch, fresh, schedule.scratch), schedule.scratch)
+
+    preferred, program = within(settings.scratch_limit()), problem.epilogue
+    assert preferred, "a config is chosen only if it fits"
+
+    def run(a: Array, b: Array, out: Array, epilogue: Epilogue | None) -> Array:
+        arrays = (*((b, a) if swapped else (a, b)), *(epilogue.arrays if epilogue else ()))
+        hosted, size = preferred
+        while True:
+            try:
+                return hosted(arrays, epilogue.scalars(program) if epilogue and program else ())
+            except library.out_of_memory:
+                if not (size and (smaller := within(size // 2))):
+                    raise
+                hosted, size = smaller
+
+    return run, preferred[1]
 
 
 def through_temporary(library: Library, fresh_run: Run) -> Run:

@@ -1,6 +1,7 @@
 """JAX arrays, concrete and traced."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -14,6 +15,17 @@ jnp = jax.numpy
 
 A, B = np.arange(12).reshape(3, 4) - 5, np.arange(8).reshape(4, 2) - 3
 eager_and_jit = pytest.mark.parametrize("wrap", [lambda function: function, jax.jit], ids=["eager", "jit"])
+
+
+@pytest.fixture(params=["cpu", "hosted", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch, set_environment):
+    """With "hosted", the CPU's kernels are launched from inside an XLA program, as CUDA's are."""
+    if request.param != "hosted":
+        return request.param
+    monkeypatch.setattr("anymul.arrays.jax.LIBRARY.keeps_stream", lambda device: True)
+    monkeypatch.setattr("jax.experimental.buffer_callback.ExecutionContext.stream", None)
+    set_environment()
+    return "cpu"
 
 
 @pytest.fixture
@@ -46,6 +58,43 @@ def test_options(put, wrap):
     np.testing.assert_array_equal(wrap(anymul.gemm)(a[:, :0], b[:0], b[0]), [B[0]] * 3)
     assert wrap(anymul.matmul)(a[0], a[1]) == A[0] @ A[1]
     assert wrap(partial(anymul.gemm, alpha=0.5))(put(A, "i4"), put(B, "i4")).dtype == "float32"
+
+
+def test_fp8(put):
+    np.testing.assert_array_equal(anymul.matmul(put(A, jnp.float8_e4m3fn), put(B, jnp.float8_e4m3fn)), A @ B)
+
+
+def test_calls_in_flight_keep_their_own_numbers_and_scratch(put):
+    host = np.random.default_rng(0).integers(-3, 4, (2, 9, 60_000))
+    a, b, expected = put(host[0]), put(host[1].T), host[0] @ host[1].T
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda i: anymul.gemm(a * i, b, alpha=float(i)), range(2, 26)))
+    for i, result in enumerate(results, 2):
+        np.testing.assert_array_equal(result, i * i * expected)
+
+
+def test_an_operand_in_another_layout(put):
+    from jax.experimental.layout import Format, Layout
+
+    a = jax.device_put(put(A), Format(Layout((1, 0)), put(A).sharding))
+    np.testing.assert_array_equal(anymul.matmul(a, put(B)), A @ B)
+
+
+def test_refused_scratch_runs_in_panels(put, monkeypatch):
+    from anymul.arrays import xla
+
+    host = np.random.default_rng(0).integers(-3, 4, (2, 5, 9, 60_000))
+    a, b, hosted = put(host[0]), put(host[1].mT), xla.hosted
+    if not (wanted := anymul.plan(a, b).scratch):
+        pytest.skip("this product takes no scratch")
+
+    def refuse(*arguments):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")
+
+    monkeypatch.setattr(xla, "hosted", lambda *given: refuse if given[-1] >= wanted else hosted(*given))
+    anymul.planning.forget()
+    np.testing.assert_array_equal(anymul.matmul(a, b), host[0] @ host[1].mT)
+    anymul.planning.forget()
 
 
 def test_linear_reads_the_weight_where_it_lies(put, planned):

@@ -8,11 +8,13 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NoReturn
 
 from anymul import dtypes
-from anymul.backends.base import Address, Device, Stream, Unsupported
+from anymul.backends.base import Address, Device, Launch, Stream, Unsupported
 from anymul.dtypes import DType
 from anymul.problem import View
 
 Array = Any
+# hosted(arrays, scalars) gives a new result, from the operands and then the epilogue's arrays.
+Hosted = Callable[[Sequence[Array], Sequence[float]], Array]
 
 
 class Library(ABC):
@@ -61,6 +63,14 @@ class Library(ABC):
     def stream(self, device: Device) -> Callable[[Array], Stream]:
         """A function that gives the caller's current stream, given an operand."""
         return lambda array: None
+
+    def keeps_stream(self, device: Device) -> bool:
+        """Whether work can join the library's stream only through `host`."""
+        return False
+
+    def host(self, launch: Launch, result: View, scratch: int) -> Hosted:
+        """The launch inside a program of the library's, which allocates the result and the scratch."""
+        raise NotImplementedError
 
     def addressable(self, array: Array) -> bool:
         """Whether a kernel can read the array where it is."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import threading
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from typing import Any
@@ -13,20 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from anymul import backends, dtypes
-from anymul.arrays.base import Array, ForeignDevice, Library
-from anymul.backends.base import Device
+from anymul.arrays import xla
+from anymul.arrays.base import Array, ForeignDevice, Hosted, Library
+from anymul.backends.base import Device, Launch
 from anymul.dtypes import DType
-from anymul.problem import ALIGNMENT, View, dense
+from anymul.problem import View, dense
 
 _foreign = cache(ForeignDevice)
-
-
-class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.in_use: list[Array] = []  # JAX would give a dropped array's memory away before the kernel ends
-
-
-_this_thread = _Thread()
 
 
 def _is_concrete(array: Array) -> bool:
@@ -53,12 +45,11 @@ class JAX(Library):
     def signature(array: Array) -> Hashable:
         if not _is_concrete(array):
             return JAX.name
-        aligned = JAX.address(array) % ALIGNMENT == 0
-        return array.shape, array.dtype, array.format, aligned, jax.config.jax_enable_x64
+        return array.shape, array.dtype, array.format, jax.config.jax_enable_x64
 
     @staticmethod
     def address(array: Array) -> int:
-        """JAX does not lend its stream out, so the array is waited for."""
+        """The array is waited for, since JAX computes ahead of the caller even on the CPU."""
         return array.block_until_ready().unsafe_buffer_pointer()
 
     def owns(self, array: object) -> bool:
@@ -76,8 +67,8 @@ class JAX(Library):
         return _foreign(place.platform, place.id)
 
     def view(self, array: Array) -> View:
-        layout = dense(dtypes.parse(array.dtype), array.shape, array.format.layout.major_to_minor)
-        return View(layout.dtype, layout.shape, layout.strides, self.address(array) % ALIGNMENT == 0)
+        order = None if self.keeps_stream(self.device(array)) else array.format.layout.major_to_minor
+        return dense(dtypes.parse(array.dtype), array.shape, order)
 
     def adopt(self, array: object) -> Array:
         if hasattr(array, "__dlpack__") and not isinstance(array, np.ndarray):
@@ -87,33 +78,24 @@ class JAX(Library):
     def allocator(self, view: View, device: Device) -> Callable[[Array], Array]:
         shape, dtype = view.shape, available(view.dtype)
         maker = cache(lambda sharding: jax.jit(lambda: jnp.zeros(shape, dtype), out_shardings=sharding))
-
-        def allocate(like: Array) -> Array:
-            _this_thread.in_use.append(maker(like.sharding)())
-            return _this_thread.in_use[-1]
-
-        return allocate
+        return lambda like: maker(like.sharding)()
 
     def assign(self, out: Array, values: Array) -> None:
         assert values == 0, "`out` is refused, so only a new array is assigned to, and it starts as zeros"
 
-    def stream(self, device: Device) -> Callable[[Array], Any]:
-        return lambda array: device.stream
+    def keeps_stream(self, device: Device) -> bool:
+        return device.kind == "cuda"
+
+    def host(self, launch: Launch, result: View, scratch: int) -> Hosted:
+        return xla.hosted(launch, jax.ShapeDtypeStruct(result.shape, available(result.dtype)), scratch)
 
     def around(self, run: Callable[..., Array], device: Device) -> Callable[..., Array]:
-        def waiting(*given: Any) -> Array:
-            try:
-                # Arrays may be concrete inside `jit`, where a new one would otherwise be traced.
-                with jax.core.eval_context():
-                    result = run(*given)
-                if device.kind == "cuda" and result.size:
-                    # JAX takes the result for finished. A download waits for the work before it.
-                    device.download(np.empty(1, np.uint8), self.address(result))
-                return result
-            finally:
-                _this_thread.in_use.clear()
+        def eagerly(*given: Any) -> Array:
+            # Arrays may be concrete inside `jit`, where a new one would otherwise be traced.
+            with jax.core.eval_context():
+                return run(*given)
 
-        return waiting
+        return eagerly
 
     def cast(self, array: Array, dtype: DType) -> Array:
         if jnp.iscomplexobj(array) and dtype.kind not in "cb":

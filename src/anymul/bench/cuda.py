@@ -177,7 +177,7 @@ class CudaRig(Rig):
         def one_pass() -> list[Any]:
             return [call() for call in calls]  # kept, so that the results rotate too
 
-        if name == "jax":  # it has streams of its own, and anymul's calls on its arrays wait too
+        if name == "jax" or (name == "anymul" and case.arrays == "jax"):  # JAX has a stream of its own
             return wall_clock(lambda: one_pass()[-1].block_until_ready())
         if _on_host_clock(case):
             return wall_clock(calls[0], torch.cuda.synchronize)
@@ -213,7 +213,7 @@ class CudaRig(Rig):
 
 
 def _on_host_clock(case: Case) -> bool:
-    return case.host_time or case.arrays in ("numpy", "jax")
+    return case.host_time or case.arrays == "numpy"
 
 
 def _events(launch: Call, head_start: int = 0) -> Stopwatch:
