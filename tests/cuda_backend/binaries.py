@@ -11,11 +11,16 @@ CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
 MOST_SPILLED = 64  # a few values outside the main loop cost nothing
 
 
-def spilled_bytes(binary):
+def _dump(binary, option):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(binary.cubin)
         cubin.flush()
-        usage = subprocess.run(
-            [CUOBJDUMP, "-res-usage", cubin.name], capture_output=True, text=True, check=True
-        )
-    return int(re.search(r"STACK:(\d+)", usage.stdout)[1])
+        return subprocess.check_output([CUOBJDUMP, option, cubin.name], text=True)
+
+
+def spilled_bytes(binary):
+    return int(re.search(r"STACK:(\d+)", _dump(binary, "-res-usage"))[1])
+
+
+def machine_code(binary):
+    return _dump(binary, "-sass")

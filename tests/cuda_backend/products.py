@@ -1,11 +1,13 @@
 """Runs one config of one kernel on host arrays, into a poisoned result."""
 
+import ctypes
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from anymul import dtypes
 from anymul.accuracy import Poisoned, Reference, is_exact, operands
+from anymul.accuracy.poison import GUARD_BYTES
 from anymul.problem import Problem, View, dense
 
 
@@ -34,15 +36,13 @@ class Product:
         kept = []
 
         def upload(array, view):
+            """All ones around an operand are NaNs, which show if a kernel reads past its end."""
             start, end = view.span
-            shift = 0 if view.aligned else view.dtype.itemsize
-            kept.append(buffer := device.allocate(end - start + shift))
-            span = np.ctypeslib.as_array(
-                (np.ctypeslib.as_ctypes_type(np.uint8) * (end - start)).from_address(
-                    array.ctypes.data + start
-                )
-            )
-            device.upload(buffer.address + shift, span)
+            shift = GUARD_BYTES + (0 if view.aligned else view.dtype.itemsize)
+            span = ctypes.string_at(array.ctypes.data + start, end - start)
+            guarded = np.frombuffer(b"\xff" * shift + span + b"\xff" * GUARD_BYTES, np.uint8)
+            kept.append(buffer := device.allocate(guarded.nbytes))
+            device.upload(buffer.address, guarded)
             return buffer.address + shift - start
 
         a = upload(self.a, self.problem.a)

@@ -191,7 +191,6 @@ def test_epilogues(streaming, shape, splits, dtype, axes, alpha):
     bias = np.random.default_rng(0).integers(-9, 9, case.problem.c.shape[3 - axes :]).astype(dtype)
     case = case.with_epilogue(affine(bias, alpha))
     result = case.run(streaming, configs(streaming, case, splits=splits)[0])
-    assert np.isfinite(result).all(), np.argwhere(~np.isfinite(result))
     np.testing.assert_allclose(result, alpha * (case.a @ case.b) + bias, 1e-5, 1e-3)
 
 
