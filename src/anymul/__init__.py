@@ -11,7 +11,7 @@ from anymul.epilogues.tracing import epilogue
 from anymul.plans import Plan
 from anymul.tuning import tune
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Device",
     "Plan",

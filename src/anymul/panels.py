@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -77,14 +77,11 @@ def _cut(
     problem: Problem, kernel: Kernel[Any], shape: tuple[int, ...]
 ) -> Iterator[tuple[Problem, bool, list[int]]]:
     """Each panel, whether its operands change places, and the byte offset of each of its arrays."""
-    for origin in itertools.product(*map(range, itertools.repeat(0), problem.c.shape, shape)):
-        *batch, row, column = origin
+    for region in itertools.product(*slices(problem.c.shape, shape)):
+        *batch, row, column = origin = tuple(part.start for part in region)
         corners = [(*batch, row, 0), (*batch, 0, column)] + [origin] * (1 + len(problem.extras))
         offsets = list(map(_offset, problem.views, corners))
-        lengths = tuple(
-            min(n, whole - at) for n, whole, at in zip(shape, problem.c.shape, origin, strict=True)
-        )
-        panel = resized(problem, lengths)
+        panel = resized(problem, tuple(part.stop - part.start for part in region))
         a, b, c, *extras = (
             replace(view, aligned=view.aligned and offset % ALIGNMENT == 0)
             for view, offset in zip(panel.views, offsets, strict=True)
@@ -95,6 +92,14 @@ def _cut(
         # Below the diagonal, repeat the very sums of the panel above it.
         swapped = problem.symmetric and row > column and not kernel.commutes
         yield panel.transposed() if swapped else panel, swapped, offsets
+
+
+def slices(whole: Sequence[int], shape: Sequence[int]) -> list[list[slice]]:
+    """For each axis of an array, the stretches that panels of this shape cut it into."""
+    return [
+        [slice(start, min(start + n, length)) for start in range(0, length, n)]
+        for length, n in zip(whole, shape, strict=True)
+    ]
 
 
 def _offset(view: View, corner: tuple[int, ...]) -> int:

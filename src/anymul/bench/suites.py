@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import itertools
-import random
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+from collections.abc import Iterable
 from typing import Any
 
-from anymul.bench.cases import CALLS, LAYOUTS, Case, from_shape, through
+from anymul.bench.cases import LAYOUTS, Case, from_shape
+from anymul.bench.drawn import interfaces, scattered, width
 from anymul.dtypes import (
     FP8,
     HALVES,
@@ -24,7 +23,6 @@ from anymul.dtypes import (
     int16,
     int32,
     int64,
-    uint8,
 )
 
 Suites = dict[str, list[Case]]
@@ -83,84 +81,7 @@ def stacks(*shapes: str) -> list[str]:
     return ["{}x" + shape for shape in shapes]
 
 
-def scattered(count: int, largest: int, dtypes: Iterable[DType], seed: int, **fields: Any) -> list[Case]:
-    """Random layouts, and sizes that are log-uniform from 32 to `largest`."""
-    draw = random.Random(seed)
-
-    def size() -> int:
-        return round(32 * (largest / 32) ** draw.random())
-
-    return [
-        Case(size(), size(), size(), 1, dtype, draw.choice(LAYOUTS), group=f"random {dtype}", **fields)
-        for dtype in dtypes
-        for _ in range(count)
-    ]
-
-
-def families(side: int, draw: random.Random) -> dict[str, tuple[int, int, int, int]]:
-    """M, N, K and the batch for each family of shapes, with about `side` squared elements to an array."""
-    step = draw.choice((1, 16))
-
-    def between(low: float, high: float) -> int:
-        size = round(low * (high / low) ** draw.random())
-        return size - size % step if size > 2 * step else size
-
-    def around(size: float) -> int:
-        return between(size / 1.4, size * 1.4)
-
-    def stack(low: int, high: int) -> tuple[int, int, int, int]:
-        m, n, k = (between(low, high) for _ in range(3))
-        return m, n, k, max(2, 3 * side**2 // (m * n + n * k + k * m))
-
-    n, k, few, many = between(3, 128), between(3, 128), between(1, 16), around(1.5 * side)
-    return {
-        "square": (around(side), around(side), around(side), 1),
-        "tall": (around(side**2 / max(n, k)), n, k, 1),
-        "deep": (between(8, 128), between(8, 128), around(side**2 / 64), 1),
-        "thin": (*draw.choice(((few, many), (many, few))), around(1.5 * side), 1),
-        "flat": (around(side), around(side), between(2, 96), 1),
-        "tiny": stack(2, 16),
-        "stack": stack(24, side // 16 + 48),
-    }
-
-
-def width(
-    small: int, large: int, seed: int, peers: Callable[[DType], tuple[str, ...]] = lambda dtype: ()
-) -> list[Case]:
-    """Each family of shapes in each kind of dtype, on sizes and layouts that are drawn afresh."""
-    draw, floats = random.Random(seed), (*HALVES, *REALS)
-    others = (complex64, complex128, FP8[0], bool_, int8, uint8, int16, int32, int64)
-    # The floats come both small and large. The other types take turns, from one family to the next.
-    return [
-        Case(
-            *families((small, large)[(row + column) % 2], draw)[family],
-            dtype,
-            draw.choice(LAYOUTS),
-            group=family,
-            peers=peers(dtype),
-        )
-        for row, family in enumerate(families(small, draw))
-        for column, dtype in enumerate([*(dtype for dtype in floats for _ in range(2)), *others])
-    ]
-
-
-def interfaces(small: int, large: int, seed: int, dtypes: Iterable[DType], *libraries: str) -> list[Case]:
-    """A few products through each call on the first library's arrays, and through `matmul` on the others'."""
-    draw = random.Random(seed)
-    products = [
-        Case(*families(side, draw)[family], dtype, layout)
-        for dtype in dtypes
-        for side, family, layout in ((small, "square", "nn"), (large, "square", "nt"), (large, "thin", "nt"))
-    ]
-    calls = [call for call in CALLS if call != "accelerate" or "torch" in libraries]
-    varied = [
-        *through(products, libraries[:1] or [None], calls),
-        *through(products, libraries[1:], ["matmul"]),
-    ]
-    return [replace(case, group=f"{case.call} {case.arrays or ''}".strip()) for case in varied]
-
-
-def cuda_peers(dtype: DType) -> tuple[str, ...]:
+def _cuda_peers(dtype: DType) -> tuple[str, ...]:
     return ("cupy",) if dtype.is_exact else () if dtype in FP8 else TORCH
 
 
@@ -175,7 +96,7 @@ def cuda(seed: int) -> Suites:
         "33x33x{}",
     ]
     cupy = ("cupy",)
-    headline: dict[str, Any] = {"peers": TORCH, "careful": True}
+    close_race: dict[str, Any] = {"peers": TORCH, "careful": True}
     return {
         "headline": [
             featured("float32 4096³", 4096, float32, "torch", "cupy"),
@@ -189,13 +110,13 @@ def cuda(seed: int) -> Suites:
             featured("bfloat16 4096³", 4096, bfloat16, "torch"),
             featured("fp8 4096³", 4096, FP8[0], "torch._scaled_mm", layout="nt"),
         ],
-        "halves": grid("halves", (2048, 4096, 8192, 16384), HALVES, LAYOUTS, **headline),
+        "halves": grid("halves", (2048, 4096, 8192, 16384), HALVES, LAYOUTS, **close_race),
         "float32": [
-            *grid("float32 {shape}", large, [float32], USUAL, ("normal", "relu", "positive"), **headline),
-            *grid("float32 wide", [4096], [float32], USUAL, ("lognormal_4", "scaled_inner"), **headline),
-            *grid("complex64", [4096], [complex64], USUAL, **headline),
+            *grid("float32 {shape}", large, [float32], USUAL, ("normal", "relu", "positive"), **close_race),
+            *grid("float32 wide", [4096], [float32], USUAL, ("lognormal_4", "scaled_inner"), **close_race),
+            *grid("complex64", [4096], [complex64], USUAL, **close_race),
         ],
-        "float64": grid("{dtype}", large, (float64, complex128), USUAL, **headline),
+        "float64": grid("{dtype}", large, (float64, complex128), USUAL, **close_race),
         "integers": [
             *grid("int8 {layout}", [4096], [int8], USUAL, into=int32, peers=("torch._int_mm",), careful=True),
             *grid("{dtype}", [4096], (int16, int32, int64), USUAL, peers=cupy),
@@ -208,7 +129,7 @@ def cuda(seed: int) -> Suites:
         "odd": grid("odd", (4095, "4096x50257x768", "4096x768x50257"), [bfloat16], peers=TORCH),
         "random": scattered(200, 16384, (bfloat16, float32), seed, peers=TORCH),
         "small": [
-            *grid("small {dtype}", [1024], [float16], ["tt"], **headline),
+            *grid("small {dtype}", [1024], [float16], ["tt"], **close_race),
             *grid("small {dtype}", [512], [float32], ["nt"], peers=TORCH),
         ],
         "gram": grid("gram", [4096], (bfloat16, *REALS), ("nt", "tn"), gram=True, peers=TORCH),
@@ -217,13 +138,13 @@ def cuda(seed: int) -> Suites:
             *grid("call cupy", [64], (float16, float32), host_time=True, arrays="cupy", peers=cupy),
         ],
         "residues": [
-            *grid("residues {shape}", (4096, 8192, 16384), [float64], **headline),
+            *grid("residues {shape}", (4096, 8192, 16384), [float64], **close_race),
             *grid("residues wide", [8192], [float64], families=["lognormal_10"], peers=TORCH),
             *grid("residues {dtype}", [8192], [complex128], peers=TORCH),
             *grid("residues {dtype}", [4096], [int64], peers=cupy),
         ],
         "offload": grid("offload", [16384], [float32], arrays="numpy", peers=("torch.offload",)),
-        "width": width(640, 3600, seed, cuda_peers),
+        "width": width(640, 3600, seed, _cuda_peers),
         "interfaces": interfaces(640, 3600, seed, (float16, float32), "torch", "cupy", "jax"),
     }
 
@@ -240,6 +161,7 @@ def cpu(seed: int) -> Suites:
             featured("float32, 8 rows by 4096²", "8x4096x4096", float32, *both, layout="nt"),
             featured("float64 2048³", 2048, float64, *both),
             featured("float32 2048³", 2048, float32, *both),
+            featured("one float32 4x4", 4, float32, *both),
         ],
         "floats": grid("floats", (512, 1024, 2048, 4096), REALS, peers=("numpy",), careful=True),
         "small": grid("small", (64, 128, 256, 512), REALS, peers=both),

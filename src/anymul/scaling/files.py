@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from anymul import panels
 from anymul.scaling import blocks
 
 Region = tuple[slice, ...]
@@ -158,11 +159,7 @@ def _halve(tile: list[int], weights: Sequence[float]) -> None:
 
 
 def _regions(whole: Sequence[int], tile: Sequence[int]) -> Iterator[Region]:
-    cuts = [
-        [slice(start, min(start + n, length)) for start in range(0, length, n)]
-        for length, n in zip(whole, tile, strict=True)
-    ]
-    return itertools.product(*cuts)
+    return itertools.product(*panels.slices(whole, tile))
 
 
 def _feeding(region: Region, a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -102,10 +102,7 @@ class Layout:
     def tiles(self) -> Iterator[Tile]:
         """Every panel of c; of a symmetric one, those on and above the diagonal."""
         whole = self.problem
-        *batch, rows, columns = (
-            [slice(start, min(start + n, length)) for start in range(0, length, n)]
-            for length, n in zip(whole.c.shape, self.shape, strict=True)
-        )
+        *batch, rows, columns = panels.slices(whole.c.shape, self.shape)
         bands = [columns[start : start + self.band] for start in range(0, len(columns), self.band)]
         for matrices, band, row in itertools.product(itertools.product(*batch), bands, rows):
             for column in band:
