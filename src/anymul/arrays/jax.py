@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Hashable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import jax
@@ -21,8 +21,15 @@ from anymul.problem import View, dense
 _foreign = cache(ForeignDevice)
 
 
-def _is_concrete(array: Array) -> bool:
-    return not isinstance(array, jax.core.Tracer) and len(array.sharding.device_set) == 1
+def _platform(array: Array) -> str | None:
+    """The kind of device that holds the array, or None if it is traced or spread over several."""
+    return None if isinstance(array, jax.core.Tracer) else _only_platform(array.sharding)
+
+
+@lru_cache
+def _only_platform(sharding: Any) -> str | None:
+    place, *others = sharding.device_set
+    return None if others else place.platform
 
 
 def available(dtype: DType) -> np.dtype[Any]:
@@ -43,9 +50,11 @@ class JAX(Library):
 
     @staticmethod
     def signature(array: Array) -> Hashable:
-        if not _is_concrete(array):
+        if not (platform := _platform(array)):
             return JAX.name
-        return array.shape, array.dtype, array.format, jax.config.jax_enable_x64
+        # The layout is slow to read, and only the CPU's kernels meet an array in any but C order.
+        place = array.format if platform == "cpu" else array.sharding
+        return array.shape, array.dtype, place, jax.config.jax_enable_x64
 
     @staticmethod
     def address(array: Array) -> int:
@@ -56,7 +65,7 @@ class JAX(Library):
         return isinstance(array, jax.Array)
 
     def front_end(self, arrays: Sequence[Array]) -> Callable[..., Array] | None:
-        return None if all(_is_concrete(array) for array in arrays if self.owns(array)) else self.unfused
+        return None if all(_platform(array) for array in arrays if self.owns(array)) else self.unfused
 
     def device(self, array: Array) -> Device:
         (place,) = array.devices()
