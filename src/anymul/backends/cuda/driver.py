@@ -80,7 +80,7 @@ def encode(tensor_map: TensorMap, expected: dict[str, Any]) -> Any:
             _PLACEHOLDER,
             [cu.cuuint64_t(n) for n in reversed(tensor_map.shape)],
             [cu.cuuint64_t(stride * dtype.itemsize) for stride in reversed(tensor_map.strides)],
-            [cu.cuuint32_t(n) for n in (columns, tensor_map.rows or rows, one)],
+            [cu.cuuint32_t(n) for n in (tensor_map.columns or columns, tensor_map.rows or rows, one)],
             [cu.cuuint32_t(1)] * 3,
             cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             cu.CUtensorMapSwizzle(expected["swizzle"]),

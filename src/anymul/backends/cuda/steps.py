@@ -55,6 +55,7 @@ class TensorMap:
     block: tuple[int, int]
     rounds: bool = False  # float32 to tf32, as it is read
     rows: int | None = None  # copy only this many of a block's rows, and leave the rest as they are
+    columns: int | None = None  # copy this many, into the memory that follows the block if need be
 
 
 Parameter = Pointer | Number | Scalar | TensorMap

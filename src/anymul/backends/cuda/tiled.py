@@ -36,6 +36,7 @@ class Tiling:
     pack: bool = False  # repack operands that could be read in place, though not in vectors
     triples: bool = False  # tiles that the guard rejects try three planes before native arithmetic
     band: int = 8  # rows of tiles that are walked together
+    overlap: int = 0  # columns that neighbouring tiles both compute, so that each stores whole sectors of C
 
 
 @lru_cache(64)
