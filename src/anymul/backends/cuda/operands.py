@@ -99,8 +99,7 @@ class Operand:
 
     @cached_property
     def distinct(self) -> tuple[int, ...]:
-        """The batch, with 1 along each axis on which the operand is broadcast."""
-        return tuple(n if stride else 1 for n, stride in self.view.axes()[:-2])
+        return records.distinct(self.view)
 
     @cached_property
     def is_own_plane(self) -> bool:
@@ -199,7 +198,7 @@ class Operand:
 
     @property
     def _is_across_k(self) -> bool:
-        return 0 < abs(self.view.row_stride) < abs(self.view.column_stride)
+        return records.is_across_k(self.view)
 
     def _block(self) -> tuple[int, int]:
         if self.recipe.scaled:
@@ -215,7 +214,7 @@ class Operand:
     def packed(self, job: Packing, block: tuple[int, int] | None, plane_type: DType) -> Feed:
         """The planes that `job` writes, as `in_place` would give them."""
         plane, pointer = self.plane(), replace(job.target.pointer, dtype=plane_type)
-        places = tuple(math.prod(self.distinct[i + 1 :]) * (n > 1) for i, n in enumerate(self.distinct))
+        places = records.places(self.distinct)
         if block is None:
             strides = (
                 replace(job.plane_stride, value=job.plane_stride.value * job.slots * place)

@@ -138,6 +138,21 @@ def numbers(values: tuple[int, ...], wide: bool = False) -> tuple[Number, ...]:
     return tuple(Number(value, wide) for value in values)
 
 
+def distinct(view: View) -> tuple[int, ...]:
+    """The batch, with 1 along each axis on which the operand is broadcast."""
+    return tuple(n if stride else 1 for n, stride in view.axes()[:-2])
+
+
+def places(batch: tuple[int, ...]) -> tuple[int, ...]:
+    """The batch strides of whatever is kept for each of these matrices, counted in matrices."""
+    return tuple(math.prod(batch[i + 1 :]) * (n > 1) for i, n in enumerate(batch))
+
+
+def is_across_k(view: View) -> bool:
+    """Whether an operand whose rows are its lines runs from line to line in memory."""
+    return 0 < abs(view.row_stride) < abs(view.column_stride)
+
+
 def vector_length(view: View) -> int:
     """How many consecutive elements can always be moved as one aligned access, edges included."""
     if not view.aligned or 1 not in view.strides[-2:]:

@@ -43,19 +43,13 @@ class Factor:
         product = self.problem.dtype
         return recipes.operand_types(self.problem)[self.side] if product.is_exact else product
 
-    @cached_property
-    def distinct(self) -> tuple[int, ...]:
-        """The batch, with 1 along each axis on which the operand is broadcast."""
-        return tuple(n if stride else 1 for n, stride in self.view.axes()[:-2])
-
     @property
     def matrices(self) -> int:
-        return math.prod(self.distinct)
+        return math.prod(records.distinct(self.view))
 
     @property
     def places(self) -> tuple[int, ...]:
-        """The batch strides of whatever is kept for each distinct matrix, counted in matrices."""
-        return tuple(math.prod(self.distinct[i + 1 :]) * (n > 1) for i, n in enumerate(self.distinct))
+        return records.places(records.distinct(self.view))
 
     @property
     def lines(self) -> int:
@@ -65,15 +59,11 @@ class Factor:
     def plane(self, depth: int) -> View:
         return dense(dtypes.int8, (self.lines, padded(depth)))
 
-    @property
-    def _is_across_k(self) -> bool:
-        return 0 < abs(self.view.row_stride) < abs(self.view.column_stride)
-
     def _block(self) -> tuple[int, int]:
         """Its lines, and real numbers along K. For floats it is fixed, and so the guard's sums are."""
         if self.read_as.is_exact and self.problem.k <= 32:
             return 16, 32
-        narrow = self._is_across_k and self.read_as.is_exact
+        narrow = records.is_across_k(self.view) and self.read_as.is_exact
         rows = min(64, 128 // self.view.dtype.itemsize) if narrow else 16
         return rows, _BLOCK // rows
 
@@ -93,7 +83,7 @@ class Factor:
         blocks, chunks = cdiv(plane.rows, rows), cdiv(parts * plane.columns, columns)
         return Packing(
             source=self.source(start, depth),
-            batch=numbers(self.distinct, wide),
+            batch=numbers(records.distinct(self.view), wide),
             target=records.matrix(plane, target, wide),
             plane_stride=Number(plane.rows * plane.columns, True, ALIGNMENT),
             blocks=Number(blocks),
@@ -104,7 +94,7 @@ class Factor:
             slots=slots,
             dtype=self.read_as,
             side=0,
-            across_k=self._is_across_k,
+            across_k=records.is_across_k(self.view),
             vector=1 if view.dtype.is_complex else records.vector_length(view),
             run=min(parts * _RUN, rows * columns // 128),
         )

@@ -67,9 +67,9 @@ def reserve(problem: Problem, factors: Sequence[Factor], slots: int, arena: Aren
     busy, sides = arena.reserve(WORD, 4), []
     for factor in factors:
         cells = cdiv(factor.view.rows, DIGIT_CELL)
-        sizes = numbers((factor.view.rows, cells, factor.matrices * cells))
-        pitch, wanted = Number(cells * DIGIT_CELL, True, 16), arena.reserve(WORD, factor.matrices * cells)
-        sides.append(Side(numbers(factor.places), *sizes, pitch, wanted))  # type: ignore[call-arg,arg-type]
+        lines, each, total = numbers((factor.view.rows, cells, factor.matrices * cells))
+        pitch, wanted = Number(cells * DIGIT_CELL, True, 16), arena.reserve(WORD, total.value)
+        sides.append(Side(numbers(factor.places), lines, each, total, pitch, wanted))
     flags = (arena.nbytes - busy.offset) // WORD.itemsize
     if not problem.dtype.is_exact:
         sides = [

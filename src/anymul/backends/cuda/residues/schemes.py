@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from anymul import dtypes
-from anymul.backends.cuda.records import WORD
+from anymul.backends.cuda import records
 from anymul.backends.cuda.residues import moduli, rulings
 from anymul.backends.cuda.residues.factors import Factor, padded
 from anymul.backends.cuda.residues.moduli import Plane, Rung
@@ -25,7 +25,7 @@ _USUAL_TERMS = 12_000  # up to here, normal floats take the last rung but one
 
 # The epilogue of a `moduli.Reducer`, whose first fields are its arrays.
 _REDUCTION = Program(
-    WORD,
+    records.WORD,
     (
         *(Step("array", (field, 0)) for field in range(REDUCER_WORDS)),
         Step("sum", (0,)),
@@ -122,8 +122,7 @@ class Scheme:
 
         a = stack(dtypes.int8, self.a.places, problem.m, padded(depth), self.a.lines)
         b = stack(dtypes.int8, self.b.places, self.b.lines, padded(depth), self.b.lines)
-        places = [math.prod(problem.batch[i + 1 :]) for i in range(len(problem.batch))]
-        c = stack(dtypes.uint8, places, problem.m, self.b.lines, problem.m)
+        c = stack(dtypes.uint8, records.places(problem.batch), problem.m, self.b.lines, problem.m)
         strides = [0] * len(problem.batch) + [REDUCER_WORDS, 0, 0]
-        constant = View(WORD, (), ()).with_axes(list(zip(c.shape, strides, strict=True)))
+        constant = View(records.WORD, (), ()).with_axes(list(zip(c.shape, strides, strict=True)))
         return Problem(a, b.T, c, dtypes.int32, epilogue=_REDUCTION, extras=(constant,) * REDUCER_WORDS)
