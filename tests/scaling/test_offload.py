@@ -108,7 +108,8 @@ def test_slices_of_k_are_summed_in_float32(device, set_environment):
     )
 
 
-def test_short_memory_changes_no_bits_and_none_is_an_error(device, allocations):
+def test_short_memory_changes_no_bits_and_none_is_an_error(device, allocations, set_environment):
+    set_environment(ANYMUL_DEVICE_MEMORY="1GB")
     a, b = accuracy.operands("normal", dtypes.float32, 1100, 1300, 200)
     out = np.zeros((1100, 1300), np.float32)
     allocations.room = 0

@@ -101,6 +101,7 @@ class Device(ABC):
     name: str  # the product's name
     architecture: str  # what compiled code depends on, such as "sm_90" or "avx512"
     memory: int  # bytes
+    borrow_limit: int = 0  # the bytes that `borrow` takes at once; 0 unless it works in the host's memory
     measured: bool = False  # whether anymul's kernels were timed on this architecture
     kernels: Sequence[Kernel[Any]] = ()
     stream: Stream = None  # for work that no array library has a say in
@@ -129,6 +130,10 @@ class Device(ABC):
     @abstractmethod
     def allocate(self, nbytes: int) -> Buffer:
         """Raises `MemoryError` if there is no room."""
+
+    def borrow(self, memory: np.ndarray, writable: bool) -> Address:
+        """Host bytes as the device's own, with no copy. A `download` into them makes its writes visible."""
+        raise Unsupported(f"{self} cannot work in the host's memory")
 
     @abstractmethod
     def upload(self, target: Address, source: np.ndarray) -> None:

@@ -31,6 +31,7 @@ class OpenCLDevice(Device):
         self.name = handle.name.strip()
         self.architecture = f"{handle.platform.name} {self.name}"
         self.memory = handle.global_mem_size
+        self.borrow_limit = self.hardware.allocation_limit if self.hardware.is_cpu else 0
         large = Packed if self.hardware.is_cpu else Tiled
         self.kernels = [family(handle, self.hardware) for family in (Direct, large, Dots, Tiny)]
 
@@ -61,6 +62,10 @@ class OpenCLDevice(Device):
                 self.stream, [buffer], cl.mem_migration_flags.CONTENT_UNDEFINED
             ).wait()
         return Buffer(Location(buffer), buffer)
+
+    def borrow(self, memory: np.ndarray, writable: bool) -> Location:
+        access = cl.mem_flags.READ_WRITE if writable else cl.mem_flags.READ_ONLY
+        return Location(cl.Buffer(self.stream.context, access | cl.mem_flags.USE_HOST_PTR, hostbuf=memory))
 
     def upload(self, target: Location, source: np.ndarray) -> None:
         if source.size:

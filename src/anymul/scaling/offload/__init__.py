@@ -6,17 +6,18 @@ import importlib
 from collections.abc import Callable, Sequence
 from functools import cache
 from types import SimpleNamespace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from anymul import choice, panels, settings
 from anymul.arrays.base import Array, Library
 from anymul.backends import find
-from anymul.backends.base import Device
+from anymul.backends.base import Device, Kernel
+from anymul.dtypes import uint8
 from anymul.options import Options
 from anymul.plans import Plan
-from anymul.problem import Problem, View
+from anymul.problem import Problem, View, dense
 from anymul.scaling.offload.pipeline import Pipeline
 from anymul.scaling.offload.staging import PANEL_BYTES, Layout, staged
 
@@ -41,10 +42,14 @@ def plan(
     excess = max(least.nbytes / limit, max(least.slot_bytes[:2]) / PANEL_BYTES)
     if excess > 1 and problem.k > panels.GRAIN:
         depth = max(1, int(problem.k / excess / 2) // panels.GRAIN) * panels.GRAIN
-        multiply, scratch, route = _in_slices(problem, device, depth, options), 0, f"K in slices of {depth}"
+        multiply, scratch = _in_slices(problem, device, depth, options), 0
+        route = f"sent as K in slices of {depth}"
     else:
         multiply, layout = _in_panels(device, layouts, limit)
-        scratch, route = layout.nbytes, f"panels of {layout.shape}"
+        scratch, route = layout.nbytes, f"sent as panels of {layout.shape}"
+    if _can_stay(device, problem):
+        multiply, scratch = _in_place(device, problem, kernel, config, otherwise=multiply)
+        route = "read in place"
     allocate = library.allocator(fresh, find("cpu"))
 
     def run(a: Array, b: Array, out: Array, epilogue: Epilogue | None) -> Array:
@@ -55,7 +60,45 @@ def plan(
         return out
 
     recipe = kernel.recipe(on_device, config)
-    return Plan(run, kernel.name, f"{reason}; sent as {route}", device, on_device, config, recipe, scratch)
+    return Plan(run, kernel.name, f"{reason}; {route}", device, on_device, config, recipe, scratch)
+
+
+def _can_stay(device: Device, problem: Problem) -> bool:
+    """A driver may write all of a borrowed span back, so the result's must have no gaps."""
+    spans = [end - start for start, end in (view.span for view in problem.views)]
+    return (
+        max(spans) <= device.borrow_limit
+        and not settings.device_memory()
+        and spans[2] == problem.c.nbytes
+        and all(view.row_major or view.column_major for view in problem.views[:3])
+    )
+
+
+def _in_place(
+    device: Device, problem: Problem, kernel: Kernel[Any], config: Any, otherwise: Multiply
+) -> tuple[Multiply, int]:
+    """For a device that works in the host's memory. Also gives the bytes of scratch."""
+    schedule = panels.schedule(problem, kernel, config, settings.scratch_limit())
+    assert schedule, "a config is chosen only if it fits"
+    spans = [(start, dense(uint8, (end - start,))) for start, end in (view.span for view in problem.views)]
+
+    def multiply(arrays: Sequence[np.ndarray], epilogue: Epilogue | None) -> None:
+        try:
+            scratch = device.allocate(schedule.scratch).address if schedule.scratch else None
+        except MemoryError:
+            return otherwise(arrays, epilogue)
+        scalars = epilogue.scalars(problem.epilogue) if epilogue and problem.epilogue else ()
+        memory = [
+            _bits_at(x.ctypes.data + start, span) for x, (start, span) in zip(arrays, spans, strict=True)
+        ]
+        starts = [device.borrow(x, writable=x is memory[2]) for x in memory]
+        a, b, c, *extras = (at + -start for at, (start, _) in zip(starts, spans, strict=True))
+        try:
+            schedule.launch(device.stream, a, b, c, scratch, *extras, *scalars)
+        finally:  # even after Ctrl-C, the arrays must outlive the kernel
+            device.download(memory[2], starts[2])
+
+    return multiply, schedule.scratch
 
 
 def _in_panels(device: Device, layouts: Sequence[Layout], limit: int) -> tuple[Multiply, Layout]:
