@@ -1,5 +1,6 @@
 """PyOpenCL's queues, events and allocators, conversions between dtypes, and what a device cannot do."""
 
+import math
 import os
 import subprocess
 import sys
@@ -85,6 +86,25 @@ def test_buffers_and_shared_virtual_memory_take_turns(queue, monkeypatch):
 def test_a_scalar_beyond_float32_becomes_infinite(queue):
     a = to_device(queue, SQUARE + 1)
     assert np.isposinf(anymul.gemm(a, a, alpha=1e300).get()).all()
+
+
+def test_erf_is_within_two_roundings(queue):
+    x = np.float32([*np.linspace(-5, 5, 20001), 1e-30, 1e30, np.inf, -np.inf, np.nan])
+    one, erf = to_device(queue, np.ones((1, 1), np.float32)), anymul.epilogue(lambda acc: anymul.ops.erf(acc))
+    got = anymul.matmul(one, to_device(queue, x[None]), epilogue=erf).get()[0]
+    roundings = 2 if queue.device.type & cl.device_type.CPU else 32  # a GPU's own, which OpenCL bounds
+    np.testing.assert_allclose(got, np.vectorize(math.erf)(x.astype(float)), rtol=roundings * 2**-24)
+
+
+def test_a_cpu_multiplies_host_arrays_where_they_lie(device):
+    if not device.hardware.is_cpu:
+        pytest.skip("the device has memory of its own")
+    a, out = SQUARE.copy()[::-1, 1:], np.full((42, 40), np.nan, np.float32)
+    a.flags.writeable = False
+    assert "in place" in anymul.plan(a, a.T, out=out[1:-1], device=device).reason
+    anymul.gemm(a, a.T, a[:, 0], beta=2, out=out[1:-1], device=device)
+    assert np.array_equal(out[1:-1], a @ a.T + 2 * a[:, 0])
+    assert np.isnan(out[[0, -1]]).all()
 
 
 def test_a_sub_buffer_overlaps_its_parent(queue):

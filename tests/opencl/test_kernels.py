@@ -3,7 +3,7 @@
 import ctypes
 import mmap
 import os
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import numpy as np
 import pyopencl as cl
@@ -54,16 +54,22 @@ def view_of(array):
     return view.with_axes(view.axes())
 
 
+def problem_of(a, b, result, extras=(), **fields):
+    c = dense(result, (*a.shape[:-1], b.shape[-1]))
+    views = tuple(replace(view_of(np.broadcast_to(extra, c.shape)), aligned=False) for extra in extras)
+    return Problem(view_of(a), view_of(b), c.with_axes(c.axes()), result, extras=views, **fields)
+
+
+def best_config(kernel, problem, wanted):
+    configs = [config for config in kernel.candidates(problem) if replace(config, **wanted) == config]
+    return min(configs, key=lambda config: kernel.estimate(problem, config))
+
+
 def multiply(device, kernel, wanted, a, b, result, extras=(), scalars=(), **fields):
     """Runs the best config that has the `wanted` fields, and checks where it wrote."""
-    c = dense(result, (*a.shape[:-1], b.shape[-1]))
-    views = tuple(view_of(np.broadcast_to(extra, c.shape)) for extra in extras)
-    fields = {"dtype": result, "extras": tuple(replace(view, aligned=False) for view in views), **fields}
-    problem = Problem(view_of(a), view_of(b), c.with_axes(c.axes()), **fields)
-    configs = [config for config in kernel.candidates(problem) if replace(config, **wanted) == config]
-    config = min(configs, key=lambda config: kernel.estimate(problem, config))
-
-    out, queue = Poisoned(c), device.stream
+    problem = problem_of(a, b, result, extras, **fields)
+    config = best_config(kernel, problem, wanted)
+    out, queue = Poisoned(dense(result, problem.c.shape)), device.stream
     memory, size = device.allocate(out.memory.nbytes).address, kernel.scratch(problem, config)
     device.upload(memory, out.memory)
     scratch = fenced(queue, np.full(size, 255, np.uint8)) if size else None
@@ -95,11 +101,14 @@ def laid_out(arrays, layout):
         ("gpu", "tiny", "float32", (9, 7, 17, (101,)), "nn", {"staged": True}),
         ("gpu", "tiny", "bfloat16", (8, 8, 8, (77,)), "tn", {"staged": True, "width": 4}),
         ("gpu", "tiny", "complex64", (3, 3, 3, (301,)), "nt", {"staged": True}),
+        ("gpu", "tiny", "float32", (33, 35, 41, (5,)), "nn", {"staged": True}),
+        ("gpu", "dots", "float32", (1, 9, 70, (33,)), "nt", {"team": 8, "columns": 4}),
         ("gpu", "tiny", "int64", (1001, 3, 5), "nn", {}),
         ("avx2", "packed", "float32", (101, 77, 300), "tt", {}),
         ("avx2", "packed", "complex64", (31, 45, 200), "nn", {"splits": 2}),
         ("avx512", "packed", "int16", (5, 301, 70), "nn", {"rows": 4}),
         ("avx512", "direct", "float32", (9, 23, 100), "nn", {"width": 16, "vectors": 2}),
+        ("avx2", "direct", "complex64", (7, 37, 90), "nn", {"vectors": 3, "splits": 2}),
         ("avx2", "dots", "float16", (5, 9, 1003), "nt", {"width": 8}),
         ("avx512", "tiny", "float32", (5, 5, 5, (300,)), "nn", {"width": 8}),
     ],
@@ -113,6 +122,25 @@ def test_the_contract_holds(device, style, name, dtype, sizes, layout, wanted):
         result = multiply(device, kernel, wanted, a, b, dtype)
         verdict = Reference(a, b).judge(result, exactly=accuracy.is_exact(family, dtype))
         assert verdict.passed, f"{family}: {verdict}"
+
+
+@pytest.mark.parametrize(
+    ("style", "name", "dtype", "sizes", "wanted"),
+    [
+        ("avx2", "packed", "float32", (203, 1, 1500), {"block_rows": 66, "splits": 1}),
+        ("avx512", "packed", "complex64", (101, 1, 700, (2,)), {"splits": 2}),
+        ("mobile", "tiled", "float32", (203, 1, 1500), {"block_rows": 32, "splits": 1}),
+    ],
+    ids=str,
+)
+def test_a_mirrored_triangle_has_the_bits_of_the_whole(device, style, name, dtype, sizes, wanted):
+    kernel, dtype = kernel_of(device, style, name), dtypes.named(dtype)
+    a, _ = accuracy.operands("normal", dtype, *sizes)
+    problem = problem_of(a, a.mT, dtype, symmetric=True)
+    config = best_config(kernel, problem, wanted)
+    assert "mirror(PARAMETERS)" in kernel.source(problem, config)
+    whole = multiply(device, kernel, asdict(config), a, a.mT, dtype)
+    assert np.array_equal(multiply(device, kernel, asdict(config), a, a.mT, dtype, symmetric=True), whole)
 
 
 @pytest.mark.parametrize(

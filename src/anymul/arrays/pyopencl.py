@@ -8,7 +8,6 @@ from functools import lru_cache
 from operator import attrgetter
 from typing import Any, cast
 
-import numpy as np
 import pyopencl as cl
 import pyopencl.array
 
@@ -103,7 +102,7 @@ class PyOpenCL(Library):
         """PyOpenCL's own copies take neither strided arrays nor 16-bit floats."""
         if not self.owns(values):
             assert values == 0, "the only number that anymul assigns"
-            out.add_event(cl.enqueue_fill(out.queue, out.data, np.uint8(0), out.nbytes))
+            out.add_event(cl.enqueue_fill(out.queue, out.data, b"\0", out.nbytes))
         elif out.size:
             launch = _copier(self.device(values), self.view(values), self.view(out))
             launch(values.queue or out.queue, self.address(values), self.address(out))

@@ -12,11 +12,13 @@ from anymul.problem import Problem
 
 TILE = """
 #define COLUMNS (VECTORS * WIDTH)
+#define COLUMN(j) ((j) * WIDTH - ((j) == VECTORS - 1 ? back : 0))
 #define FOR_TILE EACH(i, ROWS) EACH(j, VECTORS)
 
 // Add the products for k from `start` to `end`. Rows past the edge repeat the last, and are never stored.
+// The last vector lies `back` columns before its place.
 INLINE void accumulate(const Problem *p, OPERANDS const a_lane *a, OPERANDS const b_lane *b, long start,
-                       long end, int rows, int columns, sums total[ROWS][VECTORS]) {
+                       long end, int rows, int columns, int back, sums total[ROWS][VECTORS]) {
     for (; start < end; start += p->run) {
         sums tile[ROWS][VECTORS];
         FOR_TILE tile[i][j] = zero();
@@ -26,7 +28,7 @@ INLINE void accumulate(const Problem *p, OPERANDS const a_lane *a, OPERANDS cons
             OPERANDS const b_lane *b_row = b + (start + k) * p->b.row;
             values right[VECTORS];
             EACH(j, VECTORS)
-                right[j] = read_b(p, b_row + j * WIDTH * p->b.column, ACROSS, LANES(j * WIDTH, columns));
+                right[j] = read_b(p, b_row + COLUMN(j) * p->b.column, ACROSS, LANES(j * WIDTH, columns));
             EACH(i, ROWS) {
                 const values left = read_a(p, a_column + MIN(i, rows - 1) * p->a.row, REPEATED, WIDTH);
                 EACH(j, VECTORS) tile[i][j] = multiply_add(tile[i][j], left, right[j]);
@@ -38,17 +40,20 @@ INLINE void accumulate(const Problem *p, OPERANDS const a_lane *a, OPERANDS cons
 
 INLINE void multiply_tile(const Problem *p, OPERANDS const a_lane *a, OPERANDS const b_lane *b, long slice,
                           long row, long column, long start, long end) {
-    const int rows = MIN(p->m - row, ROWS), columns = MIN(p->n - column, COLUMNS);
+    const int rows = MIN(p->m - row, ROWS), inside = MIN(p->n - column, COLUMNS);
+    // A last vector that crosses the edge needs no mask if it moves back, and repeats a few columns.
+    const int back = OVERLAPS && VECTORS > 1 && inside > COLUMNS - WIDTH ? COLUMNS - inside : 0;
+    const int columns = inside + back;
     a += row * p->a.row, b += column * p->b.column;
     sums total[ROWS][VECTORS];
     FOR_TILE total[i][j] = zero();
     // The same call twice, so that the compiler drops the masks from the first.
-    if (columns == COLUMNS) accumulate(p, a, b, start, end, rows, COLUMNS, total);
-    else accumulate(p, a, b, start, end, rows, columns, total);
+    if (columns == COLUMNS) accumulate(p, a, b, start, end, rows, COLUMNS, back, total);
+    else accumulate(p, a, b, start, end, rows, columns, 0, total);
     UNROLL_STORES for (int cell = 0; cell < ROWS * VECTORS; cell++) {
         const int i = cell / VECTORS, j = cell % VECTORS * WIDTH;
         if (i < rows && j < columns)
-            deliver(p, slice, row + i, column + j, LANES(j, columns), total[i][j / WIDTH]);
+            deliver(p, slice, row + i, column + COLUMN(j / WIDTH), LANES(j, columns), total[i][j / WIDTH]);
     }
 }"""
 
@@ -80,8 +85,8 @@ class Direct(Family[DirectConfig]):
         hardware, widest = self.hardware, self.widest(arithmetic)
         group = self.group_size(4 if hardware.is_cpu else 128)
         for width in {1, min(widest, power_of_two(problem.n))}:
-            for vectors in (1, 2, 4, 8) if hardware.is_cpu and width == widest else (1,):
-                for rows in (1, 4, 8):
+            for vectors in (1, 2, 3, 4, 8) if hardware.is_cpu and width == widest else (1,):
+                for rows in (1, 4, 6, 8) if hardware.is_cpu else (1, 4, 8):
                     is_filled = rows < 4 * problem.m and (vectors - 1) * width < problem.n
                     if rows * vectors == 1 or (is_filled and self.fits(rows * vectors, width, arithmetic)):
                         yield DirectConfig(width=width, rows=rows, vectors=vectors, group=group)
@@ -94,6 +99,7 @@ class Direct(Family[DirectConfig]):
         return {
             "ROWS": config.rows,
             "VECTORS": config.vectors,
+            "OVERLAPS": int(is_cpu),
             "UNROLL_K": "ROLLED" if is_cpu else '_Pragma("unroll 4")',
             "UNROLL_STORES": "ROLLED" if is_cpu else "UNROLL",
         }

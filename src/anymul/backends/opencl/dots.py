@@ -121,12 +121,14 @@ class Dots(Family[DotsConfig]):
     def shapes(self, problem: Problem, arithmetic: Arithmetic) -> Iterator[DotsConfig]:
         is_cpu = self.hardware.is_cpu
         group = self.group_size(8 if is_cpu else 128, 4 * arithmetic.sum_bytes)
+        # A short K would leave most of a large team idle.
+        teams = {1} if is_cpu else {min(32, group), group} | ({min(8, group)} if problem.k <= 512 else set())
         is_contiguous = problem.a.row_major and problem.b.column_major
         for width in {self.widest(arithmetic)} | (set() if is_contiguous else {1}):
             for rows, columns in ((1, 1), (1, 4), (2, 4), (4, 2), (4, 4), (8, 2), (8, 8)):
                 is_filled = rows < 2 * problem.m and columns < 2 * problem.n
                 if rows * columns == 1 or (is_filled and self.fits(rows * columns, width, arithmetic)):
-                    for team in {1} if is_cpu else {min(32, group), group}:
+                    for team in teams:
                         yield DotsConfig(width=width, rows=rows, columns=columns, team=team, group=group)
 
     def chains(self, config: DotsConfig) -> int:

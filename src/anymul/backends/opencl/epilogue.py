@@ -26,6 +26,19 @@ _OPERATIONS = {
     "round": "rint({0})",
     **{name: name + "({0})" for name in ("exp", "log", "sqrt", "tanh", "erf")},
 }
+# PoCL's erf takes three times as long. The polynomials are minimax fits, of erf(x) / x - 1 in x^2 below 1
+# and of log(erfc(x)) in x - 1 above; the result is within two roundings.
+ERF = """
+INLINE floatN fitted_erf(floatN x) {
+    const floatN size = fabs(x), s = x * x, t = (size > 4.2f ? 4.2f : size) - 1;
+    const floatN near = (((((7.853774e-05f * s - 0.0008010169f) * s + 0.005188325f) * s - 0.026853811f) * s
+                          + 0.112835854f) * s - 0.37612626f) * s + 0.12837917f;
+    const floatN far = (((((0.00013861929f * t - 0.0016360901f) * t + 0.009627131f) * t - 0.041346572f) * t
+                         - 0.8431553f) * t - 2.638964f) * t - 1.8496056f;
+    return size < 1 ? x + x * near : copysign(1 - exp(far), x);
+}
+#undef erf
+#define erf fitted_erf"""
 _WRAPPING = ("add", "subtract", "multiply", "negative")
 
 

@@ -12,9 +12,10 @@ import pyopencl as cl
 
 from anymul import dtypes
 from anymul.backends.base import Kernel, Launch, require
-from anymul.backends.opencl import runtime, splits
+from anymul.backends.opencl import runtime, splits, symmetry
 from anymul.backends.opencl.arithmetic import Arithmetic, arithmetic_of
 from anymul.backends.opencl.costs import Costs, CPUCosts, GPUCosts, Work
+from anymul.backends.opencl.elements import parts
 from anymul.backends.opencl.hardware import Hardware
 from anymul.backends.opencl.prelude import Prelude, types_of
 from anymul.backends.opencl.runtime import Pass
@@ -41,6 +42,7 @@ class Layout(NamedTuple):
     sizes: Mapping[str, int] = {}
     fixed: Collection[str] = ()
     operand_space: str = "global"
+    bands: int = 0  # if the kernel can skip blocks below the diagonal, the steps in which it follows that
 
 
 C = TypeVar("C", bound=Config)
@@ -114,7 +116,11 @@ class Family(Kernel[C]):
         layout, scratch = self.layout(problem, config), self.scratch(problem, config)
         costs = (CPUCosts if hardware.is_cpu else GPUCosts)(hardware, arithmetic_of(problem), config.width)
         work = self.work(problem, config, costs)
-        time = costs.seconds(work, layout.items * config.splits, layout.group_size, problem.nbytes + scratch)
+        items, time = layout.items * config.splits, 0.0
+        if self._is_mirrored(problem, layout):
+            items = ceiling(items * (layout.bands + 1), 2 * layout.bands)
+            time = symmetry.mirror_seconds(problem, hardware)
+        time += costs.seconds(work, items, layout.group_size, problem.nbytes + scratch)
         if scratch:
             team, _ = self._combining(problem, config, costs.arithmetic)
             waiting = 0 if hardware.is_cpu else 200 * config.splits / team / hardware.clock
@@ -155,6 +161,14 @@ class Family(Kernel[C]):
                 "split_depth": split_depth(problem, config),
                 "combine_run": math.isqrt(config.splits // team) + 8,
             }
+        is_mirrored = self._is_mirrored(problem, layout)
+        constants["UPPER_ONLY"] = int(is_mirrored)
+        if is_mirrored:
+            side, group = symmetry.side(self.hardware), self.group_size(128)
+            passes.append(
+                Pass("mirror", ceiling(problem.count * ceiling(problem.n, side) ** 2, group), group)
+            )
+            constants |= {"MIRROR_GROUP": group, "MIRROR_SIDE": side, "C_PARTS": parts(problem.c.dtype)}
         # A GPU divides 32-bit numbers several times faster.
         is_short = all(step.groups * step.group_size < 2**31 for step in passes)
         constants["counter"] = "uint" if is_short else "ulong"
@@ -169,8 +183,25 @@ class Family(Kernel[C]):
             is_cpu=self.hardware.is_cpu,
         )
         delivery = splits.SPLIT if config.splits > 1 else splits.WHOLE
-        source = prelude.source("\n".join([splits.TEAM_SUM, delivery, self.text(config)]))
+        source = prelude.source(
+            "\n".join(
+                [
+                    symmetry.SKIPPING,
+                    symmetry.MIRROR * is_mirrored,
+                    splits.TEAM_SUM,
+                    delivery,
+                    self.text(config),
+                ]
+            )
+        )
         return source, passes, list(prelude.sizes()[0].values())
+
+    def _is_mirrored(self, problem: Problem, layout: Layout) -> bool:
+        """Either way gives the same bits, since exchanging the operands changes none."""
+        if not (problem.symmetric and layout.bands):
+            return False
+        saved = problem.operations / 2 / self.hardware.peak(problem.dtype)
+        return saved > 1.5 * symmetry.mirror_seconds(problem, self.hardware)
 
     def _combining(self, problem: Problem, config: C, arithmetic: Arithmetic) -> tuple[int, Pass]:
         """How many work-items add up the splits of one vector, and their pass."""

@@ -33,17 +33,26 @@ INLINE void transpose(values square[WIDTH]) {
 
 #define READ(x, i, j, way, count) read_##x(&p, x + (i) * p.x.row + (j) * p.x.column, way, count)
 
+// A block's lines are too short, and too far apart, for the processor to foresee them.
+#define FORESEE(x, i, j) EACH(part, VALUE_PARTS) PREFETCH(x + (i) * p.x.row + (j) * p.x.column + part * WIDTH)
+
 // Copy a block so that its rows become vectors, with zeros past the last column.
 #define PACK_ROWS(x, rows, columns, PLACE) \\
-    for (int i = 0; i < rows; i++) \\
-        for (int j = 0; j < columns; j += WIDTH) \\
-            PLACE(i, j) = READ(x, i, j, ACROSS, LANES(j, columns));
+    for (int i = 0, j; i < rows; i++) { \\
+        for (j = 0; j + WIDTH <= columns; j += WIDTH) { \\
+            FORESEE(x, i + 6, j); \\
+            PLACE(i, j) = READ(x, i, j, ACROSS, WIDTH); \\
+        } \\
+        FORESEE(x, i + 6, columns - 1); \\
+        if (j < columns) PLACE(i, j) = READ(x, i, j, ACROSS, columns % WIDTH); \\
+    }
 
 // The same for a block whose columns are contiguous.
 #define PACK_COLUMNS(x, rows, columns, PLACE) \\
     for (int j = 0; j < columns; j += WIDTH) \\
         for (int i = 0; i < rows; i += WIDTH) { \\
             values square[WIDTH]; \\
+            EACH(line, WIDTH) FORESEE(x, i, j + WIDTH + line); \\
             if (i + WIDTH <= rows && j + WIDTH <= columns) { \\
                 EACH(line, WIDTH) square[line] = READ(x, i, j + line, DOWN, WIDTH); \\
                 transpose(square); \\
@@ -68,17 +77,33 @@ INLINE values repeated(local const values *row, uint k) {
     return x;
 }
 
-INLINE void multiply_tile(local const values *a, local const values *b, int depth,
+#define FOR_TILE EACH(i, ROWS) EACH(j, VECTORS) if (j < vectors)
+
+INLINE void multiply_tile(local const values *a, local const values *b, int depth, int vectors,
                           local sums *total, bool first) {
     sums tile[ROWS][VECTORS];
-    EACH(i, ROWS) EACH(j, VECTORS) tile[i][j] = zero();
+    FOR_TILE tile[i][j] = zero();
     _Pragma("unroll 2") for (int k = 0; k < depth; k++)
-        EACH(i, ROWS) {
-            const values left = repeated(a + i * A_STRIDE, k);
-            EACH(j, VECTORS) tile[i][j] = multiply_add(tile[i][j], left, b[k * VECTORS + j]);
-        }
-    if (first) EACH(i, ROWS) EACH(j, VECTORS) total[i * VECTORS + j] = tile[i][j];
-    else EACH(i, ROWS) EACH(j, VECTORS) total[i * VECTORS + j] = add(total[i * VECTORS + j], tile[i][j]);
+        FOR_TILE tile[i][j] = multiply_add(tile[i][j], repeated(a + i * A_STRIDE, k), b[k * VECTORS + j]);
+    if (first) { FOR_TILE total[i * VECTORS + j] = tile[i][j]; }
+    else FOR_TILE total[i * VECTORS + j] = add(total[i * VECTORS + j], tile[i][j]);
+}
+
+// The lines of C arrive while the tile is multiplied.
+INLINE void foresee_results(const Problem *p, long row, long column, int rows, int columns) {
+    for (int i = 0; i < rows; i++)
+        for (int j = 0; j < columns * p->c.column; j += 64 / sizeof(c_lane))
+            PREFETCH(CELL(c) + i * p->c.row + j);
+}
+
+INLINE void deliver_tile(const Problem *p, long slice, long row, long column, int rows, int columns,
+                         local const sums *total) {
+    ROLLED for (int i = 0; i < rows; i++, total += VECTORS) {
+        int j = 0;
+        ROLLED for (; j < columns / WIDTH; j++)
+            deliver(p, slice, row + i, column + j * WIDTH, WIDTH, total[j]);
+        if (columns % WIDTH) deliver(p, slice, row + i, column + j * WIDTH, columns % WIDTH, total[j]);
+    }
 }
 
 KERNEL(1) multiply(PARAMETERS) {
@@ -90,18 +115,18 @@ KERNEL(1) multiply(PARAMETERS) {
 
     counter index = get_group_id(0);
     const long left = take(&index, CEILING(p.n, p.block_columns)) * p.block_columns;
-    const long top = take(&index, CEILING(p.m, p.block_rows)) * p.block_rows;
+    const long bands = CEILING(p.m, p.block_rows), band = take(&index, bands);
+    // A triangle's long and short bands take turns, since PoCL gives each core a stretch of the groups.
+    const long top = (!UPPER_ONLY ? band : band % 2 ? bands - 1 - band / 2 : band / 2) * p.block_rows;
     const long slice = index, start = take(&index, SPLITS) * SPLIT_DEPTH, end = MIN(start + SPLIT_DEPTH, p.k);
     const int rows = MIN(p.m - top, p.block_rows), columns = MIN(p.n - left, p.block_columns);
+    if (IS_SKIPPED(top, left + columns)) return;
     select_matrix(&p, index);
 
-    // Edge tiles multiply padding too. Left as it was, it might hold subnormals, which are slow.
+    // The last tile multiplies padding too. Left as it was, it might hold subnormals, which are slow.
     const values nothing = {{0}};
-    const int deepest = MIN(p.run, p.k);
     for (int i = rows; i % ROWS; i++)
-        for (int k = 0; k < deepest; k += WIDTH) A_PLACE(i, k) = nothing;
-    for (int j = CEILING(columns, WIDTH) * WIDTH; j % COLUMNS; j += WIDTH)
-        for (int k = 0; k < deepest; k++) B_PLACE(k, j) = nothing;
+        for (int k = 0; k < MIN(p.run, p.k); k += WIDTH) A_PLACE(i, k) = nothing;
 
     long k = start;
     do {
@@ -112,12 +137,17 @@ KERNEL(1) multiply(PARAMETERS) {
         PACK_B(b, depth, columns, B_PLACE)
         local sums *total = totals;
         for (int row = 0, column = 0; row < rows && column < columns;) {
-            multiply_tile(&A_PLACE(row, 0), &B_PLACE(0, column), depth, total, k == start);
-            if (k + p.run >= end)
-                ROLLED for (int i = 0; i < MIN(ROWS, rows - row); i++)
-                    ROLLED for (int j = 0; j < MIN(COLUMNS, columns - column); j += WIDTH)
-                        deliver(&p, slice, top + row + i, left + column + j, LANES(column + j, columns),
-                                total[i * VECTORS + j / WIDTH]);
+            const int height = MIN(ROWS, rows - row), breadth = MIN(COLUMNS, columns - column);
+            if (!IS_SKIPPED(top + row, left + column + breadth)) {
+                const bool is_last = k + p.run >= end;
+                if (is_last && SPLITS == 1 && abs(p.c.column) <= 2)
+                    foresee_results(&p, top + row, left + column, height, breadth);
+                // Each width of tile gets a loop of its own, which keeps its sums in registers.
+                EACH(j, VECTORS)
+                    if (j == (breadth - 1) / WIDTH)
+                        multiply_tile(&A_PLACE(row, 0), &B_PLACE(0, column), depth, j + 1, total, k == start);
+                if (is_last) deliver_tile(&p, slice, top + row, left + column, height, breadth, total);
+            }
             if (SPLIT_DEPTH > p.run) total += ROWS * VECTORS;
             // Going down keeps a panel of B in the first cache. With a short K, whole rows write faster.
             if (p.k > 32) {
@@ -176,15 +206,14 @@ class Packed(Family[PackedConfig]):
             f"PACK_{name}": "PACK_COLUMNS" if unit_axis(view) == "row" else "PACK_ROWS"
             for name, view in (("A", problem.a), ("B", problem.b))
         }
-        constants = {"ROWS": config.rows, "VECTORS": config.vectors, "DEPTH": config.depth}
+        constants: dict[str, object] = {"ROWS": config.rows, "VECTORS": config.vectors, "DEPTH": config.depth}
         sizes = {
             "block_rows": rows,
             "block_columns": columns,
             "total_vectors": rows * columns // config.width,
         }
-        return Layout(
-            problem.count * blocks, 1, {**constants, **packers, "ARENA_BYTES": self._arena_bytes}, sizes
-        )
+        constants |= {**packers, "ARENA_BYTES": self._arena_bytes}
+        return Layout(problem.count * blocks, 1, constants, sizes, bands=ceiling(problem.m, rows))
 
     def text(self, config: PackedConfig) -> str:
         return _KERNEL

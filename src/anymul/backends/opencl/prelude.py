@@ -41,6 +41,12 @@ _COMMON = """
 #else
 #define EACH_LANE(i, count) for (int i = 0; i < (count); i++)
 #endif
+// PoCL ignores OpenCL's own hint.
+#if defined(__x86_64__) || defined(__aarch64__)
+#define PREFETCH(at) __builtin_prefetch((const void *)(size_t)(at))
+#else
+#define PREFETCH(at) prefetch(at, 1)
+#endif
 enum { ACROSS, DOWN, REPEATED };
 // The last digit of `index` in the base `length`, which is then removed from it.
 INLINE long take(counter *index, long length) {
@@ -108,7 +114,8 @@ class Prelude:
         )
 
     def source(self, kernels: str) -> str:
-        used = types_of(self.problem)
+        used, program = types_of(self.problem), self.problem.epilogue
+        has_own_erf = self.is_cpu and program is not None and program.dtype is dtypes.float32
         pieces = [
             "#pragma OPENCL EXTENSION cl_khr_fp64 : enable" * (dtypes.float64 in used),
             *(f"#define {name} {value}" for name, value in {"WIDTH": self.width, **self.constants}.items()),
@@ -119,6 +126,7 @@ class Prelude:
             self._problem(),
             *(self._fetch(name, view) for name, view in self.arrays.items() if name != "c"),
             *map(self._values, "ab"),
+            epilogue.ERF * has_own_erf,
             self._finish(),
             kernels,
         ]

@@ -74,7 +74,8 @@ KERNEL(COMBINE_GROUP) combine(PARAMETERS) {
     const long member = take(&index, COMBINE_TEAM);
     const long column = take(&index, CEILING(p.n, WIDTH)) * WIDTH, row = take(&index, p.m);
     const int count = LANES(column, p.n);
-    const long splits = index < p.count ? p.splits : 0, run = p.combine_run * COMBINE_TEAM;
+    const long splits = index < p.count && !IS_SKIPPED(row, column + count) ? p.splits : 0;
+    const long run = p.combine_run * COMBINE_TEAM;
 
     sums total = zero();
     for (long first = member; first < splits; first += run) {

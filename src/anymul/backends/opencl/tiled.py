@@ -83,7 +83,9 @@ KERNEL(GROUP) multiply(PARAMETERS) {
     const long top = (long)(band + block % height) * BLOCK_ROWS;
     const long side = (long)(block / height) * BLOCK_COLUMNS;
     const long slice = index, start = take(&index, SPLITS) * SPLIT_DEPTH;
-    const int rows = MIN(p.m - top, BLOCK_ROWS), columns = MIN(p.n - side, BLOCK_COLUMNS);
+    // A skipped block counts as empty, because PoCL miscompiles a return that comes before a barrier.
+    const bool is_skipped = IS_SKIPPED(top, side + BLOCK_COLUMNS);
+    const int rows = is_skipped ? 0 : MIN(p.m - top, BLOCK_ROWS), columns = MIN(p.n - side, BLOCK_COLUMNS);
     select_matrix(&p, index);
 
     // Pairs of work-items share an address in each operand, which halves the cost of a vector read.
@@ -98,7 +100,7 @@ KERNEL(GROUP) multiply(PARAMETERS) {
     values left[2][ROWS / WIDTH], right[2][VECTORS];
     sums tile[ROWS][VECTORS], total[ROWS][VECTORS];
 
-    long remaining = MIN(p.k - start, SPLIT_DEPTH);
+    long remaining = is_skipped ? 0 : MIN(p.k - start, SPLIT_DEPTH);
     int current = 0;
     FETCH_BOTH((int)MIN(remaining, DEPTH))
     SHARE_BOTH(current)
@@ -209,7 +211,7 @@ class Tiled(Family[TiledConfig]):
         )
 
     def layout(self, problem: Problem, config: TiledConfig) -> Layout:
-        blocks = ceiling(problem.m, config.block_rows) * ceiling(problem.n, config.block_columns)
+        down, across = ceiling(problem.m, config.block_rows), ceiling(problem.n, config.block_columns)
         constants = {
             "BLOCK_ROWS": config.block_rows,
             "BLOCK_COLUMNS": config.block_columns,
@@ -221,7 +223,8 @@ class Tiled(Family[TiledConfig]):
             # An array that is indexed at run time cannot live in registers.
             "UNROLL_STORES": "ROLLED" if config.spills else "UNROLL",
         }
-        return Layout(problem.count * blocks * config.group, config.group, constants)
+        items = problem.count * down * across * config.group
+        return Layout(items, config.group, constants, bands=min(down, across))
 
     def text(self, config: TiledConfig) -> str:
         return _KERNEL

@@ -16,7 +16,8 @@ from anymul.backends.opencl.elements import parts
 from anymul.backends.opencl.family import Layout, ceiling, power_of_two
 from anymul.problem import Problem, View
 
-LARGEST = 32
+_LARGEST = 32
+_LARGEST_STAGED = 64
 _STAGE_BYTES = 24 * 1024  # several groups must fit in a unit, so that one copies while another multiplies
 
 _STAGED = """
@@ -53,7 +54,7 @@ KERNEL(GROUP) multiply(PARAMETERS) {
 
 @dataclass(frozen=True, kw_only=True)
 class TinyConfig(DirectConfig):
-    staged: bool
+    staged: bool = False
 
 
 class Tiny(Direct):
@@ -62,35 +63,37 @@ class Tiny(Direct):
 
     def orientations(self, problem: Problem) -> tuple[bool, ...]:
         require(
-            max(problem.k, min(problem.m, problem.n)) <= LARGEST,
-            f"it needs K, and M or N, to be at most {LARGEST}",
+            _is_tiny(problem) or self._can_stage(problem), f"it needs K, and M or N, to be at most {_LARGEST}"
         )
         return (False, True) if problem.n < problem.m and problem.a.column_major else (False,)
 
     def shapes(self, problem: Problem, arithmetic: Arithmetic) -> Iterator[TinyConfig]:
-        is_cpu, widest, m, n = self.hardware.is_cpu, self.widest(arithmetic), problem.m, problem.n
+        for config in self._tiles(problem, arithmetic):
+            if _is_tiny(problem):
+                yield config
+            if self._can_stage(problem):
+                for group in {self.group_size(128), config.group}:
+                    staged = replace(config, group=group, staged=True)
+                    if self._has_room(problem, staged):
+                        yield staged
+
+    def _tiles(self, problem: Problem, arithmetic: Arithmetic) -> Iterator[TinyConfig]:
+        widest, m, n = self.widest(arithmetic), problem.m, problem.n
+        tallest = (4, 8, 16) if self.hardware.is_cpu else (1, 2, 4) if _is_tiny(problem) else (4, 8, 12)
         for width in {min(widest, power_of_two(n)), min(widest, n & -n)}:
             across = ceiling(n, width)
             for vectors in {1} | ({across} if across <= 4 else set()):
-                for rows in {ceiling(m, ceiling(m, most)) for most in ((4, 8, 16) if is_cpu else (1, 2, 4))}:
-                    if rows * vectors > 1 and not self.fits(rows * vectors, width, arithmetic):
-                        continue
-                    config = TinyConfig(
-                        width=width, rows=rows, vectors=vectors, group=self.group_size(256), staged=False
-                    )
-                    yield config
-                    if not is_cpu and self._can_stage(problem):
-                        for group in {self.group_size(128), config.group}:
-                            staged = replace(config, group=group, staged=True)
-                            if self._has_room(problem, staged):
-                                yield staged
+                for rows in {ceiling(m, ceiling(m, most)) for most in tallest}:
+                    if rows * vectors == 1 or self.fits(rows * vectors, width, arithmetic):
+                        yield TinyConfig(width=width, rows=rows, vectors=vectors, group=self.group_size(256))
 
     def split_counts(self, problem: Problem, config: DirectConfig) -> Iterator[int]:
         yield 1
 
     def _can_stage(self, problem: Problem) -> bool:
-        is_stack = len(problem.batch) == 1 and max(problem.m, problem.n) <= LARGEST
-        return is_stack and all(min(view.strides) >= 0 for view in (problem.a, problem.b))
+        is_stack = len(problem.batch) == 1 and max(problem.m, problem.n, problem.k) <= _LARGEST_STAGED
+        is_forward = all(min(view.strides) >= 0 for view in (problem.a, problem.b))
+        return is_stack and is_forward and not self.hardware.is_cpu
 
     def _has_room(self, problem: Problem, config: TinyConfig) -> bool:
         matrices = _matrices(problem, config)
@@ -102,10 +105,11 @@ class Tiny(Direct):
         constants |= {"UNROLL_STORES": "UNROLL"}
         if problem.k * config.rows * config.vectors <= 128:
             constants |= {"UNROLL_K": "UNROLL"}
-        fixed = ["k", "run", *(name for name in "mn" if getattr(problem, name) <= LARGEST)]
+        largest = _LARGEST_STAGED if _is_staged(config) else _LARGEST
+        fixed = ["k", "run", *(name for name in "mn" if getattr(problem, name) <= largest)]
         for name, view in zip("abc", problem.views, strict=False):
             strides = zip(("column", "row", "batch0"), reversed(view.strides), strict=False)
-            fixed += [f"{name}.{axis}" for axis, stride in strides if abs(stride) <= LARGEST**2]
+            fixed += [f"{name}.{axis}" for axis, stride in strides if abs(stride) <= largest**2]
         if not _is_staged(config):
             return Layout(tiles(problem, config), config.group, constants, fixed=fixed)
         matrices = constants["MATRICES"] = _matrices(problem, config)
@@ -130,6 +134,10 @@ class Tiny(Direct):
 
     def text(self, config: DirectConfig) -> str:
         return TILE + _STAGED if _is_staged(config) else super().text(config)
+
+
+def _is_tiny(problem: Problem) -> bool:
+    return max(problem.k, min(problem.m, problem.n)) <= _LARGEST
 
 
 def _is_staged(config: DirectConfig) -> bool:
