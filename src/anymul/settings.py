@@ -6,25 +6,30 @@ import os
 import re
 from pathlib import Path
 
-DEFAULT_SCRATCH_LIMIT = "4GiB"
+DEFAULT_SCRATCH_LIMIT = 4 << 30
 
 
-def parse_size(text: str) -> int:
+def parse_size(text: str, prefix: str = "") -> int:
     """Bytes, from text such as "500000", "2GB" or "1.5GiB"."""
     match = re.fullmatch(r"\s*(\d+(?:\.\d*)?)\s*(?:([kmgt])(i?))?b?\s*", text, re.IGNORECASE)
     if not match:
-        raise ValueError(f"{text!r} is not a size such as 512MB or 2GiB")
+        raise ValueError(f"{prefix}{text!r} is not a size such as 512MB or 2GiB")
     power = " kmgt".index((match[2] or " ").lower())
     return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
 
 
+def _size(variable: str) -> int | None:
+    return parse_size(text, f"{variable}=") if (text := os.environ.get(variable)) else None
+
+
 def scratch_limit() -> int:
-    return parse_size(os.environ.get("ANYMUL_SCRATCH_LIMIT") or DEFAULT_SCRATCH_LIMIT)
+    limit = _size("ANYMUL_SCRATCH_LIMIT")
+    return DEFAULT_SCRATCH_LIMIT if limit is None else limit
 
 
 def device_memory() -> int | None:
     """The most device memory that a product of host arrays may take, if the user has set a limit."""
-    return parse_size(text) if (text := os.environ.get("ANYMUL_DEVICE_MEMORY")) else None
+    return _size("ANYMUL_DEVICE_MEMORY")
 
 
 def library_allowed() -> bool:

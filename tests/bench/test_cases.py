@@ -38,6 +38,8 @@ def test_table_of_layers_takes_each_number_of_rows(tmp_path):
     [
         ("m,n\n1,2\n", "no column 'k'"),
         ("m,n,k\n1,2,3\n1,2\n", "line 3"),
+        ("m,n,k\n", "lists no products"),
+        pytest.param("m,n,k\n" + "1" * 200_000, "field larger", id="a long field"),
         ("m,n,k,layout\n1,2,3,x\n", "layout"),
     ],
 )

@@ -50,6 +50,8 @@ def test_shapes_and_tables_share_a_run(tmp_path):
         (["8", "--layout", "nx"], "layout"),
         (["8", "--peers", "abacus"], "no peer 'abacus'"),
         (["8", "--only", "("], "regular expression"),
+        (["8", "--rows", "x"], "--rows"),
+        (["8", "--json", "."], "'.'"),
         (["8", "--arrays", "abacus"], "not among the arrays"),
         (["8", "--call", "abacus"], "call must be one of"),
     ],
@@ -129,6 +131,10 @@ def test_host_operands_have_their_layout(rig, layout, batch):
     case = Case(5, 6, 7, batch, layout=layout)
     strides = [tuple(s // 4 for s in x.strides) for x in rig.operands(case, 0)]
     assert strides == [case.problem.a.strides, case.problem.b.strides]
+
+
+def test_version():
+    assert invoke("--version").output == f"anymul {anymul.__version__}\n"
 
 
 def test_devices_explains_each_back_end():

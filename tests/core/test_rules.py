@@ -110,3 +110,9 @@ def test_plans_in_memory_are_bounded(monkeypatch):
     for m in range(1, 30):
         anymul.matmul(np.ones((m, 2)), np.ones(2))
     assert len(planning._plans) == 10
+
+
+def test_a_bad_size_names_its_variable(set_environment):
+    set_environment(ANYMUL_SCRATCH_LIMIT="plenty")
+    with pytest.raises(ValueError, match="ANYMUL_SCRATCH_LIMIT='plenty' is not a size"):
+        anymul.matmul(np.ones(3), np.ones(3))

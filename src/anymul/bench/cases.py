@@ -7,7 +7,7 @@ import itertools
 import math
 import random
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -141,7 +141,7 @@ def from_shape(text: str, **fields: Any) -> Case:
     return Case(m, n, k, math.prod(batch), **fields)
 
 
-def from_csv(path: Path, rows: Sequence[int], **fields: Any) -> Iterator[Case]:
+def from_csv(path: Path, rows: Sequence[int], **fields: Any) -> list[Case]:
     """The cases of a table with columns `m`, `n` and `k`, and optionally `batch` and `layout`.
 
     With `a_transposed` and `b_transposed` the table is column-major, as DeepBench's is. Without `m` it
@@ -149,13 +149,15 @@ def from_csv(path: Path, rows: Sequence[int], **fields: Any) -> Iterator[Case]:
     """
     with path.open(newline="", encoding="utf-8-sig") as file:
         table = csv.DictReader(file, restval="", skipinitialspace=True)
-        for row in table:
-            try:
-                yield from (Case(**fields | sizes) for sizes in _sizes(row, rows))
-            except KeyError as error:
-                raise ValueError(f"{path} has no column {error}") from None
-            except ValueError as error:
-                raise ValueError(f"{path}, line {table.line_num}: {error}") from None
+        try:
+            found = [Case(**fields | sizes) for row in table for sizes in _sizes(row, rows)]
+        except KeyError as error:
+            raise ValueError(f"{path} has no column {error}") from None
+        except (ValueError, csv.Error) as error:
+            raise ValueError(f"{path}, line {table.line_num or 1}: {error}") from None
+    if not found:
+        raise ValueError(f"{path} lists no products")
+    return found
 
 
 def _sizes(row: dict[str, str], rows: Sequence[int]) -> list[dict[str, Any]]:
@@ -181,7 +183,7 @@ def through(cases: Iterable[Case], libraries: Iterable[str | None], calls: Itera
 
 
 def _has_a_form(case: Case) -> bool:
-    if case.arrays == "dask":
+    if case.arrays == "dask" or (case.call == "accelerate" and case.options):
         return False
     plain = not (case.into or case.modulus or case.dtype.is_exact or case.dtype in dtypes.FP8)
     return case.call == "plan" or (

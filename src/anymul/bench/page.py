@@ -56,7 +56,7 @@ def prepare(path: Path) -> None:
     """Fail before a long run, where `write` would fail after it."""
     with needing_extra("plot", "a report"):
         importlib.import_module("matplotlib")
-    path.touch()
+    path.open("a").close()
 
 
 def write(

@@ -3,10 +3,11 @@
 import importlib
 from collections.abc import Callable
 from functools import wraps
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
+import anymul
 from anymul.backends.base import Unavailable
 
 COMMANDS = ("demo", "devices", "multiply", "explain", "tune", "compile", "bench", "verify", "lab", "cache")
@@ -17,6 +18,21 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"anymul {anymul.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common_options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:

@@ -83,15 +83,16 @@ def bench(
     except re.error as error:
         raise ValueError(f"--only needs a regular expression: {error}") from None
     chosen = products.select(targets, processor, dtype, layout, into, modulus, rows, precision, data, seed)
+    chosen = [replace(case, kernel=kernel) for case in chosen]
     if arrays or call:
         chosen = cases.through(chosen, arrays.split(","), (call or "matmul").split(","))
-    chosen = [replace(case, kernel=kernel) for case in chosen if pattern.search(f"{case.group} {case}")]
+    chosen = [case for case in chosen if pattern.search(f"{case.group} {case}")]
     chosen = cases.sample(chosen, sample, seed) if sample else chosen
     chosen = [cases.nearby(case, near, seed) for case in chosen] if near else chosen
     if not chosen:
         raise ValueError("no case is left to run")
     if json_path:
-        json_path.touch()  # so that a bad path costs no run
+        json_path.open("a").close()  # so that a bad path costs no run
     if page_path:
         page.prepare(page_path)
 

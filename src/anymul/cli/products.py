@@ -63,6 +63,8 @@ def select(
     from anymul.bench import suites
 
     Options(precision=precision, modulus=modulus).checked()
+    if not re.fullmatch(r" *\d+ *(, *\d+ *)*", rows):
+        raise ValueError(f"--rows takes numbers such as {DECODING_ROWS}, not {rows!r}")
     variants = [
         {"layout": letters, "data": family, "into": into and dtypes.named(into), "modulus": modulus}
         for letters in layout.split(",")
