@@ -6,7 +6,7 @@ import os
 import re
 from pathlib import Path
 
-DEFAULT_SCRATCH_LIMIT = 4 << 30
+DEFAULT_SCRATCH_LIMIT = "4GiB"
 
 
 def parse_size(text: str, prefix: str = "") -> int:
@@ -24,7 +24,7 @@ def _size(variable: str) -> int | None:
 
 def scratch_limit() -> int:
     limit = _size("ANYMUL_SCRATCH_LIMIT")
-    return DEFAULT_SCRATCH_LIMIT if limit is None else limit
+    return parse_size(DEFAULT_SCRATCH_LIMIT) if limit is None else limit
 
 
 def device_memory() -> int | None:
