@@ -8,7 +8,7 @@ import re
 
 _REGISTER = r"%rd?\d+"
 _LINEAR = re.compile(rf"\b(sub|neg|not|add|mad|mul|shl|mov|cvt)\.\S+\s+({_REGISTER}), ([^;]*);")
-_EXTREME = re.compile(r"\b((?:min|max)\.[su]32\s+%r\d+), (\S+), (\S+);")
+_EXTREME = re.compile(r"(?<![\w.])((?:min|max)\.[su]32\s+%r\d+), (\S+), (\S+);")
 
 
 def _differences(ptx: str) -> set[str]:
