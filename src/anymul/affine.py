@@ -70,10 +70,10 @@ def linear(
     if weight.ndim > 2:
         raise ValueError(f"linear: the weight must be a matrix or a vector, not of shape {weight.shape}")
     if weight.ndim == 2:
-        if hasattr(weight, "stride") or hasattr(weight, "strides") or options.keys() & {"axes", "kernel"}:
+        if hasattr(weight, "sharding") and not options.keys() & {"axes", "kernel"}:
+            options["axes"] = _ROWS_BY_ROWS if np.ndim(x) > 1 else _VECTOR_BY_ROWS  # JAX's `.T` is a copy
+        else:
             weight = weight.T
-        else:  # an array with no strides, such as JAX's, is transposed by copying it
-            options["axes"] = _ROWS_BY_ROWS if np.ndim(x) > 1 else _VECTOR_BY_ROWS
     return matmul(x, weight, epilogue=layer(bias, activation), **options)
 
 
