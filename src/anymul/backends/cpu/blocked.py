@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from anymul.backends.cpu import blocks
 from anymul.backends.cpu.blocking import BlockedConfig, Blocking
@@ -87,6 +88,8 @@ class Blocked(ProductKernel[BlockedConfig]):
         return list(rest) or [plain(self.isa, problem.dtype)]
 
     def _job(self, problem: Problem, config: BlockedConfig, primitive: Primitive) -> Job:
+        if primitive.by_halves:  # its sums take twice the registers
+            config = replace(config, rows=ceil_div(config.rows, 2))
         blocking = Blocking(self.isa, problem, config, primitive)
         code = Code(self.isa, blocks.generate, (Signature.of(problem), blocking.shape()))
         cycles = blocking.cycles()

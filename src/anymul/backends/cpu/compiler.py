@@ -87,7 +87,7 @@ def _new_machine(isa: InstructionSet) -> llvm.TargetMachine:
     else:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
-    features = ",".join(f"+{feature}" for feature in isa.features)
+    features = ",".join(f"+{feature}" for feature in (*isa.features, *isa.tuning))
     return llvm.Target.from_triple(isa.triple).create_target_machine(features=features, opt=2, jit=True)
 
 

@@ -95,7 +95,7 @@ class Dot(ProductKernel[DotConfig]):
     def _primitive(self, problem: Problem) -> Primitive:
         """Memory sets the speed here, so a check of the values' range would gain nothing."""
         counted = replace(problem, dtype=int32) if problem.dtype is bool_ else problem  # bits need packing
-        usable = (each for each in ladder(self.isa, counted) if not each.is_guarded and not each.offset)
+        usable = (each for each in ladder(self.isa, counted) if not (each.is_guarded or each.offset or each.by_halves))
         return next(usable, plain(self.isa, problem.dtype))
 
 

@@ -45,6 +45,15 @@ class InstructionSet:
         present = {"neon": True, **_host_features()}
         return all(present.get(feature) for feature in self.features)
 
+    @property
+    def is_amd(self) -> bool:
+        return self.has("sse4a")
+
+    @property
+    def tuning(self) -> tuple[str, ...]:
+        """Intel's 64-bit multiply waits for the register that it overwrites, unless that is cleared first."""
+        return ("false-deps-mullq",) if self.has("avx512dq") and not self.is_amd else ()
+
     def has(self, feature: str) -> bool:
         return feature in self.features
 

@@ -21,17 +21,18 @@ class Tile:
     def __init__(
         self, primitive: Primitive, rows: int, vectors: int, lanes: int, start: Sequence[Value] = ()
     ) -> None:
-        self._primitive, self._rows, self._parts = primitive, rows, ir.parts_of(primitive.sums)
-        start = start or [ir.constant(0, primitive.sums.real, lanes * self._parts)] * vectors
+        self._primitive, self._rows, self._parts = primitive, rows, primitive.parts
+        start = start or [ir.constant(0, primitive.sums.real, lanes * ir.parts_of(primitive.sums))] * vectors
         self._sums = [[Variable(value) for value in start] for _ in range(rows * self._parts)]
 
     def step(self, left: Callable[[int, int], Value], right: Sequence[Value]) -> None:
         """Add the products of `left(row, part)` with each vector of `right`."""
         right = [vector.view(vector.dtype.real) for vector in right]
         for index, sums in enumerate(self._sums):
-            a = left(*divmod(index, self._parts)).broadcast(right[0].lanes)
+            row, part = divmod(index, self._parts)
+            a = left(row, part * self._primitive.sums.is_complex).broadcast(right[0].lanes)
             for total, b in zip(sums, right, strict=True):
-                total.value = self._primitive.multiply_add(total.value, a, b)
+                total.value = self._primitive.multiply_add(total.value, a, b, part)
             if len(self._sums) * len(right) > ir.target.get().registers // 4:
                 # Left to itself, LLVM loads for every row first, and then spills sums to make room.
                 ir.finish_before_next_load([total.value for total in sums])
@@ -40,12 +41,7 @@ class Tile:
         rows = [[total.value for total in sums] for sums in self._sums]
         if self._parts == 1:
             return rows
-        return [list(map(self._join, *pair)) for pair in zip(rows[::2], rows[1::2], strict=True)]
-
-    def _join(self, by_real: Value, by_imaginary: Value) -> Value:
-        swapped = by_imaginary.shuffle(lane ^ 1 for lane in range(by_real.lanes))
-        signs = ir.constant([-1, 1] * (by_real.lanes // 2), by_real.dtype, by_real.lanes)
-        return ir.multiply_add(swapped, signs, by_real).view(self._primitive.sums)
+        return [list(map(self._primitive.join, *pair)) for pair in zip(rows[::2], rows[1::2], strict=True)]
 
 
 def sum_each(vectors: Sequence[Value], add: Callable[[Value, Value], Value] = operator.add) -> Value:

@@ -18,6 +18,7 @@ Range = tuple[int, int]
 
 # The bfloat16 instruction flushes subnormals. Products of values from 2^-56 up, and their sums, have none.
 _SMALLEST_BFLOAT16 = (127 - 56) << 7
+_LOW_HALF = 2**32 - 1
 
 
 @dataclass(frozen=True)
@@ -33,10 +34,16 @@ class Primitive:
     limits: tuple[Range | None, Range | None] = (None, None)  # what each operand must be checked against
     offset: int = 0  # added to the left operand, where the instruction takes it as unsigned
     longest_chain: int = 1 << 30  # cells that can be summed before the sums might overflow
+    by_halves: bool = False  # 64-bit products are made of 32-bit ones
 
     @property
     def cell(self) -> DType:
         return self.sums if self.group == 1 else int32
+
+    @property
+    def parts(self) -> int:
+        """The sums that are kept for each cell of the result, until `join` makes them one."""
+        return 2 if self.by_halves else ir.parts_of(self.sums)
 
     @property
     def is_guarded(self) -> bool:
@@ -57,9 +64,13 @@ class Primitive:
             return ir.intrinsic("fshl", words.view(int32), words.view(int32), 16)
         return words.view(self.cell)
 
-    def multiply_add(self, sums: Value, a: Value, b: Value) -> Value:
+    def multiply_add(self, sums: Value, a: Value, b: Value, part: int) -> Value:
         if self.element is bool_:
             return sums | (a & b)
+        if self.by_halves and part:  # each low half times the other's high half
+            return (sums.view(int32) + _exchange_pairs(a.view(int32)) * b.view(int32)).view(int64)
+        if self.by_halves:
+            return sums + (a & _LOW_HALF) * (b & _LOW_HALF)
         if self.intrinsic.endswith(("pmadd.wd", "pmaddw.d.512")):
             return sums + sums.like(ir.call(self.intrinsic, sums.ref.type, a.view(int16), b.view(int16)))
         if "sdot" in self.intrinsic:
@@ -69,6 +80,16 @@ class Primitive:
         if self.element is not self.sums:  # LLVM sees a widening multiply in this
             a, b = (a << 32) >> 32, (b << 32) >> 32
         return ir.multiply_add(a, b, sums)
+
+    def join(self, first: Value, second: Value) -> Value:
+        if self.by_halves:
+            return first + (second << 32) + (second & ~_LOW_HALF)
+        signs = ir.constant([-1, 1] * (first.lanes // 2), first.dtype, first.lanes)
+        return ir.multiply_add(_exchange_pairs(second), signs, first).view(self.sums)
+
+
+def _exchange_pairs(vector: Value) -> Value:
+    return vector.shuffle(lane ^ 1 for lane in range(vector.lanes))
 
 
 class Encoder:
@@ -132,7 +153,7 @@ def _guarded(primitive: Primitive, dtype: DType, sources: tuple[DType, DType], *
 def plain(isa: InstructionSet, dtype: DType) -> Primitive:
     """The arithmetic of the type that a product is summed in, which takes any values."""
     sums = dtype.accumulator
-    fast = isa.has("sse4a") and isa.has("avx512f")  # AMD multiplies integers as fast as floats
+    fast = isa.is_amd  # which multiplies integers as fast as floats
     cycles = {int32: 0.55 if fast else 1.5, int64: 0.6 if fast else 2.5}.get(sums, 0.5)
     return Primitive(sums.name, sums, sums, cycles=cycles)
 
@@ -160,6 +181,8 @@ def _integer_primitives(isa: InstructionSet, dtype: DType, sources: tuple[DType,
         found.append(
             _guarded(Primitive("int32", int32, int64, cycles=1), dtype, sources, _range(int32), _range(int32))
         )
+    if wide and isa.has("avx2") and not isa.has("avx512dq"):  # which brings a 64-bit multiply
+        found.append(Primitive("int64", int64, int64, cycles=1.5, by_halves=True))
     return found
 
 
