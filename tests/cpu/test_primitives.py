@@ -70,3 +70,19 @@ def test_every_bit_of_a_bool_operand_is_in_its_place(device, order):
     a = np.eye(301, dtype=bool, order=order)
     b = np.asarray(np.random.default_rng(0).random((301, 77)) < 0.5, order=order)
     assert np.array_equal(multiply(device, a, b), b)
+
+
+@on(None, "avx2")
+@pytest.mark.parametrize("kernel", ["blocked", "dot", "stream"])
+def test_dense_bools_stop_early_only_once_every_cell_is_true(device, kernel):
+    a, b = np.ones((3, 70_000), bool), np.ones((70_000, 21), bool, order="F" if kernel == "dot" else "C")
+    assert anymul.matmul(a, b, device=device, kernel=kernel).all()
+    for first_true in (64, 1024, 16384, 69_999, 70_000):
+        b[:first_true, -1] = False
+        assert np.array_equal(anymul.matmul(a, b, device=device, kernel=kernel), a @ b), first_true
+
+
+@on("avx2")
+def test_full_range_int64_by_halves(device):
+    a, b = np.random.default_rng(0).integers(-(2**63), 2**63, (2, 131, 700))
+    assert np.array_equal(multiply(device, a, b.T), a @ b.T)

@@ -11,9 +11,9 @@ from anymul.backends.cpu.blocking import BlockedConfig, Blocking
 from anymul.backends.cpu.compiler import Code
 from anymul.backends.cpu.ir import parts_of
 from anymul.backends.cpu.jobs import Job, ceil_div, round_up, useful_threads
-from anymul.backends.cpu.machine import L2_BYTES
+from anymul.backends.cpu.machine import CORES, L2_BYTES
 from anymul.backends.cpu.primitives import Primitive, ladder, plain
-from anymul.backends.cpu.products import ProductKernel, grid, split_near, splits_of
+from anymul.backends.cpu.products import ProductKernel, grid, splits_near, splits_of
 from anymul.backends.cpu.tasks import Signature
 from anymul.problem import Problem
 
@@ -44,7 +44,7 @@ class Blocked(ProductKernel[BlockedConfig]):
             self._tiles(problem, primitive),
             _right_blocks(problem, primitive),
             (False, True) if in_place else (True,),
-            (False, True) if problem.symmetric and problem.m > _SKINNY else (False,),
+            (False, True) if problem.symmetric and problem.m > 16 else (False,),
         ):
             fields = (primitive.name, rows, vectors, depth, chain, block_kib, pack_left, pack_right)
             for split in _splits(problem, chain):
@@ -74,11 +74,12 @@ class Blocked(ProductKernel[BlockedConfig]):
 
     def cost(self, problem: Problem, config: BlockedConfig) -> tuple[float, int]:
         primitive = self._ladder(problem, config)[0]
-        cycles = Blocking(self.isa, problem, config, primitive).cycles()
+        blocking = Blocking(self.isa, problem, config, primitive)
+        cycles = blocking.cycles()
+        cycles += blocking.sharing_cycles(useful_threads(cycles, CORES))
         if primitive.is_guarded and problem.dtype.is_exact:  # wider values would waste the attempt
-            cycles = 1.2 * cycles + 2000
-        pieces = ceil_div(problem.m, 32) * ceil_div(problem.n, 128)
-        return cycles, problem.count * splits_of(problem, config) * pieces
+            cycles = 1.2 * cycles + 3200
+        return cycles, problem.count * splits_of(problem, config) * blocking.tiles
 
     def attempts(self, problem: Problem, config: BlockedConfig) -> Sequence[Job]:
         return [self._job(problem, config, primitive) for primitive in self._ladder(problem, config)]
@@ -107,7 +108,7 @@ def _right_blocks(problem: Problem, primitive: Primitive) -> Iterator[tuple[int,
         depths.append(round_up(2048, chain))
     sizes = (half, half // 2, half * 3 // 2) if nbytes > L2_BYTES and problem.m > _SKINNY else (half,)
     yield from itertools.product(depths, [chain], sizes, [True])
-    small = nbytes <= L2_BYTES or problem.n <= _SKINNY
+    small = nbytes <= L2_BYTES or min(problem.n, problem.k) <= _SKINNY
     if small and problem.b.row_major and primitive.element is primitive.cell:
         yield shallow, chain, half, False
 
@@ -126,6 +127,6 @@ def _chain(problem: Problem) -> int:
 def _splits(problem: Problem, chain: int) -> list[int]:
     """Short chains are many, and adding them all in a row would lose what their shortness gains."""
     if chain < 256 and not problem.dtype.is_exact:
-        return [split_near(problem, 32 * chain)]
+        return splits_near(problem, [32 * chain], shortest=128)
     few_cells = problem.count * problem.m * problem.n <= 2**20
-    return sorted({0, *(split_near(problem, length) for length in (2048, 16384) if few_cells)})
+    return splits_near(problem, [problem.k, 2048, 16384] if few_cells else [problem.k], shortest=256)

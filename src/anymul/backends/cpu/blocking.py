@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -9,7 +10,8 @@ from anymul.backends.cpu import blocks
 from anymul.backends.cpu.ir import parts_of
 from anymul.backends.cpu.isa import InstructionSet
 from anymul.backends.cpu.jobs import ceil_div, round_up
-from anymul.backends.cpu.machine import L1_BYTES, L2_BYTES, memory_cycles, overlapped
+from anymul.backends.cpu.machine import L1_BYTES, L2_BYTES, L3_BYTES, memory_cycles, overlapped
+from anymul.backends.cpu.matrices import is_short, runs_down
 from anymul.backends.cpu.memory import CACHE_LINE
 from anymul.backends.cpu.primitives import Primitive
 from anymul.backends.cpu.products import ProductConfig, splits_of
@@ -56,6 +58,7 @@ class Blocking:
             if problem.dtype.is_exact
             else config.chain // primitive.group
         )
+        self.shallow = self.steps <= min(self.chain, 64)
         self.line_bytes = self.depth * primitive.cell.itemsize
         fitting = min((config.block_kib << 10) // self.line_bytes, _WIDEST)
         self.columns = min(round_up(problem.n, self.width), max(1, fitting // self.width) * self.width)
@@ -64,7 +67,7 @@ class Blocking:
     def height(self) -> int:
         """Rows of the left operand that are packed at a time."""
         rows = self.config.rows
-        if self.problem.a.row_major or not self.config.pack_left:  # one tile's rows stay in the L1 cache
+        if not runs_down(self.problem.a) or not self.config.pack_left:  # one tile's rows stay in the L1 cache
             return rows
         # The longer the runs of a column, the faster memory gives them: take what the right block leaves.
         free = max(3 * L2_BYTES // 4 - self.columns * self.line_bytes, L2_BYTES // 8)
@@ -80,6 +83,7 @@ class Blocking:
             pack_right=config.pack_right,
             ragged=not config.pack_right and self.problem.n % self.width != 0,
             cached=self.footprint <= L2_BYTES,
+            shallow=self.shallow,
             triangle=config.triangle and self.problem.symmetric,
         )
 
@@ -104,20 +108,36 @@ class Blocking:
         computing = problem.count * (computing + 120 * splits_of(problem, config))
 
         moving, packing = left + memory_cycles(problem.c.nbytes, self.footprint), 0.0
-        if not problem.a.row_major and not _is_small(problem.a):  # short runs are prefetched badly
-            moving += (1.5 + 64 / self.height) * left
-        slowness = 1 if _is_small(problem.b) or (problem.n <= self.width and not config.pack_right) else 2.2
+        if runs_down(problem.a) and not _is_small(problem.a):  # short runs are prefetched badly
+            moving += (1.5 + 25 / self.height) * left
+        in_order = _is_small(problem.b) or (problem.n <= self.width and not config.pack_right)
+        slowness = 1 if in_order else min(2.2, 1 + 0.0051 * problem.k)  # each k is a stream of its own
         if config.pack_right:  # which nothing hides
             packing = problem.count * right_passes * self._right_packing_cycles() + slowness * right
         else:
-            moving += slowness**2 * right
+            moving += (slowness**2 + 0.62 * (self.footprint > L3_BYTES // 2)) * right
         return packing + overlapped(computing, moving)
+
+    def sharing_cycles(self, team: int) -> float:
+        """Cores that share a matrix of the result read and pack the same parts of the operands."""
+        problem = self.problem
+        pieces = ceil_div(team, problem.count * splits_of(problem, self.config))
+        if pieces == 1:
+            return 0
+        left = problem.count * self._left_packing_cycles() + memory_cycles(problem.a.nbytes, self.footprint)
+        right = problem.count * self.config.pack_right * self._right_packing_cycles()
+        right += memory_cycles(problem.b.nbytes, self.footprint)
+        across = max(math.sqrt(pieces * right / left), pieces * self.config.rows / problem.m)
+        across = min(max(across, ceil_div(problem.n, self.columns)), pieces, ceil_div(problem.n, self.width))
+        return max(0, across - ceil_div(problem.n, self.columns)) * left + (pieces / across - 1) * right
 
     def _tile_cycles(self) -> float:
         problem, rows, vectors = self.problem, self.config.rows, self.config.vectors
-        per_chain = 35 + 1.5 * rows * vectors * (2 if self.steps > self.depth else 1)
+        per_chain = (24 if self.shallow else 22) + 0.37 * rows * vectors * (
+            2 if self.steps > self.depth else 1
+        )
         finishing: float = rows * (
-            8 + 4 * vectors if problem.c.row_major else 12 + 3 * min(self.width, problem.n)
+            5 + 2.5 * vectors if problem.c.row_major else 12 + 1.2 * min(self.width, problem.n)
         )
         if problem.c.row_major and not problem.epilogue:  # only an overhanging tile is finished in a loop
             finishing *= 1 - problem.m // rows / ceil_div(problem.m, rows)
@@ -134,22 +154,22 @@ class Blocking:
         block_bytes, converts = self.columns * self.line_bytes, b.dtype is not self.primitive.cell
         load = 0.5 if block_bytes <= L1_BYTES else 1.45 if block_bytes <= L2_BYTES // 2 else 2.0
         if not config.pack_right:  # its rows straddle cache lines, and long ones miss the TLB
-            load *= 1.3 + converts + (self.problem.n % self.width != 0) / 2
-            load += 2 * (abs(b.row_stride) * b.dtype.itemsize > 1024 and self._span > 96)
-        bound = max(rows * vectors * self.primitive.cycles, 0.5 * (rows + vectors), load * vectors, 3)
+            load *= 0.8 + 0.19 * converts + 0.19 * (self.problem.n % self.width != 0)
+            load += 1.6 * (abs(b.row_stride) * b.dtype.itemsize > 1024 and self._span > 96)
+        bound = max(rows * vectors * self.primitive.cycles, 0.5 * (rows + vectors), load * vectors, 4)
         friction = (0.03 if config.pack_right else 0.06) * (rows + 2 * load * vectors)
         strided = not config.pack_left and not a.row_major and abs(a.column_stride) * a.dtype.itemsize > 512
         return bound + friction + 6 * strided
 
     def _left_packing_cycles(self) -> float:
         a = self.problem.a
-        run = self._span if a.row_major else self.config.rows
+        run = self.config.rows if runs_down(a) else self._span
         return self.config.pack_left * a.rows * a.columns * self._element_cycles(a, run, transposes=False)
 
     def _right_packing_cycles(self) -> float:
         b = self.problem.b
         width = round_up(b.columns, self.width)
-        if b.row_major:
+        if not runs_down(b):
             return b.rows * width * self._element_cycles(b, self.width, transposes=False)
         depth = round_up(b.rows, self.lanes * self.primitive.group)  # whole squares are transposed
         return depth * width * self._element_cycles(b, min(depth, self.depth), transposes=True)
@@ -160,10 +180,11 @@ class Blocking:
 
     def _element_cycles(self, view: View, run: int, transposes: bool) -> float:
         """To pack one element, where `run` of them are read in a row."""
-        if not view.row_major and not view.column_major:
-            return 2.0
+        if not is_short(view.row_stride) and not is_short(view.column_stride):
+            return 1.5
+        spacing = 1 if view.row_major or view.column_major else 6.2
         cells = max(view.dtype.itemsize / self.primitive.cell.itemsize, 1 / self.primitive.group)
-        return (1.5 + 4 * transposes) * cells / self.lanes + 4 / run
+        return (2.4 * spacing + 1.6 * transposes) * cells / self.lanes + 2.6 / run
 
     def task_size(self, team: int) -> tuple[int, int]:
         """The rows and columns of a task that let `team` threads finish soonest. No bit depends on them."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import NamedTuple
 
 from llvmlite.ir import Module
@@ -11,7 +12,7 @@ from anymul.backends.cpu import ir
 from anymul.backends.cpu.control import either, loop, when
 from anymul.backends.cpu.conversions import convert_operand
 from anymul.backends.cpu.ir import Value
-from anymul.backends.cpu.matrices import Matrix
+from anymul.backends.cpu.matrices import Matrix, runs_down
 from anymul.backends.cpu.memory import CACHE_LINE, Pointer, Variable, prefetch_span, stack
 from anymul.backends.cpu.microkernel import Tile
 from anymul.backends.cpu.packing import Packer, Panels
@@ -37,6 +38,7 @@ class Shape(NamedTuple):
     pack_right: bool
     ragged: bool  # the right operand is read in place, and its last strip is partial
     cached: bool  # the whole product fits the L2 cache, so nothing is prefetched
+    shallow: bool  # K is one short chain, so what a tile does before and after it counts
     triangle: bool  # tiles above the diagonal are skipped, so the longest tasks come first
 
 
@@ -111,7 +113,7 @@ class _Blocks:
         if not self.shape.pack_right:
             return lambda column: block.at(0, column)
         packer = Packer(self.task, self.primitive, 1)
-        if block.T.row_major:
+        if runs_down(block):
             packer.transposing(block.T, self.n, span, self.panels, self.left_rows)
         else:
             packer.to_panels(block.T, self.n, span, self.panels)
@@ -132,7 +134,7 @@ class _Blocks:
     def _left(self, block: Matrix, height: Value, span: Value) -> Callable[[Value], list[Matrix]]:
         """Make a block ready, and return the way from a line to the rows of its tile."""
         rows, packer = self.shape.rows, Packer(self.task, self.primitive, 0)
-        if self.shape.pack_left and block.T.row_major:
+        if self.shape.pack_left and runs_down(block):
             panels = Panels(self.left_rows.start, rows, self.depth)
             packer.to_panels(block, height, span, panels)
             return lambda line: [panels.holding(line).T.at(index) for index in range(rows)]
@@ -147,14 +149,15 @@ class _Blocks:
 
     def _tile(self, place: _Place, lines: list[Matrix], strip: Matrix, steps: Value, kept: Matrix) -> None:
         task, (row, column, k) = self.task, place
-        last_block, count = k + self.depth * self.group >= self.k, ir.minimum(self.n - column, self.width)
+        shallow, count = self.shape.shallow, ir.minimum(self.n - column, self.width)
+        last_block = ir.constant(1, ir.MASK) if shallow else k + self.depth * self.group >= self.k
         # Where that takes little code, a tile goes from the registers to the result, and else through `kept`.
         brief, masked = task.c.row_major and not task.has_epilogue, ir.target.get().has("avx512f")
         direct = last_block & (row + self.shape.rows <= self.m) & (count.equals(self.width) | masked) & brief
         if not self.shape.cached:
             self._prefetch(task.c.at(row, column), last_block)
-        with loop(steps, self.chain) as begin:
-            length = ir.minimum(steps - begin, self.chain)
+        with nullcontext(ir.constant(0)) if shallow else loop(steps, self.chain) as begin:
+            length = steps if shallow else ir.minimum(steps - begin, self.chain)
             tile = self._multiply(
                 place._replace(k=k + begin * self.group),
                 [line.at(0, begin) for line in lines],
@@ -166,7 +169,7 @@ class _Blocks:
                 for line, values in enumerate(tile.sums())
                 for lane, value in zip(self.vector_starts, values, strict=True)
             }
-            with when((k + begin) > 0):
+            with when(((k + begin) > 0) & (not shallow)):
                 for cell, total in sums.items():
                     total.value = task.add(total.value, kept.at(*cell).read(self.lanes))
             with either(direct & (begin + length >= steps)) as (finishing, keeping):
@@ -214,7 +217,7 @@ class _Blocks:
     def _prefetcher(self, place: _Place, at_hand: Matrix) -> Callable[[Value], None]:
         """What a tile fetches at each step: a piece of the left operand's next rows."""
         a = self.task.a
-        if self.shape.cached or not a.row_major:
+        if self.shape.cached or self.shape.shallow or not a.row_major:
             return lambda step: None
         # The steps take them in rotation. After a few tiles every cache line has been asked for.
         steps_per_line = CACHE_LINE // (a.dtype.itemsize * self.group)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -57,23 +57,24 @@ def loop(stop: Index, step: Index = 1, start: Index = 0) -> Iterator[Value]:
     emit.position_at_end(after)
 
 
-def each(count: Index) -> Iterator[Index]:
-    """`range(count)` for a `for` statement: unrolled if the count is an int, and else a generated loop."""
-    if isinstance(count, int):
-        yield from range(count)
+def each(stop: Index, step: int = 1) -> Iterator[Index]:
+    """A `range` for a `for` statement: unrolled if `stop` is an int, and else a generated loop."""
+    if isinstance(stop, int):
+        yield from range(0, stop, step)
     else:
-        with loop(count) as index:
+        with loop(stop, step) as index:
             yield index
 
 
 @contextmanager
-def forever() -> Iterator[None]:
+def while_(condition: Callable[[], Value]) -> Iterator[None]:
     emit = builder.get()
-    body = emit.append_basic_block()
-    emit.branch(body)
-    emit.position_at_end(body)
-    yield
-    emit.branch(body)
+    test = emit.append_basic_block()
+    emit.branch(test)
+    emit.position_at_end(test)
+    with when(condition()):
+        yield
+        emit.branch(test)
 
 
 def when(condition: Value) -> AbstractContextManager[Any]:
@@ -83,3 +84,16 @@ def when(condition: Value) -> AbstractContextManager[Any]:
 def either(condition: Value) -> AbstractContextManager[Any]:
     """`with either(condition) as (then, otherwise)`, each of which is entered in turn."""
     return builder.get().if_else(condition.ref)
+
+
+def choose(condition: Value, yes: Callable[[], Value], no: Callable[[], Value]) -> Value:
+    """`yes() if condition else no()`."""
+    emit, outcomes = builder.get(), []
+    with either(condition) as branches:
+        for branch, compute in zip(branches, (yes, no), strict=True):
+            with branch:
+                outcomes.append((compute(), emit.block))
+    merged = emit.phi(outcomes[0][0].ref.type)
+    for value, block in outcomes:
+        merged.add_incoming(value.ref, block)
+    return outcomes[0][0].like(merged)

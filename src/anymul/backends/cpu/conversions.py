@@ -20,6 +20,7 @@ from anymul.dtypes import (
     int32,
     int64,
     uint8,
+    uint16,
     uint32,
     uint64,
 )
@@ -101,14 +102,18 @@ def _narrow(value: Value, dtype: DType) -> Value:
         return Value(emit.bitcast(halves, ir.llvm_type(dtype, value.lanes)), dtype, value.lanes)
     (bias, overflow, nan), dropped = _FORMATS[dtype], float32.digits - dtype.digits
     bits = value.view(uint32)
+
+    def rounded(bits: Value) -> Value:
+        return (bits + ((bits >> dropped) & 1) + ((1 << dropped - 1) - 1)) >> dropped
+
+    if dtype is bfloat16:  # which has float32's exponents
+        return select(value.differs(value), nan, rounded(bits)).cast(uint16).view(dtype)
     magnitude = bits & 0x7FFFFFFF
-    rounded = magnitude + ((magnitude >> dropped) & 1) + ((1 << dropped - 1) - 1)
-    result = (rounded - (_BIAS - bias << _FRACTION_BITS)) >> dropped
-    if dtype is not bfloat16:
-        # Adding a float whose last bit is worth the smallest subnormal makes the hardware round.
-        anchor = value.match(2.0 ** (1 - bias + dropped))
-        subnormal = (magnitude.view(float32) + anchor).view(uint32) - anchor.view(uint32)
-        result = select(magnitude.view(float32) < 2.0 ** (1 - bias), subnormal, ir.minimum(result, overflow))
+    normal = ir.minimum(rounded(magnitude - (_BIAS - bias << _FRACTION_BITS)), overflow)
+    # Adding a float whose last bit is worth the smallest subnormal makes the hardware round.
+    anchor = value.match(2.0 ** (1 - bias + dropped))
+    subnormal = (magnitude.view(float32) + anchor).view(uint32) - anchor.view(uint32)
+    result = select(magnitude.view(float32) < 2.0 ** (1 - bias), subnormal, normal)
     result = select(magnitude > _INFINITY, nan, result) | (bits >> 31 << 8 * dtype.itemsize - 1)
     return result.cast(ir.unsigned(dtype.itemsize)).view(dtype)
 

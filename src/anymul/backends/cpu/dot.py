@@ -1,4 +1,4 @@
-"""Skinny products whose larger operand has K contiguous: vectors run along K, and it is read in place."""
+"""Skinny products whose vectors run along K. The larger operand is read in place."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 from llvmlite.ir import Module
 
@@ -13,10 +14,10 @@ from anymul.backends.base import require
 from anymul.backends.cpu import ir
 from anymul.backends.cpu.compiler import Code
 from anymul.backends.cpu.control import loop, when
-from anymul.backends.cpu.ir import Value, parts_of
-from anymul.backends.cpu.jobs import Job, ceil_div, round_up, task_count, useful_threads
-from anymul.backends.cpu.machine import CORES, L1_BYTES, memory_cycles, overlapped
-from anymul.backends.cpu.matrices import Layout, Matrix
+from anymul.backends.cpu.ir import Index, Value, parts_of
+from anymul.backends.cpu.jobs import Job, ceil_div, power_of_two, round_up, task_count, useful_threads
+from anymul.backends.cpu.machine import CORES, L1_BYTES, L2_BYTES, memory_cycles, overlapped
+from anymul.backends.cpu.matrices import Layout, Matrix, is_short, reading_cycles
 from anymul.backends.cpu.memory import Variable, prefetch_span
 from anymul.backends.cpu.microkernel import Tile, sum_each
 from anymul.backends.cpu.primitives import Encoder, Primitive, ladder, plain
@@ -28,7 +29,7 @@ from anymul.backends.cpu.products import (
     ProductConfig,
     ProductKernel,
     grid,
-    split_near,
+    splits_near,
     splits_of,
 )
 from anymul.backends.cpu.runtime import WORKSPACE_BYTES
@@ -43,7 +44,17 @@ _MOST_ROWS = 64
 @dataclass(frozen=True)
 class DotConfig(ProductConfig):
     rows: int  # of the tile in registers
-    columns: int  # each is a stream from memory
+    columns: int  # at most; each is a stream from memory
+
+
+class _Shape(NamedTuple):
+    primitive: Primitive
+    rows: int
+    columns: int  # no more than the product has
+    lanes: int
+    one_step: bool  # a vector holds all of K
+    gathers: bool  # the left operand is copied first, so that K runs along its rows
+    prefetch: bool
 
 
 class Dot(ProductKernel[DotConfig]):
@@ -53,92 +64,125 @@ class Dot(ProductKernel[DotConfig]):
         transposed = problem.m > problem.n
         problem = problem.transposed() if transposed else problem
         require(problem.m <= _MOST_ROWS, f"M or N must be at most {_MOST_ROWS}")
-        require(problem.b.column_major, "the larger operand must be contiguous along K")
-        longest = 2 * _CHAIN * _CHAIN * self._primitive(problem).lanes(self.isa)
-        splits = [split_near(problem, length) for length in (longest, longest // 4)]
-        gathered = problem.m * (splits[0] or problem.k) * problem.a.dtype.itemsize
+        b = problem.b
         require(
-            problem.a.row_major or gathered <= WORKSPACE_BYTES, "the smaller operand is too large to gather"
+            b.column_major or b.columns <= 4 or abs(b.row_stride) <= abs(b.column_stride),
+            "the larger operand must run along K",
         )
-        tallest, columns = self.isa.registers // 8 // parts_of(problem.dtype), 4 if problem.n > 1 else 1
-        for rows, split in itertools.product((1, 2, 4), dict.fromkeys(splits)):
-            if rows <= tallest and rows < 2 * problem.m:
+        longest = 2 * _CHAIN * _CHAIN * self._primitive(problem).lanes(self.isa)
+        splits = splits_near(problem, [longest, longest // 4], shortest=1024)
+        most_sums = self.isa.registers // 2 // parts_of(problem.dtype)
+        widths = (1,) if problem.n == 1 else (4,) if problem.n <= 4 else (4, 8)
+        for rows, columns, split in itertools.product((1, 2, 4), widths, splits):
+            if rows * columns <= most_sums and rows < 2 * problem.m:
                 yield DotConfig(rows, columns, transposed=transposed, split=split)
 
     def cost(self, problem: Problem, config: DotConfig) -> tuple[float, int]:
-        primitive, a, b = self._primitive(problem), problem.a, problem.b
-        elements = primitive.lanes(self.isa) * primitive.group
-        sums = config.rows * parts_of(problem.dtype) * config.columns
-        reused = (problem.m + config.columns) * (config.split or problem.k) * b.dtype.itemsize
-        loaded = (config.rows * a.dtype.itemsize + config.columns * b.dtype.itemsize) * elements
-        step = max(sums * primitive.cycles, 4, loaded / (64 if reused <= L1_BYTES else 36))
-        tile = ceil_div(problem.k, elements) * step + splits_of(problem, config) * (20 + 5 * sums)
-        strips = problem.count * ceil_div(problem.n, config.columns)
-        cycles = overlapped(
-            strips * ceil_div(problem.m, config.rows) * tile, memory_cycles(problem.nbytes, problem.nbytes)
+        shape, a, b = self._shape(problem, config), problem.a, problem.b
+        primitive, rows, columns = shape.primitive, shape.rows, shape.columns
+        elements, sums = shape.lanes * primitive.group, rows * parts_of(problem.dtype) * columns
+        reused = (problem.m + columns) * (config.split or problem.k) * b.dtype.itemsize
+        loaded = (rows * a.dtype.itemsize + columns * b.dtype.itemsize) * elements
+        bound = max(0.88 * sums * primitive.cycles, loaded / (41 if reused <= L1_BYTES else 36))
+
+        def step(count: int) -> float:
+            left = 1 if shape.gathers else reading_cycles(self.isa, a, elements, count)
+            right = reading_cycles(self.isa, b.T, elements, count) + 0.62 * (b.dtype is not primitive.element)
+            return max(bound, 3, 0.9 * (rows * left + columns * right))
+
+        (whole, rest), splits = divmod(problem.k, elements), splits_of(problem, config)
+        summing = (
+            6.2 + 0.19 * rows * power_of_two(columns) * shape.lanes.bit_length() + 15 * (not shape.one_step)
         )
-        return 100 + cycles + CORES * _gathering_cycles(problem), strips * splits_of(problem, config)
+        summing += (not problem.c.row_major) * 1.2 * rows * columns
+        tile = whole * step(elements) + bool(rest) * step(rest) + splits * summing
+        strips = problem.count * ceil_div(problem.n, columns)
+        cycles = overlapped(
+            strips * ceil_div(problem.m, rows) * tile, memory_cycles(problem.nbytes, problem.nbytes)
+        )
+        gathering = shape.gathers * 1.6 * problem.count * problem.m * problem.k
+        sharers = ceil_div(min(CORES, strips), problem.count * splits)  # each reads the whole left operand
+        again = (sharers - 1) * memory_cycles(a.nbytes, problem.nbytes)
+        return 100 + cycles + sharers * gathering + again, strips * splits
 
     def attempts(self, problem: Problem, config: DotConfig) -> Sequence[Job]:
-        cycles, _ = self.cost(problem, config)
+        (cycles, _), shape = self.cost(problem, config), self._shape(problem, config)
         # Each task gathers for itself, so then there is only one for each thread.
-        tasks = task_count(cycles) if problem.a.row_major else useful_threads(cycles)
+        tasks = useful_threads(cycles) if shape.gathers else task_count(cycles)
         products = problem.count * splits_of(problem, config)
-        width = round_up(ceil_div(problem.n, ceil_div(tasks, products)), config.columns)
+        width = round_up(ceil_div(problem.n, ceil_div(tasks, products)), shape.columns)
         axes = grid(problem, config, problem.m, width, ceil_div(products, tasks))
         signature = Signature.of(problem)
         a, _, *results = signature.layouts
         signature = signature._replace(layouts=(a, Layout.of(problem.b.T).T, *results))
-        code = Code(self.isa, _generate, (signature, self._primitive(problem), config.rows, config.columns))
+        code = Code(self.isa, _generate, (signature, shape))
         return [Job(code, problem.views, axes, cycles, problem.epilogue)]
+
+    def _shape(self, problem: Problem, config: DotConfig) -> _Shape:
+        primitive, a = self._primitive(problem), problem.a
+        cells, strips = ceil_div(problem.k, primitive.group), ceil_div(problem.n, config.columns)
+        lanes = min(primitive.lanes(self.isa), power_of_two(max(4, problem.k)))
+        fits = problem.m * (config.split or problem.k) * a.dtype.itemsize <= WORKSPACE_BYTES
+        return _Shape(
+            primitive,
+            config.rows,
+            ceil_div(problem.n, strips),
+            lanes,
+            one_step=cells <= lanes,
+            gathers=fits and not a.row_major and strips > (4 if is_short(a.column_stride) else 1),
+            # The hardware's prefetcher keeps up only where there is little else to do.
+            prefetch=problem.m * parts_of(problem.dtype) > 2 and problem.b.nbytes > L2_BYTES,
+        )
 
     def _primitive(self, problem: Problem) -> Primitive:
         """Memory sets the speed here, so a check of the values' range would gain nothing."""
         counted = replace(problem, dtype=int32) if problem.dtype is bool_ else problem  # bits need packing
-        usable = (each for each in ladder(self.isa, counted) if not (each.is_guarded or each.offset or each.by_halves))
-        return next(usable, plain(self.isa, problem.dtype))
+        usable = (
+            each
+            for each in ladder(self.isa, counted)
+            if not (each.is_guarded or each.offset or each.by_halves)
+        )
+        general = plain(self.isa, problem.dtype)
+        return general if problem.k <= general.lanes(self.isa) else next(usable, general)
 
 
-def _gathering_cycles(problem: Problem) -> float:
-    return 0 if problem.a.row_major else 2 * problem.count * problem.m * problem.k
-
-
-def _generate(
-    module: Module, name: str, signature: Signature, primitive: Primitive, rows: int, columns: int
-) -> None:
+def _generate(module: Module, name: str, signature: Signature, shape: _Shape) -> None:
+    rows, columns = shape.rows, shape.columns
     with define_task(module, name, signature) as task:
-        m, n = task.extent(ROWS), task.extent(COLUMNS)
+        m, n, k = map(task.extent, (ROWS, COLUMNS, DEPTH))
         with loop(task.extent(LAYERS)) as layer:
-            a, b = _contiguous(task, task.a.at(layer=layer)), task.b.at(layer=layer)
-            with loop(n, columns) as column, loop(m, rows) as row:
-                # A tile that overhangs the block repeats the last line.
+            a, b = task.a.at(layer=layer), task.b.T.at(layer=layer)
+            a = _gathered(task, a) if shape.gathers else a
+            with loop(n, columns) as next_column, loop(m, rows) as row:
+                # The last strip overlaps the one before, and a tile that overhangs repeats the last row.
+                column = ir.minimum(next_column, n - columns)
                 left = [a.at(ir.minimum(row + index, m - 1)) for index in range(rows)]
-                right = [b.T.at(ir.minimum(column + index, n - 1)) for index in range(columns)]
-                for index, sums in enumerate(_dot_products(task, primitive, left, right)):
+                right = list(itertools.accumulate([1] * (columns - 1), Matrix.at, initial=b.at(column)))
+                for index, sums in enumerate(_dot_products(task, shape, left, right, k)):
                     with when(row + index < m):
-                        task.finish(sums, n - column, row + index, column, layer)
+                        task.finish(sums, columns, row + index, column, layer)
 
 
-def _contiguous(task: Task, a: Matrix) -> Matrix:
-    """The left operand, gathered into the workspace unless K already runs along its rows."""
-    if a.row_major:
-        return a
-    gathered = Matrix(task.workspace.view(a.dtype), task.extent(DEPTH), conjugate=a.conjugate)
-    with loop(task.extent(ROWS)) as row, loop(task.extent(DEPTH)) as k:
-        gathered.at(row, k).start.store(a.at(row, k).start.load())
+def _gathered(task: Task, a: Matrix) -> Matrix:
+    k, lanes = task.extent(DEPTH), max(1, ir.target.get().vector_bytes // 2 // a.dtype.itemsize)
+    gathered = Matrix(task.workspace.view(a.dtype), k)
+    with loop(task.extent(ROWS)) as row, loop(k, lanes) as start:
+        gathered.at(row, start).write(a.at(row, start).read(lanes, k - start), k - start)
     return gathered
 
 
-def _dot_products(task: Task, primitive: Primitive, left: list[Matrix], right: list[Matrix]) -> list[Value]:
+def _dot_products(
+    task: Task, shape: _Shape, left: list[Matrix], right: list[Matrix], k: Value
+) -> list[Value]:
     """For each line on the left, a vector of its products with those on the right."""
-    lanes, dtype, k = primitive.lanes(ir.target.get()), task.dtype.accumulator, task.extent(DEPTH)
+    primitive, lanes, dtype = shape.primitive, shape.lanes, task.dtype.accumulator
     elements = lanes * primitive.group
     encoders = [
         Encoder(primitive, side, task.dtype, x.dtype, elements) for side, x in enumerate((task.a, task.b))
     ]
     totals = [[Variable(ir.constant(0, dtype, lanes)) for _ in right] for _ in left]
 
-    def step(tile: Tile, start: Value, count: Value | None) -> None:
+    def step(tile: Tile, start: Index, count: Value | None) -> None:
         a, b = (
             [primitive.cells(encode(line.at(0, start).read(elements, count))) for line in lines]
             for encode, lines in zip(encoders, (left, right), strict=True)
@@ -150,12 +194,16 @@ def _dot_products(task: Task, primitive: Primitive, left: list[Matrix], right: l
             for total, value in zip(line, sums, strict=True):
                 total.value = task.add(total.value, value.cast(dtype))
 
-    whole = k // elements * elements
+    if shape.one_step:
+        tile = Tile(primitive, len(left), len(right), lanes)
+        step(tile, 0, k)
+        return [sum_each(line, task.add) for line in tile.sums()]
+    whole = k & -elements
     with loop(whole, _CHAIN * elements) as begin:
         task.leave_if_stopped()
         tile = Tile(primitive, len(left), len(right), lanes)
         with loop(ir.minimum(begin + _CHAIN * elements, whole), elements, start=begin) as start:
-            for line in right:
+            for line in right if shape.prefetch else ():
                 prefetch_span(line.at(len(right), start).start, elements, level=2)
             step(tile, start, None)
         keep(tile)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from anymul.settings import parse_size
 
-CORES = os.cpu_count() or 1
+CORES = min(os.cpu_count() or 1, 32)  # of more than these, a process seldom has them all
 CLOCK = 3.5e9  # the models count cycles of one core
 _HANDOVER_CYCLES = 4000
 L1_BYTES = 32 << 10

@@ -7,11 +7,34 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from anymul.backends.cpu import ir
-from anymul.backends.cpu.control import either, loop
+from anymul.backends.cpu.control import choose, either, loop
 from anymul.backends.cpu.ir import Index, Value, constant
-from anymul.backends.cpu.memory import Pointer, Variable, stack
+from anymul.backends.cpu.isa import InstructionSet
+from anymul.backends.cpu.memory import PAGE, Pointer, stack
 from anymul.dtypes import DType, float32, float64
 from anymul.problem import View
+
+_FARTHEST = 4  # elements up to this far apart are loaded as whole vectors and picked out by shuffles
+
+
+def is_short(stride: Index | None) -> bool:
+    return isinstance(stride, int) and abs(stride) <= _FARTHEST
+
+
+def runs_down(matrix: View | Matrix) -> bool:
+    """Whether vectors are quick to read along its columns, and only so."""
+    return is_short(matrix.row_stride) and not is_short(matrix.column_stride)
+
+
+def reading_cycles(isa: InstructionSet, view: View, lanes: int, count: int) -> float:
+    """To read a vector with `count` elements of one of its rows from the L1 cache."""
+    if view.row_major and (count >= lanes or isa.masks(view.dtype.itemsize)):
+        return 1
+    if view.row_major and isa.is_x86:
+        return 3
+    if count >= lanes and is_short(view.column_stride):
+        return 0.74 * max(1, abs(view.column_stride))
+    return 0.5 * lanes if lanes <= min(count, 16) else 19 + 1.2 * min(count, lanes)
 
 
 class Layout(NamedTuple):
@@ -24,11 +47,11 @@ class Layout(NamedTuple):
 
     @staticmethod
     def of(view: View) -> Layout:
-        """Only which axis is contiguous, so that other sizes share the code."""
+        """Only the strides that let vectors be read quickly, so that other sizes share the code."""
         if view.row_major:
             return Layout(view.dtype, view.conjugate, None, 1)
-        repeats = view.column_stride == 0
-        return Layout(view.dtype, view.conjugate, 1 if view.column_major else None, 0 if repeats else None)
+        strides = (1 if view.column_major else view.row_stride, view.column_stride)
+        return Layout(view.dtype, view.conjugate, *(each if is_short(each) else None for each in strides))
 
     @staticmethod
     def exactly(view: View) -> Layout:
@@ -96,13 +119,9 @@ class Matrix:
         elif self._is_masked(lanes):
             return self.reader(lanes, count)(self)
         else:
-            result = Variable(constant(0, self.dtype, lanes))
-            with either(count >= lanes) as (whole, partial):
-                with whole:
-                    result.value = self._read_known(lanes, lanes)
-                with partial:
-                    result.value = self._read_singly(lanes, count)
-            values = result.value
+            values = choose(
+                count >= lanes, lambda: self._read_known(lanes, lanes), lambda: self._read_part(lanes, count)
+            )
         return self._conjugated(values)
 
     def reader(self, lanes: int, count: Value | None, first: int = 0) -> Callable[[Matrix], Value]:
@@ -141,16 +160,43 @@ class Matrix:
     def _read_known(self, lanes: int, count: int) -> Value:
         if count < lanes and self._is_masked(lanes):
             return self.start.load_masked(self.start.mask(count, lanes))
-        if self.row_major:
+        if self.row_major or lanes == 1:
             return self.start.load(count).resized(lanes)
         if _is(self.column_stride, 0):
             return self.start.load().broadcast(count).resized(lanes)
+        if isinstance(self.column_stride, int) and is_short(self.column_stride) and count == lanes:
+            return self._read_spaced(range(0, lanes * self.column_stride, self.column_stride))
         if lanes > 16:
             return self._read_singly(lanes, count)
         zero = constant(0, self.dtype)
         return ir.concatenate(
             [self.at(0, lane).start.load() if lane < count else zero for lane in range(lanes)]
         )
+
+    def _read_spaced(self, offsets: range) -> Value:
+        """What lies between the elements is read too, but nothing before the first or past the last."""
+        lanes, end = len(offsets), max(offsets) + 1
+        values = constant(0, self.dtype, lanes)
+        for start in (min(each, end - lanes) for each in range(min(offsets), end, lanes)):
+            picks = (
+                lanes + at - start if 0 <= at - start < lanes else lane for lane, at in enumerate(offsets)
+            )
+            values = values.shuffle(picks, (self.start + start).load(lanes))
+        return values
+
+    def _read_part(self, lanes: int, count: Value) -> Value:
+        """Without a masked load. On x86 the rest of the page can be read, and then dropped."""
+        if not (self.row_major and ir.target.get().is_x86) or lanes == 1:
+            return self._read_singly(lanes, count)
+        in_page = (self.start.address & (PAGE - 1)) <= PAGE - lanes * self.dtype.itemsize
+        bits = ir.unsigned(self.dtype.real.itemsize)
+        positions = [lane for lane in range(lanes) for _ in range(ir.parts_of(self.dtype))]
+
+        def dropping() -> Value:
+            wanted = constant(positions, bits, len(positions)) < count.cast(bits).broadcast(len(positions))
+            return ir.select(wanted, self.start.load(lanes), 0)
+
+        return choose(in_page & (count > 0), dropping, lambda: self._read_singly(lanes, count))
 
     def _read_singly(self, lanes: int, count: Index) -> Value:
         gathered = stack(self.dtype, lanes)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from anymul.backends.cpu import ir
 from anymul.backends.cpu.ir import Value
+from anymul.backends.cpu.jobs import power_of_two
 from anymul.backends.cpu.memory import Variable
 from anymul.backends.cpu.primitives import Primitive
 
@@ -45,8 +46,9 @@ class Tile:
 
 
 def sum_each(vectors: Sequence[Value], add: Callable[[Value, Value], Value] = operator.add) -> Value:
-    """A lane for each vector. All are summed in one order, which keeps a symmetric product symmetric."""
-    sums = ir.concatenate(vectors)
-    while sums.lanes > len(vectors):
+    """A leading lane for each vector. One order of summing for all keeps a symmetric product symmetric."""
+    count = power_of_two(len(vectors))
+    sums = ir.concatenate([*vectors, *[vectors[0].match(0)] * (count - len(vectors))])
+    while sums.lanes > count:
         sums = add(*(sums.shuffle(range(first, sums.lanes, 2)) for first in range(2)))
     return sums

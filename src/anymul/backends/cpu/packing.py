@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from anymul.backends.cpu import ir
-from anymul.backends.cpu.control import loop
+from anymul.backends.cpu.control import each, loop
 from anymul.backends.cpu.ir import Index, Value
 from anymul.backends.cpu.jobs import power_of_two
-from anymul.backends.cpu.matrices import Matrix
+from anymul.backends.cpu.matrices import Matrix, is_short
 from anymul.backends.cpu.memory import Pointer, Variable, prefetch_span
 from anymul.backends.cpu.primitives import Encoder, Primitive
 from anymul.backends.cpu.tasks import Task
@@ -54,30 +54,47 @@ class Packer:
         group = self.primitive.group
         elements = min(self._lanes * group, max(group, ir.target.get().vector_bytes))
         encode = self._encoder(source, elements)
+
+        def copy(line: Value, step: Value, count: Value | None) -> None:
+            piece = source.at(line, step * group)
+            if source.row_major:
+                prefetch_span(piece.at(_ROWS_AHEAD).start, elements)
+            target.at(line, step).start.store(self.primitive.cells(encode(piece.read(elements, count))))
+
+        steps, stride = (span + (group - 1)) // group, elements // group
         with loop(padded_lines) as line:
-            row, length = source.at(line), ir.select(line < lines, span, 0)
-            with loop((span + (group - 1)) // group, elements // group) as step:
-                piece = row.at(0, step * group)
-                if source.row_major:
-                    prefetch_span(piece.at(_ROWS_AHEAD).start, elements)
-                values = encode(piece.read(elements, length - step * group))
-                target.at(line, step).start.store(self.primitive.cells(values))
+            length = ir.select(line < lines, span, 0)
+            whole = length // elements * stride
+            with loop(whole, stride) as step:
+                copy(line, step, None)
+            with loop(steps, stride, start=whole) as step:
+                copy(line, step, length - step * group)
         self._check(encode)
 
     def to_panels(self, source: Matrix, lines: Value, span: Value, target: Panels) -> None:
         """For a source whose lines lie side by side, as the panels' do."""
-        group = self.primitive.group
-        lanes = self._lanes if target.width % self._lanes == 0 else power_of_two(target.width)
+        group, width = self.primitive.group, target.width
+        lanes = self._lanes if width % self._lanes == 0 else power_of_two(width)
         encode = self._encoder(source, lanes)
-        with loop((span + (group - 1)) // group) as step, loop(lines, target.width) as first:
-            row, k = target.holding(first).at(step), step * group
-            with loop(target.width, lanes) as offset:
-                rows = source.T.at(k, first + offset)
-                words = self._words(rows, span - k, lines - first - offset, lanes, encode)
-                row.at(0, offset).start.store(self.primitive.cells(words))
+
+        def copy(step: Value, first: Value, offset: Index, height: Index, count: Value | None) -> None:
+            words = self._words(source.T.at(step * group, first + offset), height, count, lanes, encode)
+            target.holding(first).at(step, offset).start.store(self.primitive.cells(words))
+
+        unrolled = is_short(source.row_stride) and group <= 4  # where that takes little code
+        # Vectors that lie wholly inside the source need no masks. One may be wider than its strip.
+        inside = ir.maximum(lines - max(lanes - width, 0), 0) // width * width
+        with loop((span + (group - 1)) // group) as step:
+            height = ir.minimum(span - step * group, group)
+            whole = ir.select(height.equals(group), inside, 0)
+            with loop(whole, width) as first:
+                for offset in each(width if unrolled else ir.constant(width), lanes):
+                    copy(step, first, offset, group if unrolled else height, None)
+            with loop(lines, width, start=whole) as first, loop(width, lanes) as offset:
+                copy(step, first, offset, height, lines - first - offset)
         self._check(encode)
 
-    def _words(self, rows: Matrix, height: Value, count: Value, lanes: int, encode: Encoder) -> Value:
+    def _words(self, rows: Matrix, height: Index, count: Value | None, lanes: int, encode: Encoder) -> Value:
         """Lane by lane, a group of the rows as one word, the first in its lowest bits."""
         group, read = self.primitive.group, rows.reader(lanes, count)
 
@@ -89,8 +106,9 @@ class Packer:
         if group == 1:
             return member(0)
         words = Variable(ir.constant(0, uint32, lanes))
-        with loop(ir.minimum(height, group)) as index:
-            words.value |= member(index).cast(uint32) << (index * (32 // group)).cast(uint32).broadcast(lanes)
+        for index in each(height):
+            shift = ir.lift(index * (32 // group)).cast(uint32)
+            words.value |= member(index).cast(uint32) << shift.broadcast(lanes)
         return words.value
 
     def transposing(self, source: Matrix, lines: Value, span: Value, target: Panels, buffer: Matrix) -> None:

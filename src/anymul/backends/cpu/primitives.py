@@ -158,6 +158,16 @@ def plain(isa: InstructionSet, dtype: DType) -> Primitive:
     return Primitive(sums.name, sums, sums, cycles=cycles)
 
 
+@cache
+def unpacked(isa: InstructionSet, dtype: DType) -> Primitive:
+    """For operands that are read in place: a lane for each element, as narrow as the result allows."""
+    if dtype is bool_:
+        return Primitive("bytes", bool_, uint8)
+    if dtype.is_exact and dtype.itemsize <= 2:
+        return Primitive("int16", int16, int16, cycles=0.55 if isa.is_amd else 1)
+    return plain(isa, dtype)
+
+
 def _integer_primitives(isa: InstructionSet, dtype: DType, sources: tuple[DType, DType]) -> list[Primitive]:
     found, bits, wide = [], 8 * isa.vector_bytes, dtype.itemsize == 8
     vnni = isa.has("avx512vnni") or isa.has("avxvnni")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, TypeVar
@@ -12,11 +12,16 @@ from typing import Any, TypeVar
 from anymul.backends.base import Kernel, Launch, require
 from anymul.backends.cpu.cells import join_job, mirror_job
 from anymul.backends.cpu.isa import InstructionSet
-from anymul.backends.cpu.jobs import Axis, Job, batch_axes, ceil_div, power_of_two
-from anymul.backends.cpu.machine import memory_cycles, shared_seconds
+from anymul.backends.cpu.jobs import Axis, Job, batch_axes, ceil_div, power_of_two, round_up
+from anymul.backends.cpu.machine import CORES, memory_cycles, shared_seconds
+from anymul.backends.cpu.tasks import ALL_TRUE
+from anymul.dtypes import bool_
 from anymul.problem import Problem, dense
 
 _MOST_SPLITS = 4096
+_PASS_CYCLES = 3000  # to launch one more job
+_HEADS = (64, 1024, 16384)
+_SETTLED_BYTES = 1 << 17  # a smaller product is over before a look at its head would be repaid
 ROWS, COLUMNS, DEPTH, LAYERS = range(4)  # the first axes of a product's grid
 
 
@@ -30,9 +35,18 @@ class ProductConfig:
 Config = TypeVar("Config", bound=ProductConfig)
 
 
-def split_near(problem: Problem, length: int) -> int:
-    """A config's `split` for stretches of `length`, or for longer ones where those would be too many."""
-    return 0 if problem.k <= length else max(length, power_of_two(ceil_div(problem.k, _MOST_SPLITS)))
+def splits_near(problem: Problem, lengths: Iterable[int], shortest: int) -> list[int]:
+    """Values of `split` for stretches of these lengths, or for longer ones where those would be too many.
+
+    A small result cannot keep every core busy, so there is also a stretch for each core, if that is shorter.
+    """
+    fewest = power_of_two(ceil_div(problem.k, _MOST_SPLITS))
+    splits = {0 if problem.k <= length else max(length, fewest) for length in lengths}
+    for_each_core = round_up(max(shortest, ceil_div(problem.k, ceil_div(CORES, problem.count))), 64)
+    few_cells = problem.count * problem.m * problem.n <= 2**17
+    if few_cells and problem.nbytes > 2**17 and for_each_core < max(split or problem.k for split in splits):
+        splits.add(for_each_core)
+    return sorted(splits)
 
 
 def splits_of(problem: Problem, config: ProductConfig) -> int:
@@ -83,11 +97,12 @@ class ProductKernel(Kernel[Config]):
 
     def estimate(self, problem: Problem, config: Config) -> float:
         cycles, parallelism = self.cost(problem.transposed() if config.transposed else problem, config)
-        if partial_bytes := self.scratch(problem, config):
-            cycles += 2000 + 2 * memory_cycles(partial_bytes, partial_bytes)
+        seconds = shared_seconds(cycles, parallelism)
+        if partial_bytes := self.scratch(problem, config):  # which other cores wrote, if there are any
+            seconds += shared_seconds(_PASS_CYCLES + 3 * memory_cycles(partial_bytes, partial_bytes * CORES))
         if config.triangle:
-            cycles += 2000 + math.prod(problem.c.shape)
-        return shared_seconds(cycles, parallelism)
+            seconds += shared_seconds(_PASS_CYCLES + math.prod(problem.c.shape))
+        return seconds
 
     def scratch(self, problem: Problem, config: Config) -> int:
         splits = splits_of(problem, config)
@@ -101,18 +116,30 @@ class ProductKernel(Kernel[Config]):
             job.precompile()
 
     def build(self, problem: Problem, config: Config) -> Launch:
-        attempts, join, mirror = self._jobs(problem, config)
-        launch = _first_to_finish(attempts)
-        if join:
-            launch = _joined(launch, join.launcher())
-        if mirror:
-            launch = _mirrored(launch, mirror.launcher())
+        problem = problem.transposed() if config.transposed else problem
+        heads = [head.launcher for head in self._heads(problem, config)]
+        launch = _first_to_finish([*heads, lambda: self._whole(problem, config)])
         if config.transposed:
             return lambda stream, a, b, *rest: launch(stream, b, a, *rest)
         return launch
 
+    def _whole(self, problem: Problem, config: Config) -> Launch:
+        attempts, join, mirror = self._jobs(problem, config)
+        launch = _first_to_finish([attempt.launcher for attempt in attempts])
+        if join:
+            launch = _joined(launch, join.launcher())
+        return _mirrored(launch, mirror.launcher()) if mirror else launch
+
+    def _heads(self, problem: Problem, config: Config) -> Iterator[Job]:
+        """A true cell stays true, so a deep product of dense bools is settled by the start of K."""
+        deep = problem.k >= 16 * min(problem.m, problem.n) and problem.nbytes > _SETTLED_BYTES
+        if problem.dtype is bool_ and deep and not problem.epilogue:
+            for depth in (each for each in _HEADS if 4 * each <= problem.k):
+                a, b = problem.a.resized(-1, depth), problem.b.resized(-2, depth)
+                head = replace(problem, a=a, b=b, epilogue=ALL_TRUE, symmetric=False)
+                yield self.attempts(head, replace(config, split=0, triangle=False))[-1]
+
     def _jobs(self, problem: Problem, config: Config) -> tuple[Sequence[Job], Job | None, Job | None]:
-        problem = problem.transposed() if config.transposed else problem
         join = None
         mirror = mirror_job(self.isa, problem.c) if config.triangle and problem.symmetric else None
         if (splits := splits_of(problem, config)) > 1:
@@ -122,13 +149,14 @@ class ProductKernel(Kernel[Config]):
         return self.attempts(problem, config), join, mirror
 
     def _all_jobs(self, problem: Problem, config: Config) -> list[Job]:
+        problem = problem.transposed() if config.transposed else problem
         attempts, *passes = self._jobs(problem, config)
-        return [*attempts, *filter(None, passes)]
+        return [*attempts, *filter(None, passes), *self._heads(problem, config)]
 
 
-def _first_to_finish(attempts: Sequence[Job]) -> Launch:
+def _first_to_finish(attempts: Sequence[Callable[[], Launch]]) -> Launch:
     """Later attempts are compiled only when some data needs them."""
-    first = attempts[0].launcher()
+    first = attempts[0]()
     if len(attempts) == 1:
         return first
     fallback = cache(lambda: _first_to_finish(attempts[1:]))

@@ -11,7 +11,7 @@ from enum import IntEnum
 from llvmlite import ir as llvm
 
 from anymul.backends.cpu import ir
-from anymul.backends.cpu.control import either, forever, function, leave, loop, when
+from anymul.backends.cpu.control import either, function, leave, loop, when, while_
 from anymul.backends.cpu.ir import POINTER, Index, Value, constant, llvm_type
 from anymul.backends.cpu.memory import CACHE_LINE, Pointer, Variable, prefetch_span, stack
 from anymul.dtypes import float64, int32, int64
@@ -29,9 +29,8 @@ Row = IntEnum("Row", "COUNT STEP LENGTH JUMPS", start=0)
 # The pool is this record, then one for each thread. The first thread is whichever caller holds the pool.
 Pool = IntEnum("Pool", "BUSY LIMIT WORKERS", start=0)
 Thread = IntEnum("Thread", "STATE CALL RANK WORKSPACE OFFERED FINISHED", start=0)
-# A call is a record on the caller's stack. The next claim, which threads contend for, lies apart.
-_Call = IntEnum("_Call", "JOB TEAM FLOAT_MODE STATUS OWN_STATUS WORDS", start=RECORD_WORDS)
-_NEXT = 0
+# A call is a record on the caller's stack. ROUNDS leads to each thread's count of claims, a record apart.
+_Call = IntEnum("_Call", "JOB TEAM ROUNDS FLOAT_MODE STATUS OWN_STATUS WORDS", start=0)
 _IDLE, _OFFERED, _RUNNING, _ASLEEP = 0, 1, 2, 4
 
 YIELD = "anymul_yield"  # a function that offers the core to another thread
@@ -48,13 +47,15 @@ def generate(module: llvm.Module, name: str) -> None:
 
     In place of the stream it takes None, or the address of the status word. Tasks stop once that is not 0.
     """
+    with function(module, "run_claim", Pointer, Pointer, Value) as (call, workspace, claim):
+        _run_claim(call, workspace, claim)
     with function(module, "drain", Pointer, Pointer, Value) as (call, workspace, rank):
         _drain(call, workspace, rank)
     with function(module, "wait_while", Pointer, Value, Value) as (state, value, lock):
         _wait_while(state, value, lock)
     with function(module, "work", Pointer) as (thread,):
         _work(thread)
-    for internal in ("drain", "wait_while", "work"):
+    for internal in ("run_claim", "drain", "wait_while", "work"):
         module.globals[internal].linkage = "internal"
     with function(module, name, Pointer, Pointer, returns=POINTER) as (job_bytes, arguments):
         job = Pointer(ir.call("PyBytes_AsString", POINTER, job_bytes), int64)
@@ -107,7 +108,11 @@ def _run(job: Pointer, call: Pointer) -> None:
             memory.value = _api("PyMem_RawMalloc", constant(WORKSPACE_BYTES + CACHE_LINE))
             with when(memory.value.equals(0)):
                 leave(ir.call("PyErr_NoMemory", POINTER))
-    call[_NEXT] = call[_Call.TEAM] = helpers.value + 1
+    team = helpers.value + 1
+    rounds = stack(int64, (team + 2) * RECORD_WORDS) + RECORD_WORDS
+    call[_Call.TEAM], call[_Call.ROUNDS] = team, rounds.address
+    with when(job[Header.TASKS] > team * job[Header.GRAIN]), loop(team) as rank:
+        rounds[rank * RECORD_WORDS] = 1
     _save_float_mode(call + _Call.FLOAT_MODE)
     with loop(helpers.value) as index:
         worker = workers + index * RECORD_WORDS
@@ -150,9 +155,9 @@ def _start_worker(pool: Pointer, worker: Pointer) -> None:
 
 
 def _work(thread: Pointer) -> None:
-    with forever():
+    with while_(lambda: constant(1, ir.MASK)):
         _wait(thread, _IDLE, Thread.OFFERED)
-        prefetch_span(_follow(thread, Thread.CALL) + _Call.JOB, RECORD_WORDS)
+        prefetch_span(_follow(thread, Thread.CALL), RECORD_WORDS)
         with when((thread + Thread.STATE).replace_shared(_OFFERED, _RUNNING)):
             _load_float_mode(_follow(thread, Thread.CALL) + _Call.FLOAT_MODE)
             ir.call(
@@ -204,7 +209,22 @@ def _announce(thread: Pointer, state: int, lock: int) -> None:
 
 
 def _drain(call: Pointer, workspace: Pointer, rank: Value) -> None:
-    """Run tasks until none is left. A thread starts with the claim of its rank, which it had last time."""
+    """Run tasks until none is left.
+
+    Claims are dealt out in turn, so a thread finds in its cache what it read in the last such product.
+    One that has finished its own takes those that the others have not begun.
+    """
+    job, team, status = _follow(call, _Call.JOB), call[_Call.TEAM], _follow(call, _Call.STATUS)
+    claims = (job[Header.TASKS] - 1) // job[Header.GRAIN] + 1
+    ir.call("run_claim", None, call, workspace, rank)
+    with loop(ir.select(claims > team, team, 0)) as turn:
+        owner = (rank + turn) % team
+        rounds = _follow(call, _Call.ROUNDS) + owner * RECORD_WORDS
+        with while_(lambda: (rounds.load_shared() * team + owner < claims) & status.load_shared().equals(0)):
+            ir.call("run_claim", None, call, workspace, rounds.update_shared("add", 1) * team + owner)
+
+
+def _run_claim(call: Pointer, workspace: Pointer, claim: Value) -> None:
     job, given, status = _follow(call, _Call.JOB), call + _Call.WORDS, _follow(call, _Call.STATUS)
     tasks, grain, views, axes = (
         job[field] for field in (Header.TASKS, Header.GRAIN, Header.VIEWS, Header.AXES)
@@ -213,28 +233,20 @@ def _drain(call: Pointer, workspace: Pointer, rank: Value) -> None:
     rows, row_words = job + Header.END, views + Row.JUMPS
     signature = llvm.FunctionType(llvm.VoidType(), [POINTER] * 5)
     task = ir.builder.get().inttoptr(job[Header.TASK].ref, llvm.PointerType(signature))
-    claim = Variable(rank)
-    with forever():
-        first = claim.value * grain
-        with loop(ir.minimum(first + grain, tasks), start=first) as index:
-            with when(status.load_shared().differs(0)):
-                leave()
-            with loop(job[Header.WORDS]) as word:
-                words[word] = given[word]
-            rest = Variable(index)
-            with loop(axes) as axis:
-                row, position = rows + axis * row_words, Variable(0)
-                with when(row[Row.COUNT] > 1):
-                    position.value, rest.value = rest.value % row[Row.COUNT], rest.value // row[Row.COUNT]
-                    with loop(views) as view:
-                        words[view] += position.value * row[view + Row.JUMPS]
-                start = position.value * row[Row.STEP]
-                ranges[2 * axis], ranges[2 * axis + 1] = (
-                    start,
-                    ir.minimum(row[Row.STEP], row[Row.LENGTH] - start),
-                )
-            arguments = (words, ranges, rows + axes * row_words, workspace, status)
-            ir.builder.get().call(task, [argument.ref for argument in arguments])
-        with when(ir.maximum(claim.value + 1, call[_Call.TEAM]) * grain >= tasks):
+    with loop(ir.minimum((claim + 1) * grain, tasks), start=claim * grain) as index:
+        with when(status.load_shared().differs(0)):
             leave()
-        claim.value = (call + _NEXT).update_shared("add", 1)
+        with loop(job[Header.WORDS]) as word:
+            words[word] = given[word]
+        rest = Variable(index)
+        with loop(axes) as axis:
+            row, position = rows + axis * row_words, Variable(0)
+            with when(row[Row.COUNT] > 1):
+                position.value, rest.value = rest.value % row[Row.COUNT], rest.value // row[Row.COUNT]
+                with loop(views) as view:
+                    words[view] += position.value * row[view + Row.JUMPS]
+            start = position.value * row[Row.STEP]
+            ranges[2 * axis] = start
+            ranges[2 * axis + 1] = ir.minimum(row[Row.STEP], row[Row.LENGTH] - start)
+        arguments = (words, ranges, rows + axes * row_words, workspace, status)
+        ir.builder.get().call(task, [argument.ref for argument in arguments])

@@ -12,16 +12,16 @@ from llvmlite.ir import Module
 from anymul.backends.base import require
 from anymul.backends.cpu import ir
 from anymul.backends.cpu.compiler import Code
-from anymul.backends.cpu.control import each, loop
+from anymul.backends.cpu.control import each, either, loop
 from anymul.backends.cpu.conversions import convert_operand
 from anymul.backends.cpu.ir import Index, Value, parts_of
 from anymul.backends.cpu.jobs import Job, ceil_div, round_up, useful_threads
-from anymul.backends.cpu.machine import L2_BYTES, L3_BYTES, memory_cycles, overlapped
-from anymul.backends.cpu.matrices import Matrix
-from anymul.backends.cpu.memory import prefetch_span
+from anymul.backends.cpu.machine import L1_BYTES, L2_BYTES, L3_BYTES, memory_cycles, overlapped
+from anymul.backends.cpu.matrices import Matrix, is_short, reading_cycles
+from anymul.backends.cpu.memory import PAGE, prefetch_span
 from anymul.backends.cpu.microkernel import Tile
 from anymul.backends.cpu.packing import Packer
-from anymul.backends.cpu.primitives import Primitive, plain
+from anymul.backends.cpu.primitives import Primitive, unpacked
 from anymul.backends.cpu.products import (
     COLUMNS,
     DEPTH,
@@ -29,18 +29,18 @@ from anymul.backends.cpu.products import (
     ProductConfig,
     ProductKernel,
     grid,
-    split_near,
+    splits_near,
     splits_of,
 )
 from anymul.backends.cpu.tasks import Signature, Task, define_task
 from anymul.problem import Problem
 
 _MOST_ROWS = 32
-_PAGE = 4096
 _TILES = {32: ((1, 4), (2, 4), (4, 4), (8, 2), (8, 3)), 16: ((1, 4), (2, 4), (4, 2), (6, 2))}
 _PACKED, _PACKED_STRIDE = 256, 272  # elements of each left row that are converted at a time, and their room
 _SUMS_START = 2 * _MOST_ROWS * _PACKED_STRIDE
 _CHAINS_PER_SPLIT = 128
+_SHALLOW = 32  # up to this K, the passes over the sums count for more than the length of the runs
 _SUMS_BYTES = min(L2_BYTES // 2, 1 << 20)
 
 
@@ -67,45 +67,56 @@ class Stream(ProductKernel[StreamConfig]):
         transposed, parts = problem.m > problem.n, parts_of(problem.dtype)
         problem = problem.transposed() if transposed else problem
         require(problem.m <= _MOST_ROWS, f"M or N must be at most {_MOST_ROWS}")
-        require(problem.b.row_major, "the larger operand must be contiguous across K")
+        require(is_short(problem.b.column_stride), "the larger operand must run across K")
         for (rows, vectors), depth, prefetch in itertools.product(
             _TILES[self.isa.registers], (4, 8, 16), (False, True)
         ):
-            if parts <= rows < 2 * problem.m * parts and (prefetch or (rows <= 4 and depth <= 8)):
-                split = split_near(problem, _CHAINS_PER_SPLIT * depth)
-                yield StreamConfig(
-                    rows // parts, vectors, depth, prefetch, transposed=transposed, split=split
-                )
+            if parts <= rows < 2 * problem.m * parts and (prefetch or (rows <= 4 and rows * depth <= 32)):
+                for split in splits_near(problem, [_CHAINS_PER_SPLIT * depth], shortest=64):
+                    yield StreamConfig(
+                        rows // parts, vectors, depth, prefetch, transposed=transposed, split=split
+                    )
 
     def cost(self, problem: Problem, config: StreamConfig) -> tuple[float, int]:
-        primitive, vectors = plain(self.isa, problem.dtype), config.vectors
+        primitive, vectors, b = unpacked(self.isa, problem.dtype), config.vectors, problem.b
         lanes, rows = primitive.lanes(self.isa), config.rows * parts_of(problem.dtype)
-        load = 1.45 + (problem.b.dtype is not primitive.cell) + 0.3 * config.prefetch
-        step = max(rows * vectors * primitive.cycles, load * vectors, 3) + 0.03 * (rows + 3 * vectors)
         whole, rest = divmod(problem.n, vectors * lanes)
-        sweep = 40 + whole * (config.depth * step + 2.5 * config.rows * vectors + 8)
-        sweep += ceil_div(rest, lanes) * (config.depth * max(4, 0.6 * rows) + 2 * config.rows + 15)
-        sweeps = ceil_div(problem.m, config.rows) * ceil_div(problem.k, config.depth)
-        converting = problem.m * problem.k * (0.2 if problem.a.row_major else 2)
-        finishing = problem.m * (20 + problem.n * (4 / lanes if problem.c.row_major else 3))
-        splits, moving = splits_of(problem, config), memory_cycles(problem.nbytes, problem.nbytes)
+        singles, splits = ceil_div(rest, lanes), splits_of(problem, config)
+
+        load = 1.4 * reading_cycles(self.isa, b, lanes, lanes)
+        load += 0.29 * (b.dtype is not primitive.cell) + 1.5 * config.prefetch
+        step = whole * (max(rows * vectors * primitive.cycles, load * vectors) + 0.1 * (rows + vectors))
+        step += singles * max(0.81, 0.6 * rows)
+        step += bool(rest) * (reading_cycles(self.isa, b, lanes, rest % lanes or lanes) - 1)
+        in_l1 = problem.k <= _SHALLOW or problem.m * problem.n * primitive.cell.itemsize <= L1_BYTES
+        keeping = (0.75 if in_l1 else 1.1) * config.rows * ceil_div(problem.n, lanes)
+        sweep = 15 + 3 * whole + 8 * singles + keeping
+        sweeps = ceil_div(problem.m, config.rows) * (
+            problem.k * step + ceil_div(problem.k, config.depth) * sweep
+        )
+        converting = problem.m * problem.k * (0.2 if problem.a.row_major else 0.75)
+        finishing = problem.m * (20 + problem.n * (8 / lanes if problem.c.row_major else 2))
+
+        moving = memory_cycles(problem.nbytes, problem.nbytes)
+        if problem.nbytes > L2_BYTES and whole:  # the more rows are read side by side, the less ahead each is
+            moving *= 1 + 0.01 * min(config.depth, problem.k) + 0.16 * config.prefetch
+        elif problem.nbytes > L2_BYTES and not config.prefetch:
+            moving *= 1 + 0.32
         if (
-            problem.nbytes > L3_BYTES
-        ):  # the hardware's prefetcher keeps up only where there is little else to do
-            moving *= (
-                1.15 + config.depth / 100
-                if config.prefetch
-                else 1 + (problem.m * parts_of(problem.dtype) - 1) / 4
-            )
-        computing = problem.count * (sweeps * sweep + converting + splits * (150 + finishing))
-        return overlapped(computing, moving), problem.count * splits * ceil_div(problem.n, 512)
+            problem.nbytes > L3_BYTES and not config.prefetch
+        ):  # the hardware's keeps up only with little else to do
+            moving *= 1 + (problem.m * parts_of(problem.dtype) - 1) / 4
+        computing = problem.count * (sweeps + converting + splits * (150 + finishing))
+        return overlapped(computing, moving), problem.count * splits * ceil_div(whole + 1, 8)
 
     def attempts(self, problem: Problem, config: StreamConfig) -> Sequence[Job]:
-        primitive, (cycles, _) = plain(self.isa, problem.dtype), self.cost(problem, config)
+        primitive, (cycles, _) = unpacked(self.isa, problem.dtype), self.cost(problem, config)
         # The longer the runs of a row the better, as long as the sums stay in the L2 cache.
         sums_bytes = round_up(problem.m, config.rows) * problem.n * primitive.cell.itemsize
         for_threads = ceil_div(useful_threads(cycles), problem.count * splits_of(problem, config))
-        parts = max(for_threads, ceil_div(sums_bytes, _SUMS_BYTES))
+        parts = max(
+            for_threads, ceil_div(sums_bytes, L1_BYTES // 2 if problem.k <= _SHALLOW else _SUMS_BYTES)
+        )
         width = round_up(ceil_div(problem.n, parts), config.vectors * primitive.lanes(self.isa))
         shape = _Shape(primitive, config.rows, config.vectors, config.depth, config.prefetch)
         code = Code(self.isa, _generate, (Signature.of(problem), shape))
@@ -140,7 +151,7 @@ def _sweep(task: Task, shape: _Shape, left: Matrix, right: Matrix, sums: Matrix,
     width = shape.vectors * lanes
 
     # Rows whole pages apart queue for one bank of memory, unless each is fetched at a column of its own.
-    stagger = ir.select((ir.lift(right.row_stride) * right.dtype.itemsize % _PAGE).equals(0), -3 * lanes, 0)
+    stagger = ir.select((ir.lift(right.row_stride) * right.dtype.itemsize % PAGE).equals(0), -3 * lanes, 0)
 
     def multiply(column: Value, readers: list[Callable[[Matrix], Value]], steps: Index) -> None:
         tile, strip = Tile(primitive, shape.rows, len(readers), lanes), right.at(0, column)
@@ -157,8 +168,19 @@ def _sweep(task: Task, shape: _Shape, left: Matrix, right: Matrix, sums: Matrix,
     # AMD's stride prefetcher would run down the columns, but it ignores masked loads.
     count = n if shape.prefetch and ir.target.get().has("avx512f") else None
     readers = [right.reader(lanes, count, first) for first in range(0, width, lanes)]
-    whole = ir.select(steps.equals(shape.depth), n // width * width, 0)
-    with loop(whole, width) as column:
-        multiply(column, readers, steps if shape.prefetch else shape.depth)
-    with loop(n, lanes, start=whole) as column:
-        multiply(column, [right.reader(lanes, n - column)], steps)
+    whole = n // width * width
+
+    def across(steps: Index) -> None:
+        with loop(whole, width) as column:
+            multiply(column, readers, steps)
+        with loop(n, lanes, start=whole) as column:
+            multiply(column, [right.reader(lanes, n - column)], steps)
+
+    if shape.prefetch:
+        across(steps)
+        return
+    with either(steps.equals(shape.depth)) as (unrolled, rolled):
+        with unrolled:
+            across(shape.depth)
+        with rolled:
+            across(steps)

@@ -15,11 +15,13 @@ from anymul.backends.cpu.functions import OPERATIONS
 from anymul.backends.cpu.ir import Index, Value
 from anymul.backends.cpu.matrices import Layout, Matrix
 from anymul.backends.cpu.memory import Pointer
-from anymul.dtypes import DType, bool_, float64, int64
-from anymul.epilogues.program import Program
+from anymul.dtypes import DType, bool_, float64, int32, int64
+from anymul.epilogues.program import Program, Step
 from anymul.problem import Problem, View
 
 STRIDES = 3  # each view's row, column and layer strides lead a task's constants
+# An epilogue that abandons its job at the first cell that is false.
+ALL_TRUE = Program(int32, (Step("sum", (0,)), Step("expect_true", (0,))), outputs=(1,), scalars=0)
 
 
 class Signature(NamedTuple):
@@ -93,11 +95,16 @@ class Task:
         def number(value: float) -> Value:
             return ir.constant(value, dtype, lanes)
 
+        def expect_true(value: Value) -> Value:
+            self.abandon_if((value.equals(0) & self.c.start.mask(count, lanes)).any())
+            return value
+
         leaves: dict[str, Callable[..., Value]] = {
             "sum": lambda part: part_of(sums, part),
             "array": lambda index, part: part_of(extras[index].read(lanes, count), part),
             "scalar": lambda index: scalars[index].cast(dtype).broadcast(lanes),
             "constant": number,
+            "expect_true": expect_true,
         }
         parts = program.evaluate(OPERATIONS | leaves)
         return (

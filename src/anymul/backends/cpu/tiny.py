@@ -76,9 +76,13 @@ class Tiny(ProductKernel[TinyConfig]):
         problem = _rows_as_stack(problem) if config.stacked_rows else problem
         primitive, shape = plain(self.isa, problem.dtype), self._shape(problem, config)
         rows, vectors = config.rows * parts_of(problem.dtype), ceil_div(shape.n, shape.lanes)
-        left = rows * (0.4 if problem.a.dtype is primitive.cell else 2)
-        right = 0 if shape.keeps_right else vectors if problem.b.row_major else shape.n
-        storing = config.rows * (1.5 * vectors if problem.c.row_major else 4 + shape.n)
+        left = rows * (0.4 if problem.a.dtype is primitive.cell else 0.75)
+        right = (
+            0
+            if shape.keeps_right
+            else vectors * (1 if problem.b.row_major else 0.51 * min(shape.n, shape.lanes))
+        )
+        storing = config.rows * (0.59 * vectors if problem.c.row_major else 4 + 1 * shape.n)
         tile = 1 + shape.k * max(rows * vectors * primitive.cycles, left + right, 0.5) + storing
         computing = problem.count * ceil_div(shape.m, config.rows) * tile + 100 * math.prod(
             problem.batch[:-1]
