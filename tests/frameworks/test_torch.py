@@ -14,6 +14,7 @@ from torch.testing import assert_close
 import anymul
 import anymul.torch
 from anymul import ops
+from anymul.affine import ACTIVATIONS
 
 
 @anymul.epilogue
@@ -102,6 +103,22 @@ def test_a_plan_made_without_gradients_does_not_lose_them_later():
     with forward_ad.dual_level():
         dual = forward_ad.make_dual(a.detach(), a.detach())
         assert_close(forward_ad.unpack_dual(anymul.matmul(dual, b.detach())).tangent, a @ b)
+
+
+def test_later_calls_of_a_kind_take_their_own_values_and_gradients():
+    for alpha, followed in [(2.0, 0), (3.0, 0), (2.0, 1), (np.float64(0), 2), (5.0, 2)]:
+        inputs = [x * alpha + 1 for x in tensors((2, 3), (3, 2), (2,))]
+        leaf = inputs[followed].requires_grad_()
+        result, expected = anymul.gemm(*inputs, alpha=alpha), alpha * inputs[0] @ inputs[1] + inputs[2]
+        assert_close(result, expected)
+        assert_close(torch.autograd.grad(result.sum(), leaf), torch.autograd.grad(expected.sum(), leaf))
+
+
+@pytest.mark.parametrize("activation", [*ACTIVATIONS, lambda x: x * x])
+def test_an_activation_is_the_same_with_gradients(activation):
+    x, weight = tensors((2, 3), (4, 3))
+    fused = anymul.linear(x, weight, activation=activation)
+    assert_close(anymul.linear(x.requires_grad_(), weight, activation=activation), fused)
 
 
 def test_gradients_reach_an_epilogues_arrays_and_pass_other_libraries_arrays():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -25,6 +25,7 @@ MAX_KINDS_PER_SHAPE = 8
 _guards = torch._C._dynamo.guards  # the fast checks and allocators behind torch.compile's own code
 _grad_enabled = torch.is_grad_enabled
 _dispatch_modes = torch._C._len_torch_dispatch_stack
+transforms_active = torch._C._are_functorch_transforms_active
 _foreign = cache(ForeignDevice)
 # A kind of plain tensor: its check, whether it requires grad, and its signatures if aligned and if not.
 Kind = tuple[Callable[[Array], bool], bool, str, str]
@@ -38,8 +39,8 @@ class _Thread(threading.local):
 this_thread = _Thread()
 
 
-def signature(tensor: Array, recording: bool = True) -> str | None:
-    """A plain tensor's layout, or None if PyTorch has to take part in a call on it.
+def signature(tensor: Array, recording: bool = True) -> Hashable:
+    """A plain tensor's layout and whether autograd follows it, or None if it is more than memory.
 
     `recording` is false below autograd, where `requires_grad` has already been dealt with.
     """
@@ -59,11 +60,19 @@ def signature(tensor: Array, recording: bool = True) -> str | None:
             return None
         kind = _remember(tensor)
     _, requires_grad, aligned, unaligned = kind
-    if recording and (
-        (requires_grad and _grad_enabled()) or (forward_ad._current_level >= 0 and has_tangent(tensor))
-    ):
+    layout = unaligned if tensor.data_ptr() % ALIGNMENT else aligned
+    if recording and forward_ad._current_level >= 0 and _has_tangent(tensor):
         return None
-    return unaligned if tensor.data_ptr() % ALIGNMENT else aligned
+    return (layout, "followed") if requires_grad and recording and _grad_enabled() else layout
+
+
+def is_followed(tensors: Sequence[Array]) -> bool:
+    """Whether autograd, in either direction, or a `torch.func` transform follows one of the tensors."""
+    return (
+        transforms_active()
+        or (_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
+        or (forward_ad._current_level >= 0 and any(map(_has_tangent, tensors)))
+    )
 
 
 def _is_plain(tensor: Array) -> bool:
@@ -74,7 +83,7 @@ def _is_plain(tensor: Array) -> bool:
         torch.DispatchKey.PreDispatch
     ):
         return False
-    if torch._C._are_functorch_transforms_active() or tensor.is_meta or autocast_type(tensor):
+    if transforms_active() or tensor.is_meta or autocast_type(tensor):
         return False
     try:
         return bool(tensor.data_ptr()) or not tensor.numel()
@@ -102,7 +111,7 @@ def is_exotic(tensor: Array) -> bool:
     return tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized
 
 
-def has_tangent(tensor: Array) -> bool:
+def _has_tangent(tensor: Array) -> bool:
     return forward_ad.unpack_dual(tensor).tangent is not None
 
 
@@ -160,8 +169,10 @@ class PyTorch(Library):
         return isinstance(array, torch.Tensor)
 
     def front_end(self, arrays: Sequence[Array]) -> Callable[..., Array] | None:
-        plain = all(signature(array) for array in arrays if self.owns(array))
-        return None if plain else _front_end().matmul
+        tensors = [*filter(self.owns, arrays)]
+        if not all(map(signature, tensors)):
+            return _front_end().matmul
+        return _front_end().for_one_kind() if is_followed(tensors) else None
 
     def unfused(self, *arguments: Any, **options: Any) -> Array:
         return _front_end().matmul(*arguments, fused=False, **options)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,16 +13,18 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.nn import functional
 
 from anymul import api, composing, dtypes
-from anymul.affine import affine
-from anymul.arrays.torch import LIBRARY, autocast_type, is_exotic, native, parse, signature
+from anymul.affine import ACTIVATIONS, affine
+from anymul.arrays.torch import LIBRARY, autocast_type, is_exotic, is_followed, native, parse, signature
 from anymul.backends.base import require
 from anymul.calls import resolve_types
 from anymul.dtypes import DType
 from anymul.epilogues.expression import NUMBERS
+from anymul.epilogues.program import Program
 from anymul.epilogues.tracing import Epilogue
+from anymul.execution import Run
 from anymul.options import Options
 from anymul.torch import operators
-from anymul.torch.gradients import is_followed, product
+from anymul.torch.gradients import plain_product, product
 
 _ORDINARY_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 
@@ -50,6 +52,48 @@ _OPERATIONS = composing.Operations(
 )
 
 
+def for_one_kind() -> Callable[..., Tensor]:
+    """`matmul` for one kind of call on plain tensors that autograd follows. It decides its steps once."""
+    chosen: Callable[..., Tensor] | None = None
+
+    def run(a: Any, b: Any, out: Any, epilogue: Epilogue | None = None, **options: Any) -> Tensor:
+        nonlocal chosen
+        if chosen is None:
+            layer = _layer(a, b, epilogue, options) if out is None else None
+            chosen = layer or (lambda a, b, out, epilogue: matmul(a, b, out, epilogue=epilogue, **options))
+        return chosen(a, b, out, epilogue)
+
+    return run
+
+
+def _layer(a: Any, b: Any, epilogue: Epilogue | None, options: dict[str, Any]) -> Run | None:
+    """The run of a product, `gemm` or `linear` whose tensors all have one dtype, if this is one."""
+    inputs = a, b, *(epilogue.arrays if epilogue else ())
+    if not all(isinstance(x, Tensor) and x.dtype is a.dtype for x in inputs) or min(a.ndim, b.ndim) < 2:
+        return None
+    dtype, _, result = _types(inputs, None, epilogue, options)
+    if options.keys() & {"axes", "order"} or not native(dtype) is native(result) is a.dtype:
+        return None
+    multiply = partial(plain_product, {**options, "dtype": a.dtype})
+    if epilogue is None:
+        return lambda a, b, out, epilogue: multiply(a, b)
+    if not _is_scaled_and_shifted(a, b, epilogue):
+        return None
+    activate = _activation(epilogue, dtype)
+    return lambda a, b, out, epilogue: activate(multiply(a, b, *epilogue.arguments))  # type: ignore[union-attr]
+
+
+def _activation(epilogue: Epilogue, dtype: DType) -> Callable[[Tensor], Tensor]:
+    """What follows the scaling and the bias, in PyTorch's own operations."""
+    if epilogue.activation is None:
+        return lambda shifted: shifted
+    if epilogue.activation in ACTIVATIONS.values() and dtype.kind == "f":
+        return _OPERATIONS.functions[Epilogue(epilogue.activation).key.expression.operation]
+    return partial(
+        composing.unfused, _OPERATIONS, Epilogue(epilogue.activation), arithmetic=dtype.real, result=dtype
+    )
+
+
 def matmul(
     a: Any, b: Any, out: Any = None, *, epilogue: Epilogue | None = None, fused: bool = True, **options: Any
 ) -> Tensor:
@@ -62,13 +106,15 @@ def matmul(
         raise RuntimeError(
             "matmul: out= does not support automatic differentiation, but a tensor requires grad"
         )
-    if out is None and "dtype" not in options and (lowered := autocast_type(a)) and autocast_type(b):
+    lowered = out is None and "dtype" not in options and autocast_type(b) and autocast_type(a)
+    if lowered:
         a, b = inputs[:2] = a.to(lowered), b.to(lowered)
 
     with torch._C._DisableAutocast():
-        if fused and all(map(signature, inputs)) and (out is None or signature(out)):
+        given = inputs if out is None else [*inputs, out]
+        if fused and (lowered or not is_followed(given)) and all(map(signature, given)):
             return api.matmul(a, b, out, epilogue=epilogue, **options)
-        if len(devices := {x.device for x in (*inputs, out) if x is not None}) > 1:
+        if len(devices := {x.device for x in given}) > 1:
             raise ValueError(f"matmul: the tensors are on two devices, {devices.pop()} and {devices.pop()}")
         result = _result(inputs, out, epilogue, options, fused)
         if out is None:
@@ -84,6 +130,13 @@ def _tensor(value: Any) -> Tensor:
     return value if isinstance(value, Tensor) else LIBRARY.adopt(value)
 
 
+def _types(
+    inputs: Sequence[Tensor], out: Tensor | None, epilogue: Epilogue | None, options: dict[str, Any]
+) -> tuple[DType, Program | None, DType]:
+    stored = None if out is None else parse(out.dtype)
+    return resolve_types(LIBRARY, [parse(x.dtype) for x in inputs], stored, epilogue, Options(**options))
+
+
 def _result(
     inputs: Sequence[Tensor],
     out: Tensor | None,
@@ -92,26 +145,14 @@ def _result(
     fused: bool,
 ) -> Tensor:
     a, b = inputs[:2]
-    dtype, program, result = resolve_types(
-        LIBRARY,
-        [parse(x.dtype) for x in inputs],
-        None if out is None else parse(out.dtype),
-        epilogue,
-        Options(**options),
-    )
+    dtype, program, result = _types(inputs, out, epilogue, options)
     axes = options.get("axes")
     rest = {name: value for name, value in options.items() if name not in ("axes", "order")}
     if fused and axes is None and not any(map(_has_its_own_meaning, inputs)):
         if torch._C._is_tracing() or not is_followed(inputs):
             return operators.record(a, b, epilogue, rest)
         if epilogue and result is dtype and _is_scaled_and_shifted(a, b, epilogue):
-            shifted = product(a, b, dtype, rest, *epilogue.arguments)
-            activation = epilogue.activation and Epilogue(epilogue.activation)
-            return (
-                composing.unfused(_OPERATIONS, activation, shifted, dtype.real, dtype)
-                if activation
-                else shifted
-            )
+            return _activation(epilogue, dtype)(product(a, b, dtype, rest, *epilogue.arguments))
 
     if epilogue and dtype is dtypes.float16:
         # A kernel's epilogue sees sums beyond float16's range, and may scale them back into it.

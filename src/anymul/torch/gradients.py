@@ -2,30 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from anymul import api
 from anymul.affine import affine
-from anymul.arrays.torch import LIBRARY, has_tangent, native
+from anymul.arrays.torch import LIBRARY, native, transforms_active
 from anymul.dtypes import DType
 from anymul.epilogues.text import builtin
 from anymul.epilogues.tracing import Epilogue
 
-_transforms_active = torch._C._are_functorch_transforms_active
-
-
-def is_followed(tensors: Sequence[Tensor]) -> bool:
-    """Whether autograd, in either direction, or a `torch.func` transform follows one of the tensors."""
-    return (
-        _transforms_active()
-        or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
-        or (forward_ad._current_level >= 0 and any(map(has_tangent, tensors)))
-    )
+_Layout = tuple[tuple[int, ...], tuple[int, ...]]  # a shape and its strides
 
 
 def product(
@@ -45,21 +34,42 @@ def product(
     if b.ndim == 1 and a.ndim:
         return product(a, b.unsqueeze(1), dtype, options).squeeze(-1)
     arguments = (a, b, c, builtin(alpha), builtin(beta), {**options, "dtype": native(dtype)})
-    return (TransformedProduct if _transforms_active() else Product).apply(*arguments)
+    return (TransformedProduct if transforms_active() else Product).apply(*arguments)
+
+
+def plain_product(
+    options: dict[str, Any],
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    alpha: Any = None,
+    beta: Any = None,
+) -> Tensor:
+    """`product` of plain matrices that already have the `dtype` in `options`."""
+    return _apply_plainly(a, b, c, builtin(alpha), builtin(beta), options)
+
+
+def _unforced(options: dict[str, Any]) -> dict[str, Any]:
+    """A forced kernel may not take the shapes of the derivatives."""
+    return {**options, "kernel": None}
 
 
 def _scaled(tensor: Tensor, factor: complex | None) -> Tensor:
     return tensor if factor is None else tensor * factor
 
 
-def _product_like(
-    target: tuple[torch.Size, bool], left: Tensor, right: Tensor, options: dict[str, Any]
-) -> Tensor:
+def _product_like(target: _Layout, left: Tensor, right: Tensor, options: dict[str, Any]) -> Tensor:
     """`left @ right`, summed down to a target's shape, and by columns if the target lies that way."""
-    shape, by_columns = target
-    if by_columns:
-        return _product_like(((*shape[:-2], shape[-1], shape[-2]), False), right.mT, left.mT, options).mT
+    shape, strides = target
+    if strides[-2] == 1 != strides[-1]:
+        return _product_in((*shape[:-2], shape[-1], shape[-2]), right.mT, left.mT, options).mT
+    return _product_in(shape, left, right, options)
+
+
+def _product_in(shape: tuple[int, ...], left: Tensor, right: Tensor, options: dict[str, Any]) -> Tensor:
     rank = max(left.ndim, right.ndim)
+    if rank == len(shape) and 1 not in shape[:-2]:
+        return api.matmul(left, right, **options)
     left, right = (x.reshape((1,) * (rank - x.ndim) + x.shape) if x.ndim < rank else x for x in (left, right))
     padded = (1,) * (rank - len(shape)) + tuple(shape)
     # Batch axes that the target was broadcast along join the contraction, so that no stack is ever made.
@@ -89,27 +99,24 @@ class TransformedProduct(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        a, b, c, ctx.alpha, ctx.beta, options = inputs
-        needs_a, needs_b = ctx.needs_input_grad[:2]
+        a, b, c, ctx.alpha, ctx.beta, ctx.options = inputs
+        needs_a, needs_b, needs_c = ctx.needs_input_grad[:3]
         ctx.save_for_backward(a if needs_b else None, b if needs_a else None)
         ctx.save_for_forward(a, b)
         ctx.set_materialize_grads(False)
-        # A forced kernel may not take the shapes of the derivatives.
-        ctx.options = {name: value for name, value in options.items() if name != "kernel"}
-        ctx.a, ctx.b = ((x.shape, x.stride(-2) == 1 and x.stride(-1) != 1) for x in (a, b))
-        ctx.c = None if c is None else (c.shape, c.is_complex())
-        ctx.shape = output.shape
+        ctx.a, ctx.b, ctx.shape = (a.shape, a.stride()), (b.shape, b.stride()), output.shape
+        ctx.c = needs_c and (c.shape, c.is_complex())
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         a, b = ctx.saved_tensors
-        needs_a, needs_b, needs_c = (grad is not None and needs for needs in ctx.needs_input_grad[:3])
-        alpha, beta = (factor and factor.conjugate() for factor in (ctx.alpha, ctx.beta))
+        needs_a, needs_b, needs_c = ctx.needs_input_grad[:3] if grad is not None else (False,) * 3
+        alpha, beta = ctx.alpha and ctx.alpha.conjugate(), ctx.beta and ctx.beta.conjugate()
         grad_a = grad_b = grad_c = None
         if needs_a:
-            grad_a = _scaled(_product_like(ctx.a, grad, b.mH, ctx.options), alpha)
+            grad_a = _scaled(_product_like(ctx.a, grad, b.mH, _unforced(ctx.options)), alpha)
         if needs_b:
-            grad_b = _scaled(_product_like(ctx.b, a.mH, grad, ctx.options), alpha)
+            grad_b = _scaled(_product_like(ctx.b, a.mH, grad, _unforced(ctx.options)), alpha)
         if needs_c and grad is not None:
             shape, is_complex = ctx.c
             grad_c = _scaled(grad.sum_to_size(shape), beta)
@@ -122,7 +129,7 @@ class TransformedProduct(torch.autograd.Function):
         pairs = [
             (left, right) for left, right in ((da, b), (a, db)) if left is not None and right is not None
         ]
-        terms = [_scaled(api.matmul(left, right, **ctx.options), ctx.alpha) for left, right in pairs]
+        terms = [_scaled(api.matmul(*pair, **_unforced(ctx.options)), ctx.alpha) for pair in pairs]
         if dc is not None:
             terms.append(_scaled(dc.to(a.dtype), ctx.beta).expand(ctx.shape))
         return sum(terms[1:], terms[0])
@@ -152,3 +159,7 @@ class Product(TransformedProduct):
         output = TransformedProduct.forward(*inputs)
         TransformedProduct.setup_context(ctx, inputs, output)
         return output
+
+
+# `Function.apply` first looks through the arguments for wrappers, and a plain tensor is none.
+_apply_plainly = super(torch.autograd.Function, Product).apply

@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 from anymul import affine, api, dtypes, shapes
-from anymul.arrays.torch import LIBRARY, native
+from anymul.arrays.torch import LIBRARY, is_followed, native
 from anymul.calls import resolve_types
 from anymul.epilogues import text
 from anymul.epilogues.tracing import Epilogue
 from anymul.options import Options
-from anymul.torch.gradients import is_followed
 
 _OPTIONS = (
     'ScalarType? dtype=None, str casting="same_kind", str precision="full", int? modulus=None, '
