@@ -51,8 +51,10 @@ def binaries(steps: Sequence[Step], capability: int) -> list[Binary]:
 
         return Binary.decoded(disk.fetch((triton_version(), disk.fingerprint(_PROGRAMS), key), compile_step))
 
+    # Its front end takes one at a time. The last steps are the slowest to compile, so they start first.
+    order = list(reversed(missing))
     with ThreadPoolExecutor() as pool:
-        _binaries.update(zip(missing, pool.map(fetch, missing), strict=True))
+        _binaries.update(zip(order, pool.map(fetch, order), strict=True))
     return [_binaries[key] for key in keys]
 
 

@@ -1,13 +1,19 @@
-"""Rebuilds sums from their residues, by the Chinese remainder theorem. A rung is a `moduli.Rung`."""
+"""Rebuilds sums from their residues, by the Chinese remainder theorem. A rung is a `moduli.Rung`.
+
+It is in Gluon because Triton takes seconds to choose layouts for so many loads.
+"""
 
 import triton
 import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 
 from anymul.backends.cuda.programs import results
 from anymul.backends.cuda.programs.constants import count_of, given
 from anymul.backends.cuda.programs.guard import CELL
 from anymul.backends.cuda.programs.matrices import batch_offset
 from anymul.backends.cuda.programs.ordering import await_inputs
+from anymul.backends.cuda.programs.packing import indices
 from anymul.backends.cuda.residues import moduli
 
 _FRACTION_BITS = tl.constexpr(moduli.FRACTION_BITS)
@@ -73,38 +79,57 @@ def _scales(side, batch, matrix, lines):
     return tl.load(side.scales + batch_offset(matrix, batch, side.places) * side.pitch + lines)
 
 
-@triton.jit
+@gluon.constexpr_function
+def _layout(rows, columns, run, down):
+    """Each thread has a `run` of a row, and each warp at least `down` rows if there are so many."""
+    across = min(32 // min(down, rows), columns // run)
+    warps_down = min(4, rows * across // 32)
+    return gl.BlockedLayout([1, run], [32 // across, across], [warps_down, 4 // warps_down], [1, 0])
+
+
+@gluon.jit
+def _sums_by_need(job, pointers, inside, rungs, product: gl.constexpr, need, RUNG: gl.constexpr):
+    if count_of(rungs) == RUNG + 1 or need == rungs[RUNG].planes:
+        sums = _sums(job, pointers, inside, rungs[RUNG], product)
+    else:
+        sums = _sums_by_need(job, pointers, inside, rungs, product, need, RUNG + 1)
+    return sums
+
+
+@gluon.jit
 def _rebuild_block(job, rungs, result, matrix, row, column, need):
-    PARTS: tl.constexpr = 2 if result.product.is_complex else 1
-    rows = row + tl.arange(0, job.rows)[:, None]
-    columns = column - job.first + tl.arange(0, job.columns)[None, :]
-    pointers = job.residues + matrix * job.slots * job.plane_stride + rows.to(tl.int64) * job.pitch + columns
-    inside = (rows < result.c.rows) & (columns < job.pitch)
-    columns = PARTS * column + tl.arange(0, PARTS * job.columns)[None, :]
+    PARTS: gl.constexpr = 2 if result.product.is_complex else 1
+    WIDTH: gl.constexpr = PARTS * job.columns
+    # Four rows to a warp fill whole sectors of a mirrored or column-major C too.
+    STORED: gl.constexpr = _layout(job.rows, WIDTH, job.vector, 4)
+    down, across = indices(job.rows, WIDTH, STORED)
     if not result.product.is_exact:
-        scales = _scales(job.ruling.a, result.batch, matrix, rows)
-        scales *= _scales(job.ruling.b, result.batch, matrix, columns // PARTS)
-    sums = tl.zeros((job.rows, PARTS * job.columns), tl.int64 if result.product.is_exact else tl.float64)
-    for i in tl.static_range(count_of(rungs)):
-        if not given(job.ruling) or need == rungs[i].planes:
-            sums = _sums(job, pointers, inside, rungs[i], result.product)
+        scales = _scales(job.ruling.a, result.batch, matrix, row + down)
+        scales *= _scales(job.ruling.b, result.batch, matrix, column + across // PARTS)
+    rows, columns = indices(job.rows, job.columns, _layout(job.rows, job.columns, job.run, 1))
+    rows, columns = row + rows, column - job.first + columns
+    pointers = job.residues + matrix * job.slots * job.plane_stride + rows.to(gl.int64) * job.pitch + columns
+    inside = (rows < result.c.rows) & (columns < job.pitch)
+    sums = gl.convert_layout(_sums_by_need(job, pointers, inside, rungs, result.product, need, 0), STORED)
     if not result.product.is_exact:
         sums /= scales
-    results.store(result, matrix, rows, columns, sums)
+    others = gl.convert_layout(results.neighbours(sums), STORED) if result.product.is_complex else sums
+    down, across = row + down, PARTS * column + across
+    results.put(result, matrix, down, across, results.finish(result, matrix, down, across, sums, others))
 
 
-@triton.jit
+@gluon.jit
 def rebuild(job, rungs, result, busy):
     """`job` is a `Rebuilding`."""
     await_inputs()
-    if busy is None or tl.load(busy) != 0:
-        for index in range(tl.program_id(0).to(job.total.dtype), job.total, tl.num_programs(0)):
+    if busy is None or gl.load(busy) != 0:
+        for index in range(gl.program_id(0).to(job.total.dtype), job.total, gl.num_programs(0)):
             matrix = index // (job.down * job.across)
             row = index // job.across % job.down * job.rows
             column = job.first + index % job.across * job.columns
             need = job.slots
             if given(job.ruling):
                 cell = (matrix * job.ruling.down + row // CELL) * job.ruling.across + column // CELL
-                need = tl.load(job.ruling.needs + cell)
+                need = gl.load(job.ruling.needs + cell)
             if need > 0:
                 _rebuild_block(job, rungs, result, matrix, row, column, need)

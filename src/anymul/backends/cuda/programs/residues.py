@@ -88,7 +88,7 @@ def _split(job, matrix, line, k, wanted, planes, modulus):
         real, imaginary = x.reshape(job.rows, job.columns // 2, 2).split()
         words, k = _words(real, 2) + _words(imaginary, 2), k // 2
     else:
-        words = _words(x, count_of(planes[0].weights))
+        words = _words(x, len(planes[0].weights))
     rows = line + gl.arange(0, job.rows, gl.SliceLayout(1, words[0].type.layout))[:, None]
     columns = k + gl.arange(0, words[0].shape[1], gl.SliceLayout(0, words[0].type.layout))[None, :]
     pointers = job.target.pointer + matrix * job.slots * job.plane_stride

@@ -47,6 +47,8 @@ class Rebuilding(NamedTuple):
     slots: int
     rows: int
     columns: int
+    run: int  # residues that a thread reads side by side
+    vector: int  # real numbers that it stores side by side
 
 
 class ResidueSteps:
@@ -139,7 +141,7 @@ class ResidueSteps:
         columns = records.GUARD_CELL if strip.pitch > 32 else 16
         rows = 8 if problem.m <= 16 and columns == 16 else _CELLS // (1 + scheme.is_complex) // columns
         down, across = cdiv(problem.m, rows), cdiv(strip.problem.n, columns)
-        total = problem.count * down * across
+        total, run = problem.count * down * across, rows * columns // 128
         job = Rebuilding(
             residues=self.residues,
             plane_stride=Number(problem.m * strip.pitch, True, 16),
@@ -153,6 +155,8 @@ class ResidueSteps:
             slots=self.slots,
             rows=rows,
             columns=columns,
+            run=run,
+            vector=2 if scheme.is_complex else min(run, records.vector_length(problem.c)),
         )
         arguments = job, scheme.rungs, records.result(problem, rulings.mirrors(problem))
         each = 5 if scheme.is_complex or problem.modulus else 6 if problem.dtype.is_exact else 7

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
@@ -16,7 +17,8 @@ _FLOAT_BIAS = 2**23  # from here to its double, a float32's low bits are an inte
 _FLOAT_BIAS_BITS = 0x4B000000
 
 
-class Plane(NamedTuple):
+@dataclass(frozen=True)
+class Plane:
     """Gives a plane of residues from the bytes of integers whose sign bits are flipped."""
 
     modulus: int
@@ -34,7 +36,8 @@ class Reducer(NamedTuple):
     largest: int  # of the sums for which it is right
 
 
-class FloatRung(NamedTuple):
+@dataclass(frozen=True)
+class FloatRung:
     """Rebuilds a real or complex sum from the first few planes."""
 
     planes: int
