@@ -17,7 +17,7 @@ from anymul.backends.cuda.steps import Arena
 
 from .interpreter import InterpretedDevice
 from .products import config_of, kernel_of, product
-from .residue_cases import MODULI, at_the_limits, check_modulus, first_panel
+from .residue_cases import DIVISIONS, MODULI, at_the_limits, check_modulus, first_panel, unlike_operands
 
 
 def _fma(self, x, y, z):
@@ -42,7 +42,7 @@ def _add_weighted_bytes(word, weights, total):
 def _mend_interpreter():
     interpreter.InterpreterBuilder.create_fma = _fma
     tl.core.block_type.layout = None
-    names = "packing", "residues", "scaling", "rebuilding"
+    names = "packing", "residues", "scaling", "rebuilding", "modular"
     packing, *modules = (importlib.import_module(f"anymul.backends.cuda.programs.{name}") for name in names)
     for module in modules:
         vars(module).update(
@@ -53,7 +53,7 @@ def _mend_interpreter():
 
 
 DEVICE = InterpretedDevice()
-RESIDUES = kernel_of(DEVICE, "residues")
+RESIDUES, MODULAR = (kernel_of(DEVICE, name) for name in ("residues", "modular"))
 _mend_interpreter()
 
 
@@ -69,9 +69,16 @@ def check(case, **changes):
     return verdict, needs
 
 
+@pytest.mark.parametrize("kernel", [RESIDUES, MODULAR], ids=lambda kernel: kernel.name)
 @pytest.mark.parametrize(("dtype", "into", "modulus"), MODULI)
-def test_a_modulus_gives_what_pythons_integers_give(dtype, into, modulus):
-    check_modulus(RESIDUES, at_the_limits(dtype, into, modulus, 9, 11, 64, "nn" if modulus % 3 else "tt"))
+def test_a_modulus_gives_what_pythons_integers_give(kernel, dtype, into, modulus):
+    sizes = (9, 11, 64) if kernel is RESIDUES else (5, 4, 33)
+    check_modulus(kernel, at_the_limits(dtype, into, modulus, *sizes, "nn" if modulus % 3 else "tt"))
+
+
+@pytest.mark.parametrize(("sizes", "batch", "division"), DIVISIONS)
+def test_each_division_of_a_product_with_a_modulus(sizes, batch, division):
+    check_modulus(MODULAR, unlike_operands(sizes, batch), **division)
 
 
 @pytest.mark.parametrize("modulus", [6, 65521])
@@ -80,11 +87,12 @@ def test_a_long_k_is_summed_in_stretches(modulus):
     check_modulus(RESIDUES, case, stretch=128)
 
 
-def test_a_broadcast_operand_is_split_once():
+@pytest.mark.parametrize("kernel", [RESIDUES, MODULAR], ids=lambda kernel: kernel.name)
+def test_broadcast_operands(kernel):
     case = product("int16", 3, 70, 9, batch=(2, 2), modulus=1009)
     case.a, case.b = np.broadcast_to(case.a[:, :1], case.a.shape), np.broadcast_to(case.b[:1], case.b.shape)
     a, b = replace(case.problem.a, strides=(54, 0, 9, 1)), replace(case.problem.b, strides=(0, 630, 70, 1))
-    check_modulus(RESIDUES, replace(case, problem=replace(case.problem, a=a, b=b)))
+    check_modulus(kernel, replace(case, problem=replace(case.problem, a=a, b=b)))
 
 
 EVEN = {"normal", "positive", "cancelling", "scaled_outer", "zero_rows", "lognormal_1"}

@@ -23,6 +23,13 @@ MODULI = [
     ("int64", "int64", 2**63 - 1),
     ("uint64", "uint64", 2**63 - 25),
 ]
+# M, N and K, the batch, and how the `modular` kernel divides them.
+DIVISIONS = [
+    ((3, 3, 3), (2, 50), {"lanes": 1, "warps": 1}),
+    ((7, 2, 37), (), {"lanes": 4, "warps": 2, "run": 2}),
+    ((2, 3, 70), (2,), {"lanes": 2, "warps": 8, "run": 1, "splits": 3}),
+    ((1, 1, 150), (), {"lanes": 1, "warps": 2, "run": 2, "splits": 35}),
+]
 
 
 def check_modulus(kernel, case, **changes):
@@ -41,6 +48,13 @@ def at_the_limits(dtype, into, modulus, m, n, k, layout):
         for line, value in enumerate(ends):
             case.a[line] = case.b[:, line] = value
     return case
+
+
+def unlike_operands(sizes, batch):
+    """Signed words times unsigned double words, at addresses that are not aligned."""
+    options = {"batch": batch, "into": "int64", "aligned": False, "modulus": 2**61 - 1}
+    left, right = (product(dtype, *sizes, "tn", **options) for dtype in ("int32", "uint64"))
+    return replace(left, b=right.b, problem=replace(left.problem, b=right.problem.b))
 
 
 def first_panel(case, m, n):

@@ -7,7 +7,7 @@ from anymul.backends.cuda import compiler
 from anymul.backends.cuda.steps import Arena
 
 from .binaries import MOST_SPILLED, spilled_bytes
-from .products import config_of, kernel_of, product
+from .products import config_of, kernel_of, product, shaped
 
 
 @pytest.mark.parametrize(
@@ -28,3 +28,13 @@ def test_no_pass_spills(architecture, dtype, layout, modulus):
     allowed = 0 if compiler.triton_version().startswith("3.6.") else MOST_SPILLED
     for binary in compiler.binaries(steps, kernel.card.capability):
         assert spilled_bytes(binary) <= allowed, binary.name
+
+
+@pytest.mark.parametrize(
+    ("architecture", "dtype", "sizes"),
+    [("sm_80", "int64", (8, 4096, 1024)), ("sm_90", "int32", (4, 4, 2**20)), ("sm_90", "bool", (3, 3, 3))],
+)
+def test_thin_products_with_a_modulus_keep_their_sums_in_registers(architecture, dtype, sizes):
+    kernel = kernel_of(cuda.target(architecture), "modular")
+    problem = shaped(dtype, *sizes, into="int64", modulus=2**31 - 1)
+    assert not any(map(spilled_bytes, kernel.binaries(problem, config_of(kernel, problem))))

@@ -7,7 +7,7 @@ from anymul import backends, dtypes
 from anymul.accuracy import families
 
 from .products import config_of, kernel_of, product
-from .residue_cases import MODULI, at_the_limits, check_modulus, first_panel
+from .residue_cases import DIVISIONS, MODULI, at_the_limits, check_modulus, first_panel, unlike_operands
 
 pytestmark = pytest.mark.gpu
 
@@ -17,18 +17,28 @@ def residues():
     return kernel_of(backends.find("cuda"), "residues")
 
 
+@pytest.fixture(params=["residues", "modular"])
+def reducing(request):
+    return kernel_of(backends.find("cuda"), request.param)
+
+
 def check(kernel, case, **changes):
     return case.check(kernel, config_of(kernel, case.problem, **changes))
 
 
 @pytest.mark.parametrize(("dtype", "into", "modulus"), MODULI)
-def test_a_modulus_gives_what_pythons_integers_give(residues, dtype, into, modulus):
-    check_modulus(residues, at_the_limits(dtype, into, modulus, 67, 70, 256, "nn" if modulus % 3 else "tt"))
+def test_a_modulus_gives_what_pythons_integers_give(reducing, dtype, into, modulus):
+    check_modulus(reducing, at_the_limits(dtype, into, modulus, 67, 70, 256, "nn" if modulus % 3 else "tt"))
 
 
 @pytest.mark.parametrize("modulus", [192, 255, 2**61 - 1])
-def test_the_largest_sums_over_a_long_k(residues, modulus):
-    check_modulus(residues, at_the_limits("int64", "int64", modulus, 4, 4, 140_001, "nt"))
+def test_the_largest_sums_over_a_long_k(reducing, modulus):
+    check_modulus(reducing, at_the_limits("int64", "int64", modulus, 4, 4, 140_001, "nt"))
+
+
+@pytest.mark.parametrize(("sizes", "batch", "division"), DIVISIONS)
+def test_each_division_of_a_product_with_a_modulus(sizes, batch, division):
+    check_modulus(kernel_of(backends.find("cuda"), "modular"), unlike_operands(sizes, batch), **division)
 
 
 @pytest.mark.parametrize(("dtype", "layout"), [("float64", "nn"), ("complex128", "tt")])

@@ -14,12 +14,13 @@ from anymul.backends.base import Buffer, Device, Stream, Unavailable
 from anymul.backends.cuda import cards, driver
 from anymul.backends.cuda.driver import check
 from anymul.backends.cuda.hopper import Hopper
+from anymul.backends.cuda.modular import Modular
 from anymul.backends.cuda.portable import General, Portable
 from anymul.backends.cuda.residues import Residues
 from anymul.backends.cuda.streaming import Streaming
 from anymul.dtypes import DType
 
-_FAMILIES = (Hopper, Portable, Streaming, General, Residues)
+_FAMILIES = (Hopper, Portable, Streaming, General, Residues, Modular)
 
 
 class CudaDevice(Device):
