@@ -167,7 +167,9 @@ class Tiled(CudaKernel[Tiling]):
             steps.append(Step("packing.pack_triples", (jobs, gate.busy), blocks))
             retiled, triples = self.layout(problem, self.triples_tiling(config)), recipes.BFLOAT_TRIPLES
             feeds, its_gate = self._feeds(retiled, triples, a_job, b_job), gate._replace(tier=records.TRIPLES)
-            steps.append(self.main_loop(retiled, triples, feeds, schedule, its_gate))
+            loop = self.main_loop(retiled, triples, feeds, schedule, its_gate)
+            # Rejected tiles lie in rows and columns, which a round count of blocks would leave to a few.
+            steps.append(replace(loop, blocks=loop.blocks - (layout.items > 4 * loop.blocks)))
         if gate:
             steps.append(self._native_tier(layout, schedule, gate._replace(tier=records.NATIVE)))
         if layout.cut:
