@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import importlib.util
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from anymul import cache as disk
-from anymul.backends.base import Unavailable
+from anymul.backends.base import needing_extra
 from anymul.backends.cuda.steps import Step
 
 _PROGRAMS = Path(__file__).parent / "programs"
@@ -53,9 +55,19 @@ def binaries(steps: Sequence[Step], capability: int) -> list[Binary]:
 
     # Its front end takes one at a time. The last steps are the slowest to compile, so they start first.
     order = list(reversed(missing))
-    with ThreadPoolExecutor() as pool:
+    with _collector_paused(), ThreadPoolExecutor() as pool:
         _binaries.update(zip(order, pool.map(fetch, order), strict=True))
     return [_binaries[key] for key in keys]
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Triton's front end makes so many objects that scanning them would take a sixth of its time."""
+    with contextlib.ExitStack() as restore:
+        if gc.isenabled():
+            gc.disable()
+            restore.callback(gc.enable)
+        yield
 
 
 @cache
@@ -63,5 +75,6 @@ def triton_version() -> str:
     """Read from its source, which is quicker than importing it, and its distribution has several names."""
     spec = importlib.util.find_spec("triton")
     if not (spec and spec.origin):
-        raise Unavailable('the cuda back end needs triton: run pip install ".[cuda]" in a clone of anymul')
+        with needing_extra("cuda", "the cuda back end"):
+            raise ModuleNotFoundError(name="triton")
     return re.findall(r"__version__ = .(\S+).", Path(spec.origin).read_text(encoding="utf-8"))[0]
