@@ -19,7 +19,7 @@ _MOST_ROWS = _LONGEST_RUN = 4
 _BUSY_WARPS = 32  # to a processor
 _LINE_BYTES = 128
 # Cycles of a processor, for a warp: for each count of limbs, a term; then a limb at the end, and the rest.
-_TERM_CYCLES = {1: 2.0, 2: 3.5, 4: 11.0}
+_TERM_CYCLES = {1: 2.0, 2: 3.5, 4: 12.0}
 _LIMB_CYCLES, _SHUFFLE_CYCLES, _START_CYCLES = 14.0, 3.0, 60.0
 _ROUND_SECONDS = 0.5e-6  # that a thread waits for each run of loads
 

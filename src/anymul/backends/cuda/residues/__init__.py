@@ -9,7 +9,7 @@ from functools import cached_property
 
 from anymul import dtypes, recipes, settings
 from anymul.backends.base import require
-from anymul.backends.cuda import records
+from anymul.backends.cuda import costs, records
 from anymul.backends.cuda.kernel import CudaKernel
 from anymul.backends.cuda.operands import cdiv
 from anymul.backends.cuda.residues import moduli, nesting, rulings
@@ -25,7 +25,7 @@ _STRETCHES = (2**16, 2**14, 2**13, 2**12, 2**11, 2**8)
 _STRIPS = (4096, 2048)
 _MOST_PORTIONS = 256  # each takes three launches
 _PORTION_SECONDS = 12e-6
-_FLOAT_GUARD_SECONDS = 35e-6
+_FLOAT_GUARD_SECONDS = 18e-6
 # It takes 12 us, which small values pay for nothing. The rest keeps residues from products where that shows.
 _INTEGER_GUARD_SECONDS = 100e-6
 _DEAREST = 160  # price at which full-range integers still take residues, once the kernel has been chosen
@@ -104,9 +104,12 @@ class Residues(CudaKernel[Portions]):
         tiles = down * (0.6 * across + 0.5) if rulings.mirrors(problem) else down * across
         waves = math.ceil(problem.count * scheme.usual_planes * tiles / card.processors)
         rate = card.rate(dtypes.int8) * (0.78 if card.capability == 90 else 0.55)
-        products = waves * (128 * 256 * problem.k / rate + stretches * 1.5e-6)
+        filled = max(min(problem.m, 128) * min(problem.n, 256) / (128 * 256), 0.3)  # or smaller tiles serve
+        products = waves * filled * (128 * 256 * problem.k / rate + stretches * 1.5e-6)
+        planes = scheme.usual_planes * sum(x.matrices * x.lines for x in scheme.factors) * problem.k
+        products = max(products, planes / (card.bandwidth * costs.MEMORY_SHARE))
         # The passes over complex numbers are held up by their arithmetic.
-        bandwidth = card.bandwidth * (0.65 if scheme.is_complex else 0.85)
+        bandwidth = card.bandwidth * (0.68 if scheme.is_complex else 0.85)
         portions = stretches * cdiv(problem.n, config.strip or problem.n)
         return products + _traffic(scheme, config) / bandwidth + portions * _PORTION_SECONDS
 
@@ -125,7 +128,10 @@ def _traffic(scheme: Scheme, config: Portions) -> float:
     while (m + (held := min(n, config.strip or n))) * config.stretch + min(stretches, 2) * m * held >= room:
         m, n = (m // 2, n) if m >= n else (m, n // 2)
     cells = problem.count * problem.m * problem.n
-    moved = 1.25 * (problem.c.nbytes + cells * planes) + 3 * cells * len(scheme.planes) * (stretches - 1)
+    rebuilt = (problem.c.nbytes + cells * planes) * (
+        1.3 if problem.dtype.is_exact else 1
+    )  # slowed by its sums
+    moved = rebuilt + 3 * cells * len(scheme.planes) * (stretches - 1)
     for x, panels in zip(scheme.factors, (problem.n // n, problem.m // m), strict=False):
         source = x.view.nbytes * (1 if problem.dtype.is_exact else 2)
         moved += (source + x.matrices * x.lines * problem.k * planes) * panels
