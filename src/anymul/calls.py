@@ -128,9 +128,8 @@ class Call:
         if kernel is None:
             return Plan(self._by_library(), choice.LIBRARY, reason, device, problem)
         run, scratch = execution.kernel_run(library, device, problem, swapped, kernel, config, self.fresh)
-        return Plan(
-            run, kernel.name, reason, device, problem, config, kernel.recipe(problem, config), scratch
-        )
+        recipe = kernel.recipe(problem, config)
+        return Plan(run, kernel.name, reason, device, problem, config, recipe, scratch, swapped)
 
     def _by_library(self) -> Run:
         library, product = self.library, self.product

@@ -18,8 +18,16 @@ from anymul.options import Options
 from anymul.plans import Plan
 
 MAX_PLANS = 4096
-_plans: dict[Hashable, Plan] = {}
-recall = _plans.get
+_tables: list[dict[Any, Any]] = []
+
+
+def table() -> dict[Any, Any]:
+    """A place for plans, or for what is derived from them, that `forget` empties."""
+    _tables.append({})
+    return _tables[-1]
+
+
+_plans: dict[Hashable, Plan] = table()
 
 
 def lookup(a: Array, b: Array, out: Array, epilogue: Epilogue | None, options: tuple[Any, ...]) -> Plan:
@@ -55,22 +63,22 @@ def lookup(a: Array, b: Array, out: Array, epilogue: Epilogue | None, options: t
         return replace(plan, run=lambda a, b, out, epilogue: plan.run(a, b, out[0], epilogue))
     plan = build(a, b, out, epilogue, checked)
     if key is not None:
-        keep(key, plan)
+        keep(_plans, key, plan)
     return plan
 
 
-def keep(key: Hashable, plan: Plan) -> Plan:
-    """Store a plan for `recall`, in place of the oldest if there are too many."""
-    if len(_plans) >= MAX_PLANS:
+def keep(kept: dict[Any, Any], key: Hashable, value: object) -> None:
+    """Store a value in a `table`, in place of the oldest if there are too many."""
+    if len(kept) >= MAX_PLANS:
         with contextlib.suppress(KeyError, RuntimeError):  # another thread is evicting too
-            del _plans[next(iter(_plans))]
-    _plans[key] = plan
-    return plan
+            del kept[next(iter(kept))]
+    kept[key] = value
 
 
 def forget() -> None:
     """Drop every plan, so that changed settings and tuning records take effect."""
-    _plans.clear()
+    for kept in _tables:
+        kept.clear()
 
 
 def plain_out(out: Any) -> Array:

@@ -26,6 +26,7 @@ class Plan:
     config: Any = None
     recipe: str = "the library's own"
     scratch: int = 0
+    swapped: bool = False  # the problem is the call's transpose
 
     def __call__(self, a: Array, b: Array, out: Array = None) -> Array:
         return self.run(a, b, out, None)

@@ -1,6 +1,7 @@
 """`anymul.torch.accelerate()`."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -143,10 +144,56 @@ def test_layers_of_one_shape_are_told_apart(device):
     values = torch.arange(17.0, device=device)
     x, shifted = values[:16].view(4, 4), values[1:17].view(4, 4)
     calls = [(x[0], x, x), (x[1], x, x), (x[0], x.T, x), (x, x, x), (x[0], shifted, x), (x[:, :1], x, x)]
-    calls += [tuple(tensor.double() for tensor in calls[0]), calls[0]]
-    expected = [torch.addmm(*call) for call in calls]
+    calls += [(shifted[0], x, x), (x[0], x, x.T), (x[0], x, shifted), (x[0], x[:1], x), (x[0], x[1:2], x)]
+    calls += [
+        (x[0], x[:, :0], x[:0]),
+        (x[0], x[:0], x),
+        tuple(tensor.double() for tensor in calls[0]),
+        calls[0],
+    ]
+
+    def results():
+        twice = [call for call in calls for _ in range(2)]
+        return [(torch.addmm(*call), call[1] @ call[2], torch.addmm(*call, alpha=2)) for call in twice]
+
+    expected = results()
     with anymul.torch.accelerate():
-        assert_close([torch.addmm(*call) for call in calls], expected)
+        assert_close(results(), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64], ids=str)
+def test_a_repeated_product_reads_its_own_tensors(dtype, device):
+    weight, stack = (
+        torch.randn(4, 8, dtype=dtype, device=device),
+        torch.ones(3, 8, 1, dtype=dtype, device=device),
+    )
+
+    def results():
+        for seed in range(3):
+            torch.manual_seed(seed)
+            x = torch.randn(2, 4, dtype=dtype, device=device)
+            yield x @ weight, x.conj() @ weight, x[0] @ weight, x[0] @ weight[:, 0], x @ x.T
+            yield weight @ stack[0, :, 0], torch.bmm(weight.expand(3, 4, 8), stack), x @ weight.conj()
+
+    expected = list(results())
+    with anymul.torch.accelerate():
+        assert_close(list(results()), expected)
+
+
+@pytest.mark.gpu
+def test_a_layer_runs_on_the_callers_stream_in_any_thread():
+    layer, x = torch.nn.Linear(3072, 768, device="cuda"), torch.ones(1, 3072, device="cuda")
+    expected, graph = layer(2 * x), torch.cuda.CUDAGraph()
+    with anymul.torch.accelerate(), torch.no_grad(), ThreadPoolExecutor(1) as thread:
+        first = layer(x)
+        assert torch.equal(
+            thread.submit(torch.addmm, layer.bias.data, x, layer.weight.data.T).result(), first
+        )
+        with torch.cuda.graph(graph):
+            captured = layer(x)
+    x *= 2
+    graph.replay()
+    assert_close(captured, expected)
 
 
 def test_out_is_filled_or_resized(planned):
@@ -161,10 +208,10 @@ def test_out_is_filled_or_resized(planned):
 def test_it_follows_the_float32_precision(planned, setting, precision, device):
     x = torch.ones(3, 3, device=device)
     with anymul.torch.accelerate():
-        x @ x
+        x[:2] @ x
         torch.set_float32_matmul_precision(setting)
         try:
-            x @ x
+            x[:2] @ x
         finally:
             torch.set_float32_matmul_precision("highest")
     assert planned[-1].problem.precision == precision

@@ -6,7 +6,7 @@ import contextlib
 import importlib
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,8 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 transforms_active = torch._C._are_functorch_transforms_active
 _foreign = cache(ForeignDevice)
 # A kind of plain tensor: its check, whether it requires grad, and its signatures if aligned and if not.
-Kind = tuple[Callable[[Array], bool], bool, str, str]
+# One that autocast would convert has none.
+Kind = tuple[Callable[[Array], bool], bool, str | None, str | None]
 _seen: dict[torch.Size, tuple[Kind, ...]] = {}
 
 
@@ -63,7 +64,7 @@ def signature(tensor: Array, recording: bool = True) -> Hashable:
     layout = unaligned if tensor.data_ptr() % ALIGNMENT else aligned
     if recording and forward_ad._current_level >= 0 and _has_tangent(tensor):
         return None
-    return (layout, "followed") if requires_grad and recording and _grad_enabled() else layout
+    return (layout, "followed") if requires_grad and recording and layout and _grad_enabled() else layout
 
 
 def is_followed(tensors: Sequence[Array]) -> bool:
@@ -83,7 +84,7 @@ def _is_plain(tensor: Array) -> bool:
         torch.DispatchKey.PreDispatch
     ):
         return False
-    if transforms_active() or tensor.is_meta or autocast_type(tensor):
+    if transforms_active() or tensor.is_meta:
         return False
     try:
         return bool(tensor.data_ptr()) or not tensor.numel()
@@ -96,7 +97,8 @@ def _remember(tensor: Array) -> Kind:
         _seen.clear()
     shape = tensor.shape
     layout = f"{shape} {tensor.stride()} {tensor.dtype} {tensor.device} {tensor.is_conj()} {tensor.is_neg()}"
-    kind = (checker(tensor), tensor.requires_grad, f"{layout} aligned", layout)
+    aligned, unaligned = (None, None) if autocast_type(tensor) else (f"{layout} aligned", layout)
+    kind = (checker(tensor), tensor.requires_grad, aligned, unaligned)
     _seen[shape] = (kind, *_seen.get(shape, ()))[:MAX_KINDS_PER_SHAPE]
     return kind
 
@@ -104,6 +106,22 @@ def _remember(tensor: Array) -> Kind:
 def checker(*tensors: Array) -> Callable[..., bool]:
     """A function that says whether other tensors differ from these in nothing but their addresses."""
     return _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def allocator_here(view: View, device: Device) -> Callable[[], Array]:
+    """For the CPU, or for the current GPU."""
+    empty = _guards._empty_strided_cuda if device.kind == "cuda" else _guards._empty_strided_cpu
+    return partial(empty, view.shape, view.strides, native(view.dtype))
+
+
+def may_not_be_current(device: Device) -> bool:
+    return device.kind == "cuda" and torch.cuda.device_count() > 1
+
+
+def current_stream(device: Device) -> Callable[[], int | None]:
+    return (
+        partial(torch._C._cuda_getCurrentRawStream, device.index) if device.kind == "cuda" else lambda: None
+    )
 
 
 def is_exotic(tensor: Array) -> bool:
@@ -211,19 +229,16 @@ class PyTorch(Library):
         def dispatched(like: Array) -> Array:
             return like.new_empty_strided(shape, strides, dtype=dtype)
 
-        if device.kind == "cpu":
-            empty = _guards._empty_strided_cpu
-            return lambda like: empty(shape, strides, dtype)
-        if device.kind == "cuda":
-            empty, current, index = _guards._empty_strided_cuda, torch._C._cuda_getDevice, device.index
-            return lambda like: empty(shape, strides, dtype) if current() == index else dispatched(like)
-        return dispatched
+        if device.kind not in ("cpu", "cuda"):
+            return dispatched
+        allocate, index = allocator_here(view, device), device.index
+        if not may_not_be_current(device):
+            return lambda like: allocate()
+        return lambda like: allocate() if torch._C._cuda_getDevice() == index else dispatched(like)
 
     def stream(self, device: Device) -> Callable[[Array], int | None]:
-        if device.kind != "cuda":
-            return super().stream(device)
-        current, index = torch._C._cuda_getCurrentRawStream, device.index
-        return lambda array: current(index)
+        current = current_stream(device)
+        return lambda array: current()
 
     def cast(self, array: Array, dtype: DType) -> Array:
         if array.dtype is native(dtype):

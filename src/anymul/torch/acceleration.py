@@ -9,103 +9,79 @@ from __future__ import annotations
 
 import threading
 import warnings
-from collections.abc import Callable, Hashable
-from dataclasses import replace
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from anymul import planning
 from anymul.affine import scaling
-from anymul.arrays.torch import checker, signature, this_thread
+from anymul.arrays.torch import signature, this_thread
 from anymul.epilogues.tracing import Epilogue
-from anymul.planning import keep, recall
-from anymul.plans import Plan
 from anymul.problem import ALIGNMENT
 from anymul.torch import routing
 from anymul.torch.routing import LEFT
+from anymul.torch.shortcuts import NONE, Route
 
 # Each operator, and the dimensions of its two operands. Those that add a third tensor take it first.
 PRODUCTS = {"mm": (2, 2), "bmm": (3, 3), "mv": (2, 1), "dot": (1, 1)}
 SUMS = {"addmm": (2, 2), "baddbmm": (3, 3), "addmv": (2, 1)}
-# Each dispatch key, and the name under which PyTorch keeps the float32 precision for it.
-BACKENDS = {"CPU": "mkldnn", "CUDA": "cuda"}
 
-_float32_precision = torch._C._get_fp32_precision_getter
+_routes = planning.table()  # by the kind of call
+_shortcuts = {name: planning.table() for name in PRODUCTS | SUMS}  # by the address of the right operand
 
 
 def _kernel(operator: str, key: str) -> Callable[..., Tensor]:
-    """The replacement for one operator's kernel. It decides once for each kind of call."""
-    name, backend = operator.removesuffix(".out"), BACKENDS[key]
-    ranks = (PRODUCTS | SUMS)[name]
+    """The replacement for one operator's kernel. PyTorch names only arguments that are not the default."""
+    name = operator.removesuffix(".out")
+    ranks, float32_precision = (PRODUCTS | SUMS)[name], routing.FLOAT32_PRECISIONS[key]
     pytorch = torch.library.get_kernel(f"aten::{operator}", key).call_boxed
-    keys = torch.DispatchKeySet(getattr(torch.DispatchKey, key))
+    keys, shortcut_at = torch.DispatchKeySet(getattr(torch.DispatchKey, key)), _shortcuts[name].get
 
-    def route(a: Tensor, b: Tensor, out: Tensor | None, epilogue: Epilogue | None, addend: Hashable) -> Plan:
-        precision = _float32_precision(backend, "matmul")
-        result = out is None or signature(out, False)
-        kind = (name, precision, signature(a, False), signature(b, False), result, addend)
-        if plan := recall(kind):
-            return plan
-        return keep(kind, LEFT if None in kind else routing.route(ranks, a, b, out, epilogue, precision))
+    def routed(tensors: tuple[Tensor, ...], epilogue: Epilogue | None, named: dict[str, Any]) -> Tensor:
+        """It decides once for each kind of call."""
+        a, b, out, precision = *tensors[-2:], named.get("out"), float32_precision()
+        layouts = [signature(x, False) for x in (tensors if out is None else (*tensors, out))]
+        kind = (name, precision, bool(named), epilogue and epilogue.key, *layouts)
+        if not (route := _routes.get(kind)):
+            plan = routing.route(ranks, a, b, out, epilogue, precision) if all(layouts) else LEFT
+            planning.keep(_routes, kind, route := Route(plan, a, b, all(layouts) and not named))
+        if shortcut := route.shortcut(tensors):
+            planning.keep(_shortcuts[name], b.data_ptr(), shortcut)
+        if route.plan is LEFT:
+            return pytorch(keys, *tensors, **named)
+        return route.plan.run(a, b, out, epilogue)
 
     def product(a: Tensor, b: Tensor, **named: Any) -> Tensor:
-        out = named.get("out")
-        if not this_thread.wants_pytorch and (plan := route(a, b, out, None, True)) is not LEFT:
-            return plan.run(a, b, out, None)
-        return pytorch(keys, a, b, **named)
+        if this_thread.wants_pytorch:
+            return pytorch(keys, a, b, **named)
+        left, right = a.data_ptr(), b.data_ptr()
+        is_alike, launch, stream, allocate = shortcut_at(right, NONE)
+        if named or left % ALIGNMENT or not is_alike(a, b):
+            return routed((a, b), None, named)
+        if launch is None:
+            return pytorch(keys, a, b)
+        launch(stream(), left, right, (out := allocate()).data_ptr(), None)
+        return out
 
     def product_and_sum(c: Tensor, a: Tensor, b: Tensor, **named: Any) -> Tensor:
-        if named:  # PyTorch passes only the arguments that differ from their defaults
+        left, right, addend = a.data_ptr(), b.data_ptr(), c.data_ptr()
+        is_alike, launch, stream, allocate = shortcut_at(right, NONE)
+        if named or (left | addend) % ALIGNMENT or not is_alike(c, a, b):
             return scaled_sum(c, a, b, named)
-        layer = (operator, a.shape, b.shape)
-        if (known := recall(layer)) and (result := known.run(a, b, c, None)) is not None:
-            return result
-        epilogue = scaling(c, 1, 1)
-        plan = route(a, b, None, epilogue, signature(c, False))
-        if plan is LEFT:
+        if launch is None:
             return pytorch(keys, c, a, b)
-        if not (a.data_ptr() | b.data_ptr() | c.data_ptr()) % ALIGNMENT:
-            keep(layer, _shortcut(plan, a, b, c, backend))
-        return plan.run(a, b, None, epilogue)
+        launch(stream(), left, right, (out := allocate()).data_ptr(), None, addend)
+        return out
 
     def scaled_sum(c: Tensor, a: Tensor, b: Tensor, named: dict[str, Any]) -> Tensor:
-        if factors := routing.factors(c, a, b, named.get("alpha", 1), named.get("beta", 1)):
-            out, epilogue, addend = named.get("out"), scaling(c, *factors), signature(c, False)
-            plan = route(a, b, out, epilogue, addend and (addend, epilogue and epilogue.key))
-            if plan is not LEFT:
-                return plan.run(a, b, out, epilogue)
-        return pytorch(keys, c, a, b, **named)
+        factors = routing.factors(c, a, b, named.get("alpha", 1), named.get("beta", 1)) if named else (1, 1)
+        return routed((c, a, b), scaling(c, *factors), named) if factors else pytorch(keys, c, a, b, **named)
 
     kernel = product if name in PRODUCTS else product_and_sum
     _hide_from_dynamo(kernel)
     return kernel
-
-
-class _Bias:
-    """As much of `scaling(c, 1, 1)` as a plan's run reads. Making one runs no Python."""
-
-    __slots__ = ("arrays",)
-
-
-def _shortcut(plan: Plan, a: Tensor, b: Tensor, c: Tensor, backend: str) -> Plan:
-    """A plan whose run takes the bias in place of `out`, and returns None unless the call is like this one.
-
-    Decoding a token is bound by the host, and most of its products are layers with a bias. So those are
-    recognised by one check of all three tensors, and not by a signature of each.
-    """
-    is_alike, run, precision = checker(a, b, c), plan.run, _float32_precision(backend, "matmul")
-
-    def run_if_alike(a: Tensor, b: Tensor, c: Tensor, _: object) -> Tensor | None:
-        if not is_alike(a, b, c) or (a.data_ptr() | b.data_ptr() | c.data_ptr()) % ALIGNMENT:
-            return None
-        if _float32_precision(backend, "matmul") != precision:
-            return None
-        bias: Any = _Bias()
-        bias.arrays = (c,)
-        return run(a, b, None, bias)
-
-    return replace(plan, run=run_if_alike)
 
 
 def _hide_from_dynamo(function: Callable[..., Tensor]) -> None:
@@ -141,7 +117,7 @@ class Acceleration:
 
 
 def _replace_kernels() -> torch.library.Library:
-    keys = BACKENDS if torch.backends.cuda.is_built() else ["CPU"]
+    keys = ["CPU", "CUDA"] if torch.backends.cuda.is_built() else ["CPU"]
     operators = [name + overload for name in PRODUCTS | SUMS for overload in ("", ".out")]
     kernels = [(operator, _kernel(operator, key), key) for operator in operators for key in keys]
     library = torch.library.Library("aten", "IMPL")

@@ -67,12 +67,12 @@ def for_one_kind() -> Callable[..., Tensor]:
 
 
 def _layer(a: Any, b: Any, epilogue: Epilogue | None, options: dict[str, Any]) -> Run | None:
-    """The run of a product, `gemm` or `linear` whose tensors all have one dtype, if this is one."""
+    """The run of a product, `gemm` or `linear` of matrices with the result's dtype, if this is one."""
     inputs = a, b, *(epilogue.arrays if epilogue else ())
-    if not all(isinstance(x, Tensor) and x.dtype is a.dtype for x in inputs) or min(a.ndim, b.ndim) < 2:
+    if not all(isinstance(x, Tensor) for x in inputs) or min(a.ndim, b.ndim) < 2:
         return None
     dtype, _, result = _types(inputs, None, epilogue, options)
-    if options.keys() & {"axes", "order"} or not native(dtype) is native(result) is a.dtype:
+    if options.keys() & {"axes", "order"} or not native(dtype) is native(result) is a.dtype is b.dtype:
         return None
     multiply = partial(plain_product, {**options, "dtype": a.dtype})
     if epilogue is None:

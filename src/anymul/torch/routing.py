@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,12 +15,16 @@ from anymul import choice, dtypes, planning, settings, shapes
 from anymul.arrays.torch import LIBRARY, native
 from anymul.dtypes import DType
 from anymul.epilogues.tracing import Epilogue
-from anymul.execution import Run
 from anymul.options import Options
 from anymul.plans import Plan
 from anymul.problem import ALIGNMENT
 
 LEFT = Plan(lambda a, b, out, epilogue: NotImplemented, choice.LIBRARY, "accelerate() leaves it to PyTorch")
+# For each dispatch key, a function that gives PyTorch's present setting.
+FLOAT32_PRECISIONS = {
+    key: partial(torch._C._get_fp32_precision_getter, backend, "matmul")
+    for key, backend in (("CPU", "mkldnn"), ("CUDA", "cuda"))
+}
 # The types that PyTorch multiplies on the CPU. For any other it has an error to raise.
 _TYPES = {
     native(dtype): dtype
@@ -41,12 +47,12 @@ def route(
     others = [*(epilogue.arrays if epilogue else ()), *(() if out is None else (out,))]
     if (a.ndim, b.ndim) != ranks or a.shape[:-2] != b.shape[:-2] or a.dtype not in _TYPES:
         return LEFT
-    if any(x.dtype != a.dtype or x.device != a.device for x in (b, *others)):
+    if any(x.dtype != a.dtype or x.device != a.device or x.is_neg() for x in (a, b, *others)):
         return LEFT
-    if out is not None and out.shape != _result_shape(a, b):
+    if out is not None and out.shape != result_shape(a, b):
         return LEFT
     dtype = _TYPES[a.dtype]
-    lowered = dtype.real is dtypes.float32 and precision in ("tf32", "bf16")
+    lowered = follows_precision(a, b) and precision in ("tf32", "bf16")
     if not LIBRARY.device(a).kernels or (
         settings.library_allowed() and _pytorch_is_as_fast(a, b, dtype, lowered)
     ):
@@ -58,14 +64,20 @@ def route(
         return LEFT
     if plan.kernel == choice.LIBRARY:
         return LEFT
-    return replace(plan, run=_within_pytorchs_threads(plan.run)) if a.is_cpu else plan
+    return replace(plan, run=within_pytorchs_threads(plan.run)) if a.is_cpu else plan
 
 
-def _within_pytorchs_threads(run: Run) -> Run:
+def follows_precision(a: Tensor, b: Tensor) -> bool:
+    """Memory bounds a product with a vector, which a lower precision would not speed up."""
+    has_matrices = min(a.ndim, b.ndim) > 1 and min(a.shape[-2], b.shape[-1]) > 1
+    return has_matrices and a.dtype in (torch.float32, torch.complex64)
+
+
+def within_pytorchs_threads(run: Callable[..., Any]) -> Callable[..., Any]:
     """A program that limits PyTorch's threads, as a DataLoader's workers do, limits anymul's too."""
     from anymul.backends.cpu import threads
 
-    def limited(*given: Any) -> Tensor:
+    def limited(*given: Any) -> Any:
         ours, theirs = threads.get_num_threads(), torch.get_num_threads()
         if ours <= theirs:
             return run(*given)
@@ -96,11 +108,11 @@ def factors(c: Tensor, a: Tensor, b: Tensor, alpha: Any, beta: Any) -> tuple[Any
 
 def _would_add(c: Tensor, a: Tensor, b: Tensor) -> bool:
     """PyTorch checks `c` even when it will not read it."""
-    fits = shapes.broadcasts(tuple(c.shape), _result_shape(a, b))
+    fits = shapes.broadcasts(tuple(c.shape), result_shape(a, b))
     return fits and c.dtype == a.dtype and c.device == a.device
 
 
-def _result_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
+def result_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
     return (*a.shape[:-1], *(b.shape[-1:] if b.ndim > 1 else ()))
 
 

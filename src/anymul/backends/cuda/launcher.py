@@ -15,7 +15,7 @@ from cuda.bindings import driver as cu
 from anymul.backends.base import Launch
 from anymul.backends.cuda import driver
 from anymul.backends.cuda.compiler import Binary
-from anymul.backends.cuda.steps import Number, Pointer, Scalar, Step, TensorMap
+from anymul.backends.cuda.steps import EXTRAS, A, B, C, Number, Pointer, Scalar, Step, TensorMap
 
 _HIDDEN_PARAMETERS = 2  # Triton ends each list with pointers to scratch that these programs do not use
 
@@ -37,6 +37,14 @@ class _Arguments:
 
     def cell(self, pointer: Pointer) -> ctypes.c_uint64:
         return self.cells[pointer.slot].setdefault(pointer.offset, ctypes.c_uint64())
+
+    def plain_cells(self) -> list[ctypes.c_uint64] | None:
+        """Those of A, B, C and one more array, if nothing else changes from launch to launch."""
+        slots = A, B, C, EXTRAS
+        others = (slot not in slots or set(cells) != {0} for slot, cells in self.cells.items())
+        if self.scalars or any(self.maps.values()) or any(others):
+            return None
+        return [self.cells.get(slot, {0: ctypes.c_uint64()})[0] for slot in slots]
 
     def number(self, value: int) -> int:
         # A 32-bit parameter reads the low half, which comes first on every host that CUDA runs on.
@@ -65,7 +73,9 @@ class _Arguments:
                         *map(self.number, (*parameter.shape, *parameter.strides, 1)),
                     ]
         addresses += [self.number(0)] * _HIDDEN_PARAMETERS
-        return (ctypes.c_void_p * len(addresses))(*addresses)
+        parameters: Any = (ctypes.c_void_p * len(addresses))(*addresses)
+        parameters.targets = self  # which must live as long as their addresses
+        return parameters
 
 
 def _configuration(step: Step, binary: Binary, overlap: bool) -> Any:
@@ -90,7 +100,8 @@ def launcher(
         for step, binary in zip(steps, binaries, strict=True):
             configs.append(config := _configuration(step, binary, overlap))
             function = ctypes.c_void_p(int(context.function(binary)))
-            calls.append((ctypes.c_void_p(config.getPtr()), function, arguments.parameter_list(step, binary)))
+            parameters = arguments.parameter_list(step, binary)
+            calls.append((ctypes.c_void_p(config.getPtr()), function, parameters, None))
     slots = [(slot, tuple(cells.items()), arguments.maps[slot]) for slot, cells in arguments.cells.items()]
 
     library, lock = _library(), threading.Lock()
@@ -104,12 +115,15 @@ def launcher(
     known: dict[int, int | None] = dict.fromkeys(arguments.cells)
     known_stream = 0
 
-    def enqueue(stream: int, given: tuple[Any, ...]) -> None:
+    def move_to(stream: int) -> None:
         nonlocal known_stream
+        for config in configs:
+            config.hStream = cu.CUstream(stream)
+        known_stream = stream
+
+    def enqueue(stream: int, given: tuple[Any, ...]) -> None:
         if stream != known_stream:
-            for config in configs:
-                config.hStream = cu.CUstream(stream)
-            known_stream = stream
+            move_to(stream)
         for slot, cells, maps in slots:
             if (address := given[slot]) != known[slot]:
                 known[slot] = None  # in case an interrupt leaves the slot half done
@@ -121,8 +135,8 @@ def launcher(
                 known[slot] = address
         for slot, scalar in arguments.scalars:
             scalar.value = given[slot]
-        for config, function, parameters in calls:
-            if status := start(config, function, parameters, None):
+        for call in calls:
+            if status := start(*call):
                 raise driver.fail(status)
 
     def launch(stream: int, *given: Any) -> None:
@@ -135,4 +149,19 @@ def launcher(
                 with context.current():
                     enqueue(stream, given)
 
-    return launch
+    if len(calls) > 1 or not (plain := arguments.plain_cells()):
+        return launch
+    (left, right, result, extra), (only_call,) = plain, calls
+
+    def launch_once(stream: int, a: int, b: int, c: int, scratch: None, array: int = 0) -> None:
+        """The same for products that take the GPU less time than the host. It has no loop."""
+        with lock:
+            left.value, right.value, result.value, extra.value = a, b, c, array
+            if stream != known_stream:
+                move_to(stream)
+            if start(*only_call):  # which is how the driver says that another context is current
+                with context.current():
+                    if status := start(*only_call):
+                        raise driver.fail(status)
+
+    return launch_once
