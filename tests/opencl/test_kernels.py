@@ -129,7 +129,8 @@ def test_the_contract_holds(device, style, name, dtype, sizes, layout, wanted):
     [
         ("avx2", "packed", "float32", (203, 1, 1500), {"block_rows": 66, "splits": 1}),
         ("avx512", "packed", "complex64", (101, 1, 700, (2,)), {"splits": 2}),
-        ("mobile", "tiled", "float32", (203, 1, 1500), {"block_rows": 32, "splits": 1}),
+        ("mobile", "tiled", "float32", (203, 1, 1500), {"block_rows": 32, "block_columns": 32, "splits": 1}),
+        ("mobile", "tiled", "float32", (250, 1, 1500), {"block_rows": 32, "block_columns": 32, "splits": 1}),
     ],
     ids=str,
 )

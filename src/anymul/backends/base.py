@@ -50,6 +50,14 @@ def require(condition: object, reason: str) -> None:
         raise Unsupported(reason)
 
 
+def ceil_div(x: int, y: int) -> int:
+    return -(-x // y)
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()
+
+
 class Kernel(ABC, Generic[Config]):
     """A family of kernels on one device. A config is a frozen dataclass of ints, bools and strings."""
 

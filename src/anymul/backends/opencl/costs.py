@@ -11,9 +11,9 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from anymul.backends.opencl.access import is_aligned, unit_axis
 from anymul.backends.opencl.arithmetic import Arithmetic
 from anymul.backends.opencl.hardware import Hardware
-from anymul.backends.opencl.prelude import is_aligned, unit_axis
 from anymul.problem import Problem, View
 
 

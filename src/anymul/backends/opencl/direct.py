@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from anymul.backends.base import ceil_div, power_of_two
 from anymul.backends.opencl.arithmetic import Arithmetic
 from anymul.backends.opencl.costs import Costs, Work
-from anymul.backends.opencl.family import Config, Family, Layout, ceiling, power_of_two, split_depth
+from anymul.backends.opencl.family import Config, Family, Layout
+from anymul.backends.opencl.splits import split_depth
 from anymul.problem import Problem
 
 TILE = """
@@ -80,10 +82,11 @@ class DirectConfig(Config):
 class Direct(Family[DirectConfig]):
     name = "direct"
     setup_cycles = 60  # to find a work-item's tile, by division
+    looping_cycles = 3  # for each vector of results, which a CPU writes in a loop
 
     def shapes(self, problem: Problem, arithmetic: Arithmetic) -> Iterator[DirectConfig]:
         hardware, widest = self.hardware, self.widest(arithmetic)
-        group = self.group_size(4 if hardware.is_cpu else 128)
+        group = self.hardware.group_size(4 if hardware.is_cpu else 128)
         for width in {1, min(widest, power_of_two(problem.n))}:
             for vectors in (1, 2, 3, 4, 8) if hardware.is_cpu and width == widest else (1,):
                 for rows in (1, 4, 6, 8) if hardware.is_cpu else (1, 4, 8):
@@ -108,33 +111,44 @@ class Direct(Family[DirectConfig]):
         return TILE + _KERNEL
 
     def work(self, problem: Problem, config: DirectConfig, costs: Costs) -> Work:
-        a, b, depth = problem.a, problem.b, split_depth(problem, config)
+        a, b, depth = problem.a, problem.b, split_depth(problem, config.splits)
         cells, columns = config.rows * config.vectors, config.vectors * config.width
-        across, down = ceiling(problem.n, columns), ceiling(problem.m, config.rows)
+        across, down = ceil_div(problem.n, columns), ceil_div(problem.m, config.rows)
         matrices = max(32 / (across * down), 1)  # among adjacent work-items
         from_a = costs.read(a, None, max(32 / across, 1), config.rows * a.row_stride or problem.k)
         from_b = costs.read(b, "column", min(across, 32) * matrices, columns * b.column_stride or problem.k)
-        reading = config.rows * from_a + config.vectors * (from_b + 0.5 * bool(problem.n % columns) / across)
+        edge, is_cpu = problem.n % columns, self.hardware.is_cpu
+        is_masked = edge and not (is_cpu and edge > max(columns - config.width, config.width))
+        reading = config.rows * from_a + config.vectors * (from_b + 0.5 * bool(is_masked) / across)
         if across > 1 or down > 1:
             b_bytes = max(columns * b.dtype.itemsize, 64 if across > 1 else 0)
             reading += costs.reread(b_bytes, depth * problem.n * b.dtype.itemsize)
         if not a.row_major:
             reading += costs.reread(64, a.nbytes)  # a new line for each k
         writing = costs.write(problem, row_spread(problem, config))
+        writing += self.looping_cycles * is_cpu
         cycles = self.setup_cycles + depth * costs.step(cells, reading) + cells * writing
-        if depth * problem.n * b.dtype.itemsize > 2**19:
-            cycles *= 1.25  # loads from beyond the second level of cache also stall the products
-        if self.hardware.is_cpu and config.rows > 4:
-            cycles *= 1.3  # so many rows are too many for the address registers and the prefetchers
-        return Work(cycles, waits=depth / 2.3, sums=2 * cells)
+        # Loads from beyond the second level of cache also stall the products.
+        is_far = depth * problem.n * b.dtype.itemsize > 2**19
+        if not is_cpu:
+            scattering = 1.35 if config.splits > 1 and matrices > 1 else 1  # neighbours take other splits
+            return Work(cycles * (1 + 0.25 * is_far) * scattering, depth / 2.3 * scattering, sums=2 * cells)
+        if is_far and depth > 16:  # the prefetchers follow no more rows than that, and narrow strips badly
+            cycles *= 1.25 if across == 1 else 1.3 + 0.5 / config.vectors
+            if across > 1 and problem.m > 4 and b.nbytes > 2**24:
+                cycles *= 1.4  # with so many products between them, few loads from main memory overlap
+        # A tall tile runs short of address registers.
+        return Work(cycles * (1.2 if config.rows > 6 else 1.12 if config.rows > 4 and cells > 18 else 1))
 
 
 def tiles(problem: Problem, config: DirectConfig) -> int:
-    return problem.count * ceiling(problem.m, config.rows) * ceiling(problem.n, config.vectors * config.width)
+    return (
+        problem.count * ceil_div(problem.m, config.rows) * ceil_div(problem.n, config.vectors * config.width)
+    )
 
 
 def row_spread(problem: Problem, config: DirectConfig) -> int:
     """How many elements apart adjacent work-items write, on average."""
     return (
-        config.rows * problem.n // ceiling(problem.n, config.vectors * config.width) if problem.n < 32 else 0
+        config.rows * problem.n // ceil_div(problem.n, config.vectors * config.width) if problem.n < 32 else 0
     )

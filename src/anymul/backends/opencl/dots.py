@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from anymul.backends.base import require
+from anymul.backends.base import ceil_div, require
 from anymul.backends.opencl.arithmetic import Arithmetic, arithmetic_of
 from anymul.backends.opencl.costs import Costs, Work
-from anymul.backends.opencl.family import Config, Family, Layout, ceiling, split_depth
+from anymul.backends.opencl.family import Config, Family, Layout
+from anymul.backends.opencl.splits import split_depth
 from anymul.problem import Problem
 
 _THICKEST = 32
@@ -120,7 +121,7 @@ class Dots(Family[DotsConfig]):
 
     def shapes(self, problem: Problem, arithmetic: Arithmetic) -> Iterator[DotsConfig]:
         is_cpu = self.hardware.is_cpu
-        group = self.group_size(8 if is_cpu else 128, 4 * arithmetic.sum_bytes)
+        group = self.hardware.group_size(8 if is_cpu else 128, 4 * arithmetic.sum_bytes)
         # A short K would leave most of a large team idle.
         teams = {1} if is_cpu else {min(32, group), group} | ({min(8, group)} if problem.k <= 512 else set())
         is_contiguous = problem.a.row_major and problem.b.column_major
@@ -135,9 +136,9 @@ class Dots(Family[DotsConfig]):
         return config.width * config.team
 
     def layout(self, problem: Problem, config: DotsConfig) -> Layout:
-        tiles = problem.count * ceiling(problem.m, config.rows) * ceiling(problem.n, config.columns)
+        tiles = problem.count * ceil_div(problem.m, config.rows) * ceil_div(problem.n, config.columns)
         cells = config.rows * config.columns
-        room = self.group_size(32, 2 * config.group * arithmetic_of(problem).sum_bytes)
+        room = self.hardware.group_size(32, 2 * config.group * arithmetic_of(problem).sum_bytes)
         constants = {
             "ROWS": config.rows,
             "COLUMNS": config.columns,
@@ -152,8 +153,8 @@ class Dots(Family[DotsConfig]):
         return _KERNEL
 
     def work(self, problem: Problem, config: DotsConfig, costs: Costs) -> Work:
-        depth, width = split_depth(problem, config), config.width
-        cells, steps = config.rows * config.columns, ceiling(depth, self.chains(config))
+        depth, width = split_depth(problem, config.splits), config.width
+        cells, steps = config.rows * config.columns, ceil_div(depth, self.chains(config))
         reading = 0.0
         for view, lines, kept in (
             (problem.a, config.rows, problem.m),
@@ -168,7 +169,7 @@ class Dots(Family[DotsConfig]):
             8 * cells + 8 * config.team
         )
         cycles = 64 + steps * costs.step(cells, reading) + finishing
-        return Work(cycles, waits=ceiling(steps, _unrolling(config)), sums=2 * cells)
+        return Work(cycles, waits=ceil_div(steps, _unrolling(config)), sums=2 * cells)
 
 
 def _unrolling(config: DotsConfig) -> int:

@@ -1,8 +1,7 @@
-"""What the kernel families share: orientation, splits of K, source, launch and estimate."""
+"""What the kernel families share: orientation, splits of K, passes and estimate."""
 
 from __future__ import annotations
 
-import math
 from abc import abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -11,17 +10,16 @@ from typing import NamedTuple, TypeVar
 import pyopencl as cl
 
 from anymul import dtypes
-from anymul.backends.base import Kernel, Launch, require
+from anymul.backends.base import Kernel, Launch, ceil_div, power_of_two, require
 from anymul.backends.opencl import runtime, splits, symmetry
+from anymul.backends.opencl.access import Access
 from anymul.backends.opencl.arithmetic import Arithmetic, arithmetic_of
 from anymul.backends.opencl.costs import Costs, CPUCosts, GPUCosts, Work
-from anymul.backends.opencl.elements import parts
 from anymul.backends.opencl.hardware import Hardware
-from anymul.backends.opencl.prelude import Prelude, types_of
+from anymul.backends.opencl.program import Program, types_of
 from anymul.backends.opencl.runtime import Pass
 from anymul.problem import Problem
 
-_SPLIT_GRAIN = 32  # a split starts on a whole vector and a whole step of every kernel
 _SCRATCH_SECONDS = 3e-6  # to allocate it, from a pool
 
 
@@ -42,18 +40,10 @@ class Layout(NamedTuple):
     sizes: Mapping[str, int] = {}
     fixed: Collection[str] = ()
     operand_space: str = "global"
-    bands: int = 0  # if the kernel can skip blocks below the diagonal, the steps in which it follows that
+    is_mirrored: bool = False  # the kernel leaves what lies below the diagonal to a last pass
 
 
 C = TypeVar("C", bound=Config)
-
-
-def ceiling(x: int, y: int) -> int:
-    return -(-x // y)
-
-
-def power_of_two(at_least: int) -> int:
-    return 1 << (at_least - 1).bit_length()
 
 
 @dataclass(eq=False)
@@ -104,10 +94,10 @@ class Family(Kernel[C]):
         """From the fewest that keep the sums accurate, until every unit has ample work."""
         layout, chains = self.layout(problem, config), self.chains(config)
         longest = splits.LONGEST_CHAIN * config.run * chains
-        count = 1 if problem.dtype.is_exact else power_of_two(ceiling(problem.k, longest))
+        count = 1 if problem.dtype.is_exact else power_of_two(ceil_div(problem.k, longest))
         ample = self.hardware.units * (2 * layout.group_size if self.hardware.is_cpu else 1024)
         yield count
-        while layout.items * count < ample and problem.k >= 2 * count * chains * _SPLIT_GRAIN:
+        while layout.items * count < ample and problem.k >= 2 * count * chains * splits.GRAIN:
             count *= 2
             yield count
 
@@ -116,13 +106,11 @@ class Family(Kernel[C]):
         layout, scratch = self.layout(problem, config), self.scratch(problem, config)
         costs = (CPUCosts if hardware.is_cpu else GPUCosts)(hardware, arithmetic_of(problem), config.width)
         work = self.work(problem, config, costs)
-        items, time = layout.items * config.splits, 0.0
-        if self._is_mirrored(problem, layout):
-            items = ceiling(items * (layout.bands + 1), 2 * layout.bands)
-            time = symmetry.mirror_seconds(problem, hardware)
-        time += costs.seconds(work, items, layout.group_size, problem.nbytes + scratch)
+        time = costs.seconds(work, layout.items * config.splits, layout.group_size, problem.nbytes + scratch)
+        if layout.is_mirrored:
+            time += symmetry.mirror_seconds(problem, hardware)
         if scratch:
-            team, _ = self._combining(problem, config, costs.arithmetic)
+            team = splits.combining_team(problem, hardware, config.width, config.splits)
             waiting = 0 if hardware.is_cpu else 200 * config.splits / team / hardware.clock
             time += hardware.launch_seconds + _SCRATCH_SECONDS + waiting + 2 * scratch / hardware.bandwidth
         # A kernel for one shape is not worth its compile for less than this.
@@ -137,85 +125,25 @@ class Family(Kernel[C]):
         return config.splits * problem.count * problem.m * problem.n * arithmetic_of(problem).sum_bytes
 
     def source(self, problem: Problem, config: C) -> str:
-        return self._program(_oriented(problem, config), config)[0]
+        return self._program(_oriented(problem, config), config).source()
 
     def build(self, problem: Problem, config: C) -> Launch:
-        source, passes, sizes = self._program(_oriented(problem, config), config)
+        program = self._program(_oriented(problem, config), config)
+        binary, sizes = runtime.cached_binary(self.handle, program.source()), program.sizes.given.values()
         scalar_type = problem.epilogue and problem.epilogue.dtype.numpy
-        binary = runtime.cached_binary(self.handle, source)
-        return runtime.Launcher(binary, passes, sizes, scalar_type, swap=config.transposed)
+        return runtime.Launcher(binary, program.passes, [*sizes], scalar_type, swap=config.transposed)
 
-    def _program(self, problem: Problem, config: C) -> tuple[str, list[Pass], list[int]]:
-        """The source, its passes, and the sizes that they take."""
+    def _program(self, problem: Problem, config: C) -> Program:
         layout, arithmetic = self.layout(problem, config), arithmetic_of(problem)
         constants = {"GROUP": layout.group_size, "OPERANDS": layout.operand_space, **layout.constants}
-        sizes = {"run": config.run, **layout.sizes}
-        groups = ceiling(layout.items * config.splits, layout.group_size)
-        passes = [Pass("multiply", groups, layout.group_size)]
+        text = "\n".join([splits.TO_SCRATCH if config.splits > 1 else splits.TO_RESULT, self.text(config)])
+        items, sizes = layout.items * config.splits, {"run": config.run, **layout.sizes}
+        passes = [Pass("multiply", items, layout.group_size, text, constants, sizes)]
         if config.splits > 1:
-            team, combine = self._combining(problem, config, arithmetic)
-            passes.append(combine)
-            constants |= {"COMBINE_GROUP": combine.group_size, "COMBINE_TEAM": team}
-            sizes |= {
-                "splits": config.splits,
-                "split_depth": split_depth(problem, config),
-                "combine_run": math.isqrt(config.splits // team) + 8,
-            }
-        is_mirrored = self._is_mirrored(problem, layout)
-        constants["UPPER_ONLY"] = int(is_mirrored)
-        if is_mirrored:
-            side, group = symmetry.side(self.hardware), self.group_size(128)
-            passes.append(
-                Pass("mirror", ceiling(problem.count * ceiling(problem.n, side) ** 2, group), group)
-            )
-            constants |= {"MIRROR_GROUP": group, "MIRROR_SIDE": side, "C_PARTS": parts(problem.c.dtype)}
-        # A GPU divides 32-bit numbers several times faster.
-        is_short = all(step.groups * step.group_size < 2**31 for step in passes)
-        constants["counter"] = "uint" if is_short else "ulong"
-        prelude = Prelude(
-            problem,
-            arithmetic,
-            config.width,
-            constants,
-            sizes,
-            layout.fixed,
-            has_scratch=config.splits > 1,
-            is_cpu=self.hardware.is_cpu,
-        )
-        delivery = splits.SPLIT if config.splits > 1 else splits.WHOLE
-        source = prelude.source(
-            "\n".join(
-                [
-                    symmetry.SKIPPING,
-                    symmetry.MIRROR * is_mirrored,
-                    splits.TEAM_SUM,
-                    delivery,
-                    self.text(config),
-                ]
-            )
-        )
-        return source, passes, list(prelude.sizes()[0].values())
-
-    def _is_mirrored(self, problem: Problem, layout: Layout) -> bool:
-        """Either way gives the same bits, since exchanging the operands changes none."""
-        if not (problem.symmetric and layout.bands):
-            return False
-        saved = problem.operations / 2 / self.hardware.peak(problem.dtype)
-        return saved > 1.5 * symmetry.mirror_seconds(problem, self.hardware)
-
-    def _combining(self, problem: Problem, config: C, arithmetic: Arithmetic) -> tuple[int, Pass]:
-        """How many work-items add up the splits of one vector, and their pass."""
-        group = self.group_size(128, config.width * arithmetic.sum_bytes)
-        team = (
-            1 if self.hardware.is_cpu or config.splits < 16 else min(8 if config.splits < 128 else 32, group)
-        )
-        items = problem.count * problem.m * ceiling(problem.n, config.width) * team
-        return team, Pass("combine", ceiling(items, group), group)
-
-    def group_size(self, wanted: int, local_bytes_each: int = 1) -> int:
-        """The largest power of two, up to `wanted`, that the device has room for."""
-        room = min(wanted, self.hardware.group_limit, self.hardware.local_bytes // local_bytes_each)
-        return 1 << (room.bit_length() - 1)
+            passes.append(splits.combining(problem, self.hardware, config.width, config.splits))
+        if layout.is_mirrored:
+            passes.append(symmetry.mirroring(problem, self.hardware))
+        return Program(Access(problem, arithmetic, config.width, self.hardware.is_cpu), passes, layout.fixed)
 
     def fits(self, vectors: int, width: int, arithmetic: Arithmetic) -> bool:
         """Whether this many sums stay in registers. A GPU keeps the totals there too."""
@@ -225,13 +153,6 @@ class Family(Kernel[C]):
 
     def widest(self, arithmetic: Arithmetic) -> int:
         return self.hardware.vector_bytes // arithmetic.sum.itemsize
-
-
-def split_depth(problem: Problem, config: Config) -> int:
-    """The k in one split. The last ones may be short, or empty."""
-    if config.splits == 1:
-        return problem.k
-    return ceiling(problem.k, config.splits * _SPLIT_GRAIN) * _SPLIT_GRAIN
 
 
 def _oriented(problem: Problem, config: Config) -> Problem:

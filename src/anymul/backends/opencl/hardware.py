@@ -52,6 +52,11 @@ class Hardware:
     def peak(self, dtype: DType) -> float:
         return 2 * self.units * self.lanes * self.clock * 4 / dtype.accumulator.real.itemsize
 
+    def group_size(self, wanted: int, local_bytes_each: int = 1) -> int:
+        """The largest power of two, up to `wanted`, that the device has room for."""
+        room = min(wanted, self.group_limit, self.local_bytes // local_bytes_each)
+        return 1 << (room.bit_length() - 1)
+
     @property
     def register_bytes(self) -> int:
         """How much of a work-item's registers its sums may fill, leaving room for the operands."""

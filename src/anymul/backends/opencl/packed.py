@@ -7,10 +7,13 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from anymul.backends.base import ceil_div, power_of_two
+from anymul.backends.opencl.access import unit_axis
 from anymul.backends.opencl.arithmetic import Arithmetic
 from anymul.backends.opencl.costs import Costs, Work
-from anymul.backends.opencl.family import Config, Family, Layout, ceiling, power_of_two, split_depth
-from anymul.backends.opencl.prelude import unit_axis
+from anymul.backends.opencl.family import Config, Family, Layout
+from anymul.backends.opencl.splits import split_depth
+from anymul.backends.opencl.symmetry import is_worth_mirroring
 from anymul.problem import Problem, View
 
 _ARENA_LIMIT = 2**20
@@ -34,7 +37,10 @@ INLINE void transpose(values square[WIDTH]) {
 #define READ(x, i, j, way, count) read_##x(&p, x + (i) * p.x.row + (j) * p.x.column, way, count)
 
 // A block's lines are too short, and too far apart, for the processor to foresee them.
-#define FORESEE(x, i, j) EACH(part, VALUE_PARTS) PREFETCH(x + (i) * p.x.row + (j) * p.x.column + part * WIDTH)
+#define FORESEE(x, i, j) { \\
+    global const x##_lane *at = x + (i) * p.x.row + (j) * p.x.column; \\
+    if ((global const char *)at < p.x##_end) EACH(part, VALUE_PARTS) PREFETCH(at + part * WIDTH); \\
+}
 
 // Copy a block so that its rows become vectors, with zeros past the last column.
 #define PACK_ROWS(x, rows, columns, PLACE) \\
@@ -47,20 +53,21 @@ INLINE void transpose(values square[WIDTH]) {
         if (j < columns) PLACE(i, j) = READ(x, i, j, ACROSS, columns % WIDTH); \\
     }
 
-// The same for a block whose columns are contiguous.
+// The same for a block whose columns are contiguous. Lanes past the last column repeat it.
 #define PACK_COLUMNS(x, rows, columns, PLACE) \\
     for (int j = 0; j < columns; j += WIDTH) \\
         for (int i = 0; i < rows; i += WIDTH) { \\
-            values square[WIDTH]; \\
+            values square[WIDTH], edge[WIDTH]; \\
             EACH(line, WIDTH) FORESEE(x, i, j + WIDTH + line); \\
             if (i + WIDTH <= rows && j + WIDTH <= columns) { \\
                 EACH(line, WIDTH) square[line] = READ(x, i, j + line, DOWN, WIDTH); \\
-                transpose(square); \\
-                EACH(line, WIDTH) PLACE(i + line, j) = square[line]; \\
             } else { \\
-                ROLLED for (int line = i; line < MIN(i + WIDTH, rows); line++) \\
-                    PLACE(line, j) = READ(x, line, j, ACROSS, LANES(j, columns)); \\
+                ROLLED for (int line = 0; line < WIDTH; line++) \\
+                    edge[line] = READ(x, i, MIN(j + line, columns - 1), DOWN, LANES(i, rows)); \\
+                EACH(line, WIDTH) square[line] = edge[line]; \\
             } \\
+            transpose(square); \\
+            EACH(line, WIDTH) if (i + line < rows) PLACE(i + line, j) = square[line]; \\
         }
 
 // The padding keeps a tile's rows of A out of each other's cache sets.
@@ -87,13 +94,6 @@ INLINE void multiply_tile(local const values *a, local const values *b, int dept
         FOR_TILE tile[i][j] = multiply_add(tile[i][j], repeated(a + i * A_STRIDE, k), b[k * VECTORS + j]);
     if (first) { FOR_TILE total[i * VECTORS + j] = tile[i][j]; }
     else FOR_TILE total[i * VECTORS + j] = add(total[i * VECTORS + j], tile[i][j]);
-}
-
-// The lines of C arrive while the tile is multiplied.
-INLINE void foresee_results(const Problem *p, long row, long column, int rows, int columns) {
-    for (int i = 0; i < rows; i++)
-        for (int j = 0; j < columns * p->c.column; j += 64 / sizeof(c_lane))
-            PREFETCH(CELL(c) + i * p->c.row + j);
 }
 
 INLINE void deliver_tile(const Problem *p, long slice, long row, long column, int rows, int columns,
@@ -139,14 +139,12 @@ KERNEL(1) multiply(PARAMETERS) {
         for (int row = 0, column = 0; row < rows && column < columns;) {
             const int height = MIN(ROWS, rows - row), breadth = MIN(COLUMNS, columns - column);
             if (!IS_SKIPPED(top + row, left + column + breadth)) {
-                const bool is_last = k + p.run >= end;
-                if (is_last && SPLITS == 1 && abs(p.c.column) <= 2)
-                    foresee_results(&p, top + row, left + column, height, breadth);
                 // Each width of tile gets a loop of its own, which keeps its sums in registers.
                 EACH(j, VECTORS)
                     if (j == (breadth - 1) / WIDTH)
                         multiply_tile(&A_PLACE(row, 0), &B_PLACE(0, column), depth, j + 1, total, k == start);
-                if (is_last) deliver_tile(&p, slice, top + row, left + column, height, breadth, total);
+                if (k + p.run >= end)
+                    deliver_tile(&p, slice, top + row, left + column, height, breadth, total);
             }
             if (SPLIT_DEPTH > p.run) total += ROWS * VECTORS;
             // Going down keeps a panel of B in the first cache. With a short K, whole rows write faster.
@@ -178,7 +176,7 @@ class Packed(Family[PackedConfig]):
         width = self.widest(arithmetic)
         registers = self.hardware.register_bytes // (width * arithmetic.sum_bytes)
         most = 4 if registers >= 24 else 2 if registers >= 6 else 1
-        vectors = min(most, power_of_two(ceiling(problem.n, width)))
+        vectors = min(most, power_of_two(ceil_div(problem.n, width)))
         tallest = min(registers // vectors, 12)
         # A thin product streams B, which short runs keep to a few rows at a time.
         runs = (32, 128, 256) if problem.m <= 2 * tallest else (128, 256)
@@ -201,7 +199,7 @@ class Packed(Family[PackedConfig]):
 
     def layout(self, problem: Problem, config: PackedConfig) -> Layout:
         rows, columns = _block(problem, config)
-        blocks = ceiling(problem.m, rows) * ceiling(problem.n, columns)
+        blocks = ceil_div(problem.m, rows) * ceil_div(problem.n, columns)
         packers = {
             f"PACK_{name}": "PACK_COLUMNS" if unit_axis(view) == "row" else "PACK_ROWS"
             for name, view in (("A", problem.a), ("B", problem.b))
@@ -213,48 +211,53 @@ class Packed(Family[PackedConfig]):
             "total_vectors": rows * columns // config.width,
         }
         constants |= {**packers, "ARENA_BYTES": self._arena_bytes}
-        return Layout(problem.count * blocks, 1, constants, sizes, bands=ceiling(problem.m, rows))
+        is_mirrored = is_worth_mirroring(problem, self.hardware)
+        return Layout(problem.count * blocks, 1, constants, sizes, is_mirrored=is_mirrored)
 
     def text(self, config: PackedConfig) -> str:
         return _KERNEL
 
     def work(self, problem: Problem, config: PackedConfig, costs: Costs) -> Work:
-        width, depth = config.width, split_depth(problem, config)
-        down, across = map(ceiling, (problem.m, problem.n), _block(problem, config))
-        rows, columns = ceiling(problem.m, down), ceiling(problem.n, across)  # on average
-        run, cells = min(config.run, depth), config.rows * config.vectors
-        tiles = ceiling(problem.m, config.rows) * ceiling(problem.n, config.vectors * width) / (down * across)
-        step = costs.step(cells, 0.9 * (config.rows + config.vectors) * costs.arithmetic.value_parts)
-        crowding = 1 + 0.03 * (_footprint(config, costs.arithmetic) / self._arena_bytes) ** 2
-        multiplying = tiles * (depth * step + ceiling(depth, run) * (8 + 0.7 * cells)) * crowding
+        width, depth = config.width, split_depth(problem, config.splits)
+        down, across = map(ceil_div, (problem.m, problem.n), _block(problem, config))
+        rows, columns = ceil_div(problem.m, down), ceil_div(problem.n, across)  # on average
+        run, vectors = min(config.run, depth), ceil_div(problem.n, width)
+
+        def tile(vectors: int) -> float:
+            cells = config.rows * vectors
+            step = costs.step(cells, 0.9 * (config.rows + vectors) * costs.arithmetic.value_parts)
+            return depth * step + ceil_div(depth, run) * (6 + 0.7 * cells)
+
+        whole, rest = divmod(vectors, config.vectors)
+        tiles = ceil_div(problem.m, config.rows) * (whole * tile(config.vectors) + (rest and tile(rest)))
+        crowding = 1 + 0.02 * (_footprint(config, costs.arithmetic) / self._arena_bytes) ** 2
         packing = _packing(problem.a, rows, run, costs) + _packing(problem.b, run, columns, costs)
-        writing = rows * ceiling(columns, width) * (1.2 + costs.write(problem))
-        return Work(150 + multiplying + depth / run * packing + writing)
+        writing = rows * ceil_div(columns, width) * (1 + costs.write(problem))
+        share = (down + 1) / (2 * down) if is_worth_mirroring(problem, self.hardware) else 1
+        return Work(120 + share * (tiles / (down * across) * crowding + depth / run * packing + writing))
 
 
 def _packing(view: View, rows: int, columns: int, costs: Costs) -> float:
-    width, restart = costs.width, 15  # the prefetcher needs a while to find each new line
-    vectors, copying = rows * ceiling(columns, width), 3 * costs.arithmetic.value_parts
+    width, restart = costs.width, 8  # the prefetcher needs a while to find each new line
+    vectors, copying = rows * ceil_div(columns, width), 2.3 * costs.arithmetic.value_parts
     if unit_axis(view) != "row":
-        return vectors * (copying + costs.read(view, "column")) + restart * rows * (
-            abs(view.row_stride) > columns
-        )
-    in_squares = rows // width * width * (columns // width)
-    gathering = (vectors - in_squares) * costs.read(view, "column") * min(columns / width, 1)
-    return in_squares * 1.7 * copying + gathering + restart * columns * (abs(view.column_stride) > rows)
+        restarts = rows * (abs(view.row_stride) > columns)
+        return vectors * (copying + costs.read(view, "column")) + restart * restarts
+    squares = ceil_div(rows, width) * ceil_div(columns, width)
+    return squares * width * 2 * copying + restart * columns * (abs(view.column_stride) > rows)
 
 
 def _block_limits(length: int, tile: int) -> list[int]:
     """Multiples of `tile`, up to the first that holds all of `length`."""
     limits = sorted(
-        {ceiling(limit, tile) * tile for limit in (16, 32, 64, 96, 128, 192, 256, 352, 512, 1024)}
+        {ceil_div(limit, tile) * tile for limit in (16, 32, 64, 96, 128, 192, 256, 352, 512, 1024)}
     )
     return limits[: bisect.bisect_left(limits, length) + 1]
 
 
 def _block(problem: Problem, config: PackedConfig) -> tuple[int, int]:
     def evened(length: int, limit: int, tile: int) -> int:
-        return ceiling(length, ceiling(length, limit) * tile) * tile
+        return ceil_div(length, ceil_div(length, limit) * tile) * tile
 
     return (
         evened(problem.m, config.block_rows, config.rows),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ import numpy as np
 import pyopencl as cl
 
 from anymul import cache
+from anymul.backends.base import ceil_div
 
 _launching = threading.Lock()  # a kernel object holds its arguments until it is enqueued
 
@@ -79,11 +80,14 @@ def _built(program: cl.Program, device: cl.Device, options: Sequence[str]) -> cl
 
 
 class Pass(NamedTuple):
-    """A kernel of a program, and its one-dimensional grid."""
+    """A kernel of a program, with its one-dimensional grid."""
 
     name: str
-    groups: int
+    items: int  # rounded up to whole groups
     group_size: int
+    text: str
+    constants: Mapping[str, object]  # become macros
+    sizes: Mapping[str, int] = {}  # become fields of `Problem`
 
 
 class Launcher:
@@ -96,7 +100,7 @@ class Launcher:
         self, binary: bytes, passes: Sequence[Pass], sizes: Sequence[int], scalar_type: Any, swap: bool
     ) -> None:
         self._binary, self._names = binary, [step.name for step in passes]
-        self._grids = [((step.groups * step.group_size,), (step.group_size,)) for step in passes]
+        self._grids = [((ceil_div(step.items, step.group_size),), (step.group_size,)) for step in passes]
         self._sizes, self._scalar_type, self._swap = sizes, scalar_type, swap
         self._kernels = lru_cache(maxsize=8)(self._find_kernels)
 
@@ -116,7 +120,7 @@ class Launcher:
         kernels = self._kernels(queue.context, queue.device, *kinds)
         with _launching, out_of_memory():
             for kernel, grid in zip(kernels, self._grids, strict=True):
-                waits = [kernel(queue, *grid, *arguments, wait_for=waits)]
+                waits = [kernel(queue, *grid, *arguments, g_times_l=True, wait_for=waits)]
         # The new event follows the old, so it replaces them. `Array.add_event` would wait for them.
         c.events[:superseded] = waits
 

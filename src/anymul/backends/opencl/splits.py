@@ -6,8 +6,15 @@ chain of additions, so the levels also keep it as small as a blocked BLAS does.
 
 from __future__ import annotations
 
+import math
+
+from anymul.backends.base import ceil_div
+from anymul.backends.opencl.arithmetic import arithmetic_of
+from anymul.backends.opencl.hardware import Hardware
+from anymul.backends.opencl.runtime import Pass
 from anymul.problem import Problem
 
+GRAIN = 32  # a split starts on a whole vector and a whole step of every kernel
 LONGEST_RUN = 256
 LONGEST_CHAIN = 128  # runs that one work-item may add up
 
@@ -20,27 +27,42 @@ def run_length(problem: Problem) -> int:
     return (LONGEST_RUN if is_blocked else 64) // (2 if problem.dtype.is_complex else 1)
 
 
-TEAM_SUM = """
-// The sum over `size` neighbouring work-items, for the first of them. The whole group must call it.
-INLINE sums team_sum(local sums *shared, int size, sums mine) {
-    const int item = get_local_id(0);
-    barrier(CLK_LOCAL_MEM_FENCE);
-    shared[item] = mine;
-    for (int reach = size / 2; reach > 0; reach /= 2) {
-        barrier(CLK_LOCAL_MEM_FENCE);
-        if (item % size < reach) shared[item] = mine = add(mine, shared[item + reach]);
-    }
-    return mine;
-}"""
+def split_depth(problem: Problem, splits: int) -> int:
+    """The k in one split. The last ones may be short, or empty."""
+    return problem.k if splits == 1 else ceil_div(problem.k, splits * GRAIN) * GRAIN
 
-WHOLE = """
+
+def combining(problem: Problem, hardware: Hardware, width: int, splits: int) -> Pass:
+    group, team = _group(problem, hardware, width), combining_team(problem, hardware, width, splits)
+    sizes = {
+        "splits": splits,
+        "split_depth": split_depth(problem, splits),
+        "combine_run": math.isqrt(splits // team) + 8,
+    }
+    items = problem.count * problem.m * ceil_div(problem.n, width) * team
+    return Pass("combine", items, group, _COMBINE, {"COMBINE_GROUP": group, "COMBINE_TEAM": team}, sizes)
+
+
+def combining_team(problem: Problem, hardware: Hardware, width: int, splits: int) -> int:
+    """How many work-items add up the splits of one vector."""
+    if hardware.is_cpu or splits < 16:
+        return 1
+    return min(8 if splits < 128 else 32, _group(problem, hardware, width))
+
+
+def _group(problem: Problem, hardware: Hardware, width: int) -> int:
+    return hardware.group_size(128, width * arithmetic_of(problem).sum_bytes)
+
+
+# A kernel hands its sums to `deliver`, in one of these two forms.
+TO_RESULT = """
 #define SPLITS 1
 #define SPLIT_DEPTH p.k
 INLINE void deliver(const Problem *p, long slice, long row, long column, int count, sums sum) {
     finish(p, row, column, count, sum);
 }"""
 
-SPLIT = """
+TO_SCRATCH = """
 #define SPLITS p.splits
 #define SPLIT_DEPTH p.split_depth
 // Scratch holds one plane for each part of each slice. A slice is one split of one matrix.
@@ -55,6 +77,19 @@ INLINE void deliver(const Problem *p, long slice, long row, long column, int cou
         if (count == WIDTH) vstoreN(sum.part[part], 0, at);
         else EACH_LANE(i, count) at[i] = lanes[i];
     }
+}"""
+
+_COMBINE = """
+// The sum over a team of neighbouring work-items, for the first of them. The whole group must call it.
+INLINE sums team_sum(local sums *shared, sums mine) {
+    const int item = get_local_id(0);
+    barrier(CLK_LOCAL_MEM_FENCE);
+    shared[item] = mine;
+    for (int reach = COMBINE_TEAM / 2; reach > 0; reach /= 2) {
+        barrier(CLK_LOCAL_MEM_FENCE);
+        if (item % COMBINE_TEAM < reach) shared[item] = mine = add(mine, shared[item + reach]);
+    }
+    return mine;
 }
 
 INLINE sums partial_sum(const Problem *p, long slice, long row, long column, int count) {
@@ -87,7 +122,7 @@ KERNEL(COMBINE_GROUP) combine(PARAMETERS) {
     }
 #if COMBINE_TEAM > 1
     local sums shared[COMBINE_GROUP];
-    total = team_sum(shared, COMBINE_TEAM, total);
+    total = team_sum(shared, total);
 #endif
     select_matrix(&p, index);
     if (splits && member == 0) finish(&p, row, column, count, total);

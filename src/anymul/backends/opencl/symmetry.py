@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
+from anymul.backends.base import ceil_div
+from anymul.backends.opencl.elements import parts
 from anymul.backends.opencl.hardware import Hardware
+from anymul.backends.opencl.runtime import Pass
 from anymul.problem import Problem
 
-SKIPPING = """
-// Whether cells from row `top` on, and before column `end`, are left to the mirror.
-#define IS_SKIPPED(top, end) (UPPER_ONLY && (top) >= (end))"""
-
-MIRROR = """
+_MIRROR = """
 KERNEL(MIRROR_GROUP) mirror(PARAMETERS) {
     Problem p = PROBLEM;
     counter index = get_global_id(0);
@@ -25,10 +24,23 @@ KERNEL(MIRROR_GROUP) mirror(PARAMETERS) {
 }"""
 
 
-def side(hardware: Hardware) -> int:
-    """Of the square that one work-item copies. It reads across the lines of C, and should use them whole."""
-    return 16 if hardware.is_cpu else 4
+def mirroring(problem: Problem, hardware: Hardware) -> Pass:
+    # A work-item reads across the lines of C, so it copies a square that uses them whole.
+    side, group = 16 if hardware.is_cpu else 4, hardware.group_size(128)
+    constants = {
+        "UPPER_ONLY": 1,
+        "MIRROR_GROUP": group,
+        "MIRROR_SIDE": side,
+        "C_PARTS": parts(problem.c.dtype),
+    }
+    return Pass("mirror", problem.count * ceil_div(problem.n, side) ** 2, group, _MIRROR, constants)
 
 
 def mirror_seconds(problem: Problem, hardware: Hardware) -> float:
     return hardware.launch_seconds + 2 * problem.c.nbytes / hardware.bandwidth
+
+
+def is_worth_mirroring(problem: Problem, hardware: Hardware) -> bool:
+    """Either way gives the same bits, since exchanging the operands changes none."""
+    saved = problem.operations / 2 / hardware.peak(problem.dtype)
+    return problem.symmetric and saved > 1.5 * mirror_seconds(problem, hardware)

@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from anymul.backends.base import ceil_div
+from anymul.backends.opencl.access import unit_axis
 from anymul.backends.opencl.arithmetic import Arithmetic
 from anymul.backends.opencl.costs import Costs, Work
-from anymul.backends.opencl.family import Config, Family, Layout, ceiling, split_depth
-from anymul.backends.opencl.prelude import unit_axis
+from anymul.backends.opencl.family import Config, Family, Layout
+from anymul.backends.opencl.splits import split_depth
+from anymul.backends.opencl.symmetry import is_worth_mirroring
 from anymul.problem import Problem
 
 _KERNEL = """
@@ -77,15 +80,20 @@ KERNEL(GROUP) multiply(PARAMETERS) {
 
     counter index = get_group_id(0);
     const counter down = CEILING(p.m, BLOCK_ROWS), across = CEILING(p.n, BLOCK_COLUMNS);
+#if UPPER_ONLY
+    // Walking the diagonals, wrapped around, meets each pair of a row and a column once.
+    const counter block = take(&index, down * (down + 1) / 2);
+    const counter one = block % down, other = (one + block / down) % down;
+    const long top = (long)min(one, other) * BLOCK_ROWS, side = (long)max(one, other) * BLOCK_COLUMNS;
+#else
     counter block = take(&index, down * across);
     const counter band = block / (BAND * across) * BAND, height = MIN(down - band, BAND);
     block -= band * across;
     const long top = (long)(band + block % height) * BLOCK_ROWS;
     const long side = (long)(block / height) * BLOCK_COLUMNS;
+#endif
     const long slice = index, start = take(&index, SPLITS) * SPLIT_DEPTH;
-    // A skipped block counts as empty, because PoCL miscompiles a return that comes before a barrier.
-    const bool is_skipped = IS_SKIPPED(top, side + BLOCK_COLUMNS);
-    const int rows = is_skipped ? 0 : MIN(p.m - top, BLOCK_ROWS), columns = MIN(p.n - side, BLOCK_COLUMNS);
+    const int rows = MIN(p.m - top, BLOCK_ROWS), columns = MIN(p.n - side, BLOCK_COLUMNS);
     select_matrix(&p, index);
 
     // Pairs of work-items share an address in each operand, which halves the cost of a vector read.
@@ -100,7 +108,7 @@ KERNEL(GROUP) multiply(PARAMETERS) {
     values left[2][ROWS / WIDTH], right[2][VECTORS];
     sums tile[ROWS][VECTORS], total[ROWS][VECTORS];
 
-    long remaining = is_skipped ? 0 : MIN(p.k - start, SPLIT_DEPTH);
+    long remaining = MIN(p.k - start, SPLIT_DEPTH);
     int current = 0;
     FETCH_BOTH((int)MIN(remaining, DEPTH))
     SHARE_BOTH(current)
@@ -211,7 +219,7 @@ class Tiled(Family[TiledConfig]):
         )
 
     def layout(self, problem: Problem, config: TiledConfig) -> Layout:
-        down, across = ceiling(problem.m, config.block_rows), ceiling(problem.n, config.block_columns)
+        down, across = ceil_div(problem.m, config.block_rows), ceil_div(problem.n, config.block_columns)
         constants = {
             "BLOCK_ROWS": config.block_rows,
             "BLOCK_COLUMNS": config.block_columns,
@@ -223,14 +231,15 @@ class Tiled(Family[TiledConfig]):
             # An array that is indexed at run time cannot live in registers.
             "UNROLL_STORES": "ROLLED" if config.spills else "UNROLL",
         }
-        items = problem.count * down * across * config.group
-        return Layout(items, config.group, constants, bands=min(down, across))
+        is_mirrored = config.block_rows == config.block_columns and is_worth_mirroring(problem, self.hardware)
+        blocks = problem.count * (down * (down + 1) // 2 if is_mirrored else down * across)
+        return Layout(blocks * config.group, config.group, constants, is_mirrored=is_mirrored)
 
     def text(self, config: TiledConfig) -> str:
         return _KERNEL
 
     def work(self, problem: Problem, config: TiledConfig, costs: Costs) -> Work:
-        steps = ceiling(split_depth(problem, config), config.depth)
+        steps = ceil_div(split_depth(problem, config.splits), config.depth)
         vectors = config.rows * config.columns // config.width
         reads = (config.rows + config.columns) / config.width * costs.arithmetic.value_parts
         fetches = (config.block_rows + config.block_columns) * config.depth / config.group

@@ -8,12 +8,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from anymul.backends.base import require
+from anymul.backends.base import ceil_div, power_of_two, require
 from anymul.backends.opencl.arithmetic import Arithmetic
 from anymul.backends.opencl.costs import Costs, Work
 from anymul.backends.opencl.direct import TILE, Direct, DirectConfig, row_spread, tiles
 from anymul.backends.opencl.elements import parts
-from anymul.backends.opencl.family import Layout, ceiling, power_of_two
+from anymul.backends.opencl.family import Layout
 from anymul.problem import Problem, View
 
 _LARGEST = 32
@@ -59,7 +59,7 @@ class TinyConfig(DirectConfig):
 
 class Tiny(Direct):
     name = "tiny"
-    setup_cycles = 4
+    setup_cycles, looping_cycles = 4, 0
 
     def orientations(self, problem: Problem) -> tuple[bool, ...]:
         require(
@@ -72,7 +72,7 @@ class Tiny(Direct):
             if _is_tiny(problem):
                 yield config
             if self._can_stage(problem):
-                for group in {self.group_size(128), config.group}:
+                for group in {self.hardware.group_size(128), config.group}:
                     staged = replace(config, group=group, staged=True)
                     if self._has_room(problem, staged):
                         yield staged
@@ -81,11 +81,13 @@ class Tiny(Direct):
         widest, m, n = self.widest(arithmetic), problem.m, problem.n
         tallest = (4, 8, 16) if self.hardware.is_cpu else (1, 2, 4) if _is_tiny(problem) else (4, 8, 12)
         for width in {min(widest, power_of_two(n)), min(widest, n & -n)}:
-            across = ceiling(n, width)
+            across = ceil_div(n, width)
             for vectors in {1} | ({across} if across <= 4 else set()):
-                for rows in {ceiling(m, ceiling(m, most)) for most in tallest}:
+                for rows in {ceil_div(m, ceil_div(m, most)) for most in tallest}:
                     if rows * vectors == 1 or self.fits(rows * vectors, width, arithmetic):
-                        yield TinyConfig(width=width, rows=rows, vectors=vectors, group=self.group_size(256))
+                        yield TinyConfig(
+                            width=width, rows=rows, vectors=vectors, group=self.hardware.group_size(256)
+                        )
 
     def split_counts(self, problem: Problem, config: DirectConfig) -> Iterator[int]:
         yield 1
@@ -115,7 +117,7 @@ class Tiny(Direct):
         matrices = constants["MATRICES"] = _matrices(problem, config)
         for name, view in (("A", problem.a), ("B", problem.b)):
             constants[f"{name}_COPY"] = _copy_bytes(view, matrices) * parts(view.dtype) // view.dtype.itemsize
-        items = ceiling(problem.count, matrices) * config.group
+        items = ceil_div(problem.count, matrices) * config.group
         return Layout(items, config.group, constants, fixed=fixed, operand_space="local")
 
     def work(self, problem: Problem, config: DirectConfig, costs: Costs) -> Work:

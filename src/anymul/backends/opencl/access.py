@@ -1,0 +1,140 @@
+"""The OpenCL C that reads a problem's arrays and writes its result.
+
+fetch_a(&p, at, way, count)  `count` elements ACROSS a row or DOWN a column, then zeros; or one, REPEATED
+values_a(stored)             what was fetched, ready to multiply; `read_a` takes both steps
+finish(&p, row, column, count, sum)  runs the epilogue on `count` sums along a row, and stores them
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from anymul import dtypes
+from anymul.backends.opencl import epilogue
+from anymul.backends.opencl.arithmetic import Arithmetic
+from anymul.backends.opencl.elements import c_type, convert, parts
+from anymul.problem import ALIGNMENT, Problem, View
+
+
+@dataclass(frozen=True)
+class Access:
+    problem: Problem
+    arithmetic: Arithmetic
+    width: int
+    is_cpu: bool
+
+    @property
+    def arrays(self) -> dict[str, View]:
+        names = ("a", "b", "c", *(f"extra{i}" for i in range(len(self.problem.extras))))
+        return dict(zip(names, self.problem.views, strict=True))
+
+    @property
+    def overreads(self) -> bool:
+        """A CPU reads part of a vector fastest by reading all of it, where that stays within the array."""
+        return self.is_cpu and self.width > 1
+
+    def functions(self) -> list[str]:
+        program = self.problem.epilogue
+        has_own_erf = self.is_cpu and program is not None and program.dtype is dtypes.float32
+        fetches = [self._fetch(name, view) for name, view in self.arrays.items() if name != "c"]
+        return [*fetches, *map(self._values, "ab"), epilogue.ERF * has_own_erf, self._finish()]
+
+    def _is_aligned(self, view: View) -> bool:
+        """A CPU loads any address as fast, and needs no variant for it."""
+        return not self.is_cpu and is_aligned(view, self.width)
+
+    def _fetch(self, name: str, view: View) -> str:
+        lane = c_type(view.dtype)
+        space = "OPERANDS" if name in ("a", "b") else "global"
+        if view.dtype.is_complex and self.width > 1:
+            whole = f"({lane}N)(vloadN(0, at).even, vloadN(0, at + WIDTH - 1).odd)"
+        else:
+            whole = f"*({space} const {lane}N *)at" if self._is_aligned(view) else "vloadN(0, at)"
+        contiguous = {"column": "way == ACROSS", "row": "way == DOWN", None: "false"}[unit_axis(view)]
+        masked = ""
+        if self.overreads and name in ("a", "b"):
+            masked = f"""
+    if ({contiguous} && (global const char *)at + WIDTH * {view.dtype.itemsize} <= p->{name}_end)
+        return ({lane}N){tuple(range(self.width))} < ({lane})max(count, 0) ? {whole} : ({lane}N)0;"""
+        reads = ", ".join(f"lanes_{name}(p, at + {part}, way, count)" for part in range(parts(view.dtype)))
+        return f"""
+typedef struct {{ {lane}N part[{parts(view.dtype)}]; }} {name}_stored;
+INLINE {lane}N lanes_{name}(const Problem *p, {space} const {lane} *at, int way, int count) {{
+    if (way == REPEATED) return ({lane}N)*at;
+    if ({contiguous} && count == WIDTH) return {whole};{masked}
+    {lane} lanes[WIDTH] = {{0}};
+    EACH_LANE(i, count) lanes[i] = at[i * (way == ACROSS ? p->{name}.column : p->{name}.row)];
+    return vloadN(0, lanes);
+}}
+INLINE {name}_stored fetch_{name}(const Problem *p, {space} const {lane} *at, int way, int count) {{
+    const {name}_stored stored = {{{{{reads}}}}};
+    return stored;
+}}"""
+
+    def _values(self, name: str) -> str:
+        view = self.arrays[name]
+        stored = [f"stored.part[{part}]" for part in range(parts(view.dtype))]
+        return f"""
+INLINE values values_{name}({name}_stored stored) {{
+    const values ready = {{{{{", ".join(self.arithmetic.operand(stored, view))}}}}};
+    return ready;
+}}
+#define read_{name}(p, at, way, count) values_{name}(fetch_{name}(p, at, way, count))"""
+
+    def _finish(self) -> str:
+        c, program = self.problem.c, self.problem.epilogue
+        results, dtype = self.arithmetic.result()
+        statements = []
+        if program:
+            for name, view in list(self.arrays.items())[3:]:
+                way = "ACROSS" if view.column_stride else "REPEATED"
+                statements.append(
+                    f"const {name}_stored {name} = fetch_{name}(p, CELL({name}), {way}, count);"
+                )
+            sums, sum_type = results, dtype
+
+            def array_part(index: int, part: int) -> str:
+                view = self.problem.extras[index]
+                value = convert(f"extra{index}.part[{part}]", view.dtype, program.dtype)
+                return f"-{value}" if part and view.conjugate else value
+
+            steps, outputs = epilogue.emit(
+                program, lambda part: convert(sums[part], sum_type, program.dtype), array_part
+            )
+            statements, results, dtype = statements + steps, list(outputs), program.dtype
+        statements += [
+            f"store(CELL(c) + {part}, p->c.column, count, {convert(result, dtype, c.dtype)});"
+            for part, result in enumerate(results)
+        ]
+        lane, newline = c_type(c.dtype), "\n    "
+        whole = f"*(global {lane}N *)at = x" if self._is_aligned(c) else "vstoreN(x, 0, at)"
+        is_contiguous = unit_axis(c) == "column" and not c.dtype.is_complex
+        return f"""
+INLINE void store(global {lane} *at, long stride, int count, {lane}N x) {{
+    if ({int(is_contiguous)} && count == WIDTH) {{
+        {whole};
+        return;
+    }}
+    {lane} lanes[WIDTH];
+    vstoreN(x, 0, lanes);
+    EACH_LANE(i, count) at[i * stride] = lanes[i];
+}}
+#define CELL(array) (p->array.data + row * p->array.row + column * p->array.column)
+INLINE void finish(const Problem *p, long row, long column, int count, sums sum) {{
+    {newline.join(statements)}
+}}"""
+
+
+def unit_axis(view: View) -> str | None:
+    """The axis along which a matrix is contiguous, if it has one."""
+    if view.column_stride == 1:
+        return "column"
+    return "row" if view.row_stride == 1 else "column" if view.columns == 1 else None
+
+
+def is_aligned(view: View, width: int) -> bool:
+    """Whether every whole vector along the contiguous axis starts on a multiple of its size."""
+    unit = unit_axis(view)
+    across = (*view.batch_strides, view.row_stride if unit == "column" else view.column_stride)
+    fits = view.aligned and width * view.dtype.itemsize <= ALIGNMENT
+    return bool(unit and fits and all(stride % width == 0 for stride in across))

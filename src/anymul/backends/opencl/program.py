@@ -1,0 +1,184 @@
+"""A program's whole text: its passes, after the definitions that tie them to one kind of problem.
+
+A kernel is declared with `PARAMETERS`, and starts with `Problem p = PROBLEM`. Beside the functions of
+`access` and `arithmetic`, it may then use:
+
+    p.m, p.n, p.k, p.count       the sizes, and whatever further ones its pass asked for
+    p.a.data, .row, .column      each array's first element and strides, in units of `a_lane`
+    select_matrix(&p, index)     moves every array on to one matrix of the batch
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from anymul import dtypes
+from anymul.backends.opencl import elements
+from anymul.backends.opencl.access import Access, unit_axis
+from anymul.backends.opencl.elements import c_type, parts
+from anymul.backends.opencl.runtime import Pass
+from anymul.dtypes import DType
+from anymul.problem import Problem
+
+_VARIABLE_BATCH_AXES = 3  # any more are compiled in, to stay within the limit on a kernel's arguments
+
+_COMMON = """
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
+#define EACH(i, count) UNROLL for (int i = 0; i < (count); i++)
+#define KERNEL(group_size) kernel __attribute__((reqd_work_group_size(group_size, 1, 1))) void
+#define MIN(x, y) ((x) < (y) ? (x) : (y))
+#define CEILING(x, y) (((x) + (y) - 1) / (y))
+// How many lanes of a vector that starts at `from` lie before `end`.
+#define LANES(from, end) ((int)MIN((end) - (from), WIDTH))
+// Unrolled, a GPU keeps the lanes in registers; for a CPU's many lanes, it only slows the compiler.
+#if WIDTH <= 4
+#define EACH_LANE(i, count) EACH(i, WIDTH) if (i < (count))
+#else
+#define EACH_LANE(i, count) for (int i = 0; i < (count); i++)
+#endif
+// PoCL ignores OpenCL's own hint.
+#if defined(__x86_64__) || defined(__aarch64__)
+#define PREFETCH(at) __builtin_prefetch((const void *)(size_t)(at))
+#else
+#define PREFETCH(at) prefetch(at, 1)
+#endif
+// Whether cells from row `top` on, and before column `end`, are left to a pass that mirrors the rest.
+#define IS_SKIPPED(top, end) (UPPER_ONLY && (top) >= (end))
+enum { ACROSS, DOWN, REPEATED };
+// The last digit of `index` in the base `length`, which is then removed from it.
+INLINE long take(counter *index, long length) {
+    const counter digit = *index % (counter)length;
+    *index /= (counter)length;
+    return digit;
+}"""
+_SCALAR_ACCESS = """
+#define vload(i, at) (at)[i]
+#define vstore(x, i, at) ((at)[i] = (x))"""
+
+
+def types_of(problem: Problem) -> set[DType]:
+    """Every real type that the kernel touches."""
+    program = [problem.epilogue.dtype] if problem.epilogue else []
+    return {dtype.real for dtype in (problem.dtype, *program, *(view.dtype for view in problem.views))}
+
+
+class Sizes(NamedTuple):
+    """The integer fields of `Problem`."""
+
+    given: dict[str, int]  # at launch
+    fixed: dict[str, int]  # compiled in
+
+
+@dataclass(frozen=True)
+class Program:
+    access: Access
+    passes: Sequence[Pass]
+    fixed: Collection[str]  # the sizes to compile in, such as "k" or "a.row"
+
+    @property
+    def problem(self) -> Problem:
+        return self.access.problem
+
+    @property
+    def _axes(self) -> range:
+        """A single matrix counts as a batch of one, and shares its kernel."""
+        return range(max(len(self.problem.batch), 1))
+
+    @cached_property
+    def sizes(self) -> Sizes:
+        problem = self.problem
+        sizes = {"m": problem.m, "n": problem.n, "k": problem.k, "count": problem.count}
+        sizes |= {name: size for step in self.passes for name, size in step.sizes.items()}
+        sizes |= {f"batch{axis}": n for axis, n in enumerate(problem.batch) if axis}
+        fixed = set(self.fixed)
+        for name, view in self.access.arrays.items():
+            strides = {f"batch{axis}": (*view.batch_strides, 0)[axis] for axis in self._axes}
+            strides |= {"row": view.row_stride, "column": view.column_stride}
+            if unit := unit_axis(view):
+                strides[unit] = 1
+                fixed.add(f"{name}.{unit}")
+            sizes |= {f"{name}.{axis}": stride * parts(view.dtype) for axis, stride in strides.items()}
+        if self.access.overreads:
+            sizes |= {f"{name}_reach": self.access.arrays[name].span[1] for name in "ab"}
+        beyond = tuple(f"batch{axis}" for axis in self._axes[_VARIABLE_BATCH_AXES:])
+        fixed |= {name for name in sizes if name.endswith(beyond)}
+        return Sizes(
+            {name: size for name, size in sizes.items() if name not in fixed},
+            {name: size for name, size in sizes.items() if name in fixed},
+        )
+
+    def source(self) -> str:
+        used, width = types_of(self.problem), self.access.width
+        # A GPU divides 32-bit numbers several times faster.
+        is_short = all(step.items + step.group_size < 2**31 for step in self.passes)
+        constants: dict[str, object] = {
+            "WIDTH": width,
+            "UPPER_ONLY": 0,
+            "counter": "uint" if is_short else "ulong",
+        }
+        constants |= {name: value for step in self.passes for name, value in step.constants.items()}
+        pieces = [
+            "#pragma OPENCL EXTENSION cl_khr_fp64 : enable" * (dtypes.float64 in used),
+            *(f"#define {name} {value}" for name, value in constants.items()),
+            _COMMON,
+            _SCALAR_ACCESS * (width == 1),
+            *elements.functions(used),
+            self.access.arithmetic.source(),
+            self._problem(),
+            *self.access.functions(),
+            *(step.text for step in self.passes),
+        ]
+        text = "\n".join(filter(None, pieces)) + "\n"
+        return re.sub(r"(?<=[a-z])N(?![a-zA-Z])", str(width) if width > 1 else "", text)
+
+    def _problem(self) -> str:
+        variable, fixed = self.sizes
+        program = self.problem.epilogue
+        lanes = {name: c_type(view.dtype) for name, view in self.access.arrays.items()}
+        pointers = [(name, f"{name}.data", f"{name}_lane") for name in lanes]
+        if "splits" in variable:
+            pointers.insert(3, ("scratch", "scratch", "sum_lane"))
+        scalars = {f"scalar{i}": c_type(program.dtype) for i in range(program.scalars)} if program else {}
+
+        parameters = [f"long {_parameter(name)}" for name in variable]
+        parameters += [f"global char *restrict {name}_buffer, long {name}_offset" for name, _, _ in pointers]
+        parameters += [f"{lane} {_parameter(name)}" for name, lane in scalars.items()]
+        values = {name: _parameter(name) for name in (*variable, *scalars)} | fixed
+        values |= {
+            field: f"(global {lane} *)({name}_buffer + {name}_offset)" for name, field, lane in pointers
+        }
+
+        ends = ["a", "b"] * self.access.overreads
+        values |= {f"{x}_end": f"{x}_buffer + {x}_offset + {_parameter(x + '_reach')}" for x in ends}
+
+        batch = ", ".join(f"batch{axis}" for axis in self._axes)
+        fields = [f"long {', '.join(name for name in (*variable, *fixed) if '.' not in name)};"]
+        fields += [f"struct {{ global {x}_lane *data; long row, column, {batch}; }} {x};" for x in lanes]
+        fields += ["global sum_lane *scratch;", *(f"{lane} {name};" for name, lane in scalars.items())]
+        fields += [f"global char *{x}_end;" for x in ends]
+        moves = []
+        for axis in reversed(self._axes):
+            moves.append(f"at = take(&index, p->batch{axis});" if axis else "at = index;")
+            moves += [f"p->{name}.data += at * p->{name}.batch{axis};" for name in lanes]
+        newline, next_item = "\n    ", ", \\\n    "
+        return f"""
+{" ".join(f"typedef {lane} {name}_lane;" for name, lane in lanes.items())}
+typedef struct {{
+    {newline.join(fields)}
+}} Problem;
+#define PARAMETERS {next_item.join(parameters)}
+#define PROBLEM {{{next_item.join(f".{field} = {value}" for field, value in values.items())}}}
+INLINE void select_matrix(Problem *p, counter index) {{
+    long at;
+    {newline.join(moves)}
+}}"""
+
+
+def _parameter(field: str) -> str:
+    return "given_" + field.replace(".", "_")
