@@ -56,6 +56,23 @@ def test_both_passes_of_a_split_keep_their_order_on_an_out_of_order_queue(queue)
     assert [anymul.matmul(ones, ones).get() for _ in range(5)] == [2**22] * 5
 
 
+def test_a_pool_does_not_reuse_memory_that_an_out_of_order_queue_still_needs(device):
+    unordered = cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
+    queue = cl.CommandQueue(cl.Context([device.handle]), properties=unordered)
+    pool = cl.tools.MemoryPool(cl.tools.ImmediateAllocator(queue))
+    a, late = (to_device(queue, SQUARE, allocator=pool) for _ in range(2))
+    gate = cl.UserEvent(queue.context)
+    late.add_event(gate)
+    try:
+        result = anymul.matmul(anymul.matmul(a, a), late)
+        assert pool.active_blocks == 4  # the inner product is still to be read
+        newcomer = anymul.matmul(a.T, a.T)
+    finally:
+        gate.set_status(cl.command_execution_status.COMPLETE)
+    assert np.array_equal(newcomer.get(), SQUARE.T @ SQUARE.T)
+    assert np.array_equal(result.get(), SQUARE @ SQUARE @ SQUARE)
+
+
 def test_the_result_has_the_operands_queue_and_allocator(queue):
     pool = cl.tools.MemoryPool(cl.tools.ImmediateAllocator(queue))
     a = to_device(queue, SQUARE, allocator=pool)

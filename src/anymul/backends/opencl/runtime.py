@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import warnings
+from collections import deque
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -17,6 +18,8 @@ from anymul import cache
 from anymul.backends.base import ceil_div
 
 _launching = threading.Lock()  # a kernel object holds its arguments until it is enqueued
+_UNORDERED = cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
+_in_use: deque[tuple[cl.Event, object]] = deque()
 
 
 class BuildError(RuntimeError):
@@ -121,6 +124,8 @@ class Launcher:
         with _launching, out_of_memory():
             for kernel, grid in zip(kernels, self._grids, strict=True):
                 waits = [kernel(queue, *grid, *arguments, g_times_l=True, wait_for=waits)]
+            if queue.properties & _UNORDERED and not {*kinds} <= {cl.Buffer, None}:
+                _hold(arguments, until=waits[0])
         # The new event follows the old, so it replaces them. `Array.add_event` would wait for them.
         c.events[:superseded] = waits
 
@@ -131,6 +136,13 @@ class Launcher:
             types += [None, np.int64] if kind else [self._scalar_type]
         program = load(context, device, self._binary)
         return [_kernel(program, name, tuple(types), kinds) for name in self._names]
+
+
+def _hold(memory: object, until: cl.Event) -> None:
+    """A pool reuses a block as soon as its array is dropped, which only a queue in order makes safe."""
+    while _in_use and _in_use[0][0].command_execution_status <= cl.command_execution_status.COMPLETE:
+        _in_use.popleft()
+    _in_use.append((until, memory))
 
 
 @lru_cache(maxsize=512)
