@@ -43,11 +43,8 @@ class _OnCuda(UserKernel):
         self.binary(problem, config)
 
     def build(self, problem: Problem, config: Variant) -> Launch:
-        values, binary, context = (
-            self.values(problem, config),
-            self.binary(problem, config),
-            self.device.context,
-        )
+        values, context = self.values(problem, config), self.device.context
+        binary = self.binary(problem, config)
         grid, block = self.declaration.extent("grid", values), self.block(values, binary)
         zeroed = problem.c.nbytes if self.declaration.value("zeroed", values, False) else 0
         function, types = context.function(binary), _TYPES + (ctypes.c_void_p,) * self.hidden_pointers
@@ -68,28 +65,21 @@ class _OnCuda(UserKernel):
         return launch
 
     def resources(self, problem: Problem, config: Variant) -> Resources:
-        binary, context, attributes = (
-            self.binary(problem, config),
-            self.device.context,
-            cu.CUfunction_attribute,
-        )
+        binary, context = self.binary(problem, config), self.device.context
+        names = cu.CUfunction_attribute
         with context.current():
             registers, static = (
-                check(cu.cuFuncGetAttribute(attribute, context.function(binary)))
-                for attribute in (
-                    attributes.CU_FUNC_ATTRIBUTE_NUM_REGS,
-                    attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES,
-                )
+                check(cu.cuFuncGetAttribute(name, context.function(binary)))
+                for name in (names.CU_FUNC_ATTRIBUTE_NUM_REGS, names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)
             )
         return Resources(registers, static + binary.shared)
 
 
 class CudaC(_OnCuda):
     def binary(self, problem: Problem, config: Variant) -> Binary:
-        binary = Binary.decoded(
-            self.cached(problem, config, lambda: self._compile(dict(config.values)).encoded())
-        )
-        return binary._replace(shared=self.declaration.value("shared", self.values(problem, config), 0))
+        stored = self.cached(problem, config, lambda: self._compile(dict(config.values)).encoded())
+        shared = self.declaration.value("shared", self.values(problem, config), 0)
+        return Binary.decoded(stored)._replace(shared=shared)
 
     def block(self, values: dict[str, int], binary: Binary) -> tuple[int, int, int]:
         return self.declaration.extent("block", values)
@@ -135,11 +125,7 @@ class Triton(_OnCuda):
     def block(self, values: dict[str, int], binary: Binary) -> tuple[int, int, int]:
         return binary.threads, 1, 1
 
-    def _compile(
-        self,
-        problem: Problem,
-        tunables: dict[str, int],
-    ) -> Binary:
+    def _compile(self, problem: Problem, tunables: dict[str, int]) -> Binary:
         from triton.compiler import ASTSource, CompilationError
 
         from anymul.backends.cuda.programs import constants, toolchain

@@ -18,9 +18,9 @@ from anymul.lab.declaration import Declaration, Variant
 from anymul.problem import Problem, dense
 
 _LANGUAGES = {".cu": ("cuda", "CudaC"), ".py": ("cuda", "Triton"), ".cl": ("opencl", "OpenCLC")}
-
-
 WRONG_ARGUMENTS = "the kernel must take int m, int n, int k and the pointers a, b, c"
+
+Shape = tuple[int, int, int]  # m, n, k
 
 
 class Resources(NamedTuple):

@@ -13,7 +13,7 @@ from anymul.bench.cases import by_group
 from anymul.bench.report import duration, figure, line
 from anymul.lab.declaration import Variant
 from anymul.lab.kernel import UserKernel
-from anymul.lab.probes import ANYMUL, CPU_THREAD, VENDORS, Measurement
+from anymul.lab.measuring import ANYMUL, CPU_THREAD, VENDORS, Measurement
 
 
 @dataclass
@@ -80,18 +80,8 @@ class Report:
             ratios = [f"{figure(m.rivals[x] / m.seconds)}x" if x in m.rivals else "-" for x in rivals]
             speeds.append([name, m.case.shape, duration(m.seconds), *map(figure, rates), *ratios])
             registers, shared = m.resources
-            transfers = map(duration, (m.upload, m.download))
-            details.append(
-                [
-                    name,
-                    m.case.shape,
-                    str(m.variant) or "-",
-                    *transfers,
-                    f"{registers or '-'}",
-                    f"{shared}",
-                    f"{m.score:.1f}",
-                ]
-            )
+            costs = (duration(m.upload), duration(m.download), f"{registers or '-'}", f"{shared}")
+            details.append([name, m.case.shape, str(m.variant) or "-", *costs, f"{m.score:.1f}"])
         speed = ("kernel time", "GFLOP/s", "GB/s", *(f"over {rival}" for rival in rivals))
         detail = ("best variant", "upload", "download", "registers", "shared bytes", "error score")
         tables = [

@@ -15,10 +15,10 @@ from anymul import backends, dtypes, workers
 from anymul.backends.base import Device, Unavailable
 from anymul.bench import cases
 from anymul.choice import Offer
-from anymul.lab import probes
 from anymul.lab.declaration import Variant
-from anymul.lab.kernel import UserKernel, ladder, load
-from anymul.lab.probes import Shape
+from anymul.lab.diagnosis import diagnose
+from anymul.lab.kernel import Shape, UserKernel, ladder, load
+from anymul.lab.measuring import measure
 from anymul.lab.report import Entry, Report
 from anymul.tuning.search import Trial, Tuner
 
@@ -179,7 +179,7 @@ class _Session:
             try:
                 entry.measurements.append(
                     self.prober.call(
-                        partial(probes.measure, kernel, shape, best.offer.config, best.score or 0),
+                        partial(measure, kernel, shape, best.offer.config, best.score or 0),
                         10 * self.timeout,  # the rivals load and compile too
                     )
                 )
@@ -199,7 +199,7 @@ class _Session:
 
     def _diagnosis(self, kernel: UserKernel, shape: Shape, variant: Variant) -> str | None:
         try:
-            return self.prober.call(partial(probes.diagnose, kernel, shape, variant), self.timeout)
+            return self.prober.call(partial(diagnose, kernel, shape, variant), self.timeout)
         except ChildProcessError as error:
             return str(error)
         finally:
