@@ -17,7 +17,7 @@ import anymul
 from anymul import choice, dtypes
 from anymul.arrays.pyopencl import LIBRARY
 from anymul.backends.base import Unsupported
-from anymul.backends.opencl import runtime
+from anymul.backends.opencl import compiler
 from anymul.backends.opencl.device import OpenCLDevice
 from anymul.problem import Problem, dense
 
@@ -180,8 +180,8 @@ def test_scratch_above_the_allocation_limit_runs_in_panels(device, queue, monkey
 
 
 def test_a_failed_build_shows_the_log(device):
-    with pytest.raises(runtime.BuildError, match="missing_name"):
-        runtime.compile_source(device.handle, "kernel void broken(global int *x) { *x = missing_name; }")
+    with pytest.raises(compiler.BuildError, match="missing_name"):
+        compiler.compile_source(device.handle, "kernel void broken(global int *x) { *x = missing_name; }")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only there does a folder list the drivers")

@@ -12,7 +12,7 @@ import numpy as np
 import pyopencl as cl
 
 from anymul.backends.base import Launch
-from anymul.backends.opencl import runtime
+from anymul.backends.opencl import compiler
 from anymul.backends.opencl.device import OpenCLDevice
 from anymul.backends.opencl.runtime import Location
 from anymul.lab.declaration import Variant
@@ -34,8 +34,8 @@ class OpenCLC(UserKernel):
         options += [f'-I "{self.path.parent}"'] * ("#include" in self.text)
         # Drivers compile a copy under a name of their own, and report its lines.
         source = f"#line 1 {json.dumps(str(self.path), ensure_ascii=False)}\n{self.text}"
-        binary = self.cached(problem, config, lambda: runtime.compile_source(handle, source, options))
-        program = runtime.load(self.device.stream.context, handle, binary)
+        binary = self.cached(problem, config, lambda: compiler.compile_source(handle, source, options))
+        program = compiler.load(self.device.stream.context, handle, binary)
         names = program.kernel_names.split(";")
         if self.entry not in names:
             raise ValueError(f"{self.path} has no kernel {self.entry}; declare one of {names} as its entry")

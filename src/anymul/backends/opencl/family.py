@@ -11,13 +11,13 @@ import pyopencl as cl
 
 from anymul import dtypes
 from anymul.backends.base import Kernel, Launch, ceil_div, power_of_two, require
-from anymul.backends.opencl import runtime, splits, symmetry
+from anymul.backends.opencl import compiler, splits, symmetry
 from anymul.backends.opencl.access import Access
 from anymul.backends.opencl.arithmetic import Arithmetic, arithmetic_of
 from anymul.backends.opencl.costs import Costs, CPUCosts, GPUCosts, Work
 from anymul.backends.opencl.hardware import Hardware
 from anymul.backends.opencl.program import Program, types_of
-from anymul.backends.opencl.runtime import Pass
+from anymul.backends.opencl.runtime import Launcher, Pass
 from anymul.problem import Problem
 
 _SCRATCH_SECONDS = 3e-6  # to allocate it, from a pool
@@ -129,9 +129,9 @@ class Family(Kernel[C]):
 
     def build(self, problem: Problem, config: C) -> Launch:
         program = self._program(_oriented(problem, config), config)
-        binary, sizes = runtime.cached_binary(self.handle, program.source()), program.sizes.given.values()
+        binary, sizes = compiler.cached_binary(self.handle, program.source()), program.sizes.given.values()
         scalar_type = problem.epilogue and problem.epilogue.dtype.numpy
-        return runtime.Launcher(binary, program.passes, [*sizes], scalar_type, swap=config.transposed)
+        return Launcher(binary, program.passes, [*sizes], scalar_type, swap=config.transposed)
 
     def _program(self, problem: Problem, config: C) -> Program:
         layout, arithmetic = self.layout(problem, config), arithmetic_of(problem)

@@ -1,10 +1,8 @@
-"""Compiles OpenCL C through the shared cache, and enqueues it in order with its arrays' events."""
+"""Enqueues compiled programs, in order with their arrays' events."""
 
 from __future__ import annotations
 
-import os
 import threading
-import warnings
 from collections import deque
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,16 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyopencl as cl
 
-from anymul import cache
 from anymul.backends.base import ceil_div
+from anymul.backends.opencl.compiler import load
 
 _launching = threading.Lock()  # a kernel object holds its arguments until it is enqueued
 _UNORDERED = cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
 _in_use: deque[tuple[cl.Event, object]] = deque()
-
-
-class BuildError(RuntimeError):
-    """The driver's compiler refused a program. The message holds its log."""
 
 
 @dataclass(slots=True)
@@ -47,39 +41,6 @@ class out_of_memory:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, cl.MemoryError):
             raise MemoryError(f"the OpenCL device is out of memory: {error}") from error
-
-
-def compile_source(device: cl.Device, source: str, options: Sequence[str] = ()) -> bytes:
-    """The device's binary for a program."""
-    # Without this option, a float32 quotient or root may be three units off in the last place.
-    if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
-        options = [*options, "-cl-fp32-correctly-rounded-divide-sqrt"]
-    return bytes(_built(cl.Program(_compiling_context(device), source), device, options).binaries[0])
-
-
-def cached_binary(device: cl.Device, source: str) -> bytes:
-    forced = os.environ.get("PYOPENCL_BUILD_OPTIONS", "")  # PyOpenCL adds these to every build
-    key = ("opencl", device.platform.version, device.name, device.driver_version, forced, source)
-    return cache.fetch(key, lambda: compile_source(device, source, ["-w"]))
-
-
-@lru_cache(maxsize=256)
-def load(context: cl.Context, device: cl.Device, binary: bytes) -> cl.Program:
-    return _built(cl.Program(context, [device], [binary]), device, ())
-
-
-@lru_cache
-def _compiling_context(device: cl.Device) -> cl.Context:
-    return cl.Context([device])
-
-
-def _built(program: cl.Program, device: cl.Device, options: Sequence[str]) -> cl.Program:
-    try:
-        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
-            # False keeps PyOpenCL from storing a second copy of the binary.
-            return program.build(options, [device], cache_dir=False)  # type: ignore[arg-type]
-    except cl.Error as error:
-        raise BuildError(f"{device.name} could not build a kernel: {error}") from error
 
 
 class Pass(NamedTuple):
