@@ -7,6 +7,7 @@ import gc
 import importlib.util
 import json
 import re
+import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -41,23 +42,29 @@ _binaries: dict[str, Binary] = {}
 
 
 def binaries(steps: Sequence[Step], capability: int) -> list[Binary]:
-    """Triton's passes release the GIL, so the steps compile side by side."""
+    """Triton's front end takes one step at a time, and its passes over the others run meanwhile."""
     keys = [repr((capability, step.specialisation())) for step in steps]
     missing = {key: step for key, step in zip(keys, steps, strict=True) if key not in _binaries}
-
-    def fetch(key: str) -> Binary:
-        def compile_step() -> bytes:
-            from anymul.backends.cuda.programs import toolchain
-
-            return toolchain.compile_step(missing[key], capability).encoded()
-
-        return Binary.decoded(disk.fetch((triton_version(), disk.fingerprint(_PROGRAMS), key), compile_step))
-
-    # Its front end takes one at a time. The last steps are the slowest to compile, so they start first.
-    order = list(reversed(missing))
+    fetches = {}
     with _collector_paused(), ThreadPoolExecutor() as pool:
-        _binaries.update(zip(order, pool.map(fetch, order), strict=True))
+        for key, step in reversed(missing.items()):  # the last steps' passes take the longest
+            turn_over = threading.Event()
+            fetches[key] = pool.submit(_fetch, key, step, capability, turn_over)
+            turn_over.wait()
+    _binaries.update({key: fetch.result() for key, fetch in fetches.items()})
     return [_binaries[key] for key in keys]
+
+
+def _fetch(key: str, step: Step, capability: int, turn_over: threading.Event) -> Binary:
+    def compile_step() -> bytes:
+        from anymul.backends.cuda.programs import toolchain
+
+        return toolchain.compile_step(step, capability, turn_over.set).encoded()
+
+    try:
+        return Binary.decoded(disk.fetch((triton_version(), disk.fingerprint(_PROGRAMS), key), compile_step))
+    finally:
+        turn_over.set()
 
 
 @contextlib.contextmanager

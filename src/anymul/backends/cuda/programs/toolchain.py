@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from triton._C.libtriton import ir
@@ -26,7 +27,7 @@ def program(step: Step) -> Any:
     return getattr(importlib.import_module(f"{__package__}.{module}"), function)
 
 
-def compile_step(step: Step, capability: int) -> Binary:
+def compile_step(step: Step, capability: int, parsed: Callable[[], None] = lambda: None) -> Binary:
     constants = {path: constant(leaf) for path, leaf in step.leaves() if not isinstance(leaf, Parameter)}
     divisors = {path: _divisor(leaf) for path, leaf in step.leaves()}
     hints = {path: [["tt.divisibility", divisor]] for path, divisor in divisors.items() if divisor > 1}
@@ -36,11 +37,16 @@ def compile_step(step: Step, capability: int) -> Binary:
     source = (GluonASTSource if function.is_gluon() else ASTSource)(function, signature, constants, hints)
     options = {"num_warps": step.warps, "num_stages": step.stages, "maxnreg": step.registers}
     # Outside a debug build, Triton would write out a check of each integer operation only to drop it.
-    return compile_source(source, capability, options | {"sanitize_overflow": False})
+    return compile_source(source, capability, options | {"sanitize_overflow": False}, parsed)
 
 
-def compile_source(source: Any, capability: int, requested: dict[str, Any]) -> Binary:
-    """What `triton.compile` does, less its cache, whose key takes a second to compute."""
+def compile_source(
+    source: Any, capability: int, requested: dict[str, Any], parsed: Callable[[], None] = lambda: None
+) -> Binary:
+    """What `triton.compile` does, less its cache, whose key takes a second to compute.
+
+    It calls `parsed` as it leaves the front end, which is the part that holds the GIL.
+    """
     target = GPUTarget("cuda", capability, 32)
     backend = make_backend(target)
     options = backend.parse_options({"enable_reflect_ftz": False, "enable_fp_fusion": True, **requested})
@@ -54,6 +60,7 @@ def compile_source(source: Any, capability: int, requested: dict[str, Any]) -> B
         code = source.make_ir(
             target, options, backend.get_codegen_implementation(options), backend.get_module_map(), context
         )
+    parsed()
     outputs = {}
     for name, stage in stages.items():
         code = stage(code, metadata)
