@@ -29,7 +29,8 @@ PRODUCTS = {"mm": (2, 2), "bmm": (3, 3), "mv": (2, 1), "dot": (1, 1)}
 SUMS = {"addmm": (2, 2), "baddbmm": (3, 3), "addmv": (2, 1)}
 
 _routes = planning.table()  # by the kind of call
-_shortcuts = {name: planning.table() for name in PRODUCTS | SUMS}  # by the address of the right operand
+# By the address of `b` plus the size of `a`, so that a weight has one for the prompt and one for each token.
+_shortcuts = {name: planning.table() for name in PRODUCTS | SUMS}
 
 
 def _kernel(operator: str, key: str) -> Callable[..., Tensor]:
@@ -48,7 +49,7 @@ def _kernel(operator: str, key: str) -> Callable[..., Tensor]:
             plan = routing.route(ranks, a, b, out, epilogue, precision) if all(layouts) else LEFT
             planning.keep(_routes, kind, route := Route(plan, a, b, all(layouts) and not named))
         if shortcut := route.shortcut(tensors):
-            planning.keep(_shortcuts[name], b.data_ptr(), shortcut)
+            planning.keep(_shortcuts[name], b.data_ptr() + a.numel(), shortcut)
         if route.plan is LEFT:
             return pytorch(keys, *tensors, **named)
         return route.plan.run(a, b, out, epilogue)
@@ -57,7 +58,7 @@ def _kernel(operator: str, key: str) -> Callable[..., Tensor]:
         if this_thread.wants_pytorch:
             return pytorch(keys, a, b, **named)
         left, right = a.data_ptr(), b.data_ptr()
-        is_alike, launch, stream, allocate = shortcut_at(right, NONE)
+        is_alike, launch, stream, allocate = shortcut_at(right + a.numel(), NONE)
         if named or left % ALIGNMENT or not is_alike(a, b):
             return routed((a, b), None, named)
         if launch is None:
@@ -67,7 +68,7 @@ def _kernel(operator: str, key: str) -> Callable[..., Tensor]:
 
     def product_and_sum(c: Tensor, a: Tensor, b: Tensor, **named: Any) -> Tensor:
         left, right, addend = a.data_ptr(), b.data_ptr(), c.data_ptr()
-        is_alike, launch, stream, allocate = shortcut_at(right, NONE)
+        is_alike, launch, stream, allocate = shortcut_at(right + a.numel(), NONE)
         if named or (left | addend) % ALIGNMENT or not is_alike(c, a, b):
             return scaled_sum(c, a, b, named)
         if launch is None:
