@@ -1,7 +1,7 @@
 """Residue arithmetic and its guard, in Triton's interpreter. test_interpreted.py runs this file."""
 
 import importlib
-from dataclasses import replace
+from dataclasses import astuple, is_dataclass, replace
 
 import numpy as np
 import pytest
@@ -49,6 +49,9 @@ def _mend_interpreter():
             {name: x.value for name, x in vars(module).items() if isinstance(x, tl.constexpr)}
         )
         module.gl = packing.gl
+        module.as_values = lambda record, floats: (
+            astuple(value) if is_dataclass(value := record._value) else value
+        )
     modules[0]._add_weighted_bytes = _add_weighted_bytes
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, is_dataclass
+from dataclasses import astuple, dataclass, is_dataclass
 from typing import Any
 
 import triton.language as tl
@@ -73,3 +73,18 @@ def given(record: Any) -> Any:
 @_inspects_records
 def count_of(records: Any) -> Any:
     return tl.constexpr(len(records))
+
+
+@tl.core.builtin
+def as_values(record: Any, floats: Any, _semantic: Any = None) -> Any:
+    """A constant's numbers as tuples of scalars. Calls that differ only in those share one parsed function,
+    and the numbers are constants again once it is inlined."""
+
+    def converted(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tl.tuple([*map(converted, value)])
+        return _semantic.scalar_constant(value, float_type if isinstance(value, float) else tl.int32)
+
+    structured, float_type = map(tl.core._unwrap_if_constexpr, (record, floats))
+    value = structured._value
+    return converted(value if isinstance(value, tuple) else astuple(value))

@@ -9,7 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from anymul.backends.cuda.programs import results
-from anymul.backends.cuda.programs.constants import count_of, given
+from anymul.backends.cuda.programs.constants import as_values, count_of, given
 from anymul.backends.cuda.programs.guard import CELL
 from anymul.backends.cuda.programs.matrices import batch_offset
 from anymul.backends.cuda.programs.ordering import await_inputs
@@ -67,10 +67,12 @@ def _sums(job, pointers, inside, rung, product: tl.constexpr):
         for i in tl.static_range(0, rung.planes, 2):
             added += (residues[i].to(tl.int32) + residues[i + 1].to(tl.int32),)
             subtracted += (residues[i].to(tl.int32) - residues[i + 1].to(tl.int32),)
-        real = _floats(added, rung.weights[0], rung.reciprocal)
-        sums = tl.interleave(real, _floats(subtracted, rung.weights[1], rung.reciprocal))
+        real = _floats(added, as_values(rung.weights[0], tl.float64), rung.reciprocal)
+        sums = tl.interleave(
+            real, _floats(subtracted, as_values(rung.weights[1], tl.float64), rung.reciprocal)
+        )
     else:
-        sums = _floats(residues, rung.weights[0], rung.reciprocal)
+        sums = _floats(residues, as_values(rung.weights[0], tl.float64), rung.reciprocal)
     return sums
 
 

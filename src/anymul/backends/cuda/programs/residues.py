@@ -5,7 +5,7 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from anymul.backends.cuda.programs.constants import count_of, given
+from anymul.backends.cuda.programs.constants import as_values, count_of, given
 from anymul.backends.cuda.programs.ordering import await_inputs
 from anymul.backends.cuda.programs.packing import locate_block, read_block
 from anymul.backends.cuda.programs.tiles import DIGIT_CELL
@@ -69,11 +69,19 @@ def _add_weighted_bytes(word, weights, total):
 @triton.jit
 def _residues(words, plane):
     """Only the low byte counts, in which the bits of both float32 numbers are those of their integers."""
-    congruent = plane.start
+    modulus, reciprocal, weights, congruent = plane
     for i in tl.static_range(len(words)):
-        congruent = _add_weighted_bytes(words[i], plane.weights[i], congruent)
-    quotient = tl.fma(congruent.to(tl.float32, bitcast=True), 1 / plane.modulus, 2.0**23)
-    return (congruent - quotient.to(tl.int32, bitcast=True) * plane.modulus).to(tl.int8)
+        congruent = _add_weighted_bytes(words[i], weights[i], congruent)
+    quotient = tl.fma(congruent.to(tl.float32, bitcast=True), reciprocal, 2.0**23)
+    return (congruent - quotient.to(tl.int32, bitcast=True) * modulus).to(tl.int8)
+
+
+@gluon.jit
+def _store_planes(words, planes, wanted, pointers, plane_stride, inside):
+    for i in gl.static_range(count_of(planes)):
+        if i < wanted:
+            gl.store(pointers, _residues(words, as_values(planes[i], gl.float32)), inside)
+            pointers += plane_stride
 
 
 @gluon.jit
@@ -94,10 +102,7 @@ def _split(job, matrix, line, k, wanted, planes, modulus):
     pointers = job.target.pointer + matrix * job.slots * job.plane_stride
     pointers += rows * job.target.row_stride + columns
     inside = (rows < job.target.rows) & (columns < job.target.columns)
-    for i in gl.static_range(job.slots):
-        if job.wanted is None or i < wanted:
-            gl.store(pointers, _residues(words, planes[i]), inside)
-            pointers += job.plane_stride
+    _store_planes(words, planes, wanted, pointers, job.plane_stride, inside)
 
 
 @gluon.jit

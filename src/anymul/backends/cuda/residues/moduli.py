@@ -22,6 +22,7 @@ class Plane:
     """Gives a plane of residues from the bytes of integers whose sign bits are flipped."""
 
     modulus: int
+    reciprocal: float
     weights: tuple[int, ...]  # four signed bytes for each word of the integer
     start: int  # added to the weighted bytes, it gives the bits of a float32 congruent to the integer
 
@@ -100,7 +101,7 @@ def _plane(modulus: int, words: int, units: list[int]) -> Plane:
     start = least + (-flipped - least) % modulus
     packed = bytes(weight % 256 for weight in weights)
     quads = (int.from_bytes(packed[i : i + 4], "little", signed=True) for i in range(0, len(packed), 4))
-    return Plane(modulus, tuple(quads), start - _FLOAT_BIAS + _FLOAT_BIAS_BITS)
+    return Plane(modulus, 1 / modulus, tuple(quads), start - _FLOAT_BIAS + _FLOAT_BIAS_BITS)
 
 
 @cache
