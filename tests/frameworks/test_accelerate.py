@@ -196,6 +196,14 @@ def test_a_layer_runs_on_the_callers_stream_in_any_thread():
     assert_close(captured, expected)
 
 
+def test_a_product_like_a_gram_matrix_is_not_mirrored():
+    x = torch.arange(32.0).view(4, 8)
+    y = x.flip(0)
+    expected = [x @ x.T, y @ x.T] * 2
+    with anymul.torch.accelerate():
+        assert_close([left @ x.T for left in (x, y, x, y)], expected)
+
+
 def test_out_is_filled_or_resized(planned):
     x, out, empty = torch.ones(3, 3), torch.zeros(3, 3), torch.empty(0)
     with anymul.torch.accelerate():

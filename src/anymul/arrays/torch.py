@@ -137,7 +137,7 @@ def autocast_type(tensor: Array) -> torch.dtype | None:
     """The dtype in which autocast would multiply the tensor now, if it has a say."""
     if not torch._C._is_any_autocast_enabled() or tensor.dtype not in _AUTOCAST_TYPES:
         return None
-    kind = tensor.device.type
+    kind = "cuda" if tensor.is_cuda else tensor.device.type  # which takes ten times as long
     enabled = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if enabled else None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -21,7 +22,6 @@ from anymul.dtypes import DType
 from anymul.epilogues.expression import NUMBERS
 from anymul.epilogues.program import Program
 from anymul.epilogues.tracing import Epilogue
-from anymul.execution import Run
 from anymul.options import Options
 from anymul.torch import operators
 from anymul.torch.gradients import plain_product, product
@@ -66,7 +66,9 @@ def for_one_kind() -> Callable[..., Tensor]:
     return run
 
 
-def _layer(a: Any, b: Any, epilogue: Epilogue | None, options: dict[str, Any]) -> Run | None:
+def _layer(
+    a: Any, b: Any, epilogue: Epilogue | None, options: dict[str, Any]
+) -> Callable[..., Tensor] | None:
     """The run of a product, `gemm` or `linear` of matrices with the result's dtype, if this is one."""
     inputs = a, b, *(epilogue.arrays if epilogue else ())
     if not all(isinstance(x, Tensor) for x in inputs) or min(a.ndim, b.ndim) < 2:
@@ -80,7 +82,7 @@ def _layer(a: Any, b: Any, epilogue: Epilogue | None, options: dict[str, Any]) -
     if not _is_scaled_and_shifted(a, b, epilogue):
         return None
     activate = _activation(epilogue, dtype)
-    return lambda a, b, out, epilogue: activate(multiply(a, b, *epilogue.arguments))  # type: ignore[union-attr]
+    return lambda a, b, out, epilogue: activate(multiply(a, b, *epilogue.arguments))
 
 
 def _activation(epilogue: Epilogue, dtype: DType) -> Callable[[Tensor], Tensor]:
@@ -99,7 +101,8 @@ def matmul(
 ) -> Tensor:
     """`anymul.matmul`, in steps that each end in a call on plain tensors or in an operator."""
     a, b, *extras = inputs = [_tensor(x) for x in (a, b, *(epilogue.arrays if epilogue else ()))]
-    epilogue = epilogue and epilogue.with_arrays(extras)
+    if epilogue and not all(map(operator.is_, extras, epilogue.arrays)):
+        epilogue = epilogue.with_arrays(extras)
     if out is not None and not isinstance(out, Tensor):
         raise TypeError(f"matmul: out must be a PyTorch tensor, not {type(out).__name__}")
     if out is not None and torch.is_grad_enabled() and any(x.requires_grad for x in (*inputs, out)):

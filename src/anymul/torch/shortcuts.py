@@ -41,7 +41,7 @@ class Route:
     def __init__(self, plan: Plan, a: Tensor, b: Tensor, is_plain: bool) -> None:
         self.plan, self._shortcut = plan, NONE if is_plain and plan is routing.LEFT else None
         problem, device = plan.problem, plan.device
-        if not (is_plain and problem and device and _reads_in_place(plan, problem, a, b)):
+        if not (is_plain and problem and device and _reads_in_place(plan, problem, a)):
             return
         fresh = dense(problem.c.dtype, routing.result_shape(a, b))
         if plan.scratch and a.is_cuda:
@@ -64,9 +64,9 @@ class Route:
         return shortcut
 
 
-def _reads_in_place(plan: Plan, problem: Problem, a: Tensor, b: Tensor) -> bool:
+def _reads_in_place(plan: Plan, problem: Problem, a: Tensor) -> bool:
     """Whether the plan does nothing but pass the tensors' addresses to one kernel, in their order."""
-    may_be_symmetric = problem.epilogue is None and a.shape[-2:] == b.shape[:-3:-1] and problem.m > 1
+    may_be_symmetric = problem.epilogue is None and problem.b == problem.a.T and problem.m > 1
     return bool(a.numel()) and not (plan.swapped or may_be_symmetric)
 
 
