@@ -46,10 +46,11 @@ def compare_training(model, tokens, steps, autocast):
     return losses
 
 
-def compare_decoding(model, prompt, length):
+def compare_decoding(model, prompt, length, rounds):
+    """The host's pace drifts by more than the two differ, so they take many turns."""
     decoded, seconds = {}, {name: [] for name in CONTENDERS}
     limits = {"min_new_tokens": length, "max_new_tokens": length}
-    for name in [*CONTENDERS, *reversed(CONTENDERS)] * 3:
+    for name in [*CONTENDERS, *reversed(CONTENDERS)] * rounds:
         with CONTENDERS[name]():
             start = time.perf_counter()
             decoded[name] = model.generate(prompt, do_sample=False, pad_token_id=0, **limits).tolist()
@@ -75,6 +76,7 @@ def main(command_line=None):
         "tokens": 1024,
         "steps": 20,
         "decode": 32,
+        "rounds": 10,
     }
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default)
@@ -95,7 +97,7 @@ def main(command_line=None):
 
     losses = compare_training(model, tokens, options.steps, options.autocast)
     if options.decode:
-        compare_decoding(model.eval(), tokens[:1, :8], options.decode)
+        compare_decoding(model.eval(), tokens[:1, :8], options.decode, options.rounds)
     return losses
 
 

@@ -16,7 +16,7 @@ def example(name):
 
 @pytest.mark.parametrize(("flag", "tolerance"), [("--decode=2", 1e-5), ("--decode=0 --autocast", 1e-2)])
 def test_gpt2(flag, tolerance, device, planned, capsys):
-    sizes = "--layers=1 --width=32 --vocabulary=101 --batch=2 --tokens=16 --steps=4"
+    sizes = "--layers=1 --width=32 --vocabulary=101 --batch=2 --tokens=16 --steps=4 --rounds=1"
     losses = example("gpt2")["main"](f"{sizes} --device={device} {flag}".split())
     assert losses["anymul"] == pytest.approx(losses["PyTorch"], abs=tolerance)
     assert losses["anymul"][-1] < losses["anymul"][0]
