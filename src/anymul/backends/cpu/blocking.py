@@ -11,7 +11,7 @@ from anymul.backends.cpu.ir import parts_of
 from anymul.backends.cpu.isa import InstructionSet
 from anymul.backends.cpu.jobs import ceil_div, round_up
 from anymul.backends.cpu.machine import L1_BYTES, L2_BYTES, L3_BYTES, memory_cycles, overlapped
-from anymul.backends.cpu.matrices import is_short, runs_down
+from anymul.backends.cpu.matrices import is_short, runs_down, writing_cycles
 from anymul.backends.cpu.memory import CACHE_LINE
 from anymul.backends.cpu.primitives import Primitive
 from anymul.backends.cpu.products import ProductConfig, splits_of
@@ -45,7 +45,7 @@ class Blocking:
     def __init__(
         self, isa: InstructionSet, problem: Problem, config: BlockedConfig, primitive: Primitive
     ) -> None:
-        self.problem, self.config, self.primitive = problem, config, primitive
+        self.isa, self.problem, self.config, self.primitive = isa, problem, config, primitive
         self.lanes, self.footprint = primitive.lanes(isa), problem.nbytes
         self.width = config.vectors * self.lanes
         self.steps = ceil_div(problem.k, primitive.group)
@@ -136,9 +136,9 @@ class Blocking:
         per_chain = (24 if self.shallow else 22) + 0.37 * rows * vectors * (
             2 if self.steps > self.depth else 1
         )
-        finishing: float = rows * (
-            5 + 2.5 * vectors if problem.c.row_major else 12 + 1.2 * min(self.width, problem.n)
-        )
+        finishing = rows * (5 + vectors * (1.5 + writing_cycles(self.isa, problem.c, self.lanes)))
+        if runs_down(problem.c) and rows >= 4:
+            finishing = min(self.width, problem.n) * (3 + 0.7 * rows)
         if problem.c.row_major and not problem.epilogue:  # only an overhanging tile is finished in a loop
             finishing *= 1 - problem.m // rows / ceil_div(problem.m, rows)
         chains = ceil_div(self.steps, self.chain)

@@ -12,6 +12,7 @@ from anymul.backends.cpu import ir
 from anymul.backends.cpu.control import either, loop, when
 from anymul.backends.cpu.conversions import convert_operand
 from anymul.backends.cpu.ir import Value
+from anymul.backends.cpu.jobs import power_of_two
 from anymul.backends.cpu.matrices import Matrix, runs_down
 from anymul.backends.cpu.memory import CACHE_LINE, Pointer, Variable, prefetch_span, stack
 from anymul.backends.cpu.microkernel import Tile
@@ -155,7 +156,7 @@ class _Blocks:
         brief, masked = task.c.row_major and not task.has_epilogue, ir.target.get().has("avx512f")
         direct = last_block & (row + self.shape.rows <= self.m) & (count.equals(self.width) | masked) & brief
         if not self.shape.cached:
-            self._prefetch(task.c.at(row, column), last_block)
+            self._prefetch(place, last_block)
         with nullcontext(ir.constant(0)) if shallow else loop(steps, self.chain) as begin:
             length = steps if shallow else ir.minimum(steps - begin, self.chain)
             tile = self._multiply(
@@ -185,30 +186,35 @@ class _Blocks:
             self._finish(place, kept, count)
 
     def _finish(self, place: _Place, kept: Matrix, count: Value) -> None:
-        with loop(ir.minimum(self.m - place.row, self.shape.rows)) as line, loop(count, self.lanes) as lane:
-            sums = kept.at(line, lane).read(self.lanes)
-            self.task.finish(sums, count - lane, place.row + line, place.column + lane)
+        task, rows, (row, column, _) = self.task, self.shape.rows, place
+        height = ir.minimum(self.m - row, rows)
+        if runs_down(task.c) and rows >= 4:
+            with loop(count) as lane:
+                task.T.finish(kept.T.at(lane).read(power_of_two(rows), rows), height, column + lane, row)
+            return
+        with loop(height) as line, loop(count, self.lanes) as lane:
+            task.finish(kept.at(line, lane).read(self.lanes), count - lane, row + line, column + lane)
 
     def _multiply(self, place: _Place, lines: list[Matrix], strip: Matrix, steps: Value) -> Tile:
         task, shape = self.task, self.shape
         start = self._vectors(strip.at(self.depth)) if self.primitive.offset else ()
         tile = Tile(self.primitive, shape.rows, shape.vectors, self.lanes, start)
-        count = self.n - place.column if shape.ragged else None
-        readers = [strip.reader(self.lanes, count, lane) for lane in self.vector_starts]
+        count = self.n - place.column
+        readers = {lane: strip.reader(self.lanes, count - lane if shape.ragged else None) for lane in self.vector_starts}
         prefetch = self._prefetcher(place, lines[0])
         with loop(steps) as step:
-            right = [read(strip.at(step)) for read in readers]
+            right = [read(strip.at(step, lane)) for lane, read in readers.items()]
             if not shape.pack_right:
                 right = [convert_operand(vector, task.dtype, self.primitive.cell) for vector in right]
             prefetch(step)
             tile.step(lambda row, part: lines[row].at(0, step).part(part), right)
         return tile
 
-    def _prefetch(self, result: Matrix, last_block: Value) -> None:
-        """The tile's cells of the result, and its share of the right operand that is next in the stack."""
-        if result.row_major:
-            with when(last_block), loop(self.shape.rows) as index:
-                prefetch_span(result.at(index).start, self.width + 1)
+    def _prefetch(self, place: _Place, last_block: Value) -> None:
+        """What the tile is finished with and into, and its share of the next right operand in the stack."""
+        with when(last_block), loop(self.shape.rows) as index:
+            for cells in (each for each in (self.task.c, *self.task.extras) if each.row_major):
+                prefetch_span(cells.at(place.row + index, place.column).start, self.width + 1)
         following = self.task.b.at(layer=1).start.view(uint8)
         with loop(self.fetched.value + self.share, CACHE_LINE, start=self.fetched.value) as offset:
             (following + offset).prefetch(level=2)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from anymul.backends.cpu.memory import PAGE, Pointer, stack
 from anymul.dtypes import DType, float32, float64
 from anymul.problem import View
 
-_FARTHEST = 4  # elements up to this far apart are loaded as whole vectors and picked out by shuffles
+_FARTHEST = 6  # elements up to this far apart are loaded as whole vectors and picked out by shuffles
 
 
 def is_short(stride: Index | None) -> bool:
@@ -33,8 +33,19 @@ def reading_cycles(isa: InstructionSet, view: View, lanes: int, count: int) -> f
     if view.row_major and isa.is_x86:
         return 3
     if count >= lanes and is_short(view.column_stride):
-        return 0.74 * max(1, abs(view.column_stride))
+        return 0.8 * max(2, abs(view.column_stride))
     return 0.5 * lanes if lanes <= min(count, 16) else 19 + 1.2 * min(count, lanes)
+
+
+def writing_cycles(isa: InstructionSet, view: View, lanes: int) -> float:
+    if view.row_major:
+        return 1
+    return 2 * abs(view.column_stride) if _spaces(isa, view.column_stride, lanes) else 2 * lanes
+
+
+def _spaces(isa: InstructionSet, stride: Index, lanes: int) -> bool:
+    """Whether masked stores, each of several elements, write a vector at this stride."""
+    return isa.has("avx512bw") and isinstance(stride, int) and is_short(stride) and 0 < 2 * abs(stride) <= lanes
 
 
 class Layout(NamedTuple):
@@ -124,13 +135,12 @@ class Matrix:
             )
         return self._conjugated(values)
 
-    def reader(self, lanes: int, count: Value | None, first: int = 0) -> Callable[[Matrix], Value]:
-        """`read` from column `first` of matrices like this one, with the mask made ahead of a loop."""
-        if count is None or not self._is_masked(lanes):
-            rest = None if count is None else count - first
-            return lambda matrix: matrix.at(0, first).read(lanes, rest)
-        mask = self.start.mask(count, lanes, first)
-        return lambda matrix: self._conjugated(matrix.at(0, first).start.load_masked(mask))
+    def reader(self, lanes: int, count: Index | None) -> Reader:
+        """`read` for matrices like this one, with the mask made ahead of a loop."""
+        if not (isinstance(count, Value) and self._is_masked(lanes)):
+            return lambda matrix: matrix.read(lanes, count)
+        mask = self.start.mask(count, lanes)
+        return lambda matrix: self._conjugated(matrix.start.load_masked(mask))
 
     def write(self, values: Value, count: Index) -> None:
         values, lanes = self._conjugated(values), values.lanes
@@ -164,8 +174,8 @@ class Matrix:
             return self.start.load(count).resized(lanes)
         if _is(self.column_stride, 0):
             return self.start.load().broadcast(count).resized(lanes)
-        if isinstance(self.column_stride, int) and is_short(self.column_stride) and count == lanes:
-            return self._read_spaced(range(0, lanes * self.column_stride, self.column_stride))
+        if is_short(self.column_stride) and count == lanes:
+            return self._read_spaced(lanes)
         if lanes > 16:
             return self._read_singly(lanes, count)
         zero = constant(0, self.dtype)
@@ -173,16 +183,28 @@ class Matrix:
             [self.at(0, lane).start.load() if lane < count else zero for lane in range(lanes)]
         )
 
-    def _read_spaced(self, offsets: range) -> Value:
-        """What lies between the elements is read too, but nothing before the first or past the last."""
-        lanes, end = len(offsets), max(offsets) + 1
-        values = constant(0, self.dtype, lanes)
+    def _windows(self, lanes: int) -> Iterator[tuple[Pointer, dict[int, int]]]:
+        """Vectors of memory that cover `lanes` elements and reach no farther, with each one's lanes in it."""
+        assert isinstance(self.column_stride, int)
+        offsets = range(0, lanes * self.column_stride, self.column_stride)
+        end = max(offsets) + 1
         for start in (min(each, end - lanes) for each in range(min(offsets), end, lanes)):
-            picks = (
-                lanes + at - start if 0 <= at - start < lanes else lane for lane, at in enumerate(offsets)
-            )
-            values = values.shuffle(picks, (self.start + start).load(lanes))
+            places = {lane: at - start for lane, at in enumerate(offsets) if 0 <= at - start < lanes}
+            yield self.start + start, places
+
+    def _read_spaced(self, lanes: int) -> Value:
+        values = constant(0, self.dtype, lanes)
+        for window, places in self._windows(lanes):
+            picks = (lanes + places[lane] if lane in places else lane for lane in range(lanes))
+            values = values.shuffle(picks, window.load(lanes))
         return values
+
+    def _write_spaced(self, values: Value) -> None:
+        lanes = range(values.lanes)
+        for window, places in self._windows(values.lanes):
+            sources = {place: lane for lane, place in places.items()}
+            mask = [place in sources for place in lanes for _ in range(ir.parts_of(self.dtype))]
+            window.store_masked(constant(mask, ir.MASK, len(mask)), values.shuffle(sources.get(place, 0) for place in lanes))
 
     def _read_part(self, lanes: int, count: Value) -> Value:
         """Without a masked load. On x86 the rest of the page can be read, and then dropped."""
@@ -208,6 +230,8 @@ class Matrix:
     def _write_known(self, values: Value, count: int) -> None:
         if self.row_major:
             self.start.store(values.resized(count))
+        elif count == values.lanes and _spaces(ir.target.get(), self.column_stride, count):
+            self._write_spaced(values)
         else:
             self._write_singly(values, count)
 
@@ -216,3 +240,6 @@ class Matrix:
         spilled.store(values)
         with loop(count) as lane:
             self.at(0, lane).start.store(spilled[lane])
+
+
+Reader = Callable[[Matrix], Value]

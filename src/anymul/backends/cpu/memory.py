@@ -65,19 +65,19 @@ class Pointer:
         name = f"llvm.masked.store.{ir.suffix(self.dtype, value.lanes)}.p0"
         ir.call(name, None, value, self, constant(1, int32), mask)
 
-    def mask(self, count: Index, lanes: int, first: int = 0) -> Value:
-        """Which of the `lanes` elements from `first` on are among the first `count`."""
-        positions = [first + lane for lane in range(lanes) for _ in range(ir.parts_of(self.dtype))]
+    def mask(self, count: Index, lanes: int) -> Value:
+        """Which of the `lanes` elements are among the first `count`."""
+        positions = [lane for lane in range(lanes) for _ in range(ir.parts_of(self.dtype))]
         if isinstance(count, int):
             return constant([position < count for position in positions], ir.MASK, len(positions))
         if ir.target.get().has("avx512f"):  # LLVM would move a comparison into the loop that uses it
-            kept = ir.minimum(ir.maximum(count - first, 0), lanes) * ir.parts_of(self.dtype)
+            kept = ir.minimum(ir.maximum(count, 0), lanes) * ir.parts_of(self.dtype)
             bits = ir.call("llvm.x86.bmi.bzhi.64", kept.ref.type, constant(-1), kept)
             bits = builder.get().trunc(bits, ir.llvm.IntType(len(positions)))
             return Value(
                 builder.get().bitcast(bits, llvm_type(ir.MASK, len(positions))), ir.MASK, len(positions)
             )
-        limit = ir.minimum(count, first + lanes).cast(int32).broadcast(len(positions))
+        limit = ir.minimum(count, lanes).cast(int32).broadcast(len(positions))
         return constant(positions, int32, len(positions)) < limit
 
     def prefetch(self, level: int = 1) -> None:

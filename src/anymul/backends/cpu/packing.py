@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from anymul.backends.cpu import ir
-from anymul.backends.cpu.control import each, loop
+from anymul.backends.cpu.control import each, loop, when
 from anymul.backends.cpu.ir import Index, Value
 from anymul.backends.cpu.jobs import power_of_two
-from anymul.backends.cpu.matrices import Matrix, is_short
+from anymul.backends.cpu.matrices import Matrix, Reader, is_short
 from anymul.backends.cpu.memory import Pointer, Variable, prefetch_span
 from anymul.backends.cpu.primitives import Encoder, Primitive
 from anymul.backends.cpu.tasks import Task
@@ -73,30 +73,36 @@ class Packer:
 
     def to_panels(self, source: Matrix, lines: Value, span: Value, target: Panels) -> None:
         """For a source whose lines lie side by side, as the panels' do."""
-        group, width = self.primitive.group, target.width
+        group, width, rows = self.primitive.group, target.width, source.T
         lanes = self._lanes if width % self._lanes == 0 else power_of_two(width)
-        encode = self._encoder(source, lanes)
+        encode, whole, offsets = self._encoder(source, lanes), lines // width * width, range(0, width, lanes)
 
-        def copy(step: Value, first: Value, offset: Index, height: Index, count: Value | None) -> None:
-            words = self._words(source.T.at(step * group, first + offset), height, count, lanes, encode)
+        def copy(step: Value, first: Value, offset: Index, height: Index, read: Reader) -> None:
+            words = self._words(rows.at(step * group, first + offset), height, read, encode, lanes)
             target.holding(first).at(step, offset).start.store(self.primitive.cells(words))
 
-        unrolled = is_short(source.row_stride) and group <= 4  # where that takes little code
-        # Vectors that lie wholly inside the source need no masks. One may be wider than its strip.
-        inside = ir.maximum(lines - max(lanes - width, 0), 0) // width * width
-        with loop((span + (group - 1)) // group) as step:
-            height = ir.minimum(span - step * group, group)
-            whole = ir.select(height.equals(group), inside, 0)
-            with loop(whole, width) as first:
-                for offset in each(width if unrolled else ir.constant(width), lanes):
-                    copy(step, first, offset, group if unrolled else height, None)
-            with loop(lines, width, start=whole) as first, loop(width, lanes) as offset:
-                copy(step, first, offset, height, lines - first - offset)
+        # Whole groups are unrolled, where that takes little code. One plain loop takes all the rest.
+        unrolled = span // group if is_short(source.row_stride) and group <= 4 else 0
+        if isinstance(unrolled, Value):
+            inner = [rows.reader(lanes, width - offset) for offset in offsets]
+            last = [rows.reader(lanes, lines - whole - offset) for offset in offsets]
+            with loop(unrolled) as step:
+                with loop(whole, width) as first:
+                    for offset, read in zip(offsets, inner, strict=True):
+                        copy(step, first, offset, group, read)
+                with when(whole < lines):
+                    for offset, read in zip(offsets, last, strict=True):
+                        copy(step, whole, offset, group, read)
+        if group > 1 or not isinstance(unrolled, Value):
+            steps = loop((span + (group - 1)) // group, start=unrolled)
+            with steps as step, loop(lines, width) as first, loop(width, lanes) as lane:
+                height = ir.minimum(span - step * group, group)
+                copy(step, first, lane, height, rows.reader(lanes, lines - first - lane))
         self._check(encode)
 
-    def _words(self, rows: Matrix, height: Index, count: Value | None, lanes: int, encode: Encoder) -> Value:
+    def _words(self, rows: Matrix, height: Index, read: Reader, encode: Encoder, lanes: int) -> Value:
         """Lane by lane, a group of the rows as one word, the first in its lowest bits."""
-        group, read = self.primitive.group, rows.reader(lanes, count)
+        group = self.primitive.group
 
         def member(index: Index) -> Value:
             if rows.row_major:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,9 +15,9 @@ from anymul.backends.cpu.compiler import Code
 from anymul.backends.cpu.control import each, either, loop
 from anymul.backends.cpu.conversions import convert_operand
 from anymul.backends.cpu.ir import Index, Value, parts_of
-from anymul.backends.cpu.jobs import Job, ceil_div, round_up, useful_threads
+from anymul.backends.cpu.jobs import Job, ceil_div, power_of_two, round_up, useful_threads
 from anymul.backends.cpu.machine import L1_BYTES, L2_BYTES, L3_BYTES, memory_cycles, overlapped
-from anymul.backends.cpu.matrices import Matrix, is_short, reading_cycles
+from anymul.backends.cpu.matrices import Matrix, Reader, is_short, reading_cycles, writing_cycles
 from anymul.backends.cpu.memory import PAGE, prefetch_span
 from anymul.backends.cpu.microkernel import Tile
 from anymul.backends.cpu.packing import Packer
@@ -56,6 +56,7 @@ class _Shape(NamedTuple):
     primitive: Primitive
     rows: int
     vectors: int
+    lanes: int
     depth: int
     prefetch: bool
 
@@ -95,17 +96,16 @@ class Stream(ProductKernel[StreamConfig]):
             problem.k * step + ceil_div(problem.k, config.depth) * sweep
         )
         converting = problem.m * problem.k * (0.2 if problem.a.row_major else 0.75)
-        finishing = problem.m * (20 + problem.n * (8 / lanes if problem.c.row_major else 2))
+        finishing = problem.m * (20 + problem.n / lanes * (7 + writing_cycles(self.isa, problem.c, lanes)))
 
         moving = memory_cycles(problem.nbytes, problem.nbytes)
-        if problem.nbytes > L2_BYTES and whole:  # the more rows are read side by side, the less ahead each is
-            moving *= 1 + 0.01 * min(config.depth, problem.k) + 0.16 * config.prefetch
+        if problem.nbytes > L2_BYTES and whole:  # memory is fastest with about eight streams
+            moving *= 1.05 + 0.12 * (min(config.depth, problem.k) != min(8, problem.k)) + 0.16 * config.prefetch
         elif problem.nbytes > L2_BYTES and not config.prefetch:
-            moving *= 1 + 0.32
-        if (
-            problem.nbytes > L3_BYTES and not config.prefetch
-        ):  # the hardware's keeps up only with little else to do
-            moving *= 1 + (problem.m * parts_of(problem.dtype) - 1) / 4
+            moving *= 1.3
+        if problem.nbytes > L3_BYTES and not config.prefetch:
+            # The hardware's prefetcher keeps up only where there is little else to do.
+            moving *= 1 + (problem.m - 1) * parts_of(problem.dtype) / 4
         computing = problem.count * (sweeps + converting + splits * (150 + finishing))
         return overlapped(computing, moving), problem.count * splits * ceil_div(whole + 1, 8)
 
@@ -117,14 +117,15 @@ class Stream(ProductKernel[StreamConfig]):
         parts = max(
             for_threads, ceil_div(sums_bytes, L1_BYTES // 2 if problem.k <= _SHALLOW else _SUMS_BYTES)
         )
-        width = round_up(ceil_div(problem.n, parts), config.vectors * primitive.lanes(self.isa))
-        shape = _Shape(primitive, config.rows, config.vectors, config.depth, config.prefetch)
+        lanes = min(primitive.lanes(self.isa), power_of_two(max(4, problem.n)))
+        width = round_up(ceil_div(problem.n, parts), config.vectors * lanes)
+        shape = _Shape(primitive, config.rows, config.vectors, lanes, config.depth, config.prefetch)
         code = Code(self.isa, _generate, (Signature.of(problem), shape))
         return [Job(code, problem.views, grid(problem, config, problem.m, width), cycles, problem.epilogue)]
 
 
 def _generate(module: Module, name: str, signature: Signature, shape: _Shape) -> None:
-    lanes, cell = shape.primitive.lanes(ir.target.get()), shape.primitive.cell
+    lanes, cell = shape.lanes, shape.primitive.cell
     with define_task(module, name, signature) as task:
         m, n, k = map(task.extent, (ROWS, COLUMNS, DEPTH))
         height = (m + (shape.rows - 1)) // shape.rows * shape.rows
@@ -146,19 +147,19 @@ def _generate(module: Module, name: str, signature: Signature, shape: _Shape) ->
 
 def _sweep(task: Task, shape: _Shape, left: Matrix, right: Matrix, sums: Matrix, steps: Value) -> None:
     """Add the product of a tile's rows with `steps` rows on the right, from one end of them to the other."""
-    primitive, n = shape.primitive, task.extent(COLUMNS)
-    lanes = primitive.lanes(ir.target.get())
+    primitive, lanes, n = shape.primitive, shape.lanes, task.extent(COLUMNS)
     width = shape.vectors * lanes
 
     # Rows whole pages apart queue for one bank of memory, unless each is fetched at a column of its own.
     stagger = ir.select((ir.lift(right.row_stride) * right.dtype.itemsize % PAGE).equals(0), -3 * lanes, 0)
 
-    def multiply(column: Value, readers: list[Callable[[Matrix], Value]], steps: Index) -> None:
+    def multiply(column: Value, readers: list[Reader], steps: Index) -> None:
         tile, strip = Tile(primitive, shape.rows, len(readers), lanes), right.at(0, column)
         for k in each(steps):
             if shape.prefetch:
                 prefetch_span(strip.at(k + shape.depth, k * stagger).start, len(readers) * lanes)
-            values = [convert_operand(read(strip.at(k)), task.dtype, primitive.cell) for read in readers]
+            values = [read(strip.at(k, index * lanes)) for index, read in enumerate(readers)]
+            values = [convert_operand(vector, task.dtype, primitive.cell) for vector in values]
             tile.step(left.at(0, k).part_of_row, values)
         for row, values in enumerate(tile.sums()):
             for vector, value in enumerate(values):
@@ -167,7 +168,7 @@ def _sweep(task: Task, shape: _Shape, left: Matrix, right: Matrix, sums: Matrix,
 
     # AMD's stride prefetcher would run down the columns, but it ignores masked loads.
     count = n if shape.prefetch and ir.target.get().has("avx512f") else None
-    readers = [right.reader(lanes, count, first) for first in range(0, width, lanes)]
+    readers = [right.reader(lanes, count)] * shape.vectors
     whole = n // width * width
 
     def across(steps: Index) -> None:

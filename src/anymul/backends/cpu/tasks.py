@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -47,13 +48,20 @@ class Task:
             column_stride = strides[1] if layout.column_stride is None else layout.column_stride
             start = Pointer.at(words[index], layout.dtype)
             matrices.append(Matrix(start, row_stride, column_stride, strides[2], layout.conjugate))
-        self.a, self.b, self.c, *self._extras = matrices
+        self.a, self.b, self.c, *self.extras = matrices
         self._scalars = words + len(matrices)
         self.constants = constants + STRIDES * len(matrices)
 
     @property
     def has_epilogue(self) -> bool:
         return self._epilogue is not None
+
+    @property
+    def T(self) -> Task:
+        """The task that finishes the transpose of its result."""
+        turned = copy.copy(self)
+        turned.c, *turned.extras = (matrix.T for matrix in (self.c, *self.extras))
+        return turned
 
     def start(self, axis: int) -> Value:
         """Where along an axis of the job this task's block begins."""
@@ -79,7 +87,7 @@ class Task:
     def finish(self, sums: Value, count: Index, row: Index, column: Index, layer: Index = 0) -> None:
         """Pass `count` sums of a row through the epilogue, into the result."""
         if program := self._epilogue:
-            extras = [extra.at(row, column, layer) for extra in self._extras]
+            extras = [extra.at(row, column, layer) for extra in self.extras]
             sums = self._evaluate(
                 program, convert(sums, self.dtype) if self.dtype.is_exact else sums, extras, count
             )

@@ -82,7 +82,7 @@ class Tiny(ProductKernel[TinyConfig]):
             if shape.keeps_right
             else vectors * (1 if problem.b.row_major else 0.51 * min(shape.n, shape.lanes))
         )
-        storing = config.rows * (0.59 * vectors if problem.c.row_major else 4 + 1 * shape.n)
+        storing = config.rows * (0.59 * vectors if problem.c.row_major else 4 + shape.n)
         tile = 1 + shape.k * max(rows * vectors * primitive.cycles, left + right, 0.5) + storing
         computing = problem.count * ceil_div(shape.m, config.rows) * tile + 100 * math.prod(
             problem.batch[:-1]
