@@ -59,6 +59,9 @@ class Blocking:
             else config.chain // primitive.group
         )
         self.shallow = self.steps <= min(self.chain, 64)
+        b = problem.b
+        large = b.rows * b.columns * b.dtype.itemsize > L2_BYTES and (b.row_major or b.column_major)
+        self.fetches_right = config.pack_right and large and self._span < (config.split or problem.k)
         self.line_bytes = self.depth * primitive.cell.itemsize
         fitting = min((config.block_kib << 10) // self.line_bytes, _WIDEST)
         self.columns = min(round_up(problem.n, self.width), max(1, fitting // self.width) * self.width)
@@ -84,13 +87,13 @@ class Blocking:
             ragged=not config.pack_right and self.problem.n % self.width != 0,
             cached=self.footprint <= L2_BYTES,
             shallow=self.shallow,
+            fetches_right=self.fetches_right,
             triangle=config.triangle and self.problem.symmetric,
         )
 
     def constants(self) -> blocks.Constants:
         b = self.problem.b
         start, end = b.with_axes(b.axes()[-2:]).span
-        # A small matrix of a stack is over before the hardware's prefetcher has caught up with it.
         compact = start == 0 and end <= min(L2_BYTES // 8, 2 * b.rows * b.columns * b.dtype.itemsize)
         fetches_next = compact and any(b.batch_strides[-1:])
         share = round_up(ceil_div(end, self.tiles), CACHE_LINE) if fetches_next else 0
@@ -112,8 +115,10 @@ class Blocking:
             moving += (1.5 + 25 / self.height) * left
         in_order = _is_small(problem.b) or (problem.n <= self.width and not config.pack_right)
         slowness = 1 if in_order else min(2.2, 1 + 0.0051 * problem.k)  # each k is a stream of its own
-        if config.pack_right:  # which nothing hides
-            packing = problem.count * right_passes * self._right_packing_cycles() + slowness * right
+        if config.pack_right:  # which only a prefetch hides, in part
+            hidden = 0.5 * slowness * right * (self.fetches_right and self.columns > self.width)
+            packing = problem.count * right_passes * self._right_packing_cycles() + slowness * right - hidden
+            moving += hidden
         else:
             moving += (slowness**2 + 0.62 * (self.footprint > L3_BYTES // 2)) * right
         return packing + overlapped(computing, moving)
@@ -133,9 +138,7 @@ class Blocking:
 
     def _tile_cycles(self) -> float:
         problem, rows, vectors = self.problem, self.config.rows, self.config.vectors
-        per_chain = (24 if self.shallow else 22) + 0.37 * rows * vectors * (
-            2 if self.steps > self.depth else 1
-        )
+        per_chain = 23 + 0.4 * rows * vectors * (2 if self.steps > self.depth else 1)
         finishing = rows * (5 + vectors * (1.5 + writing_cycles(self.isa, problem.c, self.lanes)))
         if runs_down(problem.c) and rows >= 4:
             finishing = min(self.width, problem.n) * (3 + 0.7 * rows)
@@ -152,6 +155,8 @@ class Blocking:
         a, b, config = self.problem.a, self.problem.b, self.config
         rows, vectors = config.rows * parts_of(self.problem.dtype), config.vectors
         block_bytes, converts = self.columns * self.line_bytes, b.dtype is not self.primitive.cell
+        if self.fetches_right and self.problem.m <= 512:  # the next block soon lies beside this one
+            block_bytes *= 2
         load = 0.5 if block_bytes <= L1_BYTES else 1.45 if block_bytes <= L2_BYTES // 2 else 2.0
         if not config.pack_right:  # its rows straddle cache lines, and long ones miss the TLB
             load *= 0.8 + 0.19 * converts + 0.19 * (self.problem.n % self.width != 0)

@@ -3,30 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import NamedTuple
 
 from llvmlite.ir import Module
 
-from anymul.backends.cpu import ir
+from anymul.backends.cpu import ir, prefetching
 from anymul.backends.cpu.control import either, loop, when
 from anymul.backends.cpu.conversions import convert_operand
 from anymul.backends.cpu.ir import Value
 from anymul.backends.cpu.jobs import power_of_two
 from anymul.backends.cpu.matrices import Matrix, runs_down
-from anymul.backends.cpu.memory import CACHE_LINE, Pointer, Variable, prefetch_span, stack
+from anymul.backends.cpu.memory import CACHE_LINE, Pointer, Variable
 from anymul.backends.cpu.microkernel import Tile
 from anymul.backends.cpu.packing import Packer, Panels
 from anymul.backends.cpu.primitives import Primitive
 from anymul.backends.cpu.products import COLUMNS, DEPTH, ROWS
 from anymul.backends.cpu.runtime import WORKSPACE_BYTES
 from anymul.backends.cpu.tasks import Signature, Task, define_task
-from anymul.dtypes import DType, int64, uint8
+from anymul.dtypes import DType, uint8
 
 # A thread's workspace holds the packed right block, the packed left block, and the sums between blocks of K.
 RIGHT_BYTES, LEFT_BYTES = 2 << 20, 1 << 20
 SUMS_BYTES = WORKSPACE_BYTES - RIGHT_BYTES - LEFT_BYTES
-_ROTATION = 8  # at least the rows of any tile
 
 
 class Shape(NamedTuple):
@@ -40,6 +38,7 @@ class Shape(NamedTuple):
     ragged: bool  # the right operand is read in place, and its last strip is partial
     cached: bool  # the whole product fits the L2 cache, so nothing is prefetched
     shallow: bool  # K is one short chain, so what a tile does before and after it counts
+    fetches_right: bool  # the right operand's next block is prefetched
     triangle: bool  # tiles above the diagonal are skipped, so the longest tasks come first
 
 
@@ -50,6 +49,9 @@ class Constants(NamedTuple):
     chain: int  # cells of K that are summed in registers
     height: int  # rows of the left operand that are packed at a time
     share: int  # bytes of the next matrix in the stack that each tile prefetches
+
+
+_Sums = dict[tuple[int, int], Value]  # by the row and column in a tile at which each vector begins
 
 
 class _Place(NamedTuple):
@@ -76,8 +78,10 @@ class _Blocks:
         self.width = shape.vectors * self.lanes
         self.vector_starts = range(0, self.width, self.lanes)
         self.m, self.n, self.k = map(task.extent, (ROWS, COLUMNS, DEPTH))
-        self.depth, self.chain, self.height, self.share = map(task.constants.__getitem__, range(4))
-        self.fetched = Variable(0)
+        self.depth, self.chain, self.height, share = map(task.constants.__getitem__, range(4))
+        self.span = self.depth * self.group  # elements of K in a block
+        self.next_in_stack = prefetching.NextInStack(task.b, share)
+        self.next_block: prefetching.NextBlock | None = None
         self.panels = Panels(self._region(0, cell), self.width, self.depth)
         # The odd cache line keeps the rows out of each other's sets.
         self.left_rows = Matrix(self._region(RIGHT_BYTES, cell), self.depth + CACHE_LINE // cell.itemsize)
@@ -91,12 +95,15 @@ class _Blocks:
         diagonal = task.start(COLUMNS) - task.start(ROWS)
         first_row = ir.maximum(diagonal, 0) if triangle else 0
         # With one block of K no sums are kept, so every tile can use the same few cache lines.
-        tile_stride = ir.select(self.k > self.depth * self.group, rows * self.width, 0)
-        with when(self.m > first_row), loop(self.k, self.depth * self.group) as k:
+        tile_stride = ir.select(self.k > self.span, rows * self.width, 0)
+        with when(self.m > first_row), loop(self.k, self.span) as k:
             task.leave_if_stopped()
-            span = ir.minimum(self.k - k, self.depth * self.group)
+            span = ir.minimum(self.k - k, self.span)
             steps = (span + (self.group - 1)) // self.group
             right = self._right(task.b.at(k), span, steps)
+            if self.shape.fetches_right:
+                following = ir.minimum(self.k - k - span, self.span)
+                self.next_block = prefetching.NextBlock(task.b.at(k + span), following, self.n)
             offset = Variable(0)
             with loop(self.m, self.height, start=first_row) as top:
                 height = ir.minimum(self.m - top, self.height)
@@ -149,41 +156,44 @@ class _Blocks:
         return [row.at(0, start).read(self.lanes) for start in self.vector_starts]
 
     def _tile(self, place: _Place, lines: list[Matrix], strip: Matrix, steps: Value, kept: Matrix) -> None:
-        task, (row, column, k) = self.task, place
-        shallow, count = self.shape.shallow, ir.minimum(self.n - column, self.width)
-        last_block = ir.constant(1, ir.MASK) if shallow else k + self.depth * self.group >= self.k
+        task, shape, (row, column, k) = self.task, self.shape, place
+        count = ir.minimum(self.n - column, self.width)
+        last_block = ir.constant(1, ir.MASK) if shape.shallow else k + self.span >= self.k
         # Where that takes little code, a tile goes from the registers to the result, and else through `kept`.
         brief, masked = task.c.row_major and not task.has_epilogue, ir.target.get().has("avx512f")
-        direct = last_block & (row + self.shape.rows <= self.m) & (count.equals(self.width) | masked) & brief
-        if not self.shape.cached:
-            self._prefetch(place, last_block)
-        with nullcontext(ir.constant(0)) if shallow else loop(steps, self.chain) as begin:
-            length = steps if shallow else ir.minimum(steps - begin, self.chain)
-            tile = self._multiply(
-                place._replace(k=k + begin * self.group),
-                [line.at(0, begin) for line in lines],
-                strip.at(begin),
-                length,
-            )
-            sums = {
-                (line, lane): Variable(value.cast(kept.dtype))
-                for line, values in enumerate(tile.sums())
-                for lane, value in zip(self.vector_starts, values, strict=True)
-            }
-            with when(((k + begin) > 0) & (not shallow)):
-                for cell, total in sums.items():
-                    total.value = task.add(total.value, kept.at(*cell).read(self.lanes))
-            with either(direct & (begin + length >= steps)) as (finishing, keeping):
+        direct = last_block & (row + shape.rows <= self.m) & (count.equals(self.width) | masked) & brief
+        if not shape.cached:
+            with when(last_block):
+                prefetching.fetch_results(task, row, column, shape.rows, self.width)
+            self.next_in_stack.fetch_share()
+
+        def put(sums: _Sums, finished: Value) -> None:
+            with either(finished) as (finishing, keeping):
                 with finishing:
                     for (line, lane), total in sums.items() if brief else ():
-                        task.finish(
-                            total.value, count - lane if masked else self.lanes, row + line, column + lane
-                        )
+                        task.finish(total, count - lane if masked else self.lanes, row + line, column + lane)
                 with keeping:
                     for cell, total in sums.items():
-                        kept.at(*cell).start.store(total.value)
+                        kept.at(*cell).start.store(total)
+
+        if shape.shallow:
+            put(self._multiply(place, lines, strip, steps), direct)
+        else:
+            with loop(steps, self.chain) as begin:
+                start, length = k + begin * self.group, ir.minimum(steps - begin, self.chain)
+                chain = self._multiply(
+                    _Place(row, column, start), [line.at(0, begin) for line in lines], strip.at(begin), length
+                )
+                put(self._with_kept(chain, kept, start > 0), direct & (begin + length >= steps))
         with when(last_block & ~direct):
             self._finish(place, kept, count)
+
+    def _with_kept(self, chain: _Sums, kept: Matrix, any_kept: Value) -> _Sums:
+        totals = {cell: Variable(value) for cell, value in chain.items()}
+        with when(any_kept):
+            for cell, total in totals.items():
+                total.value = self.task.add(total.value, kept.at(*cell).read(self.lanes))
+        return {cell: total.value for cell, total in totals.items()}
 
     def _finish(self, place: _Place, kept: Matrix, count: Value) -> None:
         task, rows, (row, column, _) = self.task, self.shape.rows, place
@@ -195,47 +205,29 @@ class _Blocks:
         with loop(height) as line, loop(count, self.lanes) as lane:
             task.finish(kept.at(line, lane).read(self.lanes), count - lane, row + line, column + lane)
 
-    def _multiply(self, place: _Place, lines: list[Matrix], strip: Matrix, steps: Value) -> Tile:
+    def _multiply(self, place: _Place, lines: list[Matrix], strip: Matrix, steps: Value) -> _Sums:
         task, shape = self.task, self.shape
         start = self._vectors(strip.at(self.depth)) if self.primitive.offset else ()
         tile = Tile(self.primitive, shape.rows, shape.vectors, self.lanes, start)
-        count = self.n - place.column
-        readers = {lane: strip.reader(self.lanes, count - lane if shape.ragged else None) for lane in self.vector_starts}
-        prefetch = self._prefetcher(place, lines[0])
+        readers = {
+            lane: strip.reader(self.lanes, self.n - place.column - lane if shape.ragged else None)
+            for lane in self.vector_starts
+        }
+        prefetch = self._step_fetcher(place, lines[0].start, steps)
         with loop(steps) as step:
             right = [read(strip.at(step, lane)) for lane, read in readers.items()]
             if not shape.pack_right:
                 right = [convert_operand(vector, task.dtype, self.primitive.cell) for vector in right]
             prefetch(step)
             tile.step(lambda row, part: lines[row].at(0, step).part(part), right)
-        return tile
+        return {
+            (line, lane): value.cast(task.dtype.accumulator)
+            for line, values in enumerate(tile.sums())
+            for lane, value in zip(self.vector_starts, values, strict=True)
+        }
 
-    def _prefetch(self, place: _Place, last_block: Value) -> None:
-        """What the tile is finished with and into, and its share of the next right operand in the stack."""
-        with when(last_block), loop(self.shape.rows) as index:
-            for cells in (each for each in (self.task.c, *self.task.extras) if each.row_major):
-                prefetch_span(cells.at(place.row + index, place.column).start, self.width + 1)
-        following = self.task.b.at(layer=1).start.view(uint8)
-        with loop(self.fetched.value + self.share, CACHE_LINE, start=self.fetched.value) as offset:
-            (following + offset).prefetch(level=2)
-        self.fetched.value += self.share
-
-    def _prefetcher(self, place: _Place, at_hand: Matrix) -> Callable[[Value], None]:
-        """What a tile fetches at each step: a piece of the left operand's next rows."""
-        a = self.task.a
-        if self.shape.cached or self.shape.shallow or not a.row_major:
+    def _step_fetcher(self, place: _Place, at_hand: Pointer, steps: Value) -> Callable[[Value], None]:
+        if self.shape.cached or self.shape.shallow:
             return lambda step: None
-        # The steps take them in rotation. After a few tiles every cache line has been asked for.
-        steps_per_line = CACHE_LINE // (a.dtype.itemsize * self.group)
-        turn, rotation = place.column // self.width * steps_per_line, stack(int64, _ROTATION)
-        wanted, block = turn < _ROTATION, a.at(place.row + self.height, place.k)
-        rows = Matrix(
-            at_hand.start.view(a.dtype).unless(wanted, block.start), ir.select(wanted, a.row_stride, 0)
-        )
-        for index in range(_ROTATION):
-            rotation[(turn + index) & (_ROTATION - 1) if steps_per_line < _ROTATION else index] = rows.at(
-                index
-            ).start.address
-        return lambda step: (
-            Pointer.at(rotation[step & (_ROTATION - 1)], a.dtype) + step * self.group
-        ).prefetch(level=2)
+        next_rows, strip = self.task.a.at(place.row + self.height, place.k), place.column // self.width
+        return prefetching.step_fetcher(next_rows, self.next_block, strip, steps, self.group, at_hand)

@@ -45,7 +45,9 @@ def writing_cycles(isa: InstructionSet, view: View, lanes: int) -> float:
 
 def _spaces(isa: InstructionSet, stride: Index, lanes: int) -> bool:
     """Whether masked stores, each of several elements, write a vector at this stride."""
-    return isa.has("avx512bw") and isinstance(stride, int) and is_short(stride) and 0 < 2 * abs(stride) <= lanes
+    return (
+        isa.has("avx512bw") and isinstance(stride, int) and is_short(stride) and 0 < 2 * abs(stride) <= lanes
+    )
 
 
 class Layout(NamedTuple):
@@ -204,7 +206,9 @@ class Matrix:
         for window, places in self._windows(values.lanes):
             sources = {place: lane for lane, place in places.items()}
             mask = [place in sources for place in lanes for _ in range(ir.parts_of(self.dtype))]
-            window.store_masked(constant(mask, ir.MASK, len(mask)), values.shuffle(sources.get(place, 0) for place in lanes))
+            window.store_masked(
+                constant(mask, ir.MASK, len(mask)), values.shuffle(sources.get(place, 0) for place in lanes)
+            )
 
     def _read_part(self, lanes: int, count: Value) -> Value:
         """Without a masked load. On x86 the rest of the page can be read, and then dropped."""

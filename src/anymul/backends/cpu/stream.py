@@ -100,7 +100,9 @@ class Stream(ProductKernel[StreamConfig]):
 
         moving = memory_cycles(problem.nbytes, problem.nbytes)
         if problem.nbytes > L2_BYTES and whole:  # memory is fastest with about eight streams
-            moving *= 1.05 + 0.12 * (min(config.depth, problem.k) != min(8, problem.k)) + 0.16 * config.prefetch
+            moving *= (
+                1.05 + 0.12 * (min(config.depth, problem.k) != min(8, problem.k)) + 0.16 * config.prefetch
+            )
         elif problem.nbytes > L2_BYTES and not config.prefetch:
             moving *= 1.3
         if problem.nbytes > L3_BYTES and not config.prefetch:
