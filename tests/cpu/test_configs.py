@@ -66,6 +66,7 @@ def laid_out(x, letter):
         (dtypes.float64, (2, 333, 4200), "nn"),
         (dtypes.complex64, (7, 45, 9000), "nt"),
         (dtypes.int8, (37, 75, 4100), "tt"),
+        (dtypes.float16, (23, 2101, 3), "nt"),
         (dtypes.bfloat16, (29, 19, 31, (13,)), "tn"),
     ],
     ids=str,
@@ -95,6 +96,7 @@ def test_a_mirrored_triangle_has_the_bits_of_the_whole(dtype, shape):
         ("blocked", (40, 70, 5000), "t"),
         ("dot", (3, 70, 40_000), "t"),
         ("stream", (3, 70, 300), "n"),
+        ("outer", (21, 70, 5), "t"),
         ("tiny", (5, 7, 3, (99,)), "t"),
     ],
 )
@@ -136,7 +138,7 @@ def test_a_last_vector_of_one_lane_stays_inside_the_result(dtype):
     assert Reference(a, b).judge(out.array).passed
 
 
-@pytest.mark.parametrize("kernel", ["blocked", "dot", "tiny"])
+@pytest.mark.parametrize("kernel", ["blocked", "dot", "outer", "tiny"])
 def test_offsets_past_32_bits(kernel):
     memory = np.zeros((3, 2**31 + 5), np.int8)  # only the pages that are touched take room
     a, out = memory[:, :4], memory[:, 8:11]
@@ -151,6 +153,9 @@ def test_offsets_past_32_bits(kernel):
         ((500, 500, 500), "nn", "blocked"),
         ((1, 2000, 2000), "nt", "dot"),
         ((4, 2000, 2000), "nn", "stream"),
+        ((1, 3, 100_000), "nn", "dot"),
+        ((1, 9, 100_000), "nn", "stream"),
+        ((1000, 1000, 2), "nn", "outer"),
         ((3, 3, 3, (9999,)), "nn", "tiny"),
         ((99_999, 8, 8), "nn", "tiny"),
     ],

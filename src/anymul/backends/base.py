@@ -54,6 +54,10 @@ def ceil_div(x: int, y: int) -> int:
     return -(-x // y)
 
 
+def round_up(x: int, multiple: int) -> int:
+    return ceil_div(x, multiple) * multiple
+
+
 def power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
 

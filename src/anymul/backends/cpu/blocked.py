@@ -6,11 +6,12 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from anymul.backends.base import ceil_div, round_up
 from anymul.backends.cpu import blocks
 from anymul.backends.cpu.blocking import BlockedConfig, Blocking
 from anymul.backends.cpu.compiler import Code
 from anymul.backends.cpu.ir import parts_of
-from anymul.backends.cpu.jobs import Job, ceil_div, round_up, useful_threads
+from anymul.backends.cpu.jobs import Job, useful_threads
 from anymul.backends.cpu.machine import CORES, L2_BYTES
 from anymul.backends.cpu.primitives import Primitive, ladder, plain
 from anymul.backends.cpu.products import ProductKernel, grid, splits_near, splits_of
@@ -73,12 +74,12 @@ class Blocked(ProductKernel[BlockedConfig]):
         return f"{''.join(attempts)}{last.name} products summed in {problem.dtype.accumulator}"
 
     def cost(self, problem: Problem, config: BlockedConfig) -> tuple[float, int]:
-        primitive = self._ladder(problem, config)[0]
-        blocking = Blocking(self.isa, problem, config, primitive)
+        first, *rest = self._ladder(problem, config)
+        blocking = Blocking(self.isa, problem, config, first)
         cycles = blocking.cycles()
+        if rest and problem.dtype.is_exact:  # a third of all data is taken to be too wide
+            cycles = 3000 + 0.7 * cycles + 0.35 * Blocking(self.isa, problem, config, rest[-1]).cycles()
         cycles += blocking.sharing_cycles(useful_threads(cycles, CORES))
-        if primitive.is_guarded and problem.dtype.is_exact:  # wider values would waste the attempt
-            cycles = 1.2 * cycles + 3200
         return cycles, problem.count * splits_of(problem, config) * blocking.tiles
 
     def attempts(self, problem: Problem, config: BlockedConfig) -> Sequence[Job]:

@@ -6,10 +6,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from anymul.backends.base import ceil_div, round_up
 from anymul.backends.cpu import blocks
 from anymul.backends.cpu.ir import parts_of
 from anymul.backends.cpu.isa import InstructionSet
-from anymul.backends.cpu.jobs import ceil_div, round_up
 from anymul.backends.cpu.machine import L1_BYTES, L2_BYTES, L3_BYTES, memory_cycles, overlapped
 from anymul.backends.cpu.matrices import is_short, runs_down, writing_cycles
 from anymul.backends.cpu.memory import CACHE_LINE
@@ -138,7 +138,7 @@ class Blocking:
 
     def _tile_cycles(self) -> float:
         problem, rows, vectors = self.problem, self.config.rows, self.config.vectors
-        per_chain = 23 + 0.4 * rows * vectors * (2 if self.steps > self.depth else 1)
+        per_chain = 30 + 0.4 * rows * vectors * (2 if self.steps > self.depth else 1)
         finishing = rows * (5 + vectors * (1.5 + writing_cycles(self.isa, problem.c, self.lanes)))
         if runs_down(problem.c) and rows >= 4:
             finishing = min(self.width, problem.n) * (3 + 0.7 * rows)
@@ -187,7 +187,7 @@ class Blocking:
         """To pack one element, where `run` of them are read in a row."""
         if not is_short(view.row_stride) and not is_short(view.column_stride):
             return 1.5
-        spacing = 1 if view.row_major or view.column_major else 6.2
+        spacing = 1 if view.row_major or view.column_major else 4.9
         cells = max(view.dtype.itemsize / self.primitive.cell.itemsize, 1 / self.primitive.group)
         return (2.4 * spacing + 1.6 * transposes) * cells / self.lanes + 2.6 / run
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from llvmlite.ir import Module
 
+from anymul.backends.base import power_of_two
 from anymul.backends.cpu import ir, prefetching
 from anymul.backends.cpu.control import either, loop, when
 from anymul.backends.cpu.conversions import convert_operand
 from anymul.backends.cpu.ir import Value
-from anymul.backends.cpu.jobs import power_of_two
 from anymul.backends.cpu.matrices import Matrix, runs_down
 from anymul.backends.cpu.memory import CACHE_LINE, Pointer, Variable
 from anymul.backends.cpu.microkernel import Tile
@@ -25,6 +25,8 @@ from anymul.dtypes import DType, uint8
 # A thread's workspace holds the packed right block, the packed left block, and the sums between blocks of K.
 RIGHT_BYTES, LEFT_BYTES = 2 << 20, 1 << 20
 SUMS_BYTES = WORKSPACE_BYTES - RIGHT_BYTES - LEFT_BYTES
+
+_BRIEF_STEPS = 8  # enough for a scaled sum, or a bias and a ReLU
 
 
 class Shape(NamedTuple):
@@ -160,7 +162,10 @@ class _Blocks:
         count = ir.minimum(self.n - column, self.width)
         last_block = ir.constant(1, ir.MASK) if shape.shallow else k + self.span >= self.k
         # Where that takes little code, a tile goes from the registers to the result, and else through `kept`.
-        brief, masked = task.c.row_major and not task.has_epilogue, ir.target.get().has("avx512f")
+        brief, masked = (
+            task.c.row_major and task.epilogue_steps <= _BRIEF_STEPS,
+            ir.target.get().has("avx512f"),
+        )
         direct = last_block & (row + shape.rows <= self.m) & (count.equals(self.width) | masked) & brief
         if not shape.cached:
             with when(last_block):

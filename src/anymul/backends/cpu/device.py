@@ -19,6 +19,7 @@ from anymul.backends.cpu.machine import CLOCK, MEMORY_BYTES_PER_CYCLE
 from anymul.backends.cpu.memory import CACHE_LINE
 from anymul.backends.cpu.modular import Modular
 from anymul.backends.cpu.modular_direct import ModularDirect
+from anymul.backends.cpu.outer import Outer
 from anymul.backends.cpu.primitives import ladder
 from anymul.backends.cpu.stream import Stream
 from anymul.backends.cpu.threads import get_num_threads
@@ -40,7 +41,9 @@ class CpuDevice(Device):
         self.memory = (
             os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 0
         )
-        self.kernels = [family(self.isa) for family in (Blocked, Dot, Stream, Tiny, Modular, ModularDirect)]
+        self.kernels = [
+            family(self.isa) for family in (Blocked, Dot, Stream, Outer, Tiny, Modular, ModularDirect)
+        ]
 
     @cached_property
     def bandwidth(self) -> float:

@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 from llvmlite.ir import Module
 
-from anymul.backends.base import require
+from anymul.backends.base import ceil_div, power_of_two, require, round_up
 from anymul.backends.cpu import ir
 from anymul.backends.cpu.compiler import Code
 from anymul.backends.cpu.control import loop, when
 from anymul.backends.cpu.ir import Index, Value, parts_of
-from anymul.backends.cpu.jobs import Job, ceil_div, power_of_two, round_up, task_count, useful_threads
+from anymul.backends.cpu.jobs import Job, task_count, useful_threads
 from anymul.backends.cpu.machine import CORES, L1_BYTES, L2_BYTES, memory_cycles, overlapped
 from anymul.backends.cpu.matrices import Layout, Matrix, is_short, reading_cycles
 from anymul.backends.cpu.memory import Variable, prefetch_span
@@ -83,27 +83,26 @@ class Dot(ProductKernel[DotConfig]):
         elements, sums = shape.lanes * primitive.group, rows * parts_of(problem.dtype) * columns
         reused = (problem.m + columns) * (config.split or problem.k) * b.dtype.itemsize
         loaded = (rows * a.dtype.itemsize + columns * b.dtype.itemsize) * elements
-        bound = max(0.88 * sums * primitive.cycles, loaded / (41 if reused <= L1_BYTES else 36))
+        bytes_per_cycle = 41 if reused <= L1_BYTES else 36 if reused <= L2_BYTES // 2 else 24
+        bound = max(sums * primitive.cycles, loaded / bytes_per_cycle, 3)
 
         def step(count: int) -> float:
             left = 1 if shape.gathers else reading_cycles(self.isa, a, elements, count)
-            right = reading_cycles(self.isa, b.T, elements, count) + 0.62 * (b.dtype is not primitive.element)
-            return max(bound, 3, 0.9 * (rows * left + columns * right))
+            right = reading_cycles(self.isa, b.T, elements, count) + 0.5 * (b.dtype is not primitive.element)
+            return max(bound, 0.9 * (rows * left + columns * right))
 
         (whole, rest), splits = divmod(problem.k, elements), splits_of(problem, config)
-        summing = (
-            6.2 + 0.19 * rows * power_of_two(columns) * shape.lanes.bit_length() + 15 * (not shape.one_step)
-        )
-        summing += (not problem.c.row_major) * 1.2 * rows * columns
-        tile = whole * step(elements) + bool(rest) * step(rest) + splits * summing
+        summing = (8 if shape.one_step else 23) + 0.15 * rows * power_of_two(
+            columns
+        ) * shape.lanes.bit_length()
+        storing = 0 if problem.c.row_major else 1.2 * rows * columns
+        tile = whole * step(elements) + bool(rest) * step(rest) + splits * (summing + storing)
         strips = problem.count * ceil_div(problem.n, columns)
-        cycles = overlapped(
-            strips * ceil_div(problem.m, rows) * tile, memory_cycles(problem.nbytes, problem.nbytes)
-        )
-        gathering = shape.gathers * 1.6 * problem.count * problem.m * problem.k
+        moving = memory_cycles(problem.nbytes, problem.nbytes)
+        cycles = 100 + overlapped(strips * ceil_div(problem.m, rows) * tile, moving)
         sharers = ceil_div(min(CORES, strips), problem.count * splits)  # each reads the whole left operand
-        again = (sharers - 1) * memory_cycles(a.nbytes, problem.nbytes)
-        return 100 + cycles + sharers * gathering + again, strips * splits
+        cycles += (sharers - 1) * memory_cycles(a.nbytes, problem.nbytes)
+        return cycles + shape.gathers * sharers * problem.count * problem.m * problem.k, strips * splits
 
     def attempts(self, problem: Problem, config: DotConfig) -> Sequence[Job]:
         (cycles, _), shape = self.cost(problem, config), self._shape(problem, config)

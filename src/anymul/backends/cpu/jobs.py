@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from llvmlite import binding as llvm
 
-from anymul.backends.base import Launch
+from anymul.backends.base import Launch, ceil_div, round_up
 from anymul.backends.cpu import runtime, threads
 from anymul.backends.cpu.compiler import Code
 from anymul.backends.cpu.isa import BASELINE
@@ -29,18 +29,6 @@ _CYCLES_PER_CLAIM = 20_000  # short tasks are claimed several at a time
 _CYCLES_WITH_GIL = 50_000  # getting the GIL back can take far longer than a small product
 _CYCLES_UNINTERRUPTED = 0.25 * CLOCK
 _METH_FASTCALL = 0x80
-
-
-def ceil_div(x: int, y: int) -> int:
-    return -(-x // y)
-
-
-def round_up(x: int, multiple: int) -> int:
-    return ceil_div(x, multiple) * multiple
-
-
-def power_of_two(at_least: int) -> int:
-    return 1 << (at_least - 1).bit_length()
 
 
 def useful_threads(cycles: float, available: int | None = None) -> int:

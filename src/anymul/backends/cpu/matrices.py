@@ -34,7 +34,7 @@ def reading_cycles(isa: InstructionSet, view: View, lanes: int, count: int) -> f
         return 3
     if count >= lanes and is_short(view.column_stride):
         return 0.8 * max(2, abs(view.column_stride))
-    return 0.5 * lanes if lanes <= min(count, 16) else 19 + 1.2 * min(count, lanes)
+    return 0.5 * lanes if lanes <= min(count, 16) else 30 + 1.2 * min(count, lanes)
 
 
 def writing_cycles(isa: InstructionSet, view: View, lanes: int) -> float:

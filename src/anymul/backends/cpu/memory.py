@@ -42,9 +42,6 @@ class Pointer:
     def view(self, dtype: DType) -> Pointer:
         return Pointer(self.ref, dtype)
 
-    def unless(self, condition: Value, other: Pointer) -> Pointer:
-        return Pointer(builder.get().select(condition.ref, other.ref, self.ref), self.dtype)
-
     def load(self, lanes: int = 1) -> Value:
         loaded = builder.get().load(
             self.ref, align=self.dtype.real.itemsize, typ=llvm_type(self.dtype, lanes)

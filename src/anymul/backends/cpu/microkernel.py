@@ -5,9 +5,9 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 
+from anymul.backends.base import power_of_two
 from anymul.backends.cpu import ir
 from anymul.backends.cpu.ir import Value
-from anymul.backends.cpu.jobs import power_of_two
 from anymul.backends.cpu.memory import Variable
 from anymul.backends.cpu.primitives import Primitive
 

@@ -12,7 +12,7 @@ import numpy as np
 from llvmlite.ir import Module
 
 from anymul import residues
-from anymul.backends.base import Kernel, Launch, require
+from anymul.backends.base import Kernel, Launch, require, round_up
 from anymul.backends.cpu import ir
 from anymul.backends.cpu.blocked import Blocked
 from anymul.backends.cpu.blocking import BlockedConfig
@@ -22,7 +22,7 @@ from anymul.backends.cpu.control import loop
 from anymul.backends.cpu.conversions import convert
 from anymul.backends.cpu.ir import Value, multiply_add, select
 from anymul.backends.cpu.isa import InstructionSet
-from anymul.backends.cpu.jobs import Job, round_up
+from anymul.backends.cpu.jobs import Job
 from anymul.backends.cpu.machine import shared_seconds
 from anymul.backends.cpu.matrices import Layout
 from anymul.backends.cpu.memory import CACHE_LINE, Variable

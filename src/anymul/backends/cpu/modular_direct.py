@@ -7,12 +7,13 @@ from dataclasses import dataclass
 
 from llvmlite.ir import Module
 
+from anymul.backends.base import ceil_div, power_of_two, round_up
 from anymul.backends.cpu import ir
 from anymul.backends.cpu.compiler import Code
 from anymul.backends.cpu.control import loop
 from anymul.backends.cpu.conversions import convert
 from anymul.backends.cpu.ir import Value
-from anymul.backends.cpu.jobs import Job, ceil_div, power_of_two, round_up, task_count
+from anymul.backends.cpu.jobs import Job, task_count
 from anymul.backends.cpu.machine import memory_cycles
 from anymul.backends.cpu.matrices import Layout
 from anymul.backends.cpu.memory import Variable, prefetch_span

@@ -77,7 +77,7 @@ def step_fetcher(
                 next_block.take(steps * step_bytes, fetch)
     rotation = stack(int64, _ROTATION)
     for index in range(_ROTATION):
-        # Where a cache line lasts fewer steps than a rotation, each strip asks for the lines that others miss.
+        # Where a cache line lasts less than a rotation, each strip asks for the lines that others miss.
         slot = (turn + index) & (_ROTATION - 1) if steps_per_line < _ROTATION else index
         rotation[slot] = start.value + stride.value * index
     return lambda step: (

@@ -9,15 +9,16 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, TypeVar
 
-from anymul.backends.base import Kernel, Launch, require
+from anymul.backends.base import Kernel, Launch, ceil_div, power_of_two, require, round_up
 from anymul.backends.cpu.cells import join_job, mirror_job
 from anymul.backends.cpu.isa import InstructionSet
-from anymul.backends.cpu.jobs import Axis, Job, batch_axes, ceil_div, power_of_two, round_up
+from anymul.backends.cpu.jobs import Axis, Job, batch_axes
 from anymul.backends.cpu.machine import CORES, memory_cycles, shared_seconds
 from anymul.backends.cpu.tasks import ALL_TRUE
 from anymul.dtypes import bool_
 from anymul.problem import Problem, dense
 
+CYCLES_WORTH_A_COMPILE = 3000  # below this gain, a product shares code that is not specialised to its shape
 _MOST_SPLITS = 4096
 _PASS_CYCLES = 3000  # to launch one more job
 _HEADS = (64, 1024, 16384)

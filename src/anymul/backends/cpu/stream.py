@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from llvmlite.ir import Module
 
-from anymul.backends.base import require
+from anymul.backends.base import ceil_div, power_of_two, require, round_up
 from anymul.backends.cpu import ir
 from anymul.backends.cpu.compiler import Code
 from anymul.backends.cpu.control import each, either, loop
 from anymul.backends.cpu.conversions import convert_operand
 from anymul.backends.cpu.ir import Index, Value, parts_of
-from anymul.backends.cpu.jobs import Job, ceil_div, power_of_two, round_up, useful_threads
+from anymul.backends.cpu.jobs import Job, useful_threads
 from anymul.backends.cpu.machine import L1_BYTES, L2_BYTES, L3_BYTES, memory_cycles, overlapped
 from anymul.backends.cpu.matrices import Matrix, Reader, is_short, reading_cycles, writing_cycles
 from anymul.backends.cpu.memory import PAGE, prefetch_span
@@ -79,51 +79,58 @@ class Stream(ProductKernel[StreamConfig]):
                     )
 
     def cost(self, problem: Problem, config: StreamConfig) -> tuple[float, int]:
-        primitive, vectors, b = unpacked(self.isa, problem.dtype), config.vectors, problem.b
-        lanes, rows = primitive.lanes(self.isa), config.rows * parts_of(problem.dtype)
-        whole, rest = divmod(problem.n, vectors * lanes)
-        singles, splits = ceil_div(rest, lanes), splits_of(problem, config)
-
-        load = 1.4 * reading_cycles(self.isa, b, lanes, lanes)
-        load += 0.29 * (b.dtype is not primitive.cell) + 1.5 * config.prefetch
-        step = whole * (max(rows * vectors * primitive.cycles, load * vectors) + 0.1 * (rows + vectors))
-        step += singles * max(0.81, 0.6 * rows)
-        step += bool(rest) * (reading_cycles(self.isa, b, lanes, rest % lanes or lanes) - 1)
-        in_l1 = problem.k <= _SHALLOW or problem.m * problem.n * primitive.cell.itemsize <= L1_BYTES
-        keeping = (0.75 if in_l1 else 1.1) * config.rows * ceil_div(problem.n, lanes)
-        sweep = 15 + 3 * whole + 8 * singles + keeping
-        sweeps = ceil_div(problem.m, config.rows) * (
-            problem.k * step + ceil_div(problem.k, config.depth) * sweep
-        )
+        lanes, splits = unpacked(self.isa, problem.dtype).lanes(self.isa), splits_of(problem, config)
+        whole = problem.n // (config.vectors * lanes)
+        sweeping = ceil_div(problem.m, config.rows) * self._sweeping_cycles(problem, config)
         converting = problem.m * problem.k * (0.2 if problem.a.row_major else 0.75)
         finishing = problem.m * (20 + problem.n / lanes * (7 + writing_cycles(self.isa, problem.c, lanes)))
-
-        moving = memory_cycles(problem.nbytes, problem.nbytes)
-        if problem.nbytes > L2_BYTES and whole:  # memory is fastest with about eight streams
-            moving *= (
-                1.05 + 0.12 * (min(config.depth, problem.k) != min(8, problem.k)) + 0.16 * config.prefetch
-            )
-        elif problem.nbytes > L2_BYTES and not config.prefetch:
-            moving *= 1.3
-        if problem.nbytes > L3_BYTES and not config.prefetch:
-            # The hardware's prefetcher keeps up only where there is little else to do.
-            moving *= 1 + (problem.m - 1) * parts_of(problem.dtype) / 4
-        computing = problem.count * (sweeps + converting + splits * (150 + finishing))
+        computing = problem.count * (sweeping + converting + splits * (150 + finishing))
+        moving = _slowness(problem, config, narrow=not whole) * memory_cycles(problem.nbytes, problem.nbytes)
         return overlapped(computing, moving), problem.count * splits * ceil_div(whole + 1, 8)
+
+    def _sweeping_cycles(self, problem: Problem, config: StreamConfig) -> float:
+        """For one tile's rows. Past the last whole tile, the vectors are taken singly."""
+        primitive, vectors, b = unpacked(self.isa, problem.dtype), config.vectors, problem.b
+        lanes, rows = primitive.lanes(self.isa), config.rows * primitive.parts
+        whole, rest = divmod(problem.n, vectors * lanes)
+        singles = ceil_div(rest, lanes)
+        load = 1.1 * reading_cycles(self.isa, b, lanes, lanes)
+        load += 0.3 * (b.dtype is not primitive.cell) + 1.5 * config.prefetch
+        step = whole * (max(rows * vectors * primitive.cycles, load * vectors) + 0.1 * (rows + vectors))
+        if rest:
+            step += (
+                singles * max(0.8, 0.6 * rows) + reading_cycles(self.isa, b, lanes, rest % lanes or lanes) - 1
+            )
+        sweep = 15 + 3 * whole + 8 * singles + 0.9 * config.rows * ceil_div(problem.n, lanes)
+        return problem.k * step + ceil_div(problem.k, config.depth) * sweep
 
     def attempts(self, problem: Problem, config: StreamConfig) -> Sequence[Job]:
         primitive, (cycles, _) = unpacked(self.isa, problem.dtype), self.cost(problem, config)
         # The longer the runs of a row the better, as long as the sums stay in the L2 cache.
         sums_bytes = round_up(problem.m, config.rows) * problem.n * primitive.cell.itemsize
         for_threads = ceil_div(useful_threads(cycles), problem.count * splits_of(problem, config))
-        parts = max(
-            for_threads, ceil_div(sums_bytes, L1_BYTES // 2 if problem.k <= _SHALLOW else _SUMS_BYTES)
-        )
+        room = L1_BYTES // 2 if problem.k <= _SHALLOW else _SUMS_BYTES
+        parts = max(for_threads, ceil_div(sums_bytes, room))
         lanes = min(primitive.lanes(self.isa), power_of_two(max(4, problem.n)))
         width = round_up(ceil_div(problem.n, parts), config.vectors * lanes)
         shape = _Shape(primitive, config.rows, config.vectors, lanes, config.depth, config.prefetch)
         code = Code(self.isa, _generate, (Signature.of(problem), shape))
         return [Job(code, problem.views, grid(problem, config, problem.m, width), cycles, problem.epilogue)]
+
+
+def _slowness(problem: Problem, config: StreamConfig, narrow: bool) -> float:
+    """How much longer than at best the right operand takes to arrive."""
+    if problem.nbytes <= L2_BYTES:
+        return 1
+    if narrow:
+        slowness = 1 if config.prefetch else 1.3
+    else:  # memory is fastest with about eight streams
+        eight = min(config.depth, problem.k) == min(8, problem.k)
+        slowness = (1.05 if eight else 1.17) + 0.16 * config.prefetch
+    if problem.nbytes > L3_BYTES and not config.prefetch:
+        # The hardware's prefetcher keeps up only where there is little else to do.
+        slowness *= 1 + (problem.m - 1) * parts_of(problem.dtype) / 4
+    return slowness
 
 
 def _generate(module: Module, name: str, signature: Signature, shape: _Shape) -> None:

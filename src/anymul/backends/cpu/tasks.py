@@ -49,12 +49,12 @@ class Task:
             start = Pointer.at(words[index], layout.dtype)
             matrices.append(Matrix(start, row_stride, column_stride, strides[2], layout.conjugate))
         self.a, self.b, self.c, *self.extras = matrices
-        self._scalars = words + len(matrices)
+        self._scalars = [] if not self._epilogue else _scalars(self._epilogue, words + len(matrices))
         self.constants = constants + STRIDES * len(matrices)
 
     @property
-    def has_epilogue(self) -> bool:
-        return self._epilogue is not None
+    def epilogue_steps(self) -> int:
+        return len(self._epilogue.steps) if self._epilogue else 0
 
     @property
     def T(self) -> Task:
@@ -95,7 +95,6 @@ class Task:
 
     def _evaluate(self, program: Program, sums: Value, extras: list[Matrix], count: Index) -> Value:
         dtype, lanes = program.dtype, sums.lanes
-        scalars = self._scalars.view(int64 if dtype.is_exact else float64)
 
         def part_of(value: Value, part: int) -> Value:
             return convert(value.parts()[part], dtype) if part < ir.parts_of(value.dtype) else number(0)
@@ -110,7 +109,7 @@ class Task:
         leaves: dict[str, Callable[..., Value]] = {
             "sum": lambda part: part_of(sums, part),
             "array": lambda index, part: part_of(extras[index].read(lanes, count), part),
-            "scalar": lambda index: scalars[index].cast(dtype).broadcast(lanes),
+            "scalar": lambda index: self._scalars[index].broadcast(lanes),
             "constant": number,
             "expect_true": expect_true,
         }
@@ -120,6 +119,12 @@ class Task:
             if len(parts) == 1
             else ir.interleave(*(convert(part, self.c.dtype.real) for part in parts))
         )
+
+
+def _scalars(program: Program, words: Pointer) -> list[Value]:
+    """Read once, since the compiler cannot know that no store changes them."""
+    given = words.view(int64 if program.dtype.is_exact else float64)
+    return [given[index].cast(program.dtype) for index in range(program.scalars)]
 
 
 @contextmanager

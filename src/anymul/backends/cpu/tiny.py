@@ -10,24 +10,23 @@ from typing import NamedTuple
 
 from llvmlite.ir import Module
 
-from anymul.backends.base import require
+from anymul.backends.base import ceil_div, power_of_two, require
 from anymul.backends.cpu import ir
 from anymul.backends.cpu.compiler import Code
 from anymul.backends.cpu.control import each, loop
 from anymul.backends.cpu.conversions import convert_operand
 from anymul.backends.cpu.ir import Index, Value, parts_of
-from anymul.backends.cpu.jobs import Job, batch_axes, ceil_div, power_of_two, task_count
+from anymul.backends.cpu.jobs import Job, batch_axes, task_count
 from anymul.backends.cpu.machine import memory_cycles, overlapped
 from anymul.backends.cpu.matrices import Layout, Matrix
 from anymul.backends.cpu.microkernel import Tile
 from anymul.backends.cpu.primitives import Primitive, plain
-from anymul.backends.cpu.products import ProductConfig, ProductKernel
+from anymul.backends.cpu.products import CYCLES_WORTH_A_COMPILE, ProductConfig, ProductKernel
 from anymul.backends.cpu.tasks import Signature, Task, define_task
 from anymul.problem import Problem, View
 
 _LARGEST, _DEEPEST, _MOST_VECTORS = 32, 64, 4
 _UNROLLED = 128  # multiplications
-_CYCLES_WORTH_A_COMPILE = 3000  # below this gain, a product shares the general kernel's code
 
 
 @dataclass(frozen=True)
@@ -76,19 +75,16 @@ class Tiny(ProductKernel[TinyConfig]):
         problem = _rows_as_stack(problem) if config.stacked_rows else problem
         primitive, shape = plain(self.isa, problem.dtype), self._shape(problem, config)
         rows, vectors = config.rows * parts_of(problem.dtype), ceil_div(shape.n, shape.lanes)
-        left = rows * (0.4 if problem.a.dtype is primitive.cell else 0.75)
+        left = rows * (0.5 if problem.a.dtype is primitive.cell else 0.6)
         right = (
-            0
-            if shape.keeps_right
-            else vectors * (1 if problem.b.row_major else 0.51 * min(shape.n, shape.lanes))
+            (not shape.keeps_right) * vectors * (1 if problem.b.row_major else min(shape.n, shape.lanes) / 2)
         )
-        storing = config.rows * (0.59 * vectors if problem.c.row_major else 4 + shape.n)
+        storing = config.rows * (0.6 * vectors if problem.c.row_major else 4 + shape.n)
         tile = 1 + shape.k * max(rows * vectors * primitive.cycles, left + right, 0.5) + storing
-        computing = problem.count * ceil_div(shape.m, config.rows) * tile + 100 * math.prod(
-            problem.batch[:-1]
-        )
+        stacks = math.prod(problem.batch[:-1])
+        computing = problem.count * ceil_div(shape.m, config.rows) * tile + 100 * stacks
         moving = memory_cycles(problem.nbytes, problem.nbytes)
-        return _CYCLES_WORTH_A_COMPILE + overlapped(computing, moving), problem.count
+        return CYCLES_WORTH_A_COMPILE + overlapped(computing, moving), problem.count
 
     def attempts(self, problem: Problem, config: TinyConfig) -> Sequence[Job]:
         cycles, _ = self.cost(problem, config)

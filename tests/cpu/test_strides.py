@@ -1,4 +1,4 @@
-"""Vectors are read whole wherever they can be, which must neither change a value nor touch a foreign page."""
+"""Vectors are moved whole wherever they can be, which must neither change a value nor touch a foreign page."""
 
 import ctypes
 import mmap
@@ -36,3 +36,15 @@ def test_an_operand_between_unreadable_pages(device, dtype, step):
             for kernel in KERNELS:
                 a, b = (x[-2:], x.T) if kernel == "dot" else (x[-2:, -rows:], x)
                 assert np.array_equal(anymul.matmul(a, b, device=device, kernel=kernel), a @ b), kernel
+
+
+@on(None, "avx2")
+@pytest.mark.parametrize(("dtype", "step"), [("i1", 2), ("f2", 5), ("f4", -1), ("c8", 3)])
+def test_a_spaced_result_leaves_its_gaps_alone(device, dtype, step):
+    a, b = (np.random.default_rng(0).integers(3, size=shape).astype(dtype) for shape in ((9, 4), (4, 150)))
+    for kernel in ("blocked", "outer"):
+        memory = np.full((9, 150 * abs(step)), 77, dtype)
+        expected = memory.copy()
+        expected[:, ::step] = a @ b
+        anymul.matmul(a, b, out=memory[:, ::step], device=device, kernel=kernel)
+        assert np.array_equal(memory, expected), kernel

@@ -1,0 +1,130 @@
+"""Sums of a few outer products. Storing the result is most of the work, so it is written row by row."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from llvmlite.ir import Module
+
+from anymul.backends.base import ceil_div, require, round_up
+from anymul.backends.cpu import ir
+from anymul.backends.cpu.compiler import Code
+from anymul.backends.cpu.control import loop, when
+from anymul.backends.cpu.conversions import convert_operand
+from anymul.backends.cpu.ir import Index, Value
+from anymul.backends.cpu.jobs import Job, task_count
+from anymul.backends.cpu.machine import L1_BYTES, memory_cycles, overlapped
+from anymul.backends.cpu.matrices import Matrix, reading_cycles, writing_cycles
+from anymul.backends.cpu.microkernel import Tile
+from anymul.backends.cpu.packing import Packer
+from anymul.backends.cpu.primitives import Primitive, unpacked
+from anymul.backends.cpu.products import (
+    COLUMNS,
+    CYCLES_WORTH_A_COMPILE,
+    ROWS,
+    ProductConfig,
+    ProductKernel,
+    grid,
+)
+from anymul.backends.cpu.tasks import Signature, define_task
+from anymul.problem import Problem
+
+_DEEPEST = 14  # two rows of this many fit the registers of AVX-512
+_Left = list[list[list[Value]]]  # by k, row and part, each in every lane
+
+
+@dataclass(frozen=True)
+class OuterConfig(ProductConfig):
+    rows: int  # of the left operand, which stay in registers
+    pack_right: bool
+
+
+class _Shape(NamedTuple):
+    primitive: Primitive
+    rows: int
+    k: int
+    pack_right: bool
+
+
+class Outer(ProductKernel[OuterConfig]):
+    name = "outer"
+
+    def configs(self, problem: Problem) -> Iterator[OuterConfig]:
+        require(problem.k <= _DEEPEST, f"K must be at most {_DEEPEST}")
+        fitting = (self.isa.registers - 2) // (unpacked(self.isa, problem.dtype).parts * (problem.k + 1))
+        for transposed, m in ((False, problem.m), (True, problem.n)):
+            for rows in range(1, 1 + max(1, min(m, fitting, 4))):
+                for pack_right in (False, True) if m > rows else (False,):
+                    yield OuterConfig(rows, pack_right, transposed=transposed)
+
+    def cost(self, problem: Problem, config: OuterConfig) -> tuple[float, int]:
+        primitive, (_, b, c, *_), rows = unpacked(self.isa, problem.dtype), problem.views, config.rows
+        lanes = primitive.lanes(self.isa)
+        vectors, rest = ceil_div(problem.n, lanes), problem.n % lanes
+        reading = reading_cycles(self.isa, b, lanes, lanes) + 0.5 * (b.dtype is not primitive.cell)
+        step = max(rows * primitive.parts * primitive.cycles, 0.8 if config.pack_right else 1.1 * reading)
+        storing = writing_cycles(self.isa, c, lanes) + 1.5 * (c.dtype.itemsize < primitive.cell.itemsize)
+        sweep = 12 + 0.7 * rows * problem.k + vectors * (problem.k * step + 0.5 * rows * storing)
+        if not (c.row_major and self.isa.has("avx512f")):
+            sweep += 1.5 * rows * rest
+        if rest and not config.pack_right:
+            sweep += problem.k * reading_cycles(self.isa, b, lanes, rest)
+        packing = config.pack_right * problem.k * (20 + vectors * (reading + 1))
+        computing = problem.count * (120 + packing + ceil_div(problem.m, rows) * sweep)
+        moving = 0.75 * memory_cycles(problem.nbytes, problem.nbytes)  # for it is done in order
+        return CYCLES_WORTH_A_COMPILE + overlapped(computing, moving), problem.count * problem.m * vectors
+
+    def attempts(self, problem: Problem, config: OuterConfig) -> Sequence[Job]:
+        primitive, (cycles, _) = unpacked(self.isa, problem.dtype), self.cost(problem, config)
+        pieces, lanes = ceil_div(task_count(cycles), problem.count), primitive.lanes(self.isa)
+        # A task's share of the right operand stays in the L1 cache, and has enough rows to repay reading it.
+        right_bytes = problem.k * problem.n * primitive.cell.itemsize
+        across = max(ceil_div(right_bytes, 3 * L1_BYTES // 4), pieces // ceil_div(problem.m, 16))
+        width = round_up(ceil_div(problem.n, across), lanes)
+        height = round_up(ceil_div(problem.m, ceil_div(pieces, ceil_div(problem.n, width))), config.rows)
+        shape = _Shape(primitive, config.rows, problem.k, config.pack_right)
+        code = Code(self.isa, _generate, (Signature.of(problem), shape))
+        return [Job(code, problem.views, grid(problem, config, height, width), cycles, problem.epilogue)]
+
+
+def _generate(module: Module, name: str, signature: Signature, shape: _Shape) -> None:
+    primitive, lanes, cell = shape.primitive, shape.primitive.lanes(ir.target.get()), shape.primitive.cell
+    with define_task(module, name, signature) as task:
+        m, n, right = task.extent(ROWS), task.extent(COLUMNS), task.b
+        whole = n & -lanes
+        if shape.pack_right:
+            right = Matrix(task.workspace.view(cell), whole + lanes)
+            Packer(task, primitive, 1).to_rows(task.b, ir.constant(shape.k), n, right, shape.k)
+
+        def spread(row: Value, k: int) -> list[Value]:
+            parts = (task.a.at(row, k).part(part) for part in range(primitive.parts))
+            return [
+                convert_operand(x, task.dtype.real, cell.real).broadcast(lanes * primitive.parts)
+                for x in parts
+            ]
+
+        def multiply(rows: list[Value], left: _Left, column: Value, count: Index) -> None:
+            tile = Tile(primitive, len(rows), 1, lanes)
+            for k in range(shape.k):
+                if shape.pack_right:
+                    vector = right.at(k, column).read(lanes)
+                else:
+                    vector = convert_operand(right.at(k, column).read(lanes, count), task.dtype, cell)
+                tile.step(partial(_pick, left[k]), [vector])
+            for row, (sums,) in zip(rows, tile.sums(), strict=True):
+                task.finish(sums, count, row, column)
+
+        with loop(m, shape.rows) as top:
+            rows = [ir.minimum(top + index, m - 1) for index in range(shape.rows)]  # the last may repeat
+            left = [[spread(row, k) for row in rows] for k in range(shape.k)]
+            with loop(whole, lanes) as column:
+                multiply(rows, left, column, lanes)
+            with when(whole < n):
+                multiply(rows, left, whole, n - whole)
+
+
+def _pick(column: list[list[Value]], row: int, part: int) -> Value:
+    return column[row][part]
