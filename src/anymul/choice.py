@@ -94,7 +94,14 @@ def choose(problem: Problem, device: Device, forced: str | None = None, library:
         return Choice(None, None, reason)
     if library_may and not (record or device.measured) and _is_large_and_aligned(problem):
         return Choice(None, None, f"a large aligned product, and anymul was not measured on {device.name}")
+    if library_may and not record and problem.dtype in device.unused_units and _is_dense(problem):
+        return Choice(None, None, f"{device.name} has {problem.dtype} matrix units that anymul does not use")
     return Choice(offer.kernel, offer.config, f"kernel=, and then {reason}" if forced else reason)
+
+
+def _is_dense(problem: Problem) -> bool:
+    """Whether arithmetic takes most of its time."""
+    return min(problem.m, problem.n, problem.k) >= 32 and problem.operations >= 2**28
 
 
 def _is_large_and_aligned(problem: Problem) -> bool:

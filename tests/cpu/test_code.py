@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from anymul import choice, dtypes
+import anymul
+from anymul import backends, choice, dtypes, planning
 from anymul.backends.base import Unavailable
 from anymul.backends.cpu import CpuDevice, isa, runtime
 from anymul.backends.cpu.compiler import Code
@@ -70,3 +71,14 @@ def test_the_environment_chooses_the_instruction_set(monkeypatch):
     monkeypatch.setenv("ANYMUL_CPU_ISA", "mmx")
     with pytest.raises(ValueError, match=r"'mmx'.*baseline"):
         CpuDevice()
+
+
+@pytest.mark.parametrize(("size", "kernel"), [(64, "blocked"), (512, "library")])
+def test_dense_bfloat16_is_left_to_pytorch_where_it_has_amx(monkeypatch, size, kernel):
+    torch = pytest.importorskip("torch")
+    monkeypatch.setenv("ANYMUL_LIBRARY", "1")
+    monkeypatch.setattr(backends.find("cpu"), "unused_units", (dtypes.bfloat16,))
+    monkeypatch.setattr(planning, "_plans", {})  # no other test may be given this plan
+    a = torch.ones(size, size, dtype=torch.bfloat16)
+    assert anymul.plan(a, a).kernel == kernel
+    assert (anymul.matmul(a, a) == size).all()

@@ -1,4 +1,4 @@
-"""Vectors are moved whole wherever they can be, which must neither change a value nor touch a foreign page."""
+"""Vectors are moved whole where they can be, which must neither change a value nor touch a foreign page."""
 
 import ctypes
 import mmap

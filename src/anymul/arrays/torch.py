@@ -263,7 +263,7 @@ class PyTorch(Library):
             return dtypes.promote(a, b)
 
     def multiplies(self, dtype: DType, device: Device) -> bool:
-        halves_are_slow = device.kind == "cpu" and dtype in dtypes.HALVES
+        halves_are_slow = device.kind == "cpu" and dtype in dtypes.HALVES and dtype not in device.unused_units
         return not device.kernels or not (dtype.is_exact or dtype in dtypes.FP8 or halves_are_slow)
 
     def matmul(self, a: Array, b: Array) -> Array:

@@ -24,7 +24,7 @@ from anymul.backends.cpu.primitives import ladder
 from anymul.backends.cpu.stream import Stream
 from anymul.backends.cpu.threads import get_num_threads
 from anymul.backends.cpu.tiny import Tiny
-from anymul.dtypes import DType
+from anymul.dtypes import DType, bfloat16
 from anymul.problem import Problem, dense
 
 
@@ -38,6 +38,8 @@ class CpuDevice(Device):
         self.name = llvm.get_host_cpu_name()
         self.architecture = self.isa.name
         self.measured = self.isa.has("avx2")
+        if self.isa.has("avx512f") and isa.host_has("amx-bf16"):
+            self.unused_units = (bfloat16,)
         self.memory = (
             os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 0
         )

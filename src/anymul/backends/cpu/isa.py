@@ -40,10 +40,7 @@ class InstructionSet:
 
     @property
     def runs_here(self) -> bool:
-        if self.family != _host_family():
-            return False
-        present = {"neon": True, **_host_features()}
-        return all(present.get(feature) for feature in self.features)
+        return self.family == _host_family() and all(map(host_has, self.features))
 
     @property
     def is_amd(self) -> bool:
@@ -60,6 +57,10 @@ class InstructionSet:
     def masks(self, itemsize: int) -> bool:
         """Whether one instruction loads some of a vector's elements and leaves the rest untouched."""
         return self.has("avx512bw") or (self.has("avx2") and itemsize >= 4)
+
+
+def host_has(feature: str) -> bool:
+    return _host_features().get(feature, feature == "neon")  # which every 64-bit Arm processor has
 
 
 @cache
