@@ -24,6 +24,7 @@ def hopper():
 
 def configs(kernel, case, **wanted):
     """One candidate for each tile, among those with the wanted fields."""
+    wanted = {"cluster": 1, "turns": False} | wanted
     found = {
         (config.rows, config.columns): config
         for config in kernel.candidates(case.problem)
@@ -80,6 +81,96 @@ def test_float64_stages_outlast_loads_that_queue_behind_another_block(hopper):
     (config,) = configs(hopper, case, rows=64, columns=64, splits=1, stages=3, pack=True)
     for _ in range(5):
         np.testing.assert_array_equal(case.run(hopper, config), case.a @ case.b)
+
+
+def check_exactly(case, kernel, config):
+    """For integer values, of which a float32 product on the host is a quick and exact reference."""
+    a, b = (x.astype("c8" if x.dtype.kind == "c" else "f4") for x in (case.a, case.b))
+    expected = (a @ b).astype(case.problem.c.dtype.numpy)
+    np.testing.assert_array_equal(case.run(kernel, config), expected, str(config))
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(2, 1), (1, 2), (2, 2)])
+@pytest.mark.parametrize(("layout", "splits"), [("nn", 1), ("tt", 1), ("nt", several), ("ns", 1)])
+def test_clusters_over_an_odd_number_of_tiles(hopper, rows, columns, layout, splits):
+    case = product("float16", 664, 664, 840, layout, "integer_valued", into="float32")
+    shape = {"cluster": rows * columns, "cluster_rows": rows}
+    for config in configs(hopper, case, **shape, splits=splits, swap=False, columns=lambda n: n > 64)[-3:]:
+        check_exactly(case, hopper, config)
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.parametrize(
+    ("dtype", "into", "wanted"),
+    [
+        ("bfloat16", "float32", {"tail": True}),
+        ("bfloat16", "float32", {"turns": True}),
+        ("float8_e4m3fn", "float32", {"splits": 1}),
+        ("int8", "int32", {"splits": 1}),
+    ],
+    ids=str,
+)
+def test_clusters_over_several_waves(hopper, dtype, into, wanted, rows):
+    case = product(dtype, 1160, 1384, 1040, "nt", "small" if dtype == "int8" else "one_hot", (3,), into)
+    for config in configs(hopper, case, cluster=2, cluster_rows=rows, swap=False, **wanted)[:2]:
+        check_exactly(case, hopper, config)
+
+
+@pytest.mark.parametrize(("layout", "splits"), [("nn", 1), ("tt", 1), ("nt", several), ("ns", 1)])
+@pytest.mark.parametrize("columns", [96, 160, 192])
+def test_tiles_with_a_rim(hopper, layout, splits, columns):
+    case = product("float16", 808, 808, 840, layout, into="float32")
+    for config in configs(hopper, case, columns=columns, splits=splits):
+        case.check(hopper, config)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "into", "n", "k", "layout", "swap"),
+    [
+        ("bfloat16", None, 2608, 40, "nn", False),
+        ("bfloat16", None, 2608, 456, "tt", True),
+        ("float16", "float32", 2601, 456, "nt", False),
+        ("int8", "int32", 2600, 400, "nn", False),
+    ],
+)
+def test_warpgroups_that_take_turns(hopper, dtype, into, n, k, layout, swap):
+    case = product(dtype, 3408, n, k, layout, "small" if dtype == "int8" else "integer_valued", into=into)
+    for config in configs(hopper, case, turns=True, swap=swap):
+        check_exactly(case, hopper, config)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "recipe", "family"),
+    [
+        ("bool", "digits", "one_hot"),
+        ("float32", "tf32", "integer_valued"),
+        ("complex64", "tf32", "integer_valued"),
+    ],
+)
+@pytest.mark.parametrize("turns", [False, True])
+@pytest.mark.parametrize(("m", "n", "aligned"), [(400, 432, True), (9, 201, False)])
+def test_the_config_of_a_large_product_serves_its_panels(hopper, dtype, recipe, family, turns, m, n, aligned):
+    precision = "tf32" if recipe == "tf32" else "full"
+    large = product(dtype, 2560, 2560, 16, "nt", family, precision=precision)
+    config = configs(hopper, large, recipe=recipe, turns=turns, columns=192, splits=1, swap=False)[0]
+    case = product(dtype, m, n, 400, "nt", family, aligned=aligned, precision=precision)
+    check_exactly(case, hopper, replace(config, cluster_rows=2))
+
+
+@pytest.mark.parametrize("layout", ["nn", "tt"])
+@pytest.mark.parametrize("conjugate", [False, True])
+def test_a_complex128_b_is_read_in_place(hopper, layout, conjugate):
+    case = product("complex128", 203, 101, 299, layout, batch=(2,))
+    case.problem = replace(case.problem, b=replace(case.problem.b, conjugate=conjugate))
+    for config in configs(hopper, case, splits=several if conjugate else 1, swap=False):
+        case.check(hopper, config)
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(70, 1, 300), (70, 40, 1), (3, 90, 9)])
+@pytest.mark.parametrize("swap", [False, True])
+def test_thin_complex128_products(hopper, m, n, k, swap):
+    case = product("complex128", m, n, k)
+    case.check(hopper, replace(configs(hopper, case, splits=1)[-1], swap=swap))
 
 
 def test_the_last_wave_is_split(hopper):
@@ -165,6 +256,15 @@ def test_epilogues(hopper, dtype, into, splits):
     x = 0.5 * (case.a.astype("f8") @ case.b) * rows + columns
     result = case.run(hopper, configs(hopper, case, splits=splits, swap=False)[0])
     np.testing.assert_allclose(result, x * (1 + np.tanh(x / 2)) / 2, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("wanted", [{"turns": True}, {"columns": 160}], ids=str)
+def test_epilogues_of_many_tiles(hopper, wanted):
+    rows, columns = np.linspace(0, 0.1, 2504, dtype="f4")[:, None], np.linspace(-1, 1, 2608, dtype="f4")
+    case = product("float16", 2504, 2608, 200, into="float32").with_epilogue(scaled_silu(rows, columns, 0.5))
+    x = 0.5 * (case.a.astype("f8") @ case.b.astype("f8")) * rows + columns
+    for config in configs(hopper, case, **wanted, splits=1, swap=False):
+        np.testing.assert_allclose(case.run(hopper, config), x / (1 + np.exp(-x)), rtol=1e-5, atol=1e-5)
 
 
 def test_a_complex_epilogue(hopper):

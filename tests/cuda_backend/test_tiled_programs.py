@@ -10,6 +10,7 @@ import pytest
 import anymul
 from anymul import dtypes
 from anymul.backends import cuda
+from anymul.backends.cuda.programs import clusters
 from anymul.backends.cuda.steps import Arena
 from anymul.choice import choose
 
@@ -35,6 +36,7 @@ def compiled(architecture, name, problem, recipe=None, **changes):
         (shaped("bfloat16", *LARGE, "nt"), None, "m64n256k16.f32.bf16.bf16"),
         (shaped("float16", *LARGE, "tn", "float32"), None, "m64n256k16.f32.f16.f16"),
         (shaped("bfloat16", 4095, 4095, 4095), None, "m64n256k16.f32.bf16.bf16"),
+        (shaped("bfloat16", 1500, 3072, 1024), None, "m64n64k16.f32.bf16.bf16"),  # the rim of 192 columns
         (shaped("bfloat16", 1, 1024, 14336, "nt"), None, "k16.f32.bf16.bf16"),
         (shaped("float8_e4m3fn", *LARGE), None, "k32.f32.e4m3.e4m3"),
         (shaped("float32", *LARGE), "pairs", "m64n128k16.f32.f16.f16"),
@@ -51,6 +53,32 @@ def test_hopper(problem, recipe, instruction):
     ptx = compiled("sm_90", "hopper", problem, recipe)
     assert instruction in ptx and "cp.async.bulk.tensor" in ptx
     assert "satfinite.s32" not in ptx  # integer sums must wrap
+
+
+def test_clusters_multicast_both_operands_and_release_stages_in_every_block():
+    ptx = compiled("sm_90", "hopper", problem := shaped("bfloat16", 2560, 528, 2064, "nt"))
+    assert config_of(kernel_of(cuda.target("sm_90"), "hopper"), problem).cluster == 4
+    copies = re.findall(r"cp\.async\.bulk\.tensor\.3d\.shared\S+", ptx)
+    assert copies and all(copy.endswith(".multicast::cluster") for copy in copies)
+    assert set(re.findall(r"mapa\S+ remote, \S+ (\d);", ptx)) == set("0123")
+    assert "mbarrier.arrive.shared::cta" not in ptx
+
+
+@pytest.mark.parametrize("code", ["ret;", "@%p1 mbarrier.arrive.shared::cta.b64 _, [%r1];\n$L__BB0_2:"])
+def test_code_that_clusters_do_not_know_is_refused(code):
+    with pytest.raises(RuntimeError, match="clusters cannot use"):
+        clusters.rewrite(f"// cluster arrive 2\n{code}\n// cluster end")
+
+
+def test_a_long_epilogue_is_hidden_by_turns():
+    kernel = kernel_of(cuda.target("sm_90"), "hopper")
+    fused = product("bfloat16", 4096, 4096, 512).with_epilogue(anymul.epilogue(anymul.ops.gelu)()).problem
+    assert config_of(kernel, fused).turns and "m64n128k16" in compiled("sm_90", "hopper", fused)
+
+
+@pytest.mark.parametrize("layout", ["nn", "nt"])
+def test_a_complex128_b_is_not_packed(layout):
+    assert "entry pack" not in compiled("sm_90", "hopper", shaped("complex128", 1024, 1024, 1024, layout))
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_86", "sm_90", "sm_120"])

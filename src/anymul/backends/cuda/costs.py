@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from anymul.backends.cuda.operands import Operand, cdiv
 from anymul.backends.cuda.tiled import Layout
-from anymul.problem import ALIGNMENT
+from anymul.problem import ALIGNMENT, View
 
 LAUNCH = 1.5e-6  # what one more launch adds, in a queue of them
 MEMORY_SHARE = 0.88  # of the data sheet's bandwidth that a streaming kernel gets
@@ -35,6 +35,11 @@ class Loop(NamedTuple):
     scatter: float  # ps for each cell of one that does not
     turned: float  # more of that if the cells of a row of the tile are not neighbours
     partial: float  # ps for each byte of a split's sums
+    epilogue: float = 3.6  # ps for each cell and step
+    cluster: float = 0.2  # us for the blocks of a cluster to meet
+    rim: float = 0.08  # more time for arithmetic in a tile with a rim, scaled to a width of 128
+    ragged: float = 0.0  # more of `store` if rows of C start in the middle of sectors
+    alone: float = 2.0  # times as long to finish a tile, for a warpgroup that takes turns
 
 
 class Passes(NamedTuple):
@@ -56,7 +61,7 @@ class Passes(NamedTuple):
 # fmt: off
 # ruff: noqa: E501
 LOOPS = {
-    "hopper": Loop(1.72, 0.85, 0.078, 2.78, 0.0, 1.78, 0.352, 3.12, 0.033, 0.088, 0.58, 0.005, 0.196, 0.0, 26.3, 167.0, 0.534, 0.0),
+    "hopper": Loop(1.74, 0.925, 0.0, 2.74, 0.0, 1.93, 0.573, 3.19, 0.195, 0.115, 0.424, 0.005, 0.0, 0.0, 24.4, 158.0, 0.658, 0.0, 3.64, 0.75, 0.086, 0.575, 2.47),
     "hopper pairs": Loop(1.44, 1.09, 0.0, 2.36, 0.0, 0.801, 0.3, 4.89, 0.046, 0.0, 1.06, 0.005, 0.405, 0.269, 55.9, 316.0, 0.103, 2.26),
     "hopper inline": Loop(2.21, 1.12, 0.766, 1.39, 22.2, 1.72, 0.0, 0.275, 0.0, 0.254, 0.18, 0.002, 0.867, 0.0, 25.8, 201.0, 0.0, 27.2),
     "hopper float64": Loop(1.65, 0.903, 0.0, 10.9, 0.395, 0.337, 0.3, 0.612, 0.0, 0.073, 0.0, 0.007, 1.26, 0.0, 24.0, 587.0, 0.0, 0.0),
@@ -88,10 +93,16 @@ def _in_vectors(operand: Operand) -> bool:
     return operand.vector * operand.view.dtype.itemsize >= ALIGNMENT
 
 
+def is_ragged(c: View) -> bool:
+    """Whether its runs start in the middle of sectors, which two stores then have to share."""
+    return max(c.strides[-2:]) * c.dtype.itemsize % 32 > 0
+
+
 def estimate(layout: Layout, loop: Loop, usage: Usage) -> float:
     """Seconds for the whole product."""
     main = longest(_busy(layout, loop, usage), _traffic(layout, usage))
-    return (loop.start + main + _other_launches(layout, usage)) / 1e6
+    start = loop.start + loop.cluster * (layout.config.cluster > 1)
+    return (start + main + _other_launches(layout, usage)) / 1e6
 
 
 def _cells(layout: Layout) -> int:
@@ -109,25 +120,45 @@ def _busy(layout: Layout, loop: Loop, usage: Usage) -> float:
     rate = card.rate(recipe.primitive, tensor_cores=config.recipe != "native") / 1e6
     multiply = config.rows * config.columns * config.depth * recipe.products / sweeps / rate
     multiply *= loop.multiply * (1 + loop.thin * (64 / config.rows + 64 / config.columns))
+    if config.columns.bit_count() > 1 and not config.turns:
+        multiply *= 1 + loop.rim * (128 / config.columns) ** 2
     waits = loop.stage + loop.latency / config.stages + loop.serial * multiply * 4 / config.warps
     multiply *= 1 + loop.heat * occupied * min(1, stages * multiply / 100)
     fetch = 0.0
-    for operand, lines in ((layout.a, usage.copied_rows), (layout.b, config.columns)):
-        slowdown = 1 + loop.outside * (1 - operand.lines / (cdiv(operand.lines, lines) * lines))
+    sides = (
+        (layout.a, usage.copied_rows, config.cluster_columns),
+        (layout.b, config.columns, config.cluster_rows),
+    )
+    for operand, lines, sharers in sides:
+        grain = lines * config.cluster // sharers
+        slowdown = 1 + loop.outside * (1 - operand.lines / (cdiv(operand.lines, grain) * grain))
         is_in_place = not any(operand is x for x in usage.packed)
         if is_in_place and _in_vectors(operand):
-            slowdown += loop.straddle * operand.straddles_lines
+            slowdown += loop.straddle * operand.straddling
         elif is_in_place:
             slowdown += loop.scalar
             waits += loop.single * lines * config.depth / (32 * config.warps * operand.vector)
+        slowdown *= 1 + loop.crowd * occupied / sharers
         fetch += lines * config.depth * operand.plane_type.itemsize * recipe.stored_planes * slowdown
-    stage = longest(multiply, fetch * loop.fetch / 1e6 * (1 + loop.crowd * occupied), waits / together)
+    stage = longest(multiply, fetch * loop.fetch / 1e6, waits / together)
 
-    c = layout.problem.c
-    scatter = loop.scatter * (1 + loop.turned * (not c.row_major))
-    store = loop.store * c.dtype.real.itemsize if usage.stores_vectors else scatter
-    stores = whole * store * (1 + layout.mirrors) + cut * loop.partial * recipe.sums.itemsize
-    return stages * stage + (whole + cut) * loop.item / together + _cells(layout) * stores / 1e6
+    products = stages * stage + (whole + cut) * loop.item / together
+    finishing = _finishing(layout, loop, usage, whole, cut)
+    if config.turns:  # only the last tile's finish shows, unless each takes longer than the products
+        return longest(products, loop.alone * finishing / 2) + loop.alone * finishing / whole
+    return products + finishing
+
+
+def _finishing(layout: Layout, loop: Loop, usage: Usage, whole: int, cut: int) -> float:
+    """Microseconds for the epilogue and the stores of this many whole tiles, and parts of split ones."""
+    c, program = layout.problem.c, layout.problem.epilogue
+    if usage.stores_vectors:
+        store = loop.store * c.dtype.real.itemsize * (1 + loop.ragged * is_ragged(c))
+    else:
+        store = loop.scatter * (1 + loop.turned * (not c.row_major))
+    stores = whole * store * (1 + layout.mirrors) + cut * loop.partial * layout.recipe.sums.itemsize
+    epilogues = (whole + cut / layout.splits) * loop.epilogue * len(program.steps if program else ())
+    return _cells(layout) * (stores + epilogues) / 1e6
 
 
 def _traffic(layout: Layout, usage: Usage) -> float:

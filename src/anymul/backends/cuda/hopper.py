@@ -9,14 +9,16 @@ from functools import lru_cache
 from anymul import dtypes
 from anymul.backends.base import require
 from anymul.backends.cuda import costs, records
-from anymul.backends.cuda.operands import Operand, is_mappable, mapped
+from anymul.backends.cuda.operands import Operand, cdiv, is_mappable, mapped
 from anymul.backends.cuda.records import GROUP_ROWS, Feed, Gate, Schedule
 from anymul.backends.cuda.steps import C, Pointer, Step, TensorMap
 from anymul.backends.cuda.tiled import Layout, Tiled, Tiling, operands_of, split_counts
 from anymul.problem import ALIGNMENT, Problem, View
 from anymul.recipes import Recipe
 
-_COLUMNS = {192: (128, 64), 128: (256, 128, 64, 32), 64: (128, 64, 32, 16, 8)}  # for each tile height
+_COLUMNS = {192: (192, 128, 64), 128: (256, 160, 128, 96, 64, 32), 64: (128, 64, 32, 16, 8)}  # by height
+_COLUMNS_IN_TURNS = (192, 128)  # of tiles of 128 rows
+_STRANDED = 12  # processors that clusters of four may leave out, since a cluster cannot span their groups
 _LINE_BYTES = 128  # the widest swizzle
 _STAGES = range(3, 17)
 _STAGING_BYTES = GROUP_ROWS * _LINE_BYTES  # one piece of C on its way out
@@ -25,16 +27,26 @@ _OTHER_REGISTERS = 32  # what a multiplying thread needs beside its sums
 
 
 @dataclass(frozen=True)
+class Role:
+    warps: int
+    registers: int  # of each thread
+
+
+@dataclass(frozen=True)
 class Shape:
     """The program's compile-time sizes."""
 
-    groups: int  # of four warps that multiply
+    roles: tuple[Role, ...]
+    groups: int  # of four warps, that multiply a tile together
+    teams: int  # of those groups, which take turns
+    cluster: int
+    rows: int  # of each warpgroup's part of the tile
+    columns: int  # a power of two
+    rim: int  # the tile's other columns
     depth: int
     stages: int
     gathers: bool  # A is a `Matrix`, and not a tensor map
     copied_rows: int  # of each warpgroup's part of A
-    registers: int  # of each thread that multiplies
-    producer_registers: int
     piece: int  # columns of C that are finished at a time
     buffers: int  # for pieces on their way to the copy engine
     vector: int  # without a tensor map, cells that a thread stores side by side; 0 to store them as they lie
@@ -48,7 +60,7 @@ class Hopper(Tiled):
         return not operand.is_mappable and (config.pack or not _can_gather(operand))
 
     def block(self, side: int, config: Tiling) -> tuple[int, int]:
-        return (config.columns if side else GROUP_ROWS), config.depth
+        return (config.columns - _rim(config.columns) if side else _group_rows(config)), config.depth
 
     def candidates(self, problem: Problem) -> Iterator[Tiling]:
         require(self.card.capability == 90, "it needs a Hopper GPU")
@@ -69,37 +81,50 @@ class Hopper(Tiled):
     def _tilings(self, base: Tiling, a: Operand, b: Operand) -> Iterator[Tiling]:
         recipe, gathers = a.recipe, _can_gather(a) and not base.pack
         per_cell = recipe.sums.itemsize // 4 + (recipe.chunk > 0) + (recipe.planes > 1) + 2 * recipe.inline
-        is_plain = recipe.products == 1 and recipe.primitive is not dtypes.float64
+        is_plain = _is_plain(recipe)
         narrowest = 8 if is_plain and not b.maps_transposed else 16
-        for rows, widths in _COLUMNS.items():
+        for rows, columns, turns in self._tiles(a, b):
             groups = rows // GROUP_ROWS
-            if rows >= 2 * max(a.lines, GROUP_ROWS) or (groups == 3 and not is_plain):
+            fits = per_cell * columns // 2 + _OTHER_REGISTERS <= _registers(groups, gathers)[0]
+            if not (fits and narrowest <= columns < 2 * max(b.lines, narrowest)):
                 continue
-            for columns in widths:
-                fits = per_cell * columns // 2 + _OTHER_REGISTERS <= _registers(groups, gathers)[0]
-                if not (fits and narrowest <= columns < 2 * max(b.lines, narrowest)):
-                    continue
-                depth = _LINE_BYTES // recipe.primitive.itemsize
-                # A stage has a fixed cost, which small tiles and slow products spread over twice the depth.
-                is_light = recipe.products == 1 and (rows + columns <= 192 or not is_plain)
-                depth *= 2 if is_light and a.depth > depth and recipe.chunk % (2 * depth) == 0 else 1
-                band = (1024 if a.nbytes + b.nbytes < self.card.l2 // 2 else 2048) // rows
-                config = replace(base, rows=rows, columns=columns, depth=depth, warps=4 * groups, band=band)
-                # A lone warpgroup may leave half of the memory to a second block, or to the next launch.
-                for share in (1, 2) if groups == 1 else (1,):
-                    room = self.card.shared // share - _fixed_bytes(config, recipe)
-                    if (stages := min(_STAGES[-1], room // _stage_bytes(config, recipe))) in _STAGES:
-                        yield replace(config, stages=stages)
+            depth = _LINE_BYTES // recipe.primitive.itemsize
+            # A stage has a fixed cost, which small tiles and slow products spread over twice the depth.
+            is_light = recipe.products == 1 and (rows + columns <= 192 or not is_plain)
+            depth *= 2 if is_light and a.depth > depth and recipe.chunk % (2 * depth) == 0 else 1
+            band = (1024 if a.nbytes + b.nbytes < self.card.l2 // 2 else 2048) // rows
+            config = replace(
+                base, rows=rows, columns=columns, depth=depth, warps=4 * groups, band=band, turns=turns
+            )
+            # A lone warpgroup may leave half of the memory to a second block, or to the next launch.
+            for share in (1, 2) if groups == 1 else (1,):
+                room = self.card.shared // share - _fixed_bytes(config, recipe)
+                if (stages := min(_STAGES[-1], room // _stage_bytes(config, recipe))) in _STAGES:
+                    yield replace(config, stages=stages)
+
+    def _tiles(self, a: Operand, b: Operand) -> Iterator[tuple[int, int, bool]]:
+        """Their rows and columns, and whether warpgroups take turns."""
+        has_one_sum = _is_plain(a.recipe) and a.recipe.chunk == 0
+        waves = a.problem.count * cdiv(a.lines, 128) * cdiv(b.lines, 128) / self.card.processors
+        for rows, widths in _COLUMNS.items():
+            if rows < 2 * max(a.lines, GROUP_ROWS) and (rows < 192 or _is_plain(a.recipe)):
+                yield from ((rows, n, False) for n in widths if not _rim(n) or (has_one_sum and waves > 0.25))
+        if has_one_sum and waves > 2 and a.lines > GROUP_ROWS and not a.problem.symmetric:
+            yield from ((128, columns, True) for columns in _COLUMNS_IN_TURNS)
 
     def _variants(self, problem: Problem, config: Tiling) -> Iterator[Tiling]:
         layout = self.layout(problem, config)
+        if config.turns and not _suits_turns(layout):
+            return
         if layout.across < min(layout.down, 13):
             config = replace(config, band=1)  # neighbours then read the larger operand's tile together
         # Below this size three more launches cost every product more than they save the rare one.
         if layout.recipe.scaled and problem.operations >= 2**33 and config.columns == 128:
             config = replace(config, triples=True)
-        yield from self._splits(config, layout)
-        if problem.symmetric and config.rows == config.columns:
+        for split in (config,) if config.turns else self._splits(config, layout):
+            yield split
+            yield from self._clusters(split, layout)
+        if problem.symmetric and config.rows == config.columns and not _rim(config.columns):
             config = replace(config, triangle=True)
             yield from self._splits(config, self.layout(problem, config))
 
@@ -111,10 +136,28 @@ class Hopper(Tiled):
         ):
             yield replace(config, splits=splits)
         last_wave = layout.tiles % processors if layout.tiles > processors else 0
-        if last_wave and layout.a.is_mappable and layout.b.is_mappable and config.warps > 4:
+        is_in_place = layout.a.is_mappable and layout.b.is_mappable
+        if last_wave and is_in_place and config.warps > 4 and not _rim(config.columns):
             splits = min(processors // last_wave, longest, 8)
             if splits > 1:
                 yield replace(config, splits=splits, tail=True)
+
+    def _clusters(self, config: Tiling, layout: Layout) -> Iterator[Tiling]:
+        """L2 takes twice as long over a run that straddles two of its lines. Sharing others gains nothing."""
+        if not _is_plain(layout.recipe) or config.warps == 4 or config.swap or layout.k < 4 * config.depth:
+            return
+        a, b = (x.is_mappable and x.straddling > 0 for x in (layout.a, layout.b))
+        for rows, columns, gains in ((2, 1, b), (1, 2, a), (2, 2, a or b)):
+            if gains and rows <= layout.down and columns <= layout.across:
+                clustered = replace(config, cluster_rows=rows, cluster_columns=columns)
+                if self._fits(Layout(layout.a, layout.b, clustered, self.card)):
+                    yield clustered
+
+    def _fits(self, layout: Layout) -> bool:
+        """Whether the tiles, with those that only fill a cluster up, keep to the waves planned for them."""
+        if layout.config.cluster > 2:
+            return layout.items <= self.card.processors - _STRANDED
+        return not layout.config.tail or 0 < layout.cut * layout.splits <= self.card.processors
 
     def _residents(self, config: Tiling, recipe: Recipe) -> int:
         """Blocks to a processor."""
@@ -127,16 +170,20 @@ class Hopper(Tiled):
     def main_loop(
         self, layout: Layout, recipe: Recipe, feeds: list[Feed], schedule: Schedule, gate: Gate | None
     ) -> Step:
-        config, groups, c = layout.config, layout.config.warps // 4, _stored(layout.problem)
-        gathers = _can_gather(layout.a) and not config.pack
-        piece = min(config.columns, _LINE_BYTES // max(2, c.dtype.itemsize))
+        config, c = layout.config, _stored(layout.problem)
+        gathers, rim, rows = (
+            _can_gather(layout.a) and not config.pack,
+            _rim(config.columns),
+            _group_rows(config),
+        )
+        piece = min(rim or config.columns, _STAGING_BYTES // rows // max(2, c.dtype.itemsize))
         outlet, vector = None, 0
         if recipe.primitive is dtypes.float64:
             piece = config.columns  # its sums lie in runs of 64 bytes, and take long enough to make
         elif layout.whole and _stores_by_map(layout) and c.row_major:
-            outlet = mapped(c, Pointer(C, c.dtype), (GROUP_ROWS, piece))
+            outlet = mapped(c, Pointer(C, c.dtype), (rows, piece))
         elif layout.whole and _stores_by_map(layout):
-            outlet = mapped(c.T, Pointer(C, c.dtype), (piece, GROUP_ROWS))._replace(transposed=True)
+            outlet = mapped(c.T, Pointer(C, c.dtype), (piece, rows))._replace(transposed=True)
         elif c.column_stride == 1 and not (layout.mirrors or c.dtype.is_complex):
             vector = min(records.vector_length(c), piece // 8)
         buffers = min(_buffers(config), config.columns // piece)
@@ -144,35 +191,66 @@ class Hopper(Tiled):
         copied = _copied_rows(layout)
         if gathers:
             a = layout.a.gathered()
-        elif copied < GROUP_ROWS and isinstance(a.source, TensorMap):
+        elif copied < rows and isinstance(a.source, TensorMap):
             a = a._replace(source=replace(a.source, rows=copied))
-        registers = _registers(groups, gathers)
+        if rim and isinstance(b.source, TensorMap):
+            block = (config.depth, rim) if b.transposed else (rim, config.depth)
+            b = b._replace(rim=replace(b.source, block=block))
         shape = Shape(
-            groups, config.depth, config.stages, gathers, copied, *registers, piece, buffers, vector
+            roles=_roles(config, gathers),
+            groups=config.rows // rows,
+            teams=1 + config.turns,
+            cluster=config.cluster,
+            rows=rows,
+            columns=config.columns - rim,
+            rim=rim,
+            depth=config.depth,
+            stages=config.stages,
+            gathers=gathers,
+            copied_rows=copied,
+            piece=piece,
+            buffers=buffers,
+            vector=vector,
         )
         result = layout.result() if layout.whole else None
+        blocks = min(layout.items, self.card.processors * self._residents(config, recipe))
         return Step(
             "hopper.multiply",
             (a, b, schedule, result, outlet, gate, recipe, shape),
-            min(layout.items, self.card.processors * self._residents(config, recipe)),
-            registers=128 if groups == 1 else None,
+            blocks - blocks % config.cluster,
+            registers=128 if config.warps == 4 else None,
+            cluster=config.cluster,
         )
 
     def estimate(self, problem: Problem, config: Tiling) -> float:
         layout = self.layout(problem, config)
         packed = [operand for operand in (layout.a, layout.b) if self.packs(operand, config)]
         kind = {"pairs": " pairs", "inline": " inline", "native": " float64"}.get(config.recipe, "")
-        residents, rows = self._residents(config, layout.recipe), config.warps // 4 * _copied_rows(layout)
-        usage = costs.Usage(packed, residents, rows, _stores_by_map(layout))
+        rows = config.rows // _group_rows(config) * _copied_rows(layout)
+        usage = costs.Usage(packed, self._residents(config, layout.recipe), rows, _stores_by_map(layout))
         return costs.estimate(layout, costs.LOOPS[f"hopper{kind}"], usage)
+
+
+def _is_plain(recipe: Recipe) -> bool:
+    """Whether it is one product by wgmma."""
+    return recipe.products == 1 and recipe.primitive is not dtypes.float64
+
+
+def _rim(columns: int) -> int:
+    """A tensor's sizes are powers of two, so a tile's columns past one have a tensor of their own."""
+    return columns - (1 << columns.bit_length() - 1)
+
+
+def _group_rows(config: Tiling) -> int:
+    return config.rows if config.turns else GROUP_ROWS
 
 
 def _copied_rows(layout: Layout) -> int:
     """The copy engine is slow at filling in zeros, and rows of A past its end reach only cells past C's."""
-    a = layout.a
+    a, whole = layout.a, _group_rows(layout.config)
     if a.recipe.inline or a.maps_transposed or _can_gather(a):
-        return GROUP_ROWS
-    return next((rows for rows in (16, 32) if a.lines <= rows), GROUP_ROWS)
+        return whole
+    return next((rows for rows in (16, 32) if a.lines <= rows), whole)
 
 
 def _can_gather(operand: Operand) -> bool:
@@ -189,8 +267,18 @@ def _registers(groups: int, gathers: bool) -> tuple[int, int]:
     return ((256 if groups == 1 else 512) - producer) // groups // 8 * 8, producer
 
 
+def _roles(config: Tiling, gathers: bool) -> tuple[Role, ...]:
+    groups = config.warps // 4
+    # In turns a thread holds up to 192 sums, and is given all that the fetching warps can spare.
+    consumer, producer = (240, 24) if config.turns else _registers(groups, gathers)
+    # Every warp must reach the cluster's barrier, even the three that only fill a warpgroup up.
+    fetching = (4,) if gathers else (1, 1, 2) if config.cluster > 1 else (1,)
+    return (Role(4, consumer),) * groups + tuple(Role(warps, producer) for warps in fetching)
+
+
 def _buffers(config: Tiling) -> int:
-    return 1 if config.warps == 4 else 2
+    """Two must divide the pieces of a tile between them, which a rim can make an odd number."""
+    return 1 if config.warps == 4 or _rim(config.columns) else 2
 
 
 def _stage_bytes(config: Tiling, recipe: Recipe) -> int:
@@ -214,6 +302,13 @@ def _stores_by_map(layout: Layout) -> bool:
     c = _stored(layout.problem)
     is_wide_enough = layout.config.columns * c.dtype.itemsize >= ALIGNMENT
     return is_wide_enough and not layout.mirrors and _is_mappable_result(c)
+
+
+def _suits_turns(layout: Layout) -> bool:
+    """Narrow pieces must fill whole sectors, and a rim leaves no registers for the addresses of cells."""
+    if _stores_by_map(layout):
+        return not costs.is_ragged(layout.problem.c)
+    return not _rim(layout.config.columns)
 
 
 @lru_cache(16)

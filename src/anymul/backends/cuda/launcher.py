@@ -83,11 +83,17 @@ def _configuration(step: Step, binary: Binary, overlap: bool) -> Any:
     config.gridDimX, config.gridDimY, config.gridDimZ = step.blocks, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = binary.threads, 1, 1
     config.sharedMemBytes = max(-(-binary.shared // 128) * 128 + step.room, step.reserved)
+    attributes = []
     if overlap:
-        attribute = cu.CUlaunchAttribute()
+        attributes.append(attribute := cu.CUlaunchAttribute())
         attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         attribute.value.programmaticStreamSerializationAllowed = 1
-        config.attrs, config.numAttrs = [attribute], 1
+    if step.cluster > 1:
+        attributes.append(attribute := cu.CUlaunchAttribute())
+        attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        size = attribute.value.clusterDim
+        size.x, size.y, size.z = step.cluster, 1, 1
+    config.attrs, config.numAttrs = attributes, len(attributes)
     return config
 
 

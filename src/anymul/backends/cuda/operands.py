@@ -109,9 +109,15 @@ class Operand:
         return self.planes == 1 and not self.read_as.is_complex and (dtype is self.plane_type or is_int8)
 
     @cached_property
+    def is_compact(self) -> bool:
+        """Whether it is a complex B whose cells can become [[re, -im], [im, re]] on leaving shared memory."""
+        return self.side == 1 and self.view.dtype is self.read_as is dtypes.complex128
+
+    @cached_property
     def is_mappable(self) -> bool:
         # Of wgmma's types, only 16-bit floats may run along their lines.
-        return self.is_own_plane and (is_mappable(self.view) or self.maps_transposed)
+        is_usable = self.is_own_plane or self.is_compact
+        return is_usable and (is_mappable(self.view) or self.maps_transposed)
 
     @cached_property
     def maps_transposed(self) -> bool:
@@ -123,9 +129,9 @@ class Operand:
         return records.vector_length(self.view)
 
     @cached_property
-    def straddles_lines(self) -> bool:
-        """Whether its runs start off the boundaries of cache lines."""
-        return max(map(abs, self.view.strides[-2:])) * self.view.dtype.itemsize % 128 != 0
+    def straddling(self) -> float:
+        """The share of its runs that start off the boundaries of cache lines."""
+        return 1 - math.gcd(max(map(abs, self.view.strides[-2:])) * self.view.dtype.itemsize, 128) / 128
 
     @cached_property
     def nbytes(self) -> int:
@@ -239,6 +245,10 @@ class Operand:
         )
 
     def _mapped(self, view: View, pointer: Pointer, block: tuple[int, int], transposed: bool) -> Feed:
-        if transposed:
-            return mapped(view.T, pointer, (block[1], block[0]))._replace(transposed=True)
-        return mapped(view, pointer, block, rounds=self.recipe is recipes.TF32)
+        view, (rows, columns) = (view.T, block[::-1]) if transposed else (view, block)
+        if view.dtype.is_complex:
+            feed = mapped(records.as_reals(view), pointer, (rows // 2, columns))
+            feed = feed._replace(compact=True, conjugate=view.conjugate)
+        else:
+            feed = mapped(view, pointer, (rows, columns), rounds=self.recipe is recipes.TF32)
+        return feed._replace(transposed=transposed)

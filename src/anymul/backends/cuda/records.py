@@ -53,6 +53,9 @@ class Feed(NamedTuple):
     dtype: DType | None = None  # what a `Matrix` is converted to as it is read
     side: int = 0  # 0 for A and 1 for B
     transposed: bool = False  # its blocks are read as K by lines
+    compact: bool = False  # a tensor map of complex numbers, whose blocks have half the rows of the real ones
+    conjugate: bool = False  # of a compact one
+    rim: TensorMap | None = None  # of B, for the columns by which a tile is wider than a power of two
     slots: int = 1  # planes stored for each matrix
     plane_stride: Number | int = 0
     scales: Pointer | None = None  # [matrix, chunk, line]
@@ -67,7 +70,7 @@ class Schedule(NamedTuple):
     m: Number
     n: Number
     k: Number
-    down: Number
+    down: Number  # this and the next two count clusters of tiles
     across: Number
     band: Number
     whole: Number
@@ -78,6 +81,8 @@ class Schedule(NamedTuple):
     rows: int
     columns: int
     triangular: bool
+    cluster_rows: int
+    cluster_columns: int
 
 
 class Packing(NamedTuple):

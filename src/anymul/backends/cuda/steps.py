@@ -71,6 +71,7 @@ class Step:
     registers: int | None = None  # a cap for each thread
     room: int = 0  # bytes of shared memory past the compiler's, for `programs.threads.room`
     reserved: int = 0  # bytes of shared memory to ask for at least, which keeps blocks from crowding
+    cluster: int = 1  # consecutive blocks that run together, and can reach each other's shared memory
 
     def leaves(self) -> Iterator[tuple[tuple[int, ...], Any]]:
         """Each argument that is not a tuple, in order, with the indices that lead to it."""

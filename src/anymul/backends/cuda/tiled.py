@@ -37,6 +37,13 @@ class Tiling:
     triples: bool = False  # tiles that the guard rejects try three planes before native arithmetic
     band: int = 8  # rows of tiles that are walked together
     overlap: int = 0  # columns that neighbouring tiles both compute, so that each stores whole sectors of C
+    cluster_rows: int = 1  # tiles, one above another, whose blocks share each fetch of B
+    cluster_columns: int = 1  # tiles side by side, which share A
+    turns: bool = False  # each warpgroup has tiles of its own, and finishes one while the other multiplies
+
+    @property
+    def cluster(self) -> int:
+        return self.cluster_rows * self.cluster_columns
 
 
 @lru_cache(64)
@@ -72,6 +79,8 @@ class Layout:
         self.problem, self.recipe = a.problem, a.recipe
         self.m, self.n, self.k = a.lines, b.lines, a.depth
         self.down, self.across = cdiv(self.m, config.rows), cdiv(self.n, config.columns)
+        self.down += -self.down % config.cluster_rows
+        self.across += -self.across % config.cluster_columns
         self.shares_planes = self.problem.symmetric and not self.problem.dtype.is_complex
         self.triangular = self.shares_planes and config.triangle and self.down > 1
         if self.triangular:
@@ -98,19 +107,20 @@ class Layout:
         # The tail's room does not shrink with the product, because panels would cut other tiles.
         parts = self.card.processors if config.tail else self.cut * self.splits
         partials = arena.reserve(self.recipe.sums, parts * config.rows * config.columns) if self.cut else None
-        sizes = {
-            name: Number(getattr(self, name), wide)
-            for name in ("m", "n", "k", "down", "across", "whole", "cut", "items")
-        }
+        sizes = {name: Number(getattr(self, name), wide) for name in ("m", "n", "k", "whole", "cut", "items")}
         return Schedule(
             **sizes,
             batch=numbers(self.problem.batch, wide),
-            band=Number(min(config.band, self.down), wide),
+            down=Number(self.down // config.cluster_rows, wide),
+            across=Number(self.across // config.cluster_columns, wide),
+            band=Number(cdiv(min(config.band, self.down), config.cluster_rows), wide),
             stretch=Number(self.stretch, wide, config.depth),
             partials=partials,
             rows=config.rows,
             columns=config.columns,
             triangular=self.triangular,
+            cluster_rows=config.cluster_rows,
+            cluster_columns=config.cluster_columns,
         )
 
 
@@ -261,7 +271,7 @@ def _reduction(layout: Layout, schedule: Schedule) -> Step:
     """Many splits mean few tiles, so each block then takes fewer cells and more splits at a time."""
     config = layout.config
     at_once, cells = (4, 1024) if layout.splits <= 4 else (8, 512) if layout.splits <= 8 else (32, 128)
-    columns = min(config.columns, cells // 16)
+    columns = math.gcd(config.columns, cells // 16)
     rows = min(config.rows, cells // columns)
     blocks = layout.cut * (config.rows // rows) * (config.columns // columns)
     arguments = (schedule, layout.result(), Number(layout.splits), rows, columns, at_once)

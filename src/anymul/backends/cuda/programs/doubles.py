@@ -16,26 +16,54 @@ _CONSTRAINTS = gl.constexpr(",".join(["=d"] * 4 + ["d"] * 16))
 
 
 @gluon.constexpr_function
-def _operand_layout(layout, axis):
+def _moved(layout, shape, move, more_registers=()):
+    """A linear layout in which each bit of a register, lane or warp takes the step `move(*step)` instead."""
+    registers, lanes, warps = (
+        [move(*step) for step in steps] for steps in (layout.reg_bases, layout.lane_bases, layout.warp_bases)
+    )
+    return gl.DistributedLinearLayout([*more_registers, *registers], lanes, warps, [], shape)
+
+
+@gluon.constexpr_function
+def _reordered(layout, side):
     """Any order of K will do if both operands share it. With its bits 1 and 2 exchanged, a 64-byte swizzle
     has no bank conflict in either orientation."""
-
-    def exchanged(bases):
-        return [[{2: 4, 4: 2}.get(x, x) if i == axis else x for i, x in enumerate(basis)] for basis in bases]
-
-    return gl.DistributedLinearLayout(
-        exchanged(layout.reg_bases), exchanged(layout.lane_bases), layout.warp_bases, [], layout.shape
-    )
+    order = {2: 4, 4: 2}
+    return _moved(layout, layout.shape, lambda i, j: [order.get(i, i), j] if side else [i, order.get(j, j)])
 
 
-@gluon.jit
-def _load(matrix, SIDE: gl.constexpr, SUMS: gl.constexpr):
-    usual: gl.constexpr = gl.to_linear_layout(gl.DotOperandLayout(SIDE, SUMS, 1), matrix.shape)
-    return matrix.load(_operand_layout(usual, 1 - SIDE)).to(gl.float64)
+@gluon.constexpr_function
+def _compacted(layout, transposed):
+    """Gives each thread both parts of the complex numbers from which its share of the real B is made."""
+    depth, columns = layout.shape
+    if transposed:
+        return _moved(layout, [depth // 2, columns], lambda k, n: [k // 2, n & ~1], [[0, 1]])
+    return _moved(layout, [depth, columns // 2], lambda k, n: [k & ~1, n // 2], [[1, 0]])
 
 
 @gluon.jit
-def multiply_add(sums, left, right):
+def _expand(right, k: gl.constexpr, feed, LAYOUT: gl.constexpr):
+    """16 rows of the real B, in which each complex cell is [[re, im], [-im, re]]."""
+    CELLS: gl.constexpr = LAYOUT.shape[1] // 2
+    if feed.transposed:
+        parts = right.slice(k // 2, 8).load(_compacted(LAYOUT, True)).reshape(8, 1, CELLS, 1, 2)
+    else:
+        parts = right.slice(k, 16).load(_compacted(LAYOUT, False))
+        parts = parts.reshape(8, 1, 2, CELLS, 1).permute(0, 1, 3, 4, 2)
+    row = gl.arange(0, 16, gl.SliceLayout(1, LAYOUT))[:, None] % 2
+    column = gl.arange(0, 2 * CELLS, gl.SliceLayout(0, LAYOUT))[None, :] % 2
+    is_real = (row == column).reshape(8, 2, CELLS, 2)
+    # Negating by a flip of the sign leaves the float64 units to the products.
+    sign = ((column > row if feed.conjugate else row > column).to(gl.int64) << 63).reshape(8, 2, CELLS, 2)
+    real, imaginary = parts.to(gl.int64, bitcast=True).split()
+    real = gl.convert_layout(real, is_real.type.layout, assert_trivial=True)
+    imaginary = gl.convert_layout(imaginary, is_real.type.layout, assert_trivial=True)
+    return (gl.where(is_real, real, imaginary) ^ sign).to(gl.float64, bitcast=True)
+
+
+@gluon.jit
+def multiply_add(sums, left, right, feed):
+    """`feed` is the one that `right` came from."""
     SUMS: gl.constexpr = sums.type.layout
     DOWN: gl.constexpr = SUMS.warps_per_cta[0]
     ACROSS: gl.constexpr = SUMS.warps_per_cta[1]
@@ -46,11 +74,18 @@ def multiply_add(sums, left, right):
     )
     c = sums.reshape(M * DOWN, 2, 8, N * ACROSS, 4, 2).permute(0, 3, 2, 4, 1, 5)
     c = gl.convert_layout(c.reshape(M, DOWN, N, ACROSS, 8, 4, 4), GROUPED, assert_trivial=True)
+    LEFT: gl.constexpr = _reordered(
+        gl.to_linear_layout(gl.DotOperandLayout(0, SUMS, 1), [sums.shape[0], 16]), 0
+    )
+    RIGHT: gl.constexpr = _reordered(
+        gl.to_linear_layout(gl.DotOperandLayout(1, SUMS, 1), [16, sums.shape[1]]), 1
+    )
     DEPTH: gl.constexpr = left.shape[1]
     for k in gl.static_range(0, DEPTH, 16):
-        b = _load(right.slice(k, 16, 0), 1, SUMS).reshape(2, 2, 2, 2, N * ACROSS, 8).permute(4, 5, 1, 3, 0, 2)
+        b = _expand(right, k, feed, RIGHT) if feed.compact else right.slice(k, 16).load(RIGHT).to(gl.float64)
+        b = b.reshape(2, 2, 2, 2, N * ACROSS, 8).permute(4, 5, 1, 3, 0, 2)
         b = gl.convert_layout(b.reshape(1, 1, N, ACROSS, 8, 4, 4), GROUPED, assert_trivial=True)
-        a = _load(left.slice(k, 16, 1), 0, SUMS).reshape(M * DOWN, 2, 8, 2, 2, 2, 2)
+        a = left.slice(k, 16, 1).load(LEFT).to(gl.float64).reshape(M * DOWN, 2, 8, 2, 2, 2, 2)
         first, second = a.permute(0, 2, 4, 6, 5, 1, 3).reshape(M, DOWN, 1, 1, 8, 4, 4, 2).split()
         first = gl.convert_layout(first, GROUPED, assert_trivial=True)
         second = gl.convert_layout(second, GROUPED, assert_trivial=True)

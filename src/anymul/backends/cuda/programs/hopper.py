@@ -2,8 +2,11 @@
 
 One warp fills a ring of stages in shared memory; four do, for an A that TMA cannot address. Each warpgroup
 multiplies its own band of the tile's rows and never waits for the others, so one can drain or store its sums
-while another keeps the tensor cores busy.
+while another keeps the tensor cores busy. For a long epilogue that is not enough, so two warpgroups can also
+take turns, each with a whole tile.
 """
+
+from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -14,31 +17,45 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     tma,
 )
 
-from anymul.backends.cuda import records
-from anymul.backends.cuda.programs import guard, results, stages, tiles
+from anymul.backends.cuda.programs import clusters, guard, results, stages, tiles
 from anymul.backends.cuda.programs.constants import given
 from anymul.backends.cuda.programs.ordering import await_inputs, await_inputs_after
-from anymul.backends.cuda.programs.stages import as_matrix, lines_layout, stage_layout, sums_layout
-from anymul.backends.cuda.programs.versions import barrier, copy_to_shared, tma_load, tma_store
+from anymul.backends.cuda.programs.stages import Ring, as_matrix, lines_layout, stage_layout, sums_layout
+from anymul.backends.cuda.programs.versions import barrier, copy_to_shared, tma_store
 
-ROWS = gl.constexpr(records.GROUP_ROWS)
+
+class Work(NamedTuple):
+    """An item, and which planes of the operands it multiplies."""
+
+    item: Any
+    matrix: Any
+    row: Any
+    column: Any
+    start: Any
+    stop: Any
+    a_place: Any
+    a_digits: Any
+    b_place: Any
+    b_digits: Any
 
 
 @gluon.jit
-def _corner(feed, line, k):
-    return (k, line) if feed.transposed else (line, k)
+def _corner(feed, matrix, line, k):
+    top, left = (k, line) if feed.transposed else (line, k)
+    return matrix, top // (1 + feed.compact), left
 
 
 @gluon.jit
 def _allocate(feed, dtype: gl.constexpr, COUNT: gl.constexpr, LINES: gl.constexpr, DEPTH: gl.constexpr):
-    HEIGHT: gl.constexpr = DEPTH if feed.transposed else LINES
+    HEIGHT: gl.constexpr = (DEPTH if feed.transposed else LINES) // (1 + feed.compact)
     WIDTH: gl.constexpr = LINES if feed.transposed else DEPTH
     return gl.allocate_shared_memory(dtype, [COUNT, 1, HEIGHT, WIDTH], stage_layout(HEIGHT, WIDTH, dtype))
 
 
 @gluon.jit
-def _gather(matrix, offset, top, left, buffer):
+def _gather(matrix, corner, buffer):
     """Copy a block that the copy engine cannot address, an element at a time."""
+    offset, top, left = corner
     LAYOUT: gl.constexpr = lines_layout(buffer.shape[1], 1)
     rows = gl.arange(0, 16, gl.SliceLayout(1, LAYOUT))[:, None]
     columns = gl.arange(0, buffer.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
@@ -51,54 +68,49 @@ def _gather(matrix, offset, top, left, buffer):
 
 
 @gluon.jit
-def _fill(stage, a, b, a_first, b_first, row, column, k, ring, recipe: gl.constexpr, shape: gl.constexpr):
-    """`a_first` and `b_first` are the matrices of the first planes, or for a gathered A its offset."""
-    a_buffers, b_buffers, full, _ = ring
-    filled = full.index(stage)
-    if shape.gathers:
-        for group in gl.static_range(shape.groups):
-            top, left = _corner(a, row + group * ROWS, k)
-            _gather(
-                a.source, a_first, top, left, as_matrix(a_buffers.index(stage * shape.groups + group), False)
-            )
-        async_copy.mbarrier_arrive(filled)
-        barrier()  # the stage must know of every thread's copies before its one arrival
-    LINES: gl.constexpr = b_buffers.shape[3 if b.transposed else 2] + (
-        0 if shape.gathers else shape.groups * shape.copied_rows
-    )
-    mbarrier.expect(
-        filled, recipe.stored_planes * LINES * shape.depth * b_buffers.dtype.primitive_bitwidth // 8
-    )
-    for plane in gl.static_range(recipe.stored_planes):
-        slot = stage * recipe.stored_planes + plane
-        for group in gl.static_range(0 if shape.gathers else shape.groups):
-            top, left = _corner(a, row + group * ROWS, k)
-            tma_load(
-                a.source, [a_first + plane, top, left], filled, a_buffers.index(slot * shape.groups + group)
-            )
-        top, left = _corner(b, column, k)
-        tma_load(b.source, [b_first + plane, top, left], filled, b_buffers.index(slot))
+def _await_room(ring, step, shape: gl.constexpr):
+    stage = step % shape.stages
+    mbarrier.wait(ring.empty.index(stage), (step // shape.stages & 1) ^ 1)
+    return stage
 
 
 @gluon.jit
-def _produce(a, b, schedule, gate, ring, recipe: gl.constexpr, shape: gl.constexpr):
-    _, _, _, empty = ring
-    step = 0
-    for item in range(gl.program_id(0), schedule.items, gl.num_programs(0)):
-        matrix, row, column, start, stop = tiles.locate(schedule, item)
-        await_inputs_after(matrix + row + column + start + stop)
-        if guard.admits(gate, schedule, matrix, row, column):
-            a_place, a_digits = tiles.planes_at(a, schedule, matrix, row)
-            b_place, b_digits = tiles.planes_at(b, schedule, matrix, column)
-            for order in range(tiles.digit_orders(a_digits, b_digits, recipe) - 1, -1, -1):
-                first, last = tiles.digit_pairs(order, a_digits, b_digits)
-                for i in range(first, last):
-                    a_first, b_first = a_place * a.slots + i, b_place * b.slots + order - i
-                    for k in range(start, stop, shape.depth):
-                        stage = step % shape.stages
-                        mbarrier.wait(empty.index(stage), (step // shape.stages & 1) ^ 1)
-                        _fill(stage, a, b, a_first, b_first, row, column, k, ring, recipe, shape)
-                        step += 1
+def _fill(step, a, b, a_first, b_first, work, k, schedule, ring, recipe: gl.constexpr, shape: gl.constexpr):
+    """`a_first` and `b_first` are the matrices of the first planes, or for a gathered A its offset."""
+    stage = _await_room(ring, step, shape)
+    filled = ring.full.index(stage)
+    if shape.gathers:
+        for group in gl.static_range(shape.groups):
+            corner = _corner(a, a_first, work.row + group * shape.rows, k)
+            _gather(a.source, corner, as_matrix(ring.a.index(stage * shape.groups + group), False))
+        async_copy.mbarrier_arrive(filled)
+        barrier()  # the stage must know of every thread's copies before its one arrival
+    LINES: gl.constexpr = shape.rim + (0 if shape.gathers else shape.groups * shape.copied_rows)
+    CELLS: gl.constexpr = LINES * shape.depth + ring.b.shape[2] * ring.b.shape[3]
+    mbarrier.expect(filled, recipe.stored_planes * CELLS * ring.b.dtype.primitive_bitwidth // 8)
+    for plane in gl.static_range(recipe.stored_planes):
+        slot = stage * recipe.stored_planes + plane
+        for group in gl.static_range(0 if shape.gathers else shape.groups):
+            corner = _corner(a, a_first + plane, work.row + group * shape.rows, k)
+            buffer = ring.a.index(slot * shape.groups + group)
+            clusters.copy(a.source, corner, filled, buffer, step + group, schedule, 0)
+        corner = _corner(b, b_first + plane, work.column, k)
+        clusters.copy(b.source, corner, filled, ring.b.index(slot), step, schedule, 1)
+    if shape.rim > 0:
+        corner = _corner(b, b_first, work.column + shape.columns, k)
+        clusters.copy(b.rim, corner, filled, ring.rim.index(stage), step + 1, schedule, 1)
+
+
+@gluon.jit
+def _produce(step, work, a, b, schedule, ring, recipe: gl.constexpr, shape: gl.constexpr):
+    for order in range(tiles.digit_orders(work.a_digits, work.b_digits, recipe) - 1, -1, -1):
+        first, last = tiles.digit_pairs(order, work.a_digits, work.b_digits)
+        for i in range(first, last):
+            a_first, b_first = work.a_place * a.slots + i, work.b_place * b.slots + order - i
+            for k in range(work.start, work.stop, shape.depth):
+                _fill(step, a, b, a_first, b_first, work, k, schedule, ring, recipe, shape)
+                step += 1
+    return step
 
 
 @gluon.jit
@@ -133,8 +145,7 @@ def _store(sums, matrix, row, column, result, outlet, staging, recipe: gl.conste
             tma.store_wait(shape.buffers - 1)
             as_matrix(buffer, outlet.transposed).store(parts[0])
             fence_async_shared()
-            top, left = _corner(outlet, row, left)
-            tma_store(outlet.source, [tiles.place(outlet, result, matrix), top, left], buffer)
+            tma_store(outlet.source, _corner(outlet, tiles.place(outlet, result, matrix), row, left), buffer)
         elif shape.vector > 0:
             values = gl.convert_layout(parts[0], lines_layout(shape.piece, shape.vector))
             down, across = _indices(values)
@@ -144,57 +155,84 @@ def _store(sums, matrix, row, column, result, outlet, staging, recipe: gl.conste
 
 
 @gluon.jit
-def _consume(
-    a, b, schedule, result, outlet, gate, ring, recipe: gl.constexpr, shape: gl.constexpr, GROUP: gl.constexpr
+def _sums(step, work, a, b, schedule, ring, recipe: gl.constexpr, shape: gl.constexpr, ROLE: gl.constexpr):
+    """A warpgroup's part of a tile, as a tuple of tensors that lie side by side."""
+    LAYOUT: gl.constexpr = sums_layout(shape.columns, recipe.primitive)
+    total = gl.zeros((shape.rows, shape.columns), recipe.sums.triton, LAYOUT)
+    high = gl.zeros((shape.rows, shape.columns), recipe.primitive.accumulator.triton, LAYOUT)
+    if shape.rim > 0:
+        low = gl.zeros((shape.rows, shape.rim), total.dtype, sums_layout(shape.rim, recipe.primitive))
+    else:
+        low = high
+    for order in range(tiles.digit_orders(work.a_digits, work.b_digits, recipe) - 1, -1, -1):
+        first, last = tiles.digit_pairs(order, work.a_digits, work.b_digits)
+        count = (last - first) * gl.cdiv(work.stop - work.start, shape.depth)
+        if recipe.orders > 1:
+            total <<= 8
+        if recipe.inline:
+            total, step = stages.with_splitting(total, step, count, a, b, ring, shape, ROLE)
+        elif recipe.primitive.itemsize == 8:
+            total, step = stages.in_float64(total, step, count, a, b, ring, shape, ROLE)
+        elif recipe.chunk == 0:
+            total, low, step = stages.by_wgmma(total, low, step, count, a, b, ring, recipe, shape, ROLE)
+        else:
+            for done in range(0, count, recipe.chunk // shape.depth):
+                row_scales, column_scales = None, None
+                if recipe.scaled:
+                    k = work.start + done * shape.depth
+                    lines = work.row + ROLE * shape.rows + gl.arange(0, shape.rows, gl.SliceLayout(1, LAYOUT))
+                    row_scales = tiles.load_scales(a, schedule, work.a_place, lines, k, recipe)
+                    lines = work.column + gl.arange(0, shape.columns, gl.SliceLayout(0, LAYOUT))
+                    column_scales = tiles.load_scales(b, schedule, work.b_place, lines, k, recipe)
+                length = gl.minimum(count - done, recipe.chunk // shape.depth)
+                high, low, step = stages.by_wgmma(high, low, step, length, a, b, ring, recipe, shape, ROLE)
+                total = tiles.drain(total, high, low, row_scales, column_scales, recipe)
+    return (total, low) if shape.rim > 0 else (total,), step
+
+
+@gluon.jit
+def _finish(sums, work, top, schedule, result, outlet, staging, recipe: gl.constexpr, shape: gl.constexpr):
+    """Store what `_sums` gave, which starts at row `top` of the tile."""
+    if schedule.partials is not None and (not given(result) or work.item >= schedule.whole):
+        for i in gl.static_range(len(sums)):
+            rows, columns = _indices(sums[i])
+            columns += i * shape.columns
+            tiles.store_partial(schedule, work.item, work.row, work.column, top + rows, columns, sums[i])
+    elif given(result):
+        for i in gl.static_range(len(sums)):
+            column = work.column + i * shape.columns
+            _store(sums[i], work.matrix, work.row + top, column, result, outlet, staging, recipe, shape)
+
+
+@gluon.jit
+def _walk(
+    a, b, schedule, result, outlet, gate, ring, recipe: gl.constexpr, shape: gl.constexpr, ROLE: gl.constexpr
 ):
-    LAYOUT: gl.constexpr = sums_layout(schedule.columns, recipe.primitive)
+    """Fetch or multiply each of the block's items. `step` counts the stages that have gone round the ring."""
+    FETCHES: gl.constexpr = shape.groups * shape.teams == ROLE
+    TEAM: gl.constexpr = 0 if FETCHES else ROLE // shape.groups
     staging = None
-    if given(outlet):
-        staging = _allocate(outlet, outlet.source.dtype, shape.buffers, ROWS, shape.piece)
-    step = 0
-    for item in range(gl.program_id(0), schedule.items, gl.num_programs(0)):
+    if given(outlet) and not FETCHES:
+        staging = _allocate(outlet, outlet.source.dtype, shape.buffers, shape.rows, shape.piece)
+    step = TEAM * gl.cdiv(schedule.k, shape.depth)
+    first = gl.program_id(0) + TEAM * gl.num_programs(0)
+    for item in range(first, schedule.items, gl.num_programs(0) * (1 if FETCHES else shape.teams)):
         matrix, row, column, start, stop = tiles.locate(schedule, item)
         await_inputs_after(matrix + row + column + start + stop)
         if guard.admits(gate, schedule, matrix, row, column):
             a_place, a_digits = tiles.planes_at(a, schedule, matrix, row)
             b_place, b_digits = tiles.planes_at(b, schedule, matrix, column)
-            total = gl.zeros((ROWS, schedule.columns), recipe.sums.triton, LAYOUT)
-            high = gl.zeros((ROWS, schedule.columns), recipe.primitive.accumulator.triton, LAYOUT)
-            low = high
-            for order in range(tiles.digit_orders(a_digits, b_digits, recipe) - 1, -1, -1):
-                first, last = tiles.digit_pairs(order, a_digits, b_digits)
-                count = (last - first) * gl.cdiv(stop - start, shape.depth)
-                if recipe.orders > 1:
-                    total <<= 8
-                if recipe.inline:
-                    total, step = stages.with_splitting(total, step, count, a, b, ring, shape, GROUP)
-                elif recipe.primitive.itemsize == 8:
-                    total, step = stages.in_float64(total, step, count, a, b, ring, shape, GROUP)
-                elif recipe.chunk == 0:
-                    total, low, step = stages.by_wgmma(
-                        total, low, step, count, a, b, ring, recipe, shape, GROUP
-                    )
-                else:
-                    for done in range(0, count, recipe.chunk // shape.depth):
-                        row_scales, column_scales = None, None
-                        if recipe.scaled:
-                            k = start + done * shape.depth
-                            lines = row + GROUP * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
-                            row_scales = tiles.load_scales(a, schedule, a_place, lines, k, recipe)
-                            lines = column + gl.arange(0, schedule.columns, gl.SliceLayout(0, LAYOUT))
-                            column_scales = tiles.load_scales(b, schedule, b_place, lines, k, recipe)
-                        length = gl.minimum(count - done, recipe.chunk // shape.depth)
-                        high, low, step = stages.by_wgmma(
-                            high, low, step, length, a, b, ring, recipe, shape, GROUP
-                        )
-                        total = tiles.drain(total, high, low, row_scales, column_scales, recipe)
-
-            if schedule.partials is not None and (not given(result) or item >= schedule.whole):
-                rows, columns = _indices(total)
-                tiles.store_partial(schedule, item, row, column, GROUP * ROWS + rows, columns, total)
-            elif given(result):
-                _store(total, matrix, row + GROUP * ROWS, column, result, outlet, staging, recipe, shape)
-    if given(outlet):
+            work = Work(item, matrix, row, column, start, stop, a_place, a_digits, b_place, b_digits)
+            if FETCHES:
+                step = _produce(step, work, a, b, schedule, ring, recipe, shape)
+            else:
+                sums, step = _sums(step, work, a, b, schedule, ring, recipe, shape, ROLE)
+                top = ROLE % shape.groups * shape.rows
+                _finish(sums, work, top, schedule, result, outlet, staging, recipe, shape)
+    if FETCHES and shape.cluster > 1:
+        for late in range(step, step + shape.stages):  # the other blocks have yet to arrive at its barriers
+            _await_room(ring, late, shape)
+    if given(outlet) and not FETCHES:
         tma.store_wait(0)
 
 
@@ -202,10 +240,11 @@ def _consume(
 def _take_part(
     a, b, schedule, result, outlet, gate, ring, recipe: gl.constexpr, shape: gl.constexpr, ROLE: gl.constexpr
 ):
-    if shape.groups > ROLE:
-        _consume(a, b, schedule, result, outlet, gate, ring, recipe, shape, ROLE)
-    else:
-        _produce(a, b, schedule, gate, ring, recipe, shape)
+    """The warpgroups that multiply come first, then the warps that fetch, and last any that are idle."""
+    if shape.cluster > 1:
+        clusters.meet()
+    if shape.groups * shape.teams >= ROLE:
+        _walk(a, b, schedule, result, outlet, gate, ring, recipe, shape, ROLE)
 
 
 @gl._core.builtin
@@ -221,24 +260,27 @@ def multiply(a, b, schedule, result, outlet, gate, recipe: gl.constexpr, shape: 
     empty = gl.allocate_shared_memory(gl.int64, [shape.stages, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(shape.stages):
         mbarrier.init(full.index(stage), count=1)
-        mbarrier.init(empty.index(stage), count=shape.groups)
+        mbarrier.init(empty.index(stage), count=shape.groups * shape.cluster)
+    turn, rim = (), ()
+    if shape.teams > 1:
+        turn = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
+        mbarrier.init(turn, count=1)
     fence_async_shared()
     SLOTS: gl.constexpr = shape.stages * recipe.stored_planes
-    a_buffers = _allocate(
-        a, b.source.dtype if shape.gathers else a.source.dtype, SLOTS * shape.groups, ROWS, shape.depth
-    )
-    ring = a_buffers, _allocate(b, b.source.dtype, SLOTS, schedule.columns, shape.depth), full, empty
+    a_type: gl.constexpr = b.source.dtype if shape.gathers else a.source.dtype
+    left = _allocate(a, a_type, SLOTS * shape.groups, shape.rows, shape.depth)
+    right = _allocate(b, b.source.dtype, SLOTS, shape.columns, shape.depth)
+    if shape.rim > 0:
+        rim = _allocate(b, b.source.dtype, SLOTS, shape.rim, shape.depth)
+    ring = Ring(left, right, rim, full, empty, turn)
     if given(gate):
         await_inputs()  # otherwise each warp waits only once it has worked out its first tile
     if guard.is_open(gate):
         gl.warp_specialize(
             [
                 (_take_part, (a, b, schedule, result, outlet, gate, ring, recipe, shape, role))
-                for role in _each(shape.groups + 1)
+                for role in _each(len(shape.roles))
             ],
-            [4 if i + 1 < shape.groups or shape.gathers else 1 for i in _each(shape.groups)],
-            [
-                shape.registers if i + 1 < shape.groups else shape.producer_registers
-                for i in _each(shape.groups)
-            ],
+            [shape.roles[i + 1].warps for i in _each(len(shape.roles) - 1)],
+            [shape.roles[i + 1].registers for i in _each(len(shape.roles) - 1)],
         )

@@ -1,5 +1,7 @@
 """The ways in which a warpgroup of the Hopper program multiplies its next `count` stages into its sums."""
 
+from typing import Any, NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
@@ -10,11 +12,22 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from anymul.backends.cuda.programs import doubles, planes
+from anymul.backends.cuda.programs import clusters, doubles, planes
 from anymul.backends.cuda.programs.versions import barrier
 
 # Scaled up by this, even a subnormal float32 splits into three planes without loss.
 _LIFT = gl.constexpr(2.0**24)
+
+
+class Ring(NamedTuple):
+    """The stages in shared memory, and their barriers."""
+
+    a: Any
+    b: Any
+    rim: Any  # B's columns past a power of two
+    full: Any
+    empty: Any
+    turn: Any  # passes between warpgroups that have tiles of their own
 
 
 @gluon.constexpr_function
@@ -48,51 +61,74 @@ def as_matrix(buffer, TRANSPOSE: gl.constexpr):
 
 
 @gluon.jit
+def _right(buffer, b):
+    return as_matrix(buffer, not b.transposed)
+
+
+@gluon.jit
+def _await_stage(ring, step, shape: gl.constexpr):
+    stage = step % shape.stages
+    mbarrier.wait(ring.full.index(stage), step // shape.stages & 1)
+    return stage
+
+
+@gluon.jit
+def _release(ring, step, shape: gl.constexpr, pred=True):
+    clusters.arrive(ring.empty.index(step % shape.stages), shape.cluster, pred)
+
+
+@gluon.jit
 def by_wgmma(
-    high, low, step, count, a, b, ring, recipe: gl.constexpr, shape: gl.constexpr, GROUP: gl.constexpr
+    high, low, step, count, a, b, ring, recipe: gl.constexpr, shape: gl.constexpr, ROLE: gl.constexpr
 ):
-    """Multiply the next `count` stages, each given back once the one after it is under way."""
-    a_buffers, b_buffers, full, empty = ring
+    """Multiply the next `count` stages, each given back once the one after it is under way.
+
+    `low` sums the products of the lesser planes, or else the tile's rim.
+    """
+    HAS_LOW: gl.constexpr = recipe.planes > 1 or shape.rim > 0
+    if shape.teams > 1:
+        mbarrier.wait(ring.turn, 1 - ROLE)
     high_sums, low_sums = warpgroup_mma_init(high), warpgroup_mma_init(low)
     for n in range(count):
-        stage = step % shape.stages
-        mbarrier.wait(full.index(stage), step // shape.stages & 1)
+        stage = _await_stage(ring, step, shape)
         left, right = (), ()
         for plane in gl.static_range(recipe.planes):
             slot = stage * recipe.planes + plane
-            left += (as_matrix(a_buffers.index(slot * shape.groups + GROUP), a.transposed),)
-            right += (as_matrix(b_buffers.index(slot), not b.transposed),)
+            left += (as_matrix(ring.a.index(slot * shape.groups + ROLE % shape.groups), a.transposed),)
+            right += (_right(ring.b.index(slot), b),)
         keep = n > 0 if recipe.chunk > 0 else True
         for order in gl.static_range(recipe.planes - 1, 0, -1):
             for i in gl.static_range(order + 1):
                 keep_low = keep if order == recipe.planes - 1 and i == 0 else True
                 low_sums = warpgroup_mma(left[i], right[order - i], low_sums, use_acc=keep_low, is_async=True)
         high_sums = warpgroup_mma(left[0], right[0], high_sums, use_acc=keep, is_async=True)
-        if recipe.planes > 1:
-            high, low = warpgroup_mma_wait(recipe.products, deps=(high_sums, low_sums))
+        if shape.rim > 0:
+            low_sums = warpgroup_mma(left[0], _right(ring.rim.index(stage), b), low_sums, is_async=True)
+        if HAS_LOW:
+            high, low = warpgroup_mma_wait(recipe.products + (shape.rim > 0), deps=(high_sums, low_sums))
             high_sums, low_sums = warpgroup_mma_init(high), warpgroup_mma_init(low)
         else:
             high_sums = warpgroup_mma_init(warpgroup_mma_wait(1, deps=(high_sums,)))
-        mbarrier.arrive(empty.index((step + shape.stages - 1) % shape.stages), pred=n > 0)
+        _release(ring, step + shape.stages - 1, shape, n > 0)
         step += 1
-    if recipe.planes > 1:
+    if shape.teams > 1:
+        mbarrier.arrive(ring.turn)  # before the last products are done, so that the tensor cores never pause
+    if HAS_LOW:
         high, low = warpgroup_mma_wait(0, deps=(high_sums, low_sums))
     else:
         high = warpgroup_mma_wait(0, deps=(high_sums,))
-    mbarrier.arrive(empty.index((step - 1) % shape.stages))
-    return high, low, step
+    _release(ring, step - 1, shape)
+    return high, low, step + (shape.teams - 1) * count
 
 
 @gluon.jit
 def in_float64(sums, step, count, a, b, ring, shape: gl.constexpr, GROUP: gl.constexpr):
     """wgmma does not take float64."""
-    a_buffers, b_buffers, full, empty = ring
     for _ in range(count):
-        stage = step % shape.stages
-        mbarrier.wait(full.index(stage), step // shape.stages & 1)
-        left = as_matrix(a_buffers.index(stage * shape.groups + GROUP), a.transposed)
-        sums = doubles.multiply_add(sums, left, as_matrix(b_buffers.index(stage), not b.transposed))
-        mbarrier.arrive(empty.index(stage))
+        stage = _await_stage(ring, step, shape)
+        left = as_matrix(ring.a.index(stage * shape.groups + GROUP), a.transposed)
+        sums = doubles.multiply_add(sums, left, _right(ring.b.index(stage), b), b)
+        _release(ring, step, shape)
         step += 1
     return sums, step
 
@@ -100,22 +136,20 @@ def in_float64(sums, step, count, a, b, ring, shape: gl.constexpr, GROUP: gl.con
 @gluon.jit
 def with_splitting(total, step, count, a, b, ring, shape: gl.constexpr, GROUP: gl.constexpr):
     """Float32 stages, as three bfloat16 planes: A's in registers, and B's in shared memory."""
-    a_buffers, b_buffers, full, empty = ring
     LAYOUT: gl.constexpr = total.type.layout
-    B_SHAPE: gl.constexpr = [b_buffers.shape[2], b_buffers.shape[3]]
+    B_SHAPE: gl.constexpr = [ring.b.shape[2], ring.b.shape[3]]
     B_LAYOUT: gl.constexpr = gl.NVMMASharedLayout.get_default_for(B_SHAPE, gl.bfloat16)
     b_planes = gl.allocate_shared_memory(gl.bfloat16, [3, B_SHAPE[0], B_SHAPE[1]], B_LAYOUT)
     for _ in range(count):
-        stage = step % shape.stages
-        mbarrier.wait(full.index(stage), step // shape.stages & 1)
+        stage = _await_stage(ring, step, shape)
         parts = planes.triples(
-            as_matrix(b_buffers.index(stage), False).load(lines_layout(B_SHAPE[1], 4)) * _LIFT
+            as_matrix(ring.b.index(stage), False).load(lines_layout(B_SHAPE[1], 4)) * _LIFT
         )
         right = ()
         for i in gl.static_range(3):
             b_planes.index(i).store(parts[i])
             right += (b_planes.index(i) if b.transposed else b_planes.index(i).permute((1, 0)),)
-        whole_left = as_matrix(a_buffers.index(stage * shape.groups + GROUP), a.transposed)
+        whole_left = as_matrix(ring.a.index(stage * shape.groups + GROUP), a.transposed)
         left = planes.triples(whole_left.load(gl.DotOperandLayout(0, LAYOUT, 2)) * _LIFT)
         fence_async_shared()
         barrier()
@@ -134,8 +168,8 @@ def with_splitting(total, step, count, a, b, ring, shape: gl.constexpr, GROUP: g
             total += sums * (1 / _LIFT**2)
         else:
             wide = gl.convert_layout(total, gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8])).to(gl.float64)
-            wide = doubles.multiply_add(wide, whole_left, as_matrix(b_buffers.index(stage), not b.transposed))
+            wide = doubles.multiply_add(wide, whole_left, _right(ring.b.index(stage), b), b)
             total = gl.convert_layout(wide.to(gl.float32), LAYOUT)
-        mbarrier.arrive(empty.index(stage))
+        _release(ring, step, shape)
         step += 1
     return total, step

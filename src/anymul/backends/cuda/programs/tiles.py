@@ -20,7 +20,8 @@ def _divide(x, y):
 @triton.jit
 def tile_origin(schedule, tile):
     """The matrix, row and column of a tile. Tiles go down bands of rows, so that neighbours share L2."""
-    matrix = 0
+    CLUSTER: tl.constexpr = schedule.cluster_rows * schedule.cluster_columns
+    matrix, tile, rank = 0, tile // CLUSTER, tile % CLUSTER
     if len(schedule.batch) > 0:
         matrix, tile = _divide(tile, schedule.down * schedule.across)
     band, tile = _divide(tile, schedule.band * schedule.across)
@@ -30,6 +31,8 @@ def tile_origin(schedule, tile):
         # Row i of the upper triangle and its counterpart from the bottom fill one row of the schedule.
         last = schedule.across - 2
         i, j = tl.where(j > i, i, last - i), tl.where(j > i, j - 1, last - j)
+    i = i * schedule.cluster_rows + rank % schedule.cluster_rows
+    j = j * schedule.cluster_columns + rank // schedule.cluster_rows
     return matrix, i * schedule.rows, j * schedule.columns
 
 

@@ -13,7 +13,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.experimental.gluon._runtime import GluonASTSource
 
 from anymul.backends.cuda.compiler import Binary
-from anymul.backends.cuda.programs import miscompiles
+from anymul.backends.cuda.programs import clusters, miscompiles
 from anymul.backends.cuda.programs.constants import constant, element_name, element_type
 from anymul.backends.cuda.programs.stages import stage_layout
 from anymul.backends.cuda.steps import Number, Parameter, Pointer, Scalar, Step, TensorMap
@@ -64,7 +64,7 @@ def compile_source(
     outputs = {}
     for name, stage in stages.items():
         code = stage(code, metadata)
-        outputs[name] = code = miscompiles.avoided(code) if name == "ptx" else code
+        outputs[name] = code = miscompiles.avoided(clusters.rewrite(code)) if name == "ptx" else code
     maps = metadata.get("tensordesc_meta") or []
     return Binary(
         metadata["name"], 32 * metadata["num_warps"], metadata["shared"], maps, outputs["ptx"], code

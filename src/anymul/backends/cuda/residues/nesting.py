@@ -33,7 +33,8 @@ class Nested(NamedTuple):
 def _ways(kernel: Tiled, problem: Problem) -> Iterable[Nested]:
     with contextlib.suppress(Unsupported):
         for config in kernel.candidates(problem):
-            if config.splits == 1 and not config.swap and DIGIT_CELL % config.rows == 0:
+            is_whole = config.splits == config.cluster == 1 and not (config.swap or config.turns)
+            if is_whole and DIGIT_CELL % config.rows == DIGIT_CELL % config.columns == 0:
                 yield Nested(kernel.estimate(problem, config), kernel, problem, config)
 
 
