@@ -107,11 +107,11 @@ class Blocking:
         right = right_passes * memory_cycles(problem.b.nbytes, self.footprint)
         computing = self.tiles * self._tile_cycles() + left_passes * self._left_packing_cycles()
         if config.triangle:
-            computing *= 0.5 + min(0.5, self.width / problem.n)
+            computing *= min(1, 0.5 + (self.width + config.rows) / (2 * problem.n))
         computing = problem.count * (computing + 120 * splits_of(problem, config))
 
         moving, packing = left + memory_cycles(problem.c.nbytes, self.footprint), 0.0
-        if runs_down(problem.a) and not _is_small(problem.a):  # short runs are prefetched badly
+        if self._left_is_scattered and not _is_small(problem.a):  # short runs are prefetched badly
             moving += (1.5 + 25 / self.height) * left
         in_order = _is_small(problem.b) or (problem.n <= self.width and not config.pack_right)
         slowness = 1 if in_order else min(2.2, 1 + 0.0051 * problem.k)  # each k is a stream of its own
@@ -152,7 +152,7 @@ class Blocking:
         )
 
     def _step_cycles(self) -> float:
-        a, b, config = self.problem.a, self.problem.b, self.config
+        b, config = self.problem.b, self.config
         rows, vectors = config.rows * parts_of(self.problem.dtype), config.vectors
         block_bytes, converts = self.columns * self.line_bytes, b.dtype is not self.primitive.cell
         if self.fetches_right and self.problem.m <= 512:  # the next block soon lies beside this one
@@ -163,8 +163,13 @@ class Blocking:
             load += 1.6 * (abs(b.row_stride) * b.dtype.itemsize > 1024 and self._span > 96)
         bound = max(rows * vectors * self.primitive.cycles, 0.5 * (rows + vectors), load * vectors, 4)
         friction = (0.03 if config.pack_right else 0.06) * (rows + 2 * load * vectors)
-        strided = not config.pack_left and not a.row_major and abs(a.column_stride) * a.dtype.itemsize > 512
-        return bound + friction + 6 * strided
+        return bound + friction + 6 * (self._left_is_scattered and not config.pack_left)
+
+    @property
+    def _left_is_scattered(self) -> bool:
+        """Whether each step along K is a long jump."""
+        a = self.problem.a
+        return abs(a.column_stride) * a.dtype.itemsize > 512
 
     def _left_packing_cycles(self) -> float:
         a = self.problem.a

@@ -9,14 +9,16 @@ from dataclasses import replace
 
 from llvmlite.ir import Module
 
+from anymul.backends.base import round_up
 from anymul.backends.cpu import ir
 from anymul.backends.cpu.compiler import Code
-from anymul.backends.cpu.control import loop
+from anymul.backends.cpu.control import either, loop
 from anymul.backends.cpu.ir import Value
 from anymul.backends.cpu.isa import InstructionSet
 from anymul.backends.cpu.jobs import Axis, Job, batch_axes
 from anymul.backends.cpu.matrices import Layout
 from anymul.backends.cpu.memory import Variable
+from anymul.backends.cpu.packing import transpose
 from anymul.backends.cpu.tasks import Signature, Task, define_task
 from anymul.dtypes import complex64, complex128, float32, float64
 from anymul.problem import Problem, View
@@ -24,15 +26,18 @@ from anymul.problem import Problem, View
 _COLUMNS, _ROWS = range(2)
 _CYCLES_PER_TASK = 30_000
 _SPLITS_PER_CHAIN = 32
+_SQUARE = 16
 
 
-def cell_job(code: Code, views: tuple[View, ...], cycles_per_cell: float, widest: int = 4096) -> Job:
-    """A job over views of one shape."""
+def cell_job(
+    code: Code, views: tuple[View, ...], cycles_per_cell: float, widest: int = 4096, step: int = 1
+) -> Job:
+    """A job over views of one shape, whose tasks take a multiple of `step` rows."""
     c, cells = views[2], max(64, int(_CYCLES_PER_TASK / cycles_per_cell))
     width = min(c.columns, widest, cells // 64 * 64)
     axes = [
         Axis.along(c.columns, width, [view.column_stride for view in views]),
-        Axis.along(c.rows, cells // width, [view.row_stride for view in views]),
+        Axis.along(c.rows, round_up(cells // width, step), [view.row_stride for view in views]),
     ]
     return Job(code, views, axes + batch_axes(views), math.prod(c.shape) * cycles_per_cell)
 
@@ -74,15 +79,25 @@ def mirror_job(isa: InstructionSet, c: View) -> Job:
     """Copy the lower triangle to the upper. Launch it with the address of `c` for all three views."""
     views = (c.T, c.T, c)
     signature = Signature(c.dtype, tuple(map(Layout.of, views)))
-    return cell_job(Code(isa, _mirror, (signature,)), views, 1.0, widest=64)
+    return cell_job(Code(isa, _mirror, (signature,)), views, 1.0, widest=256, step=_SQUARE)
 
 
 def _mirror(module: Module, name: str, signature: Signature) -> None:
+    """Whole squares above the diagonal are transposed in registers, and the rest is copied row by row."""
     with define_task(module, name, signature) as task:
-        lanes = min(8, ir.target.get().vector_bytes // task.c.dtype.itemsize)
-        columns = task.extent(_COLUMNS)
-        with loop(task.extent(_ROWS)) as row:
-            above = ir.maximum(task.start(_ROWS) + row + 1 - task.start(_COLUMNS), 0)
-            with loop(columns, lanes, start=above) as column:
-                count = columns - column
-                task.c.at(row, column).write(task.a.at(row, column).read(lanes, count), count)
+        lanes = min(_SQUARE, ir.target.get().vector_bytes // task.c.dtype.itemsize)
+        rows, columns = task.extent(_ROWS), task.extent(_COLUMNS)
+        diagonal = task.start(_ROWS) - task.start(_COLUMNS)
+        with loop(rows, lanes) as top, loop(columns, lanes) as left:
+            bottom, right = ir.minimum(top + lanes, rows), ir.minimum(left + lanes, columns)
+            whole = (bottom - top).equals(lanes) & (right - left).equals(lanes) & (left >= diagonal + bottom)
+            with either(whole) as (square, ragged):
+                with square:
+                    lines = [task.a.T.at(left + line, top).read(lanes) for line in range(lanes)]
+                    for line, values in enumerate(transpose(lines)):
+                        task.c.at(top + line, left).write(values, lanes)
+                with ragged, loop(ir.minimum(bottom, right - diagonal - 1), start=top) as row:
+                    first = ir.maximum(diagonal + row + 1, left)
+                    task.c.at(row, first).write(
+                        task.a.at(row, first).read(lanes, right - first), right - first
+                    )

@@ -16,7 +16,7 @@ from anymul.backends.cpu.control import loop, when
 from anymul.backends.cpu.conversions import convert_operand
 from anymul.backends.cpu.ir import Index, Value
 from anymul.backends.cpu.jobs import Job, task_count
-from anymul.backends.cpu.machine import L1_BYTES, memory_cycles, overlapped
+from anymul.backends.cpu.machine import L1_BYTES, L3_BYTES, memory_cycles, overlapped
 from anymul.backends.cpu.matrices import Matrix, reading_cycles, writing_cycles
 from anymul.backends.cpu.microkernel import Tile
 from anymul.backends.cpu.packing import Packer
@@ -55,6 +55,10 @@ class Outer(ProductKernel[OuterConfig]):
     def configs(self, problem: Problem) -> Iterator[OuterConfig]:
         require(problem.k <= _DEEPEST, f"K must be at most {_DEEPEST}")
         fitting = (self.isa.registers - 2) // (unpacked(self.isa, problem.dtype).parts * (problem.k + 1))
+        if (
+            problem.k == 1 and problem.c.nbytes > L3_BYTES // 2
+        ):  # memory takes a single stream of stores fastest
+            fitting = 1
         for transposed, m in ((False, problem.m), (True, problem.n)):
             for rows in range(1, 1 + max(1, min(m, fitting, 4))):
                 for pack_right in (False, True) if m > rows else (False,):

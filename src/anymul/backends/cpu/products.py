@@ -102,7 +102,7 @@ class ProductKernel(Kernel[Config]):
         if partial_bytes := self.scratch(problem, config):  # which other cores wrote, if there are any
             seconds += shared_seconds(_PASS_CYCLES + 3 * memory_cycles(partial_bytes, partial_bytes * CORES))
         if config.triangle:
-            seconds += shared_seconds(_PASS_CYCLES + math.prod(problem.c.shape))
+            seconds += shared_seconds(_PASS_CYCLES + memory_cycles(2 * problem.c.nbytes, problem.c.nbytes))
         return seconds
 
     def scratch(self, problem: Problem, config: Config) -> int:

@@ -75,7 +75,7 @@ class Tiny(ProductKernel[TinyConfig]):
         problem = _rows_as_stack(problem) if config.stacked_rows else problem
         primitive, shape = plain(self.isa, problem.dtype), self._shape(problem, config)
         rows, vectors = config.rows * parts_of(problem.dtype), ceil_div(shape.n, shape.lanes)
-        left = rows * (0.5 if problem.a.dtype is primitive.cell else 0.6)
+        left = rows * (1.3 if problem.a.dtype.itemsize < 4 else 0.5)
         right = (
             (not shape.keeps_right) * vectors * (1 if problem.b.row_major else min(shape.n, shape.lanes) / 2)
         )
