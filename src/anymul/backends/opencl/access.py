@@ -15,6 +15,15 @@ from anymul.backends.opencl.arithmetic import Arithmetic
 from anymul.backends.opencl.elements import c_type, convert, parts
 from anymul.problem import ALIGNMENT, Problem, View
 
+_STORE_PAIRS = """
+INLINE void store_pairs(global c_lane *at, int count, c_vector real, c_vector imaginary) {
+    c_vector low, high;
+    low.even = real.lo, low.odd = imaginary.lo;
+    high.even = real.hi, high.odd = imaginary.hi;
+    store(at, 1, MIN(2 * count, WIDTH), low);
+    store(at + WIDTH, 1, 2 * count - WIDTH, high);
+}"""
+
 
 @dataclass(frozen=True)
 class Access:
@@ -102,15 +111,18 @@ INLINE values values_{name}({name}_stored stored) {{
                 program, lambda part: convert(sums[part], sum_type, program.dtype), array_part
             )
             statements, results, dtype = statements + steps, list(outputs), program.dtype
-        statements += [
-            f"store(CELL(c) + {part}, p->c.column, count, {convert(result, dtype, c.dtype)});"
-            for part, result in enumerate(results)
-        ]
         lane, newline = c_type(c.dtype), "\n    "
+        stored = [convert(result, dtype, c.dtype) for result in results]
+        interleaves = c.dtype.is_complex and self.is_cpu and self.width > 1 and unit_axis(c) == "column"
+        if interleaves:
+            statements.append(f"store_pairs(CELL(c), count, {', '.join(stored)});")
+        else:
+            statements += [f"store(CELL(c) + {i}, p->c.column, count, {x});" for i, x in enumerate(stored)]
         whole = f"*(global {lane}N *)at = x" if self._is_aligned(c) else "vstoreN(x, 0, at)"
-        is_contiguous = unit_axis(c) == "column" and not c.dtype.is_complex
+        is_contiguous = interleaves or (unit_axis(c) == "column" and not c.dtype.is_complex)
         return f"""
-INLINE void store(global {lane} *at, long stride, int count, {lane}N x) {{
+typedef {lane}N c_vector;
+INLINE void store(global {lane} *at, long stride, int count, c_vector x) {{
     if ({int(is_contiguous)} && count == WIDTH) {{
         {whole};
         return;
@@ -118,7 +130,7 @@ INLINE void store(global {lane} *at, long stride, int count, {lane}N x) {{
     {lane} lanes[WIDTH];
     vstoreN(x, 0, lanes);
     EACH_LANE(i, count) at[i * stride] = lanes[i];
-}}
+}}{_STORE_PAIRS * interleaves}
 #define CELL(array) (p->array.data + row * p->array.row + column * p->array.column)
 INLINE void finish(const Problem *p, long row, long column, int count, sums sum) {{
     {newline.join(statements)}

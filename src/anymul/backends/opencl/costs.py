@@ -73,8 +73,8 @@ class CPUCosts(Costs):
 
     def write(self, problem: Problem, apart: int = 0) -> float:
         is_contiguous = self.width == 1 or unit_axis(problem.c) == "column"
-        scattered = problem.n % self.width if is_contiguous else problem.n
-        return 0.5 + 0.5 * scattered / math.ceil(problem.n / self.width)
+        singly = 0.5 * (problem.n % self.width) if is_contiguous else 1.5 * problem.n
+        return 0.5 + singly / math.ceil(problem.n / self.width)
 
     def reread(self, nbytes: float, working_set: float) -> float:
         cycles_a_line = 0 if working_set <= 2**15 else 1 if working_set <= 2**19 else 2

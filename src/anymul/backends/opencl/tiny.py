@@ -123,7 +123,9 @@ class Tiny(Direct):
     def work(self, problem: Problem, config: DirectConfig, costs: Costs) -> Work:
         work = super().work(problem, config, costs)
         if not _is_staged(config):
-            return work._replace(waits=1 + problem.k / 12)
+            # With its strides compiled in, a CPU gathers a vector in registers.
+            gathers = self.hardware.is_cpu and not problem.b.row_major
+            return work._replace(cycles=work.cycles * (0.65 if gathers else 1), waits=1 + problem.k / 12)
         cells, matrices = config.rows * config.vectors, _matrices(problem, config)
         copying = 14 * matrices * problem.k * (problem.m + problem.n) / config.group
         # Matrices whose size is a multiple of the 32 banks collide in them.
