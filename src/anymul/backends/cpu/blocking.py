@@ -8,10 +8,9 @@ from dataclasses import dataclass
 
 from anymul.backends.base import ceil_div, round_up
 from anymul.backends.cpu import blocks
-from anymul.backends.cpu.ir import parts_of
 from anymul.backends.cpu.isa import InstructionSet
+from anymul.backends.cpu.layouts import is_short, runs_down, writing_cycles
 from anymul.backends.cpu.machine import L1_BYTES, L2_BYTES, L3_BYTES, memory_cycles, overlapped
-from anymul.backends.cpu.matrices import is_short, runs_down, writing_cycles
 from anymul.backends.cpu.memory import CACHE_LINE
 from anymul.backends.cpu.primitives import Primitive
 from anymul.backends.cpu.products import ProductConfig, splits_of
@@ -34,9 +33,13 @@ class BlockedConfig(ProductConfig):
     pack_right: bool
 
 
+def _matrix_bytes(view: View) -> int:
+    return view.rows * view.columns * view.dtype.itemsize
+
+
 def _is_small(view: View) -> bool:
     """Whether one of its matrices is soon in the cache, in whatever order it is read."""
-    return view.rows * view.columns * view.dtype.itemsize <= L2_BYTES // 8
+    return _matrix_bytes(view) <= L2_BYTES // 8
 
 
 class Blocking:
@@ -59,8 +62,7 @@ class Blocking:
             else config.chain // primitive.group
         )
         self.shallow = self.steps <= min(self.chain, 64)
-        b = problem.b
-        large = b.rows * b.columns * b.dtype.itemsize > L2_BYTES and (b.row_major or b.column_major)
+        large = _matrix_bytes(problem.b) > L2_BYTES and (problem.b.row_major or problem.b.column_major)
         self.fetches_right = config.pack_right and large and self._span < (config.split or problem.k)
         self.line_bytes = self.depth * primitive.cell.itemsize
         fitting = min((config.block_kib << 10) // self.line_bytes, _WIDEST)
@@ -94,7 +96,7 @@ class Blocking:
     def constants(self) -> blocks.Constants:
         b = self.problem.b
         start, end = b.with_axes(b.axes()[-2:]).span
-        compact = start == 0 and end <= min(L2_BYTES // 8, 2 * b.rows * b.columns * b.dtype.itemsize)
+        compact = start == 0 and end <= min(L2_BYTES // 8, 2 * _matrix_bytes(b))
         fetches_next = compact and any(b.batch_strides[-1:])
         share = round_up(ceil_div(end, self.tiles), CACHE_LINE) if fetches_next else 0
         return blocks.Constants(self.depth, self.chain, self.height, share)
@@ -153,7 +155,7 @@ class Blocking:
 
     def _step_cycles(self) -> float:
         b, config = self.problem.b, self.config
-        rows, vectors = config.rows * parts_of(self.problem.dtype), config.vectors
+        rows, vectors = config.rows * self.primitive.parts, config.vectors
         block_bytes, converts = self.columns * self.line_bytes, b.dtype is not self.primitive.cell
         if self.fetches_right and self.problem.m <= 512:  # the next block soon lies beside this one
             block_bytes *= 2

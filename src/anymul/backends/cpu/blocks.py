@@ -12,7 +12,8 @@ from anymul.backends.cpu import ir, prefetching
 from anymul.backends.cpu.control import either, loop, when
 from anymul.backends.cpu.conversions import convert_operand
 from anymul.backends.cpu.ir import Value
-from anymul.backends.cpu.matrices import Matrix, runs_down
+from anymul.backends.cpu.layouts import runs_down
+from anymul.backends.cpu.matrices import Matrix
 from anymul.backends.cpu.memory import CACHE_LINE, Pointer, Variable
 from anymul.backends.cpu.microkernel import Tile
 from anymul.backends.cpu.packing import Packer, Panels
@@ -25,7 +26,6 @@ from anymul.dtypes import DType, uint8
 # A thread's workspace holds the packed right block, the packed left block, and the sums between blocks of K.
 RIGHT_BYTES, LEFT_BYTES = 2 << 20, 1 << 20
 SUMS_BYTES = WORKSPACE_BYTES - RIGHT_BYTES - LEFT_BYTES
-
 _BRIEF_STEPS = 8  # enough for a scaled sum, or a bias and a ReLU
 
 
@@ -72,11 +72,8 @@ def generate(module: Module, name: str, signature: Signature, shape: Shape) -> N
 class _Blocks:
     def __init__(self, task: Task, shape: Shape) -> None:
         self.task, self.shape, self.primitive = task, shape, shape.primitive
-        self.lanes, self.group, cell = (
-            self.primitive.lanes(ir.target.get()),
-            self.primitive.group,
-            self.primitive.cell,
-        )
+        self.lanes = self.primitive.lanes(ir.target.get())
+        self.group, cell = self.primitive.group, self.primitive.cell
         self.width = shape.vectors * self.lanes
         self.vector_starts = range(0, self.width, self.lanes)
         self.m, self.n, self.k = map(task.extent, (ROWS, COLUMNS, DEPTH))
@@ -162,10 +159,8 @@ class _Blocks:
         count = ir.minimum(self.n - column, self.width)
         last_block = ir.constant(1, ir.MASK) if shape.shallow else k + self.span >= self.k
         # Where that takes little code, a tile goes from the registers to the result, and else through `kept`.
-        brief, masked = (
-            task.c.row_major and task.epilogue_steps <= _BRIEF_STEPS,
-            ir.target.get().has("avx512f"),
-        )
+        brief = task.c.row_major and task.epilogue_steps <= _BRIEF_STEPS
+        masked = ir.target.get().masks_stores
         direct = last_block & (row + shape.rows <= self.m) & (count.equals(self.width) | masked) & brief
         if not shape.cached:
             with when(last_block):

@@ -16,7 +16,7 @@ from anymul.backends.cpu.control import either, loop
 from anymul.backends.cpu.ir import Value
 from anymul.backends.cpu.isa import InstructionSet
 from anymul.backends.cpu.jobs import Axis, Job, batch_axes
-from anymul.backends.cpu.matrices import Layout
+from anymul.backends.cpu.layouts import Layout
 from anymul.backends.cpu.memory import Variable
 from anymul.backends.cpu.packing import transpose
 from anymul.backends.cpu.tasks import Signature, Task, define_task

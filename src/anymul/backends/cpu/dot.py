@@ -16,8 +16,9 @@ from anymul.backends.cpu.compiler import Code
 from anymul.backends.cpu.control import loop, when
 from anymul.backends.cpu.ir import Index, Value, parts_of
 from anymul.backends.cpu.jobs import Job, task_count, useful_threads
+from anymul.backends.cpu.layouts import Layout, is_short, reading_cycles
 from anymul.backends.cpu.machine import CORES, L1_BYTES, L2_BYTES, memory_cycles, overlapped
-from anymul.backends.cpu.matrices import Layout, Matrix, is_short, reading_cycles
+from anymul.backends.cpu.matrices import Matrix
 from anymul.backends.cpu.memory import Variable, prefetch_span
 from anymul.backends.cpu.microkernel import Tile, sum_each
 from anymul.backends.cpu.primitives import Encoder, Primitive, ladder, plain

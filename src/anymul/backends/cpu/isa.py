@@ -47,6 +47,11 @@ class InstructionSet:
         return self.has("sse4a")
 
     @property
+    def masks_stores(self) -> bool:
+        """AVX2 has masked stores too, but they take dozens of cycles on AMD processors."""
+        return self.has("avx512bw")
+
+    @property
     def tuning(self) -> tuple[str, ...]:
         """Intel's 64-bit multiply waits for the register that it overwrites, unless that is cleared first."""
         return ("false-deps-mullq",) if self.has("avx512dq") and not self.is_amd else ()

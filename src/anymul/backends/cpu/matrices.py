@@ -4,77 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from anymul.backends.cpu import ir
 from anymul.backends.cpu.control import choose, either, loop
 from anymul.backends.cpu.ir import Index, Value, constant
-from anymul.backends.cpu.isa import InstructionSet
+from anymul.backends.cpu.layouts import is_short, stores_spaced
 from anymul.backends.cpu.memory import PAGE, Pointer, stack
 from anymul.dtypes import DType, float32, float64
-from anymul.problem import View
-
-_FARTHEST = 6  # elements up to this far apart are loaded as whole vectors and picked out by shuffles
-
-
-def is_short(stride: Index | None) -> bool:
-    return isinstance(stride, int) and abs(stride) <= _FARTHEST
-
-
-def runs_down(matrix: View | Matrix) -> bool:
-    """Whether vectors are quick to read along its columns, and only so."""
-    return is_short(matrix.row_stride) and not is_short(matrix.column_stride)
-
-
-def reading_cycles(isa: InstructionSet, view: View, lanes: int, count: int) -> float:
-    """To read a vector with `count` elements of one of its rows from the L1 cache."""
-    if view.row_major and (count >= lanes or isa.masks(view.dtype.itemsize)):
-        return 1
-    if view.row_major and isa.is_x86:
-        return 3
-    if count >= lanes and is_short(view.column_stride):
-        return 0.8 * max(2, abs(view.column_stride))
-    return 0.5 * lanes if lanes <= min(count, 16) else 30 + 1.2 * min(count, lanes)
-
-
-def writing_cycles(isa: InstructionSet, view: View, lanes: int) -> float:
-    if view.row_major:
-        return 1
-    return 2 * abs(view.column_stride) if _spaces(isa, view.column_stride, lanes) else 2 * lanes
-
-
-def _spaces(isa: InstructionSet, stride: Index, lanes: int) -> bool:
-    """Whether masked stores, each of several elements, write a vector at this stride."""
-    return (
-        isa.has("avx512bw") and isinstance(stride, int) and is_short(stride) and 0 < 2 * abs(stride) <= lanes
-    )
-
-
-class Layout(NamedTuple):
-    """What code is specialised to, of a view. A stride that is None is given at run time."""
-
-    dtype: DType
-    conjugate: bool
-    row_stride: int | None
-    column_stride: int | None
-
-    @staticmethod
-    def of(view: View) -> Layout:
-        """Only the strides that let vectors be read quickly, so that other sizes share the code."""
-        if view.row_major:
-            return Layout(view.dtype, view.conjugate, None, 1)
-        strides = (1 if view.column_major else view.row_stride, view.column_stride)
-        return Layout(view.dtype, view.conjugate, *(each if is_short(each) else None for each in strides))
-
-    @staticmethod
-    def exactly(view: View) -> Layout:
-        return Layout(
-            view.dtype, view.conjugate, view.row_stride, 1 if view.row_major else view.column_stride
-        )
-
-    @property
-    def T(self) -> Layout:
-        return self._replace(row_stride=self.column_stride, column_stride=self.row_stride)
 
 
 def _is(number: Index, known: int) -> bool:
@@ -146,8 +82,7 @@ class Matrix:
 
     def write(self, values: Value, count: Index) -> None:
         values, lanes = self._conjugated(values), values.lanes
-        # AVX2's masked stores take dozens of cycles on AMD processors.
-        masked = self._is_masked(lanes) and ir.target.get().has("avx512f")
+        masked = self._is_masked(lanes) and ir.target.get().masks_stores
         # Given a constant mask of one lane, LLVM 22 forgets to narrow an integer and stores too many bytes.
         narrows = self.dtype.real not in (float32, float64)
         if isinstance(count, int) and (count >= lanes or narrows or not masked):
@@ -234,7 +169,7 @@ class Matrix:
     def _write_known(self, values: Value, count: int) -> None:
         if self.row_major:
             self.start.store(values.resized(count))
-        elif count == values.lanes and _spaces(ir.target.get(), self.column_stride, count):
+        elif count == values.lanes and stores_spaced(ir.target.get(), self.column_stride, count):
             self._write_spaced(values)
         else:
             self._write_singly(values, count)

@@ -23,8 +23,8 @@ from anymul.backends.cpu.conversions import convert
 from anymul.backends.cpu.ir import Value, multiply_add, select
 from anymul.backends.cpu.isa import InstructionSet
 from anymul.backends.cpu.jobs import Job
+from anymul.backends.cpu.layouts import Layout
 from anymul.backends.cpu.machine import shared_seconds
-from anymul.backends.cpu.matrices import Layout
 from anymul.backends.cpu.memory import CACHE_LINE, Variable
 from anymul.backends.cpu.remainders import nearest_remainder, non_negative, reduced
 from anymul.backends.cpu.tasks import Signature, define_task

@@ -14,8 +14,8 @@ from anymul.backends.cpu.control import loop
 from anymul.backends.cpu.conversions import convert
 from anymul.backends.cpu.ir import Value
 from anymul.backends.cpu.jobs import Job, task_count
+from anymul.backends.cpu.layouts import Layout
 from anymul.backends.cpu.machine import memory_cycles
-from anymul.backends.cpu.matrices import Layout
 from anymul.backends.cpu.memory import Variable, prefetch_span
 from anymul.backends.cpu.microkernel import sum_each
 from anymul.backends.cpu.products import COLUMNS, DEPTH, LAYERS, ROWS, ProductConfig, ProductKernel, grid

@@ -16,8 +16,9 @@ from anymul.backends.cpu.control import loop, when
 from anymul.backends.cpu.conversions import convert_operand
 from anymul.backends.cpu.ir import Index, Value
 from anymul.backends.cpu.jobs import Job, task_count
+from anymul.backends.cpu.layouts import reading_cycles, writing_cycles
 from anymul.backends.cpu.machine import L1_BYTES, L3_BYTES, memory_cycles, overlapped
-from anymul.backends.cpu.matrices import Matrix, reading_cycles, writing_cycles
+from anymul.backends.cpu.matrices import Matrix
 from anymul.backends.cpu.microkernel import Tile
 from anymul.backends.cpu.packing import Packer
 from anymul.backends.cpu.primitives import Primitive, unpacked
@@ -72,7 +73,7 @@ class Outer(ProductKernel[OuterConfig]):
         step = max(rows * primitive.parts * primitive.cycles, 0.8 if config.pack_right else 1.1 * reading)
         storing = writing_cycles(self.isa, c, lanes) + 1.5 * (c.dtype.itemsize < primitive.cell.itemsize)
         sweep = 12 + 0.7 * rows * problem.k + vectors * (problem.k * step + 0.5 * rows * storing)
-        if not (c.row_major and self.isa.has("avx512f")):
+        if not (c.row_major and self.isa.masks_stores):
             sweep += 1.5 * rows * rest
         if rest and not config.pack_right:
             sweep += problem.k * reading_cycles(self.isa, b, lanes, rest)

@@ -8,7 +8,8 @@ from anymul.backends.base import power_of_two
 from anymul.backends.cpu import ir
 from anymul.backends.cpu.control import each, loop, when
 from anymul.backends.cpu.ir import Index, Value
-from anymul.backends.cpu.matrices import Matrix, Reader, is_short
+from anymul.backends.cpu.layouts import is_short
+from anymul.backends.cpu.matrices import Matrix, Reader
 from anymul.backends.cpu.memory import Pointer, Variable, prefetch_span
 from anymul.backends.cpu.primitives import Encoder, Primitive
 from anymul.backends.cpu.tasks import Task

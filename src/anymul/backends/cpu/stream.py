@@ -16,8 +16,9 @@ from anymul.backends.cpu.control import each, either, loop
 from anymul.backends.cpu.conversions import convert_operand
 from anymul.backends.cpu.ir import Index, Value, parts_of
 from anymul.backends.cpu.jobs import Job, useful_threads
+from anymul.backends.cpu.layouts import is_short, reading_cycles, writing_cycles
 from anymul.backends.cpu.machine import L1_BYTES, L2_BYTES, L3_BYTES, memory_cycles, overlapped
-from anymul.backends.cpu.matrices import Matrix, Reader, is_short, reading_cycles, writing_cycles
+from anymul.backends.cpu.matrices import Matrix, Reader
 from anymul.backends.cpu.memory import PAGE, prefetch_span
 from anymul.backends.cpu.microkernel import Tile
 from anymul.backends.cpu.packing import Packer

@@ -14,7 +14,8 @@ from anymul.backends.cpu.control import function, leave, when
 from anymul.backends.cpu.conversions import convert
 from anymul.backends.cpu.functions import OPERATIONS
 from anymul.backends.cpu.ir import Index, Value
-from anymul.backends.cpu.matrices import Layout, Matrix
+from anymul.backends.cpu.layouts import Layout
+from anymul.backends.cpu.matrices import Matrix
 from anymul.backends.cpu.memory import Pointer
 from anymul.dtypes import DType, bool_, float64, int32, int64
 from anymul.epilogues.program import Program, Step

@@ -17,8 +17,9 @@ from anymul.backends.cpu.control import each, loop
 from anymul.backends.cpu.conversions import convert_operand
 from anymul.backends.cpu.ir import Index, Value, parts_of
 from anymul.backends.cpu.jobs import Job, batch_axes, task_count
+from anymul.backends.cpu.layouts import Layout
 from anymul.backends.cpu.machine import memory_cycles, overlapped
-from anymul.backends.cpu.matrices import Layout, Matrix
+from anymul.backends.cpu.matrices import Matrix
 from anymul.backends.cpu.microkernel import Tile
 from anymul.backends.cpu.primitives import Primitive, plain
 from anymul.backends.cpu.products import CYCLES_WORTH_A_COMPILE, ProductConfig, ProductKernel
