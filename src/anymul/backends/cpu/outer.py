@@ -33,7 +33,7 @@ from anymul.backends.cpu.products import (
 from anymul.backends.cpu.tasks import Signature, define_task
 from anymul.problem import Problem
 
-_DEEPEST = 14  # two rows of this many fit the registers of AVX-512
+_DEEPEST = 8  # past this, each sum waits too long for the one before
 _Left = list[list[list[Value]]]  # by k, row and part, each in every lane
 
 
@@ -48,6 +48,7 @@ class _Shape(NamedTuple):
     rows: int
     k: int
     pack_right: bool
+    prefetch: bool  # the next rows of the result
 
 
 class Outer(ProductKernel[OuterConfig]):
@@ -70,7 +71,11 @@ class Outer(ProductKernel[OuterConfig]):
         lanes = primitive.lanes(self.isa)
         vectors, rest = ceil_div(problem.n, lanes), problem.n % lanes
         reading = reading_cycles(self.isa, b, lanes, lanes) + 0.5 * (b.dtype is not primitive.cell)
-        step = max(rows * primitive.parts * primitive.cycles, 0.8 if config.pack_right else 1.1 * reading)
+        step = max(
+            rows * primitive.parts * primitive.cycles,
+            problem.k / 6,
+            0.8 if config.pack_right else 1.1 * reading,
+        )
         storing = writing_cycles(self.isa, c, lanes) + 1.5 * (c.dtype.itemsize < primitive.cell.itemsize)
         sweep = 12 + 0.7 * rows * problem.k + vectors * (problem.k * step + 0.5 * rows * storing)
         if not (c.row_major and self.isa.masks_stores):
@@ -79,7 +84,7 @@ class Outer(ProductKernel[OuterConfig]):
             sweep += problem.k * reading_cycles(self.isa, b, lanes, rest)
         packing = config.pack_right * problem.k * (20 + vectors * (reading + 1))
         computing = problem.count * (120 + packing + ceil_div(problem.m, rows) * sweep)
-        moving = 0.75 * memory_cycles(problem.nbytes, problem.nbytes)  # for it is done in order
+        moving = 0.85 * memory_cycles(problem.nbytes, problem.nbytes)  # for it is done in order
         return CYCLES_WORTH_A_COMPILE + overlapped(computing, moving), problem.count * problem.m * vectors
 
     def attempts(self, problem: Problem, config: OuterConfig) -> Sequence[Job]:
@@ -90,7 +95,8 @@ class Outer(ProductKernel[OuterConfig]):
         across = max(ceil_div(right_bytes, 3 * L1_BYTES // 4), pieces // ceil_div(problem.m, 16))
         width = round_up(ceil_div(problem.n, across), lanes)
         height = round_up(ceil_div(problem.m, ceil_div(pieces, ceil_div(problem.n, width))), config.rows)
-        shape = _Shape(primitive, config.rows, problem.k, config.pack_right)
+        prefetch = problem.c.row_major and problem.c.nbytes > L3_BYTES // 4
+        shape = _Shape(primitive, config.rows, problem.k, config.pack_right, prefetch)
         code = Code(self.isa, _generate, (Signature.of(problem), shape))
         return [Job(code, problem.views, grid(problem, config, height, width), cycles, problem.epilogue)]
 
@@ -121,6 +127,8 @@ def _generate(module: Module, name: str, signature: Signature, shape: _Shape) ->
                 tile.step(partial(_pick, left[k]), [vector])
             for row, (sums,) in zip(rows, tile.sums(), strict=True):
                 task.finish(sums, count, row, column)
+                if shape.prefetch:
+                    task.c.at(row + shape.rows, column).start.prefetch()
 
         with loop(m, shape.rows) as top:
             rows = [ir.minimum(top + index, m - 1) for index in range(shape.rows)]  # the last may repeat
