@@ -122,7 +122,8 @@ class Blocking:
             packing = problem.count * right_passes * self._right_packing_cycles() + slowness * right - hidden
             moving += hidden
         else:
-            moving += (slowness**2 + 0.62 * (self.footprint > L3_BYTES // 2)) * right
+            waits = self.footprint > L3_BYTES // 2 or (problem.n > self.width and problem.m <= 2)
+            moving += (slowness**2 + 0.6 * waits) * right
         return packing + overlapped(computing, moving)
 
     def sharing_cycles(self, team: int) -> float:

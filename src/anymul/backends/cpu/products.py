@@ -21,7 +21,7 @@ from anymul.problem import Problem, dense
 CYCLES_WORTH_A_COMPILE = 3000  # below this gain, a product shares code that is not specialised to its shape
 _MOST_SPLITS = 4096
 _PASS_CYCLES = 3000  # to launch one more job
-_HEADS = (64, 1024, 16384)
+_HEADS = (64, 256, 1024, 4096, 16384)
 _SETTLED_BYTES = 1 << 17  # a smaller product is over before a look at its head would be repaid
 ROWS, COLUMNS, DEPTH, LAYERS = range(4)  # the first axes of a product's grid
 
