@@ -122,6 +122,8 @@ class Dot(ProductKernel[DotConfig]):
         primitive, a = self._primitive(problem), problem.a
         cells, strips = ceil_div(problem.k, primitive.group), ceil_div(problem.n, config.columns)
         lanes = min(primitive.lanes(self.isa), power_of_two(max(4, problem.k)))
+        if config.rows == config.columns == 1 and not primitive.intrinsic and cells > _CHAIN * lanes:
+            lanes *= 2  # a lone sum would wait for itself
         fits = problem.m * (config.split or problem.k) * a.dtype.itemsize <= WORKSPACE_BYTES
         return _Shape(
             primitive,
