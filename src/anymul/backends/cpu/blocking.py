@@ -207,14 +207,16 @@ class Blocking:
         right = (12 if config.pack_right else 2) * problem.b.dtype.itemsize * self.primitive.group
         left = (6 if config.pack_left else 2) * problem.a.dtype.itemsize * self.primitive.group
 
+        # The last task is waited for: the more cores, the slower the slowest. A triangle's tasks are uneven.
+        tail = 1 - 1 / team if config.triangle else min((team - 1) / 12, 0.8)
+
         def time(size: tuple[int, int]) -> float:
             height, columns = size
             tasks = others * ceil_div(problem.m, height) * ceil_div(problem.n, columns)
-            # Cores are seldom equally fast, and the last task is waited for. A triangle's tasks are uneven.
-            rounds, tail = (tasks / team, 1) if config.triangle else (ceil_div(tasks, team), 0.25)
+            rounds = tasks / team if config.triangle else ceil_div(tasks, team)
             shared = _SHARED_LINE / problem.k if columns < problem.n else 0
             work = height * (columns + left + shared) + right * (columns + _RUN)
-            return (rounds + tail * (1 - 1 / team)) * work
+            return (rounds + tail) * work
 
         return min(sorted(self._task_sizes(team, others)), key=time)
 
