@@ -46,10 +46,12 @@ def _split_exponential(x: Value) -> tuple[Value, Value]:
 
 
 def _exp(x: Value) -> Value:
-    limit = 1.3 * _BIAS[x.dtype]
-    n, fraction = _split_exponential(_clamp(x, -limit, limit))
+    """A product that underflows is slow, so a result of zero is not computed."""
+    vanishes, highest = x < -math.log(2) * (_BIAS[x.dtype] + x.dtype.digits), _BIAS[x.dtype]
+    n, fraction = _split_exponential(select(vanishes, 0, select(x > highest, highest, x)))
     # Two factors reach the subnormals and infinity, which one exponent field cannot.
-    return (fraction + 1) * _power_of_two(n >> 1, x.dtype) * _power_of_two(n - (n >> 1), x.dtype)
+    result = (fraction + 1) * _power_of_two(n >> 1, x.dtype) * _power_of_two(n - (n >> 1), x.dtype)
+    return select(vanishes, 0, result)
 
 
 def _tanh(x: Value) -> Value:
