@@ -59,7 +59,7 @@ HALF_PAIRS = Recipe(
 BFLOAT_TRIPLES = Recipe("three bfloat16 planes", dtypes.bfloat16, dtypes.float32, FLOAT_CHUNK, 3)
 INLINE_TRIPLES = replace(
     BFLOAT_TRIPLES,
-    name="three bfloat16 planes, split in the main loop; float64 where a sum is not finite",
+    name="three bfloat16 planes, split in the main loop; native arithmetic for extreme values",
     chunk=0,
     inline=True,
 )

@@ -18,9 +18,10 @@ from anymul.backends.cuda.modular import Modular
 from anymul.backends.cuda.portable import General, Portable
 from anymul.backends.cuda.residues import Residues
 from anymul.backends.cuda.streaming import Streaming
+from anymul.backends.cuda.unaligned import Unaligned
 from anymul.dtypes import DType
 
-_FAMILIES = (Hopper, Portable, Streaming, General, Residues, Modular)
+_FAMILIES = (Hopper, Unaligned, Portable, Streaming, General, Residues, Modular)
 
 
 class CudaDevice(Device):

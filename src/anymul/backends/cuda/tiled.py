@@ -78,7 +78,8 @@ class Layout:
         self.a, self.b, self.config, self.card = a, b, config, card
         self.problem, self.recipe = a.problem, a.recipe
         self.m, self.n, self.k = a.lines, b.lines, a.depth
-        self.down, self.across = cdiv(self.m, config.rows), cdiv(self.n, config.columns)
+        self.down = cdiv(self.m, config.rows)
+        self.across = cdiv(self.n - config.overlap, config.columns - config.overlap)
         self.down += -self.down % config.cluster_rows
         self.across += -self.across % config.cluster_columns
         self.shares_planes = self.problem.symmetric and not self.problem.dtype.is_complex

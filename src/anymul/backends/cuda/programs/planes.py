@@ -87,8 +87,16 @@ def pairs(x, top):
 
 
 @triton.jit
-def triples(x):
-    # Truncating the first plane keeps it finite, and keeps every partial sum of integers in range.
+def thirds(x):
+    """Three floats of eight bits each that add up to `x`."""
+    # Truncating the first keeps it finite, and keeps every partial sum of integers in range.
     high = (x.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
-    middle = (x - high).to(tl.bfloat16)
-    return high.to(tl.bfloat16), middle, (x - high - middle.to(tl.float32)).to(tl.bfloat16)
+    # Rounding by hand spares a conversion of one element, which runs at a quarter of the rate.
+    middle = ((x - high).to(tl.int32, bitcast=True) + 0x8000 & -0x10000).to(tl.float32, bitcast=True)
+    return high, middle, x - high - middle
+
+
+@triton.jit
+def triples(x):
+    high, middle, low = thirds(x)
+    return high.to(tl.bfloat16), middle.to(tl.bfloat16), low.to(tl.bfloat16)

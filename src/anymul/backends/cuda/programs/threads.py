@@ -10,7 +10,7 @@ import triton.language as tl
 
 
 @triton.constexpr_function
-def _text(template, *values):
+def text(template, *values):
     return template.format(*values)
 
 
@@ -48,7 +48,7 @@ def _access(nbytes, word):
 @triton.jit
 def reserve(NBYTES: tl.constexpr):
     """The address of this much shared memory, which is the block's for as long as it runs."""
-    CODE: tl.constexpr = _text("{{ .shared .align 128 .b8 room[{}]; mov.u32 $0, room; }}", NBYTES)
+    CODE: tl.constexpr = text("{{ .shared .align 128 .b8 room[{}]; mov.u32 $0, room; }}", NBYTES)
     return tl.inline_asm_elementwise(CODE, "=r", [], tl.int32, False, 1)
 
 
@@ -56,7 +56,7 @@ def reserve(NBYTES: tl.constexpr):
 def start_copy(target, source, nbytes, wanted, CACHED: tl.constexpr):
     """Fill 16 aligned bytes of shared memory with `nbytes` from global memory, and zeros after them."""
     LEVELS: tl.constexpr = "ca" if CACHED else "cg"
-    CODE: tl.constexpr = _text("@$4 cp.async.{}.shared.global.L2::128B [$1], [$2], 16, $3;", LEVELS)
+    CODE: tl.constexpr = text("@$4 cp.async.{}.shared.global.L2::128B [$1], [$2], 16, $3;", LEVELS)
     tl.inline_asm_elementwise(CODE, "=r,r,l,r,b", [target, source, nbytes, wanted], tl.int32, False, 1)
 
 
@@ -68,7 +68,7 @@ def close_group():
 @triton.jit
 def await_groups(PENDING: tl.constexpr):
     """Wait for all but the latest groups of copies, and for the other threads."""
-    tl.inline_asm_elementwise(_text("cp.async.wait_group {};", PENDING), "=r", [], tl.int32, False, 1)
+    tl.inline_asm_elementwise(text("cp.async.wait_group {};", PENDING), "=r", [], tl.int32, False, 1)
     tl.debug_barrier()
 
 
@@ -90,7 +90,7 @@ def load(address, TYPE: tl.constexpr, NBYTES: tl.constexpr):
     SIZE: tl.constexpr = TYPE.primitive_bitwidth // 8
     WORD: tl.constexpr = _word_bytes(TYPE)
     COUNT: tl.constexpr = (NBYTES + WORD - 1) // WORD
-    CODE: tl.constexpr = _text("ld.shared.{} {}, [${}];", _access(NBYTES, WORD), _registers(0, COUNT), COUNT)
+    CODE: tl.constexpr = text("ld.shared.{} {}, [${}];", _access(NBYTES, WORD), _registers(0, COUNT), COUNT)
     KINDS: tl.constexpr = _repeated("=l," if WORD == 8 else "=r,", COUNT) + "r"
     words = tl.inline_asm_elementwise(CODE, KINDS, [address], _types(_unsigned(WORD), COUNT), False, 1)
     values = ()
@@ -101,12 +101,13 @@ def load(address, TYPE: tl.constexpr, NBYTES: tl.constexpr):
 
 @triton.jit
 def store(address, values, wanted):
-    """Write the elements to shared memory in one aligned access."""
+    """Write the elements in one aligned access: to shared memory, or with a 64-bit address to global."""
     WORD: tl.constexpr = _word_bytes(values[0].dtype)
     ACCESS: tl.constexpr = _access(len(values) * values[0].dtype.primitive_bitwidth // 8, WORD)
+    SPACE: tl.constexpr = ("global", "l") if address.dtype == tl.int64 else ("shared", "r")
     words = packed(values)
-    CODE: tl.constexpr = _text("@$2 st.shared.{} [$1], {};", ACCESS, _registers(3, len(words)))
-    KINDS: tl.constexpr = "=r,r,b" + _repeated(",l" if WORD == 8 else ",r", len(words))
+    CODE: tl.constexpr = text("@$2 st.{}.{} [$1], {};", SPACE[0], ACCESS, _registers(3, len(words)))
+    KINDS: tl.constexpr = text("=r,{},b{}", SPACE[1], _repeated(",l" if WORD == 8 else ",r", len(words)))
     tl.inline_asm_elementwise(CODE, KINDS, (address, wanted) + words, tl.int32, False, 1)
 
 

@@ -33,7 +33,7 @@ def tile_origin(schedule, tile):
         i, j = tl.where(j > i, i, last - i), tl.where(j > i, j - 1, last - j)
     i = i * schedule.cluster_rows + rank % schedule.cluster_rows
     j = j * schedule.cluster_columns + rank // schedule.cluster_rows
-    return matrix, i * schedule.rows, j * schedule.columns
+    return matrix, i * schedule.rows, j * (schedule.columns - schedule.overlap)
 
 
 @triton.jit
