@@ -24,7 +24,7 @@ def hopper():
 
 def configs(kernel, case, **wanted):
     """One candidate for each tile, among those with the wanted fields."""
-    wanted = {"cluster": 1, "turns": False} | wanted
+    wanted = {"cluster": 1, "turns": False, "overlap": 0} | wanted
     found = {
         (config.rows, config.columns): config
         for config in kernel.candidates(case.problem)
@@ -272,3 +272,15 @@ def test_a_complex_epilogue(hopper):
     case = product("complex64", 200, 100, 300).with_epilogue(affine(bias, 2 - 1j))
     result = case.run(hopper, configs(hopper, case, splits=1)[0])
     np.testing.assert_allclose(result, (2 - 1j) * (case.a @ case.b) + bias, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "into"), [("bfloat16", None), ("float16", "float32"), ("int8", "int32"), ("bool", None)]
+)
+@pytest.mark.parametrize("overlaps", [False, True])
+@pytest.mark.parametrize("turns", [False, True])
+def test_rows_of_the_result_that_start_anywhere(hopper, dtype, into, overlaps, turns):
+    case = product(dtype, 1409, 3049, 80, "nt", into=into)
+    wanted = {"overlap": lambda n: (n > 0) == overlaps, "columns": lambda n: n >= 128, "turns": turns}
+    for config in configs(hopper, case, splits=1, swap=False, rows=lambda n: n > 64, **wanted):
+        case.check(hopper, config)

@@ -45,7 +45,7 @@ def test_every_shift_of_every_line(unaligned, dtype, into, layout):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_blocks_take_several_tiles(unaligned, dtype):
     case = product(dtype, 1501, 1403, 75, family="integer_valued", into="float32")
-    (config,) = configs(unaligned, case, splits=1, rows=64, columns=64)
+    (config,) = configs(unaligned, case, splits=1, rows=64, columns=64, overlap=8)
     np.testing.assert_array_equal(case.run(unaligned, config), case.a.astype("f4") @ case.b.astype("f4"))
 
 
@@ -79,7 +79,7 @@ def test_epilogues(unaligned, splits):
     rows, columns = np.linspace(0, 1e-2, 201, dtype="f4")[:, None], np.linspace(-1, 1, 167, dtype="f4")
     case = product("float32", 201, 167, 301).with_epilogue(scaled_silu(rows, columns, 0.5))
     x = 0.5 * (case.a.astype("f8") @ case.b) * rows + columns
-    result = case.run(unaligned, configs(unaligned, case, splits=splits)[-1])
+    result = case.run(unaligned, configs(unaligned, case, splits=splits, overlap=8 * (splits == 1))[-1])
     np.testing.assert_allclose(result, x * (1 + np.tanh(x / 2)) / 2, rtol=1e-5, atol=1e-5)
 
 
@@ -87,4 +87,4 @@ def test_epilogues(unaligned, splits):
 def test_other_layouts_of_the_result(unaligned, strides):
     case = product("float32", 70, 141, 50)
     case.problem = replace(case.problem, c=replace(case.problem.c, strides=strides))
-    case.check(unaligned, configs(unaligned, case, splits=1)[-1])
+    case.check(unaligned, configs(unaligned, case, splits=1, overlap=8 * (strides[1] == 1))[-1])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from anymul.backends.cuda.operands import Operand, cdiv
 from anymul.backends.cuda.tiled import Layout
@@ -11,6 +11,8 @@ from anymul.problem import ALIGNMENT, View
 
 LAUNCH = 1.5e-6  # what one more launch adds, in a queue of them
 MEMORY_SHARE = 0.88  # of the data sheet's bandwidth that a streaming kernel gets
+
+Stores = Literal["vectors", "sectors", "cells"]  # the ways in which C is stored
 
 
 class Loop(NamedTuple):
@@ -40,6 +42,8 @@ class Loop(NamedTuple):
     rim: float = 0.08  # more time for arithmetic in a tile with a rim, scaled to a width of 128
     ragged: float = 0.0  # more of `store` if rows of C start in the middle of sectors
     alone: float = 2.0  # times as long to finish a tile, for a warpgroup that takes turns
+    sectors: float = 30.0  # ps for each byte of a tile that leaves by `programs.sectors`
+    seam: float = 5.0  # ns for each row of one that shares a word or a sector with the next tile
 
 
 class Passes(NamedTuple):
@@ -83,7 +87,7 @@ class Usage(NamedTuple):
     packed: list[Operand]
     residents: int  # blocks that fit on a processor
     copied_rows: int  # of A, into each stage
-    stores_vectors: bool
+    stores: Stores
 
 
 def longest(*times: float) -> float:
@@ -97,7 +101,7 @@ def _in_vectors(operand: Operand) -> bool:
 
 def is_ragged(c: View) -> bool:
     """Whether its runs start in the middle of sectors, which two stores then have to share."""
-    return max(c.strides[-2:]) * c.dtype.itemsize % 32 > 0
+    return not c.aligned or max(map(abs, c.strides[-2:])) * c.dtype.itemsize % 32 > 0
 
 
 def estimate(layout: Layout, loop: Loop, usage: Usage) -> float:
@@ -122,7 +126,7 @@ def _busy(layout: Layout, loop: Loop, usage: Usage) -> float:
     rate = card.rate(recipe.primitive, tensor_cores=config.recipe != "native") / 1e6
     multiply = config.rows * config.columns * config.depth * recipe.products / sweeps / rate
     multiply *= loop.multiply * (1 + loop.thin * (64 / config.rows + 64 / config.columns))
-    if config.columns.bit_count() > 1 and not config.turns:
+    if config.rim and not config.turns:
         multiply *= 1 + loop.rim * (128 / config.columns) ** 2
     waits = loop.stage + loop.latency / config.stages + loop.serial * multiply * 4 / config.warps
     multiply *= 1 + loop.heat * occupied * min(1, stages * multiply / 100)
@@ -154,8 +158,13 @@ def _busy(layout: Layout, loop: Loop, usage: Usage) -> float:
 def _finishing(layout: Layout, loop: Loop, usage: Usage, whole: int, cut: int) -> float:
     """Microseconds for the epilogue and the stores of this many whole tiles, and parts of split ones."""
     c, program = layout.problem.c, layout.problem.epilogue
-    if usage.stores_vectors:
+    if usage.stores == "vectors":
         store = loop.store * c.dtype.real.itemsize * (1 + loop.ragged * is_ragged(c))
+    elif usage.stores == "sectors":
+        seams = 0 if layout.config.overlap else is_ragged(c) + (c.row_stride * c.dtype.itemsize % 4 > 0)
+        store = loop.sectors * c.dtype.real.itemsize + 1000 * loop.seam * seams / min(
+            layout.config.columns, layout.n
+        )
     else:
         store = loop.scatter * (1 + loop.turned * (not c.row_major))
     stores = whole * store * (1 + layout.mirrors) + cut * loop.partial * layout.recipe.sums.itemsize

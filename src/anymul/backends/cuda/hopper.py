@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import lru_cache
 
 from anymul import dtypes
 from anymul.backends.base import require
-from anymul.backends.cuda import costs, records
-from anymul.backends.cuda.operands import Operand, cdiv, is_mappable, mapped
+from anymul.backends.cuda import costs, outlets, records
+from anymul.backends.cuda.operands import Operand, cdiv
 from anymul.backends.cuda.records import GROUP_ROWS, Feed, Gate, Schedule
-from anymul.backends.cuda.steps import C, Pointer, Step, TensorMap
+from anymul.backends.cuda.steps import Step, TensorMap
 from anymul.backends.cuda.tiled import Layout, Tiled, Tiling, operands_of, split_counts
-from anymul.problem import ALIGNMENT, Problem, View
+from anymul.problem import Problem
 from anymul.recipes import Recipe
 
 _COLUMNS = {192: (192, 128, 64), 128: (256, 160, 128, 96, 64, 32), 64: (128, 64, 32, 16, 8)}  # by height
@@ -21,7 +20,6 @@ _COLUMNS_IN_TURNS = (192, 128)  # of tiles of 128 rows
 _STRANDED = 12  # processors that clusters of four may leave out, since a cluster cannot span their groups
 _LINE_BYTES = 128  # the widest swizzle
 _STAGES = range(3, 17)
-_STAGING_BYTES = GROUP_ROWS * _LINE_BYTES  # one piece of C on its way out
 _BARRIER_BYTES = 2048  # with the alignment of what follows them
 _OTHER_REGISTERS = 32  # what a multiplying thread needs beside its sums
 
@@ -47,9 +45,7 @@ class Shape:
     stages: int
     gathers: bool  # A is a `Matrix`, and not a tensor map
     copied_rows: int  # of each warpgroup's part of A
-    piece: int  # columns of C that are finished at a time
-    buffers: int  # for pieces on their way to the copy engine
-    vector: int  # without a tensor map, cells that a thread stores side by side; 0 to store them as they lie
+    finishing: outlets.Finishing
 
 
 class Hopper(Tiled):
@@ -60,7 +56,7 @@ class Hopper(Tiled):
         return not operand.is_mappable and (config.pack or not _can_gather(operand))
 
     def block(self, side: int, config: Tiling) -> tuple[int, int]:
-        return (config.columns - _rim(config.columns) if side else _group_rows(config)), config.depth
+        return (config.columns - config.rim if side else config.group_rows), config.depth
 
     def candidates(self, problem: Problem) -> Iterator[Tiling]:
         require(self.card.capability == 90, "it needs a Hopper GPU")
@@ -71,7 +67,9 @@ class Hopper(Tiled):
         require(usable, f"tensor cores cannot multiply {problem.dtype} at precision {problem.precision!r}")
         for key, recipe in usable.items():
             # Tiles are not square, so the transpose may fit them better; but it must not slow the stores.
-            may_swap = problem.m < problem.n or (not recipe.is_split and _is_mappable_result(problem.c))
+            may_swap = problem.m < problem.n or (
+                not recipe.is_split and outlets.is_mappable_result(problem.c)
+            )
             for swap in (False, True) if may_swap and not problem.symmetric else (False,):
                 a, b = operands_of(problem, recipe, swap)
                 for pack in (False, True) if _can_gather(a) else (False,):
@@ -96,11 +94,17 @@ class Hopper(Tiled):
             config = replace(
                 base, rows=rows, columns=columns, depth=depth, warps=4 * groups, band=band, turns=turns
             )
-            # A lone warpgroup may leave half of the memory to a second block, or to the next launch.
-            for share in (1, 2) if groups == 1 else (1,):
-                room = self.card.shared // share - _fixed_bytes(config, recipe)
-                if (stages := min(_STAGES[-1], room // _stage_bytes(config, recipe))) in _STAGES:
-                    yield replace(config, stages=stages)
+            yield from self._staged(layout := Layout(a, b, config, self.card))
+            if is_plain and not a.problem.symmetric:
+                for overlapping in outlets.overlapping(layout):
+                    yield from self._staged(Layout(a, b, overlapping, self.card))
+
+    def _staged(self, layout: Layout) -> Iterator[Tiling]:
+        """A lone warpgroup may leave half of the memory to a second block, or to the next launch."""
+        for share in (1, 2) if layout.config.warps == 4 else (1,):
+            room = self.card.shared // share - _fixed_bytes(layout)
+            if (stages := min(_STAGES[-1], room // _stage_bytes(layout.config, layout.recipe))) in _STAGES:
+                yield replace(layout.config, stages=stages)
 
     def _tiles(self, a: Operand, b: Operand) -> Iterator[tuple[int, int, bool]]:
         """Their rows and columns, and whether warpgroups take turns."""
@@ -108,7 +112,9 @@ class Hopper(Tiled):
         waves = a.problem.count * cdiv(a.lines, 128) * cdiv(b.lines, 128) / self.card.processors
         for rows, widths in _COLUMNS.items():
             if rows < 2 * max(a.lines, GROUP_ROWS) and (rows < 192 or _is_plain(a.recipe)):
-                yield from ((rows, n, False) for n in widths if not _rim(n) or (has_one_sum and waves > 0.25))
+                yield from (
+                    (rows, n, False) for n in widths if n.bit_count() == 1 or (has_one_sum and waves > 0.25)
+                )
         if has_one_sum and waves > 2 and a.lines > GROUP_ROWS and not a.problem.symmetric:
             yield from ((128, columns, True) for columns in _COLUMNS_IN_TURNS)
 
@@ -121,23 +127,21 @@ class Hopper(Tiled):
         # Below this size three more launches cost every product more than they save the rare one.
         if layout.recipe.scaled and problem.operations >= 2**33 and config.columns == 128:
             config = replace(config, triples=True)
-        for split in (config,) if config.turns else self._splits(config, layout):
+        for split in (config,) if config.turns or config.overlap else self._splits(config, layout):
             yield split
             yield from self._clusters(split, layout)
-        if problem.symmetric and config.rows == config.columns and not _rim(config.columns):
+        if problem.symmetric and config.rows == config.columns and not config.rim:
             config = replace(config, triangle=True)
             yield from self._splits(config, self.layout(problem, config))
 
     def _splits(self, config: Tiling, layout: Layout) -> Iterator[Tiling]:
         processors, longest = self.card.processors, layout.k // (4 * config.depth)
         yield config
-        for splits in split_counts(
-            layout.tiles, longest, processors * self._residents(config, layout.recipe)
-        ):
+        for splits in split_counts(layout.tiles, longest, processors * self._residents(layout)):
             yield replace(config, splits=splits)
         last_wave = layout.tiles % processors if layout.tiles > processors else 0
         is_in_place = layout.a.is_mappable and layout.b.is_mappable
-        if last_wave and is_in_place and config.warps > 4 and not _rim(config.columns):
+        if last_wave and is_in_place and config.warps > 4 and not config.rim:
             splits = min(processors // last_wave, longest, 8)
             if splits > 1:
                 yield replace(config, splits=splits, tail=True)
@@ -159,10 +163,12 @@ class Hopper(Tiled):
             return layout.items <= self.card.processors - _STRANDED
         return not layout.config.tail or 0 < layout.cut * layout.splits <= self.card.processors
 
-    def _residents(self, config: Tiling, recipe: Recipe) -> int:
+    def _residents(self, layout: Layout) -> int:
         """Blocks to a processor."""
-        shared = _fixed_bytes(config, recipe) + config.stages * _stage_bytes(config, recipe)
-        return 2 if config.warps == 4 and 2 * shared <= self.card.shared else 1
+        if layout.config.warps > 4:
+            return 1
+        shared = _fixed_bytes(layout) + layout.config.stages * _stage_bytes(layout.config, layout.recipe)
+        return 2 if 2 * shared <= self.card.shared else 1
 
     def triples_tiling(self, config: Tiling) -> Tiling:
         return replace(config, depth=config.depth // 2, stages=config.stages * 4 // 3)
@@ -170,23 +176,8 @@ class Hopper(Tiled):
     def main_loop(
         self, layout: Layout, recipe: Recipe, feeds: list[Feed], schedule: Schedule, gate: Gate | None
     ) -> Step:
-        config, c = layout.config, _stored(layout.problem)
-        gathers, rim, rows = (
-            _can_gather(layout.a) and not config.pack,
-            _rim(config.columns),
-            _group_rows(config),
-        )
-        piece = min(rim or config.columns, _STAGING_BYTES // rows // max(2, c.dtype.itemsize))
-        outlet, vector = None, 0
-        if recipe.primitive is dtypes.float64:
-            piece = config.columns  # its sums lie in runs of 64 bytes, and take long enough to make
-        elif layout.whole and _stores_by_map(layout) and c.row_major:
-            outlet = mapped(c, Pointer(C, c.dtype), (rows, piece))
-        elif layout.whole and _stores_by_map(layout):
-            outlet = mapped(c.T, Pointer(C, c.dtype), (piece, rows))._replace(transposed=True)
-        elif c.column_stride == 1 and not (layout.mirrors or c.dtype.is_complex):
-            vector = min(records.vector_length(c), piece // 8)
-        buffers = min(_buffers(config), config.columns // piece)
+        config, finishing = layout.config, outlets.finishing(layout)
+        gathers, rim, rows = _can_gather(layout.a) and not config.pack, config.rim, config.group_rows
         a, b = feeds
         copied = _copied_rows(layout)
         if gathers:
@@ -208,26 +199,25 @@ class Hopper(Tiled):
             stages=config.stages,
             gathers=gathers,
             copied_rows=copied,
-            piece=piece,
-            buffers=buffers,
-            vector=vector,
+            finishing=finishing,
         )
-        result = layout.result() if layout.whole else None
-        blocks = min(layout.items, self.card.processors * self._residents(config, recipe))
+        result, outlet = outlets.result(layout, finishing.span > 0), outlets.tensor_map(layout, finishing)
+        blocks = min(layout.items, self.card.processors * self._residents(layout))
         return Step(
             "hopper.multiply",
             (a, b, schedule, result, outlet, gate, recipe, shape),
             blocks - blocks % config.cluster,
             registers=128 if config.warps == 4 else None,
             cluster=config.cluster,
+            room=finishing.room,
         )
 
     def estimate(self, problem: Problem, config: Tiling) -> float:
         layout = self.layout(problem, config)
         packed = [operand for operand in (layout.a, layout.b) if self.packs(operand, config)]
         kind = {"pairs": " pairs", "inline": " inline", "native": " float64"}.get(config.recipe, "")
-        rows = config.rows // _group_rows(config) * _copied_rows(layout)
-        usage = costs.Usage(packed, self._residents(config, layout.recipe), rows, _stores_by_map(layout))
+        rows = config.rows // config.group_rows * _copied_rows(layout)
+        usage = costs.Usage(packed, self._residents(layout), rows, outlets.stores(layout))
         return costs.estimate(layout, costs.LOOPS[f"hopper{kind}"], usage)
 
 
@@ -236,18 +226,9 @@ def _is_plain(recipe: Recipe) -> bool:
     return recipe.products == 1 and recipe.primitive is not dtypes.float64
 
 
-def _rim(columns: int) -> int:
-    """A tensor's sizes are powers of two, so a tile's columns past one have a tensor of their own."""
-    return columns - (1 << columns.bit_length() - 1)
-
-
-def _group_rows(config: Tiling) -> int:
-    return config.rows if config.turns else GROUP_ROWS
-
-
 def _copied_rows(layout: Layout) -> int:
     """The copy engine is slow at filling in zeros, and rows of A past its end reach only cells past C's."""
-    a, whole = layout.a, _group_rows(layout.config)
+    a, whole = layout.a, layout.config.group_rows
     if a.recipe.inline or a.maps_transposed or _can_gather(a):
         return whole
     return next((rows for rows in (16, 32) if a.lines <= rows), whole)
@@ -276,43 +257,20 @@ def _roles(config: Tiling, gathers: bool) -> tuple[Role, ...]:
     return (Role(4, consumer),) * groups + tuple(Role(warps, producer) for warps in fetching)
 
 
-def _buffers(config: Tiling) -> int:
-    """Two must divide the pieces of a tile between them, which a rim can make an odd number."""
-    return 1 if config.warps == 4 or _rim(config.columns) else 2
-
-
 def _stage_bytes(config: Tiling, recipe: Recipe) -> int:
     itemsize = 4 if recipe.inline else recipe.planes * recipe.primitive.itemsize
     return (config.rows + config.columns) * config.depth * itemsize
 
 
-def _fixed_bytes(config: Tiling, recipe: Recipe) -> int:
+def _fixed_bytes(layout: Layout) -> int:
     """The shared memory beside the stages."""
-    staging = 0 if recipe.primitive is dtypes.float64 else _buffers(config) * _STAGING_BYTES
+    config, recipe = layout.config, layout.recipe
     planes = recipe.planes * config.columns * config.depth * 2 if recipe.inline else 0
-    return _BARRIER_BYTES + config.warps // 4 * (staging + planes)
-
-
-def _stored(problem: Problem) -> View:
-    """C as the program sees it."""
-    return records.as_reals(problem.c) if problem.dtype.is_complex and problem.c.row_major else problem.c
-
-
-def _stores_by_map(layout: Layout) -> bool:
-    c = _stored(layout.problem)
-    is_wide_enough = layout.config.columns * c.dtype.itemsize >= ALIGNMENT
-    return is_wide_enough and not layout.mirrors and _is_mappable_result(c)
+    return _BARRIER_BYTES + config.warps // 4 * (outlets.finishing(layout).group_bytes + planes)
 
 
 def _suits_turns(layout: Layout) -> bool:
     """Narrow pieces must fill whole sectors, and a rim leaves no registers for the addresses of cells."""
-    if _stores_by_map(layout):
+    if outlets.stores(layout) == "vectors":
         return not costs.is_ragged(layout.problem.c)
-    return not _rim(layout.config.columns)
-
-
-@lru_cache(16)
-def _is_mappable_result(c: View) -> bool:
-    c = c if c.row_major else c.T
-    # The copy engine clips a row at the grain of a vector.
-    return is_mappable(c) and c.columns * c.dtype.itemsize % ALIGNMENT == 0 and not c.dtype.is_complex
+    return not layout.config.rim

@@ -108,11 +108,11 @@ class Portable(Tiled):
         registers = _sum_registers(recipe) * config.rows * config.columns + 100 * 32 * config.warps
         stage_bytes = (config.rows + config.columns) * config.depth * _staged_size(layout.a)
         residents = min(65536 // registers, self.card.shared // (config.stages * stage_bytes))
-        in_vectors = records.vector_length(layout.problem.c) > 1
+        stores: costs.Stores = "vectors" if records.vector_length(layout.problem.c) > 1 else "cells"
         loop = costs.LOOPS[f"portable{kind}"]
         if is_double and self.card.capability == 90 and not triton_version().startswith("3.6."):
             loop = loop._replace(multiply=2 * loop.multiply)  # later releases use Ampere's instruction
-        return costs.estimate(layout, loop, costs.Usage(packed, max(1, residents), config.rows, in_vectors))
+        return costs.estimate(layout, loop, costs.Usage(packed, max(1, residents), config.rows, stores))
 
 
 class General(Portable):

@@ -83,7 +83,7 @@ class Schedule(NamedTuple):
     triangular: bool
     cluster_rows: int
     cluster_columns: int
-    overlap: Number | int = 0  # columns that neighbouring tiles share
+    overlap: Number | int  # columns that neighbouring tiles share
 
 
 class Packing(NamedTuple):

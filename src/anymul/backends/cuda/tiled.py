@@ -45,6 +45,16 @@ class Tiling:
     def cluster(self) -> int:
         return self.cluster_rows * self.cluster_columns
 
+    @property
+    def rim(self) -> int:
+        """A tensor's sizes are powers of two, so a tile's columns past one have a tensor of their own."""
+        return self.columns - (1 << self.columns.bit_length() - 1)
+
+    @property
+    def group_rows(self) -> int:
+        """Of each warpgroup's part of a Hopper tile."""
+        return self.rows if self.turns else records.GROUP_ROWS
+
 
 @lru_cache(64)
 def recipes_for(problem: Problem, card: Card, fp8: bool) -> dict[str, Recipe]:
@@ -120,6 +130,7 @@ class Layout:
             rows=config.rows,
             columns=config.columns,
             triangular=self.triangular,
+            overlap=config.overlap,
             cluster_rows=config.cluster_rows,
             cluster_columns=config.cluster_columns,
         )

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from anymul.backends.base import require
-from anymul.backends.cuda import costs, images, records, sectors
+from anymul.backends.cuda import costs, images, outlets, records
 from anymul.backends.cuda.images import GRANULE, Image
 from anymul.backends.cuda.operands import Operand
 from anymul.backends.cuda.records import GROUP_ROWS, Feed, Gate, Schedule
@@ -83,8 +83,7 @@ class Unaligned(Tiled):
         for config in self._tilings(Tiling(key, 0, 0, 0, 0, 0, swap=swap), a, b):
             layout = Layout(a, b, config, self.card)
             yield config
-            if sectors.can_store(layout.problem):
-                yield from sectors.overlapping(layout)
+            yield from outlets.overlapping(layout)
             for splits in split_counts(layout.tiles, layout.k // (2 * config.depth), self.card.processors):
                 yield replace(config, splits=splits)
 
@@ -111,7 +110,7 @@ class Unaligned(Tiled):
         shape, config = _shape(layout), layout.config
         maps = (*images.maps_of(layout.a, shape.a), *images.maps_of(layout.b, shape.b))
         a, b = images.lines_of(layout.a, shape.a), images.lines_of(layout.b, shape.b)
-        result = None if layout.cut else sectors.result(layout) if shape.staging_bytes else layout.result()
+        result = outlets.result(layout, shape.staging_bytes > 0)
         return Step(
             "unaligned.multiply",
             (maps, a, b, schedule._replace(overlap=Number(config.overlap)), result, recipe, shape),
@@ -124,15 +123,13 @@ class Unaligned(Tiled):
     def estimate(self, problem: Problem, config: Tiling) -> float:
         layout = self.layout(problem, config)
         loop = costs.LOOPS["unaligned inline" if layout.recipe.inline else "unaligned"]
-        return costs.estimate(
-            layout, loop, costs.Usage([], 1, config.rows, sectors.can_store(layout.problem))
-        )
+        return costs.estimate(layout, loop, costs.Usage([], 1, config.rows, outlets.stores(layout, False)))
 
 
 def _shape(layout: Layout) -> Shape:
     config, is_transposed = layout.config, images.is_transposed(layout.a)
     a = images.image_of(layout.a, config.rows, config.depth)
-    in_sectors = not layout.cut and sectors.can_store(layout.problem)
+    in_sectors = not layout.cut and outlets.stores(layout, may_map=False) == "sectors"
     return Shape(
         depth=config.depth,
         stages=config.stages,
@@ -140,7 +137,7 @@ def _shape(layout: Layout) -> Shape:
         b=images.image_of(layout.b, config.columns, config.depth),
         row_period=1 if is_transposed else a.period,
         k_period=a.period if is_transposed else 1,
-        staging_bytes=sectors.staging_bytes(config.warps, config.columns, layout.problem.c) * in_sectors,
+        staging_bytes=outlets.staging_bytes(config.warps, config.columns, layout.problem.c) * in_sectors,
         takes_turns=layout.recipe.inline and config.warps > 4,
         converting_registers=_CONVERTING_REGISTERS[config.rows],
     )

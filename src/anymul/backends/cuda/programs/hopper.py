@@ -17,11 +17,11 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     tma,
 )
 
-from anymul.backends.cuda.programs import clusters, guard, results, stages, tiles
+from anymul.backends.cuda.programs import clusters, finishing, guard, stages, tiles, warps
 from anymul.backends.cuda.programs.constants import given
 from anymul.backends.cuda.programs.ordering import await_inputs, await_inputs_after
 from anymul.backends.cuda.programs.stages import Ring, as_matrix, lines_layout, stage_layout, sums_layout
-from anymul.backends.cuda.programs.versions import barrier, copy_to_shared, tma_store
+from anymul.backends.cuda.programs.versions import barrier, copy_to_shared
 
 
 class Work(NamedTuple):
@@ -114,47 +114,6 @@ def _produce(step, work, a, b, schedule, ring, recipe: gl.constexpr, shape: gl.c
 
 
 @gluon.jit
-def _pieces(sums, WIDTH: gl.constexpr, primitive: gl.constexpr):
-    """The sums cut into runs of `WIDTH` columns, which costs no data movement."""
-    if sums.shape[1] == WIDTH:
-        pieces = (gl.convert_layout(sums, sums_layout(WIDTH, primitive)),)
-    else:
-        left, right = sums.reshape(sums.shape[0], 2, sums.shape[1] // 2).permute(0, 2, 1).split()
-        pieces = _pieces(left, WIDTH, primitive) + _pieces(right, WIDTH, primitive)
-    return pieces
-
-
-@gluon.jit
-def _indices(tile):
-    rows = gl.arange(0, tile.shape[0], gl.SliceLayout(1, tile.type.layout))
-    return rows[:, None], gl.arange(0, tile.shape[1], gl.SliceLayout(0, tile.type.layout))[None, :]
-
-
-@gluon.jit
-def _store(sums, matrix, row, column, result, outlet, staging, recipe: gl.constexpr, shape: gl.constexpr):
-    pieces = _pieces(sums, shape.piece, recipe.primitive)
-    rows, columns = _indices(pieces[0])
-    for i in gl.static_range(len(pieces)):
-        left = column + i * shape.piece
-        others = pieces[i]
-        if result.product.is_complex:
-            others = gl.convert_layout(results.neighbours(others), others.type.layout)
-        parts = results.finish(result, matrix, row + rows, left + columns, pieces[i], others)
-        if given(outlet):
-            buffer = staging.index(i % shape.buffers)
-            tma.store_wait(shape.buffers - 1)
-            as_matrix(buffer, outlet.transposed).store(parts[0])
-            fence_async_shared()
-            tma_store(outlet.source, _corner(outlet, tiles.place(outlet, result, matrix), row, left), buffer)
-        elif shape.vector > 0:
-            values = gl.convert_layout(parts[0], lines_layout(shape.piece, shape.vector))
-            down, across = _indices(values)
-            results.put(result, matrix, row + down, left + across, (values,))
-        else:
-            results.put(result, matrix, row + rows, left + columns, parts)
-
-
-@gluon.jit
 def _sums(step, work, a, b, schedule, ring, recipe: gl.constexpr, shape: gl.constexpr, ROLE: gl.constexpr):
     """A warpgroup's part of a tile, as a tuple of tensors that lie side by side."""
     LAYOUT: gl.constexpr = sums_layout(shape.columns, recipe.primitive)
@@ -191,29 +150,18 @@ def _sums(step, work, a, b, schedule, ring, recipe: gl.constexpr, shape: gl.cons
 
 
 @gluon.jit
-def _finish(sums, work, top, schedule, result, outlet, staging, recipe: gl.constexpr, shape: gl.constexpr):
-    """Store what `_sums` gave, which starts at row `top` of the tile."""
-    if schedule.partials is not None and (not given(result) or work.item >= schedule.whole):
-        for i in gl.static_range(len(sums)):
-            rows, columns = _indices(sums[i])
-            columns += i * shape.columns
-            tiles.store_partial(schedule, work.item, work.row, work.column, top + rows, columns, sums[i])
-    elif given(result):
-        for i in gl.static_range(len(sums)):
-            column = work.column + i * shape.columns
-            _store(sums[i], work.matrix, work.row + top, column, result, outlet, staging, recipe, shape)
-
-
-@gluon.jit
 def _walk(
     a, b, schedule, result, outlet, gate, ring, recipe: gl.constexpr, shape: gl.constexpr, ROLE: gl.constexpr
 ):
     """Fetch or multiply each of the block's items. `step` counts the stages that have gone round the ring."""
     FETCHES: gl.constexpr = shape.groups * shape.teams == ROLE
     TEAM: gl.constexpr = 0 if FETCHES else ROLE // shape.groups
+    SIZES: gl.constexpr = shape.finishing
     staging = None
     if given(outlet) and not FETCHES:
-        staging = _allocate(outlet, outlet.source.dtype, shape.buffers, shape.rows, shape.piece)
+        staging = _allocate(outlet, outlet.source.dtype, SIZES.buffers, shape.rows, SIZES.piece)
+    elif SIZES.span > 0 and not FETCHES:
+        staging = warps.room(SIZES.room) + ROLE * SIZES.group_bytes
     step = TEAM * gl.cdiv(schedule.k, shape.depth)
     first = gl.program_id(0) + TEAM * gl.num_programs(0)
     for item in range(first, schedule.items, gl.num_programs(0) * (1 if FETCHES else shape.teams)):
@@ -228,7 +176,7 @@ def _walk(
             else:
                 sums, step = _sums(step, work, a, b, schedule, ring, recipe, shape, ROLE)
                 top = ROLE % shape.groups * shape.rows
-                _finish(sums, work, top, schedule, result, outlet, staging, recipe, shape)
+                finishing.finish(sums, work, top, schedule, result, outlet, staging, recipe, SIZES)
     if FETCHES and shape.cluster > 1:
         for late in range(step, step + shape.stages):  # the other blocks have yet to arrive at its barriers
             _await_room(ring, late, shape)

@@ -51,7 +51,7 @@ def store(pieces, c, batch, matrix, row, column, overlap, memory, PERIOD: gl.con
     WIDTH: gl.constexpr = len(pieces) * PIECE
     thread = warps.thread_in(gl.num_warps())
     corner = c.pointer + batch_offset(matrix, batch, c.batch_strides) + column
-    length = gl.minimum(c.columns - column, WIDTH + 1) * c.dtype.itemsize
+    length = gl.minimum(gl.maximum(c.columns - column, 0), WIDTH + 1) * c.dtype.itemsize
     grain = gl.where(overlap > 0, overlap, 1) * c.dtype.itemsize
     for top in gl.static_range(0, ROWS, 16 * gl.num_warps()):
         for first in gl.static_range(top, top + 16, 8):

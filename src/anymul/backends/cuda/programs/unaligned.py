@@ -189,7 +189,7 @@ def _sweep(a, b, schedule, work, memory, b_planes, step, recipe: gl.constexpr, s
 
 @gluon.jit
 def _multiply(sums, left, b_planes, first):
-    """With several planes a sum starts afresh, and with the small products, so that truncation costs little."""
+    """A sum of planes starts afresh, with the small products, so that truncation costs little."""
     pending = warpgroup_mma_init(gl.zeros_like(sums) if len(left) > 1 else sums)
     for order in gl.static_range(len(left) - 1, -1, -1):
         for i in gl.static_range(order + 1):

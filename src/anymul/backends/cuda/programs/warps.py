@@ -21,7 +21,7 @@ def _run(CODE: tl.constexpr, KINDS: tl.constexpr, operands):
 @triton.jit
 def thread_in(WARPS: tl.constexpr):
     """The thread's number in a partition that starts at a multiple of this many warps."""
-    return tl.inline_asm_elementwise("mov.u32 $0, %tid.x;", "=r", (), tl.int32, True, 1) & 32 * WARPS - 1
+    return _run("mov.u32 $0, %tid.x;", "", ()) & 32 * WARPS - 1
 
 
 @triton.jit
