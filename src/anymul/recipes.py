@@ -6,6 +6,7 @@ docs/accuracy.md gives the argument for each.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from anymul import dtypes
 from anymul.dtypes import DType
@@ -35,7 +36,7 @@ class Recipe:
         """Of each float operand, in memory."""
         return 1 if self.inline else self.planes
 
-    @property
+    @cached_property
     def products(self) -> int:
         """The most products of planes that one product takes."""
         pairs = sum(i + j < self.orders for i in range(self.digits[0]) for j in range(self.digits[1]))

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import pytest
 import anymul
 from anymul import dtypes
 from anymul.backends import cuda
+from anymul.backends.base import Unsupported
 from anymul.backends.cuda.programs import clusters
 from anymul.backends.cuda.steps import Arena
 from anymul.choice import choose
@@ -23,9 +25,10 @@ LARGE = (4096, 4096, 4096)
 def compiled(architecture, name, problem, recipe=None, **changes):
     """The PTX of each launch, checked against the card's limits."""
     kernel = kernel_of(cuda.target(architecture), name)
-    binaries = kernel.binaries(problem, config_of(kernel, problem, recipe, **changes))
-    for binary in binaries:
-        assert binary.shared <= kernel.card.shared, binary.name
+    config = config_of(kernel, problem, recipe, **changes)
+    binaries = kernel.binaries(problem, config)
+    for step, binary in zip(kernel.steps(problem, config, Arena()), binaries, strict=True):
+        assert binary.shared + step.room <= kernel.card.shared, binary.name
         assert spilled_bytes(binary) <= MOST_SPILLED, binary.name
     return "\n".join(binary.ptx for binary in binaries)
 
@@ -79,6 +82,43 @@ def test_a_long_epilogue_is_hidden_by_turns():
 @pytest.mark.parametrize("layout", ["nn", "nt"])
 def test_a_complex128_b_is_not_packed(layout):
     assert "entry pack" not in compiled("sm_90", "hopper", shaped("complex128", 1024, 1024, 1024, layout))
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        shaped("bfloat16", 4381, 71, 9451, "tn"),
+        shaped("float16", 2823, 4917, 48, "nt", "float32"),
+        shaped("float32", 16236, 85, 8789, "nt"),
+        shaped("float32", 1742, 1317, 57, "tn"),
+    ],
+    ids=str,
+)
+def test_unaligned(problem):
+    ptx = compiled("sm_90", "unaligned", problem)
+    assert "wgmma" in ptx and ptx.count(".entry") == 1 + ("add_parts" in ptx)
+    # It finds its four tensor maps by their places among the parameters.
+    maps = re.findall(r"\.param \.align \d+ \.b8 (\w+)\[128\]", ptx)
+    assert set(maps) == set(re.findall(r"mov\.u64 \S+ (multiply_param_\d+);", ptx)) and len(maps) == 4
+
+
+@pytest.mark.parametrize(
+    ("a", "reason"),
+    [
+        ({"aligned": False}, "aligned arrays"),
+        ({"strides": (-99, 1)}, "evenly spaced"),
+        ({"strides": (300, 2)}, "evenly spaced"),
+        ({"dtype": dtypes.float16}, "converts no operand"),
+    ],
+)
+def test_unaligned_says_why_it_declines(a, reason):
+    problem = shaped("float32", 99, 99, 99)
+    with pytest.raises(Unsupported, match=reason):
+        list(
+            kernel_of(cuda.target("sm_90"), "unaligned").candidates(
+                replace(problem, a=replace(problem.a, **a))
+            )
+        )
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_86", "sm_90", "sm_120"])
@@ -141,6 +181,7 @@ def test_a_cached_kernel_needs_no_triton(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", ":".join(sys.path))
     script = """
 import sys
+from dataclasses import replace
 from anymul import dtypes
 from anymul.backends import cuda
 from anymul.problem import Problem, dense

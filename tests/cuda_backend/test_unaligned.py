@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-import anymul
 from anymul import backends, dtypes
 from anymul.accuracy import families
 

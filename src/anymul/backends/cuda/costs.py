@@ -44,6 +44,7 @@ class Loop(NamedTuple):
     alone: float = 2.0  # times as long to finish a tile, for a warpgroup that takes turns
     sectors: float = 30.0  # ps for each byte of a tile that leaves by `programs.sectors`
     seam: float = 5.0  # ns for each row of one that shares a word or a sector with the next tile
+    woven: float = 0.06  # us for each number of a complex operand that a thread loads and interleaves
 
 
 class Passes(NamedTuple):
@@ -130,7 +131,7 @@ def _busy(layout: Layout, loop: Loop, usage: Usage) -> float:
         multiply *= 1 + loop.rim * (128 / config.columns) ** 2
     waits = loop.stage + loop.latency / config.stages + loop.serial * multiply * 4 / config.warps
     multiply *= 1 + loop.heat * occupied * min(1, stages * multiply / 100)
-    fetch = 0.0
+    fetch = woven = 0.0
     sides = (
         (layout.a, usage.copied_rows, config.cluster_columns),
         (layout.b, config.columns, config.cluster_rows),
@@ -139,14 +140,16 @@ def _busy(layout: Layout, loop: Loop, usage: Usage) -> float:
         grain = lines * config.cluster // sharers
         slowdown = 1 + loop.outside * (1 - operand.lines / (cdiv(operand.lines, grain) * grain))
         is_in_place = not any(operand is x for x in usage.packed)
-        if is_in_place and _in_vectors(operand):
+        if is_in_place and operand.read_as.is_complex:
+            woven += loop.woven * lines * config.depth / (32 * config.warps)
+        elif is_in_place and _in_vectors(operand):
             slowdown += loop.straddle * operand.straddling
         elif is_in_place:
             slowdown += loop.scalar
             waits += loop.single * lines * config.depth / (32 * config.warps * operand.vector)
         slowdown *= 1 + loop.crowd * occupied / sharers
         fetch += lines * config.depth * operand.plane_type.itemsize * recipe.stored_planes * slowdown
-    stage = longest(multiply, fetch * loop.fetch / 1e6, waits / together)
+    stage = longest(multiply, fetch * loop.fetch / 1e6, waits / together) + woven
 
     products = stages * stage + (whole + cut) * loop.item / together
     finishing = _finishing(layout, loop, usage, whole, cut)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from cuda.bindings import driver as cu
 
 from anymul.backends.cuda.compiler import Binary
@@ -13,6 +15,7 @@ from anymul.backends.cuda.steps import TensorMap
 
 # The copy engine only moves bytes, except that it can round float32 to tf32 on the way in.
 _MAP_TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}
+_MAP_BYTES = 128
 _PLACEHOLDER = 1 << 20  # any aligned address will do: it is replaced before the first launch
 
 
@@ -69,11 +72,11 @@ class Context:
         return self._functions[binary.cubin]
 
 
-def encode(tensor_map: TensorMap, expected: dict[str, Any]) -> Any:
+def encode(tensor_map: TensorMap, expected: dict[str, Any]) -> np.ndarray:
     """The driver's form of a tensor map, with an address still to be filled in."""
     dtype, (one, rows, columns) = tensor_map.pointer.dtype, expected["block_size"]
     kind = "TFLOAT32" if tensor_map.rounds else _MAP_TYPES[dtype.itemsize]
-    return check(
+    encoded = check(
         cu.cuTensorMapEncodeTiled(
             getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),
             3,
@@ -88,3 +91,8 @@ def encode(tensor_map: TensorMap, expected: dict[str, Any]) -> Any:
             cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
     )
+    # The driver asks for more alignment than the bindings give.
+    room = np.empty(2 * _MAP_BYTES, np.uint8)
+    aligned = room[-room.ctypes.data % _MAP_BYTES :][:_MAP_BYTES]
+    ctypes.memmove(aligned.ctypes.data, encoded.getPtr(), _MAP_BYTES)
+    return aligned

@@ -66,12 +66,10 @@ class _Arguments:
                     addresses.append(ctypes.addressof(self.scalars[-1][1]))
                 case TensorMap():
                     self.kept.append(encoded := driver.encode(parameter, next(expected)))
-                    handle = ctypes.c_void_p(encoded.getPtr())
+                    handle = ctypes.c_void_p(encoded.ctypes.data)
                     self.maps[parameter.pointer.slot].append((handle, self.cell(parameter.pointer)))
-                    addresses += [
-                        encoded.getPtr(),
-                        *map(self.number, (*parameter.shape, *parameter.strides, 1)),
-                    ]
+                    sizes = (*parameter.shape, *parameter.strides, 1)
+                    addresses += [encoded.ctypes.data, *map(self.number, sizes)]
         addresses += [self.number(0)] * _HIDDEN_PARAMETERS
         parameters: Any = (ctypes.c_void_p * len(addresses))(*addresses)
         parameters.targets = self  # which must live as long as their addresses

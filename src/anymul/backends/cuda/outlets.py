@@ -60,7 +60,8 @@ def finishing(layout: Layout) -> Finishing:
         )  # its sums lie in runs of 64 bytes, and take long to make
     piece = min(config.rim or config.columns, _PIECE_BYTES // config.group_rows // max(2, c.dtype.itemsize))
     if way == "sectors":
-        span = cdiv(config.columns // piece, cdiv(config.columns * c.dtype.itemsize, _SPAN_BYTES))
+        count, most = config.columns // piece, _SPAN_BYTES // (piece * c.dtype.itemsize)
+        span = next(n for n in range(most, 0, -1) if count % n == 0)
         nbytes = cdiv(staging_bytes(4, span * piece, c), _OVERREAD) * _OVERREAD
         return Finishing(piece, 0, span, nbytes, config.warps // 4 * nbytes + _OVERREAD)
     # Two buffers must divide the pieces of a tile between them, which a rim can make an odd number.

@@ -18,6 +18,7 @@ from anymul.recipes import Recipe
 _COLUMNS = {64: (32, 64, 128), 128: (32, 64, 128), 256: (64,)}  # for each tile height
 _CONVERTING_REGISTERS = {64: 136, 128: 104, 256: 64}  # what the threads that multiply can spare
 _LINE_BYTES = 128  # of K in a stage
+_SHORT = 1024  # a product with no side this short repays a packing pass
 _STAGES = range(3, 9)
 _TRITON_BYTES = 256  # for handing warps their roles
 
@@ -74,6 +75,10 @@ class Unaligned(Tiled):
         require(self.card.capability == 90, "it needs a Hopper GPU")
         require(not records.needs_wide_indices(problem), "a size is past the copy engine's reach")
         require(not problem.symmetric, "it does not mirror a triangle")
+        require(
+            min(problem.m, problem.n, problem.k) <= _SHORT,
+            f"it needs one of M, N and K to be {_SHORT} at most",
+        )
         found = self.recipes(problem)
         key = "narrow" if "narrow" in found else "inline"
         require(key in found and not problem.dtype.is_complex, "it takes 16-bit floats, or float32 in planes")

@@ -57,7 +57,7 @@ def _by_pieces(pieces, matrix, row, column, result, outlet, staging, sizes: gl.c
 def _by_spans(pieces, matrix, row, column, overlap, result, staging, sizes: gl.constexpr):
     for first in gl.static_range(0, len(pieces), sizes.span):
         span = ()
-        for i in gl.static_range(first, min(first + sizes.span, len(pieces))):
+        for i in gl.static_range(first, first + sizes.span):
             span += _values(pieces[i], matrix, row, column + i * sizes.piece, result)
         sectors.store(
             span, result.c, result.batch, matrix, row, column + first * sizes.piece, overlap, staging

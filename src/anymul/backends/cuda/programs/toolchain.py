@@ -65,6 +65,8 @@ def compile_source(
     for name, stage in stages.items():
         code = stage(code, metadata)
         outputs[name] = code = miscompiles.avoided(clusters.rewrite(code)) if name == "ptx" else code
+    if metadata["global_scratch_size"]:
+        raise ValueError(f"{metadata['name']} asks Triton for scratch memory, which anymul does not give it")
     maps = metadata.get("tensordesc_meta") or []
     return Binary(
         metadata["name"], 32 * metadata["num_warps"], metadata["shared"], maps, outputs["ptx"], code
