@@ -129,7 +129,7 @@ def test_tiles_with_a_rim(hopper, layout, splits, columns):
     [
         ("bfloat16", None, 2608, 40, "nn", False),
         ("bfloat16", None, 2608, 456, "tt", True),
-        ("float16", "float32", 2601, 456, "nt", False),
+        ("float16", "float32", 2600, 456, "nt", False),
         ("int8", "int32", 2600, 400, "nn", False),
     ],
 )
@@ -278,9 +278,8 @@ def test_a_complex_epilogue(hopper):
     ("dtype", "into"), [("bfloat16", None), ("float16", "float32"), ("int8", "int32"), ("bool", None)]
 )
 @pytest.mark.parametrize("overlaps", [False, True])
-@pytest.mark.parametrize("turns", [False, True])
-def test_rows_of_the_result_that_start_anywhere(hopper, dtype, into, overlaps, turns):
+def test_rows_of_the_result_that_start_anywhere(hopper, dtype, into, overlaps):
     case = product(dtype, 1409, 3049, 80, "nt", into=into)
-    wanted = {"overlap": lambda n: (n > 0) == overlaps, "columns": lambda n: n >= 128, "turns": turns}
+    wanted = {"overlap": lambda n: (n > 0) == overlaps, "columns": lambda n: n >= 128}
     for config in configs(hopper, case, splits=1, swap=False, rows=lambda n: n > 64, **wanted):
         case.check(hopper, config)

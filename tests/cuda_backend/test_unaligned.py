@@ -1,11 +1,12 @@
 """Each path through the program that reads unaligned operands in place. Gluon has no interpreter."""
 
+import itertools
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from anymul import backends, dtypes
+from anymul import backends, dtypes, panels
 from anymul.accuracy import families
 
 from .products import kernel_of, product, view_of
@@ -87,3 +88,17 @@ def test_other_layouts_of_the_result(unaligned, strides):
     case = product("float32", 70, 141, 50)
     case.problem = replace(case.problem, c=replace(case.problem.c, strides=strides))
     case.check(unaligned, configs(unaligned, case, splits=1, overlap=8 * (strides[1] == 1))[-1])
+
+
+@pytest.mark.parametrize("layout", ["nt", "tn"])
+@pytest.mark.parametrize(("m", "n"), [(257, 513), (259, 264)])
+def test_panels_of_any_size_change_no_bits(unaligned, layout, m, n):
+    case = product("float32", m, n, 1001, layout)
+    (config,) = configs(unaligned, case, splits=several, rows=128, columns=128)
+    whole = case.run(unaligned, config)
+    for rows, columns in itertools.product(*panels.slices((m, n), (256, 256))):
+        a, b = case.a[rows], case.b[:, columns]
+        problem = panels.resized(case.problem, (a.shape[0], b.shape[1]))
+        np.testing.assert_array_equal(
+            replace(case, a=a, b=b, problem=problem).run(unaligned, config), whole[rows, columns]
+        )

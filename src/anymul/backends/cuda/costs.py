@@ -19,32 +19,34 @@ class Loop(NamedTuple):
     """What a main loop takes on one processor. A stage takes the longest of its arithmetic, its fetch and
     its chain of waits, which other blocks on the processor overlap."""
 
-    start: float  # us for the launch
-    multiply: float  # times what the multiply unit's peak allows
-    thin: float  # more of that, for each of 64 / rows and 64 / columns
-    fetch: float  # ps a byte
-    scalar: float  # more of that for an operand that is not read in whole vectors
-    outside: float  # more of that for the part of a tile that lies past the operand's edge
-    straddle: float  # more of that for an operand whose runs do not start on cache lines
-    crowd: float  # more of that when every processor is busy
-    heat: float  # more time for arithmetic when every processor is busy, for long enough to lower the clock
-    stage: float  # us of waiting in each stage
-    latency: float  # us that the stages in flight share
-    single: float  # us for each element that a thread loads on its own
-    serial: float  # times the arithmetic's time that four warps, alone, take over it
-    item: float  # us for each tile
-    store: float  # ps for each byte of a tile that leaves in vectors
-    scatter: float  # ps for each cell of one that does not
-    turned: float  # more of that if the cells of a row of the tile are not neighbours
-    partial: float  # ps for each byte of a split's sums
+    start: float = 0  # us for the launch
+    multiply: float = 0  # times what the multiply unit's peak allows
+    thin: float = 0  # more of that, for each of 64 / rows and 64 / columns
+    fetch: float = 0  # ps a byte
+    scalar: float = 0  # more of that for an operand that is not read in whole vectors
+    outside: float = 0  # more of that for the part of a tile that lies past the operand's edge
+    straddle: float = 0  # more of that for an operand whose runs do not start on cache lines
+    crowd: float = 0  # more of that when every processor is busy
+    heat: float = (
+        0  # more time for arithmetic when every processor is busy, for long enough to lower the clock
+    )
+    stage: float = 0  # us of waiting in each stage
+    latency: float = 0  # us that the stages in flight share
+    single: float = 0  # us for each element that a thread loads on its own
+    serial: float = 0  # times the arithmetic's time that four warps, alone, take over it
+    item: float = 0  # us for each tile
+    store: float = 0  # ps for each byte of a tile that leaves in vectors
+    scatter: float = 0  # ps for each cell of one that does not
+    turned: float = 0  # more of that if the cells of a row of the tile are not neighbours
+    partial: float = 0  # ps for each byte of a split's sums
     epilogue: float = 3.6  # ps for each cell and step
-    cluster: float = 0.2  # us for the blocks of a cluster to meet
-    rim: float = 0.08  # more time for arithmetic in a tile with a rim, scaled to a width of 128
-    ragged: float = 0.0  # more of `store` if rows of C start in the middle of sectors
-    alone: float = 2.0  # times as long to finish a tile, for a warpgroup that takes turns
-    sectors: float = 30.0  # ps for each byte of a tile that leaves by `programs.sectors`
-    seam: float = 5.0  # ns for each row of one that shares a word or a sector with the next tile
-    woven: float = 0.06  # us for each number of a complex operand that a thread loads and interleaves
+    cluster: float = 0  # us for the blocks of a cluster to meet
+    rim: float = 0  # more time for arithmetic in a tile with a rim, scaled to a width of 128
+    ragged: float = 0  # more of `store` if rows of C start in the middle of sectors
+    alone: float = 0  # times as long to finish a tile, for a warpgroup that takes turns
+    sectors: float = 0  # ps for each byte of a tile that leaves by `programs.sectors`
+    seam: float = 0  # more traffic with memory for a large C, if tiles share sectors of it
+    woven: float = 0  # us for each number of a complex operand that a thread loads and interleaves
 
 
 class Passes(NamedTuple):
@@ -64,19 +66,59 @@ class Passes(NamedTuple):
 
 
 # fmt: off
-# ruff: noqa: E501
 LOOPS = {
-    "hopper": Loop(1.74, 0.925, 0.0, 2.74, 0.0, 1.93, 0.573, 3.19, 0.195, 0.115, 0.424, 0.005, 0.0, 0.0, 24.4, 158.0, 0.658, 0.0, 3.64, 0.75, 0.086, 0.575, 2.47),
-    "hopper pairs": Loop(1.44, 1.09, 0.0, 2.36, 0.0, 0.801, 0.3, 4.89, 0.046, 0.0, 1.06, 0.005, 0.405, 0.269, 55.9, 316.0, 0.103, 2.26),
-    "hopper inline": Loop(2.21, 1.12, 0.766, 1.39, 22.2, 1.72, 0.0, 0.275, 0.0, 0.254, 0.18, 0.002, 0.867, 0.0, 25.8, 201.0, 0.0, 27.2),
-    "hopper float64": Loop(1.65, 0.903, 0.0, 10.9, 0.395, 0.337, 0.3, 0.612, 0.0, 0.073, 0.0, 0.007, 1.26, 0.0, 24.0, 587.0, 0.0, 0.0),
-    "unaligned": Loop(1.72, 0.85, 0.078, 12, 0.0, 0, 0.0, 0.5, 0.033, 0.2, 0.58, 0.0, 0.5, 1.0, 26.3, 167.0, 0.534, 10.0),
-    "unaligned inline": Loop(1.72, 1.1, 0.1, 12, 0.0, 0, 0.0, 0.5, 0.033, 0.2, 0.58, 0.0, 0.5, 1.0, 26.3, 167.0, 0.534, 10.0),
-    "portable": Loop(1.46, 0.85, 0.0, 7.42, 2.69, 0.733, 0.212, 0.757, 0.005, 0.168, 0.0, 0.01, 1.36, 0.0, 52.7, 185.0, 0.3, 18.4),
-    "portable float32": Loop(1.19, 0.85, 0.0, 30.6, 3.22, 0.079, 1.09, 0.0, 0.0, 0.032, 0.122, 0.021, 3.9, 0.135, 104.0, 1090.0, 0.3, 212.0),
-    "portable float64": Loop(1.7, 1.04, 0.0, 10.8, 0.872, 0.0, 0.027, 0.23, 0.0, 0.0, 0.392, 0.007, 1.39, 0.0, 38.8, 226.0, 0.3, 5.74),
-    "portable widened": Loop(1.34, 1.03, 0.0, 9.47, 0.939, 0.003, 0.0, 0.118, 0.0, 0.0, 0.601, 0.008, 1.32, 0.0, 40.3, 229.0, 0.3, 8.49),
-    "portable pairs": Loop(1.47, 0.85, 0.0, 8.9, 3.82, 0.593, 0.179, 1.01, 0.0, 0.401, 0.001, 0.01, 0.454, 0.025, 90.6, 423.0, 0.3, 19.0),
+    "hopper": Loop(
+        start=1.79, multiply=0.927, fetch=2.91, outside=1.86, straddle=0.559, crowd=2.91, heat=0.096,
+        stage=0.082, latency=0.621, serial=0.116, store=24.9, scatter=30.5, turned=7.39, cluster=0.813,
+        rim=0.107, ragged=0.555, alone=1.96, sectors=60.6, seam=0.573,
+    ),
+    "hopper pairs": Loop(
+        start=1.28, multiply=1.12, fetch=2.87, outside=1.03, straddle=0.3, crowd=3.8, heat=0.018,
+        latency=1.07, serial=0.495, item=0.285, store=53.4, scatter=284, turned=0.102, partial=0.604,
+        ragged=0.296, sectors=86.3, seam=0.373,
+    ),
+    "hopper inline": Loop(
+        start=2.23, multiply=1.12, thin=0.75, fetch=0.818, scalar=28.8, outside=1.83, crowd=0.791,
+        stage=0.267, latency=0.156, single=0.004, serial=0.865, store=26.9, scatter=190, partial=32.2,
+        ragged=0.126, sectors=8.29,
+    ),
+    "hopper float64": Loop(
+        start=1.71, multiply=0.89, thin=0.027, fetch=11, scalar=0.52, outside=0.427, straddle=0.171,
+        crowd=0.526, stage=0.046, single=0.007, serial=1.25, store=24, scatter=483, ragged=0.067, seam=1.09,
+    ),
+    "unaligned": Loop(
+        start=2.72, multiply=0.85, thin=0.019, fetch=9.84, scalar=0.003, outside=0.645, straddle=0.02,
+        crowd=2.13, heat=0.025, stage=0.041, latency=0.263, serial=2.6, scatter=167, turned=0.534,
+        partial=0.74, sectors=61.5, seam=0.558,
+    ),
+    "unaligned inline": Loop(
+        start=2.27, multiply=1.17, fetch=19.6, outside=0.191, crowd=0.642, stage=0.266, latency=0.005,
+        single=0.001, serial=1.02, scatter=167, turned=0.534, partial=33, sectors=52,
+    ),
+    "portable": Loop(
+        start=1.56, multiply=0.85, fetch=7.37, scalar=2.62, outside=0.852, straddle=0.255, crowd=0.77,
+        stage=0.147, single=0.009, serial=1.49, store=49.3, scatter=186, turned=0.3, partial=15.3,
+    ),
+    "portable float32": Loop(
+        start=1.19, multiply=0.85, fetch=30.6, scalar=3.22, outside=0.079, straddle=1.09, stage=0.032,
+        latency=0.122, single=0.021, serial=3.9, item=0.135, store=104, scatter=1090, turned=0.3, partial=212,
+        woven=0.03,
+    ),
+    "portable float64": Loop(
+        start=1.76, multiply=1, fetch=11.5, scalar=0.827, straddle=0.502, crowd=0.176, stage=0.004,
+        latency=0.314, single=0.006, serial=1.52, store=34.2, scatter=244, turned=0.3, partial=5.36,
+        seam=0.407, woven=0.057,
+    ),
+    "portable widened": Loop(
+        start=1.34, multiply=1.06, fetch=9.38, scalar=0.916, outside=0.021, crowd=0.12, latency=0.661,
+        single=0.007, serial=1.22, store=36.5, scatter=234, turned=0.3, partial=8.29, ragged=1.4, seam=0.037,
+        woven=0.016,
+    ),
+    "portable pairs": Loop(
+        start=1.62, multiply=0.85, fetch=3.48, scalar=3.82, outside=1.26, straddle=0.179, crowd=3.94,
+        stage=0.354, latency=0.001, single=0.01, serial=0.681, item=0.057, store=84.1, scatter=419,
+        turned=0.3, partial=20.9, ragged=0.032, seam=0.402,
+    ),
 }
 PASSES = Passes(1.23, 0.442, 0.78, 1.08, 0.073, 0.724, 3.49, 0.576, 1.35, 0.5, 0.539)
 # fmt: on
@@ -107,7 +149,7 @@ def is_ragged(c: View) -> bool:
 
 def estimate(layout: Layout, loop: Loop, usage: Usage) -> float:
     """Seconds for the whole product."""
-    main = longest(_busy(layout, loop, usage), _traffic(layout, usage))
+    main = longest(_busy(layout, loop, usage), _traffic(layout, loop, usage))
     start = loop.start + loop.cluster * (layout.config.cluster > 1)
     return (start + main + _other_launches(layout, usage)) / 1e6
 
@@ -164,10 +206,7 @@ def _finishing(layout: Layout, loop: Loop, usage: Usage, whole: int, cut: int) -
     if usage.stores == "vectors":
         store = loop.store * c.dtype.real.itemsize * (1 + loop.ragged * is_ragged(c))
     elif usage.stores == "sectors":
-        seams = 0 if layout.config.overlap else is_ragged(c) + (c.row_stride * c.dtype.itemsize % 4 > 0)
-        store = loop.sectors * c.dtype.real.itemsize + 1000 * loop.seam * seams / min(
-            layout.config.columns, layout.n
-        )
+        store = loop.sectors * c.dtype.real.itemsize
     else:
         store = loop.scatter * (1 + loop.turned * (not c.row_major))
     stores = whole * store * (1 + layout.mirrors) + cut * loop.partial * layout.recipe.sums.itemsize
@@ -175,9 +214,11 @@ def _finishing(layout: Layout, loop: Loop, usage: Usage, whole: int, cut: int) -
     return _cells(layout) * (stores + epilogues) / 1e6
 
 
-def _traffic(layout: Layout, usage: Usage) -> float:
+def _traffic(layout: Layout, loop: Loop, usage: Usage) -> float:
     """Microseconds that the main loop's traffic with memory takes."""
-    moved: float = layout.problem.c.nbytes
+    c = layout.problem.c
+    has_seams = is_ragged(c) and layout.across > 1 and not layout.config.overlap
+    moved = c.nbytes * (1 + loop.seam * has_seams * min(1, c.nbytes / layout.card.l2))
     for operand in (layout.a, layout.b):
         if any(operand is x for x in usage.packed):
             moved += operand.packed_bytes * (1 - PASSES.cached * (operand.packed_bytes < layout.card.l2 // 2))

@@ -46,6 +46,7 @@ class Shape:
     gathers: bool  # A is a `Matrix`, and not a tensor map
     copied_rows: int  # of each warpgroup's part of A
     finishing: outlets.Finishing
+    room: int  # bytes of shared memory for it, past the compiler's
 
 
 class Hopper(Tiled):
@@ -101,8 +102,9 @@ class Hopper(Tiled):
 
     def _staged(self, layout: Layout) -> Iterator[Tiling]:
         """A lone warpgroup may leave half of the memory to a second block, or to the next launch."""
+        fixed = _taken_bytes(layout) + layout.config.warps // 4 * outlets.finishing(layout).group_bytes
         for share in (1, 2) if layout.config.warps == 4 else (1,):
-            room = self.card.shared // share - _fixed_bytes(layout)
+            room = self.card.shared // share - fixed
             if (stages := min(_STAGES[-1], room // _stage_bytes(layout.config, layout.recipe))) in _STAGES:
                 yield replace(layout.config, stages=stages)
 
@@ -167,8 +169,13 @@ class Hopper(Tiled):
         """Blocks to a processor."""
         if layout.config.warps > 4:
             return 1
-        shared = _fixed_bytes(layout) + layout.config.stages * _stage_bytes(layout.config, layout.recipe)
-        return 2 if 2 * shared <= self.card.shared else 1
+        taken = _taken_bytes(layout) + outlets.finishing(layout).group_bytes
+        return 2 if 2 * taken <= self.card.shared else 1
+
+    def _finishing(self, layout: Layout) -> outlets.Finishing:
+        return outlets.finishing(
+            layout, (self.card.shared - _taken_bytes(layout)) // (layout.config.warps // 4)
+        )
 
     def triples_tiling(self, config: Tiling) -> Tiling:
         return replace(config, depth=config.depth // 2, stages=config.stages * 4 // 3)
@@ -176,7 +183,7 @@ class Hopper(Tiled):
     def main_loop(
         self, layout: Layout, recipe: Recipe, feeds: list[Feed], schedule: Schedule, gate: Gate | None
     ) -> Step:
-        config, finishing = layout.config, outlets.finishing(layout)
+        config, finishing = layout.config, self._finishing(layout)
         gathers, rim, rows = _can_gather(layout.a) and not config.pack, config.rim, config.group_rows
         a, b = feeds
         copied = _copied_rows(layout)
@@ -200,6 +207,7 @@ class Hopper(Tiled):
             gathers=gathers,
             copied_rows=copied,
             finishing=finishing,
+            room=finishing.room(config.warps // 4),
         )
         result, outlet = outlets.result(layout, finishing.span > 0), outlets.tensor_map(layout, finishing)
         blocks = min(layout.items, self.card.processors * self._residents(layout))
@@ -209,7 +217,7 @@ class Hopper(Tiled):
             blocks - blocks % config.cluster,
             registers=128 if config.warps == 4 else None,
             cluster=config.cluster,
-            room=finishing.room,
+            room=shape.room,
         )
 
     def estimate(self, problem: Problem, config: Tiling) -> float:
@@ -262,15 +270,13 @@ def _stage_bytes(config: Tiling, recipe: Recipe) -> int:
     return (config.rows + config.columns) * config.depth * itemsize
 
 
-def _fixed_bytes(layout: Layout) -> int:
-    """The shared memory beside the stages."""
+def _taken_bytes(layout: Layout) -> int:
+    """All the shared memory but that for finishing."""
     config, recipe = layout.config, layout.recipe
     planes = recipe.planes * config.columns * config.depth * 2 if recipe.inline else 0
-    return _BARRIER_BYTES + config.warps // 4 * (outlets.finishing(layout).group_bytes + planes)
+    return _BARRIER_BYTES + config.warps // 4 * planes + config.stages * _stage_bytes(config, recipe)
 
 
 def _suits_turns(layout: Layout) -> bool:
-    """Narrow pieces must fill whole sectors, and a rim leaves no registers for the addresses of cells."""
-    if outlets.stores(layout) == "vectors":
-        return not costs.is_ragged(layout.problem.c)
-    return not layout.config.rim
+    """A lone warpgroup stores too slowly, unless the copy engine takes whole sectors from it."""
+    return outlets.stores(layout) == "vectors" and not costs.is_ragged(layout.problem.c)

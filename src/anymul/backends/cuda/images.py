@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from anymul import dtypes
@@ -71,7 +71,7 @@ def has_lines(operand: Operand) -> bool:
         and view.column_stride == 1
         and view.columns <= view.row_stride < 2**27
         and all(stride >= 0 and stride % view.row_stride == 0 for stride in view.batch_strides)
-        and ALIGNMENT // view.dtype.itemsize < _line_count(view) < 2**31
+        and _line_count(view) < 2**31
     )
 
 
@@ -89,7 +89,8 @@ def lines_of(operand: Operand, image: Image) -> Lines:
 def maps_of(operand: Operand, image: Image) -> Iterator[TensorMap]:
     view, vector = _along_lines(operand), ALIGNMENT // _WORD.itemsize
     groups, last = divmod(_line_count(view) - 1, image.period)
-    for rows, member in ((groups + 1, last), (groups, image.period - 1)):
+    longer = groups + 1, last
+    for rows, member in (longer, (groups, image.period - 1) if groups else longer):
         nbytes = (member * view.row_stride + view.columns) * view.dtype.itemsize
         yield TensorMap(
             Pointer(operand.slot, _WORD),
@@ -102,7 +103,11 @@ def maps_of(operand: Operand, image: Image) -> Iterator[TensorMap]:
 
 
 def _along_lines(operand: Operand) -> View:
-    return operand.view.T if is_transposed(operand) else operand.view
+    """An axis of length 1 is given the stride that suits."""
+    view = operand.view.T if is_transposed(operand) else operand.view
+    pitch, step = view.strides[-2:]
+    strides = (pitch if view.rows > 1 else view.columns, step if view.columns > 1 else 1)
+    return replace(view, strides=view.batch_strides + strides)
 
 
 def _line_count(view: View) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -9,7 +10,7 @@ from functools import lru_cache
 from anymul import dtypes
 from anymul.backends.cuda import records
 from anymul.backends.cuda.costs import Stores, is_ragged
-from anymul.backends.cuda.operands import cdiv, is_mappable, mapped
+from anymul.backends.cuda.operands import is_mappable, mapped
 from anymul.backends.cuda.records import GROUP_ROWS, Feed
 from anymul.backends.cuda.steps import C, Pointer
 from anymul.backends.cuda.tiled import Layout, Tiling
@@ -17,7 +18,6 @@ from anymul.problem import ALIGNMENT, Problem, View
 
 _PIECE_BYTES = GROUP_ROWS * 128  # one piece of C on its way to the copy engine
 _SPAN_BYTES = 512  # the most of a row that `programs.sectors` holds at a time
-_OVERREAD = 128  # it reads past its last row
 _SECTOR_BYTES = 32
 _LEAST_OVERLAP = 8  # so that a tile of a 16-bit B still starts on a vector
 
@@ -27,10 +27,13 @@ class Finishing:
     """The compile-time sizes of `programs.finishing`."""
 
     piece: int  # columns that are finished at a time
-    buffers: int  # for pieces on their way to the copy engine
-    span: int  # pieces that `programs.sectors` stores together, or 0
-    group_bytes: int  # of shared memory, for each warpgroup
-    room: int  # of that, what the step has to ask for
+    buffers: int = 0  # for pieces on their way to the copy engine, if it takes them
+    span: int = 0  # pieces that `programs.sectors` stores together, if it does
+    group_bytes: int = 0  # of shared memory, for each warpgroup
+    overread: int = 128  # `programs.sectors` reads past its last row
+
+    def room(self, groups: int) -> int:
+        return groups * self.group_bytes + self.overread if self.span else 0
 
 
 def stores(layout: Layout, may_map: bool = True) -> Stores:
@@ -44,34 +47,30 @@ def stores(layout: Layout, may_map: bool = True) -> Stores:
         and config.columns * c.dtype.itemsize >= ALIGNMENT
     ):
         return "vectors"
-    is_wide_enough = config.columns * c.dtype.itemsize >= _SECTOR_BYTES
-    return (
-        "sectors"
-        if c.column_stride == 1 and is_wide_enough and layout.recipe.primitive is not dtypes.float64
-        else "cells"
-    )
+    suits = c.column_stride == 1 and config.columns * c.dtype.itemsize >= _SECTOR_BYTES and not config.turns
+    return "sectors" if suits and layout.recipe.primitive is not dtypes.float64 else "cells"
 
 
-def finishing(layout: Layout) -> Finishing:
+def finishing(layout: Layout, most_bytes: float = math.inf) -> Finishing:
+    """A panel may not suit the way that its product's config left room for, and then goes cell by cell."""
     config, c, way = layout.config, _stored(layout.problem), stores(layout)
-    if layout.recipe.primitive is dtypes.float64:
-        return Finishing(
-            config.columns, 0, 0, 0, 0
-        )  # its sums lie in runs of 64 bytes, and take long to make
+    if layout.recipe.primitive is dtypes.float64:  # its sums lie in runs of 64 bytes, and take long to make
+        return Finishing(config.columns)
     piece = min(config.rim or config.columns, _PIECE_BYTES // config.group_rows // max(2, c.dtype.itemsize))
+    count = config.columns // piece
     if way == "sectors":
-        count, most = config.columns // piece, _SPAN_BYTES // (piece * c.dtype.itemsize)
-        span = next(n for n in range(most, 0, -1) if count % n == 0)
-        nbytes = cdiv(staging_bytes(4, span * piece, c), _OVERREAD) * _OVERREAD
-        return Finishing(piece, 0, span, nbytes, config.warps // 4 * nbytes + _OVERREAD)
-    # Two buffers must divide the pieces of a tile between them, which a rim can make an odd number.
-    buffers = 1 if config.warps == 4 or config.rim else 2
-    return Finishing(piece, min(buffers, config.columns // piece), 0, buffers * _PIECE_BYTES, 0)
+        span = next(n for n in range(_SPAN_BYTES // (piece * c.dtype.itemsize), 0, -1) if count % n == 0)
+        sizes = Finishing(piece, span=span, group_bytes=staging_bytes(4, span * piece, c))
+    else:
+        # Two buffers must divide the pieces of a tile between them, which a rim can make an odd number.
+        buffers = 1 if config.warps == 4 or config.rim else 2
+        sizes = Finishing(piece, min(buffers, count) * (way == "vectors"), group_bytes=buffers * _PIECE_BYTES)
+    return sizes if sizes.group_bytes <= most_bytes else Finishing(piece)
 
 
 def tensor_map(layout: Layout, sizes: Finishing) -> Feed | None:
     c, rows = _stored(layout.problem), layout.config.group_rows
-    if not (layout.whole and sizes.buffers and stores(layout) == "vectors"):
+    if not (layout.whole and sizes.buffers):
         return None
     if c.row_major:
         return mapped(c, Pointer(C, c.dtype), (rows, sizes.piece))

@@ -89,7 +89,7 @@ class Layout:
         self.problem, self.recipe = a.problem, a.recipe
         self.m, self.n, self.k = a.lines, b.lines, a.depth
         self.down = cdiv(self.m, config.rows)
-        self.across = cdiv(self.n - config.overlap, config.columns - config.overlap)
+        self.across = cdiv(max(self.n - config.overlap, 1), config.columns - config.overlap)
         self.down += -self.down % config.cluster_rows
         self.across += -self.across % config.cluster_columns
         self.shares_planes = self.problem.symmetric and not self.problem.dtype.is_complex

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -12,7 +13,7 @@ from anymul.backends.cuda.operands import Operand
 from anymul.backends.cuda.records import GROUP_ROWS, Feed, Gate, Schedule
 from anymul.backends.cuda.steps import Number, Step
 from anymul.backends.cuda.tiled import Layout, Tiled, Tiling, operands_of, split_counts
-from anymul.problem import Problem
+from anymul.problem import ALIGNMENT, Problem
 from anymul.recipes import Recipe
 
 _COLUMNS = {64: (32, 64, 128), 128: (32, 64, 128), 256: (64,)}  # for each tile height
@@ -85,11 +86,15 @@ class Unaligned(Tiled):
         a, b = operands_of(problem, found[key], swap := not problem.c.row_major)
         require(a.is_own_plane and b.is_own_plane, "it converts no operand")
         require(images.has_lines(a) and images.has_lines(b), "it needs aligned arrays of evenly spaced lines")
+        # Only splits take scratch memory, and so may be cut into panels, each of which must be aligned too.
+        strides = (stride * x.view.dtype.itemsize for x in (a, b) for stride in x.view.batch_strides)
+        may_split = math.gcd(*strides) % ALIGNMENT == 0
         for config in self._tilings(Tiling(key, 0, 0, 0, 0, 0, swap=swap), a, b):
             layout = Layout(a, b, config, self.card)
             yield config
             yield from outlets.overlapping(layout)
-            for splits in split_counts(layout.tiles, layout.k // (2 * config.depth), self.card.processors):
+            longest = layout.k // (2 * config.depth) if may_split else 1
+            for splits in split_counts(layout.tiles, longest, self.card.processors):
                 yield replace(config, splits=splits)
 
     def _tilings(self, base: Tiling, a: Operand, b: Operand) -> Iterator[Tiling]:

@@ -161,7 +161,7 @@ def _walk(
     if given(outlet) and not FETCHES:
         staging = _allocate(outlet, outlet.source.dtype, SIZES.buffers, shape.rows, SIZES.piece)
     elif SIZES.span > 0 and not FETCHES:
-        staging = warps.room(SIZES.room) + ROLE * SIZES.group_bytes
+        staging = warps.room(shape.room) + ROLE * SIZES.group_bytes
     step = TEAM * gl.cdiv(schedule.k, shape.depth)
     first = gl.program_id(0) + TEAM * gl.num_programs(0)
     for item in range(first, schedule.items, gl.num_programs(0) * (1 if FETCHES else shape.teams)):

@@ -53,16 +53,15 @@ def store(pieces, c, batch, matrix, row, column, overlap, memory, PERIOD: gl.con
     corner = c.pointer + batch_offset(matrix, batch, c.batch_strides) + column
     length = gl.minimum(gl.maximum(c.columns - column, 0), WIDTH + 1) * c.dtype.itemsize
     grain = gl.where(overlap > 0, overlap, 1) * c.dtype.itemsize
-    for top in gl.static_range(0, ROWS, 16 * gl.num_warps()):
-        for first in gl.static_range(top, top + 16, 8):
-            own_row = row + images.by_class(thread // 32 * 16 + first + thread // 4 % 8, ROWS, PERIOD)
-            start = (corner + own_row * c.row_stride).to(gl.int64)
-            staged = memory + thread // 4 * (WIDTH + 16) + (start.to(gl.int32) & 15)
-            warps.meet()
-            for i in gl.static_range(len(pieces)):
-                _stage(pieces[i], staged + i * PIECE, first, c.dtype.itemsize)
-            warps.meet()
-            skip = -start.to(gl.int32) & grain - 1
-            low = gl.where(column == 0, 0, skip)
-            high = gl.where(length <= WIDTH, length, WIDTH - overlap * c.dtype.itemsize + skip)
-            _drain(staged, start, low, gl.where(own_row < c.rows, high, low), thread % 4, WIDTH, c.dtype)
+    for first in gl.static_range(0, 16, 8):
+        own_row = row + images.by_class(thread // 32 * 16 + first + thread // 4 % 8, ROWS, PERIOD)
+        start = (corner + own_row * c.row_stride).to(gl.int64)
+        staged = memory + thread // 4 * (WIDTH + 16) + (start.to(gl.int32) & 15)
+        warps.meet()
+        for i in gl.static_range(len(pieces)):
+            _stage(pieces[i], staged + i * PIECE, first, c.dtype.itemsize)
+        warps.meet()
+        skip = -start.to(gl.int32) & grain - 1
+        low = gl.where(column == 0, 0, skip)
+        high = gl.where(length <= WIDTH, length, WIDTH - overlap * c.dtype.itemsize + skip)
+        _drain(staged, start, low, gl.where(own_row < c.rows, high, low), thread % 4, WIDTH, c.dtype)
