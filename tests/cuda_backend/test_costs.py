@@ -48,7 +48,7 @@ def test_estimates_are_real_seconds(races):
     [
         (shaped("bfloat16", 8192, 8192, 8192), "hopper", {"rows": 128, "columns": 256, "splits": 1}),
         (shaped("float32", 4096, 4096, 4096), "hopper", {"recipe": "pairs", "triples": True}),
-        (shaped("float32", 64, 7680, 2560), "hopper", {"recipe": "inline"}),
+        (shaped("float32", 85, 7681, 2561), "unaligned", {"recipe": "inline"}),
         (shaped("float32", 4096, 4096, 4096, precision="native"), "portable", {"recipe": "native"}),
         (shaped("float32", 2**22, 3, 3), "streaming", {}),
         (shaped("float64", 1024, 1024, 1024), "hopper", {"recipe": "native"}),
