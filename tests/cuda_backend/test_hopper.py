@@ -283,3 +283,9 @@ def test_rows_of_the_result_that_start_anywhere(hopper, dtype, into, overlaps):
     wanted = {"overlap": lambda n: (n > 0) == overlaps, "columns": lambda n: n >= 128}
     for config in configs(hopper, case, splits=1, swap=False, rows=lambda n: n > 64, **wanted):
         case.check(hopper, config)
+
+
+def test_a_complex128_a_that_runs_along_m_takes_the_place_of_b(hopper):
+    case = product("complex128", 403, 37, 299, "tn", "lognormal_4")
+    for config in configs(hopper, case, swap=True, splits=1, columns=lambda n: n in (32, 128)):
+        np.testing.assert_allclose(case.run(hopper, config), case.a @ case.b, rtol=1e-9)

@@ -68,36 +68,36 @@ class Passes(NamedTuple):
 # fmt: off
 LOOPS = {
     "hopper": Loop(
-        start=1.79, multiply=0.927, fetch=2.91, outside=1.86, straddle=0.559, crowd=2.91, heat=0.096,
-        stage=0.082, latency=0.621, serial=0.116, store=24.9, scatter=30.5, turned=7.39, cluster=0.813,
-        rim=0.107, ragged=0.555, alone=1.96, sectors=60.6, seam=0.573,
+        start=1.79, multiply=0.926, fetch=2.88, outside=1.87, straddle=0.561, crowd=2.94, heat=0.097,
+        stage=0.08, latency=0.623, serial=0.138, store=24.9, scatter=22.8, turned=10.2, cluster=0.815,
+        rim=0.107, ragged=0.545, alone=1.97, sectors=60.7, seam=0.575,
     ),
     "hopper pairs": Loop(
-        start=1.28, multiply=1.12, fetch=2.87, outside=1.03, straddle=0.3, crowd=3.8, heat=0.018,
-        latency=1.07, serial=0.495, item=0.285, store=53.4, scatter=284, turned=0.102, partial=0.604,
-        ragged=0.296, sectors=86.3, seam=0.373,
+        start=1.22, multiply=1.12, fetch=2.83, outside=1.21, straddle=0.3, crowd=3.84, heat=0.018,
+        latency=1.14, serial=0.398, item=0.305, store=54.3, scatter=284, turned=0.102, partial=0.489,
+        ragged=0.27, sectors=91.1, seam=0.429,
     ),
     "hopper inline": Loop(
-        start=2.23, multiply=1.12, thin=0.75, fetch=0.818, scalar=28.8, outside=1.83, crowd=0.791,
-        stage=0.267, latency=0.156, single=0.004, serial=0.865, store=26.9, scatter=190, partial=32.2,
-        ragged=0.126, sectors=8.29,
+        start=2.22, multiply=1.05, thin=0.821, fetch=0.984, scalar=23.8, outside=2.75, crowd=0.839,
+        stage=0.235, latency=0.147, single=0.003, serial=0.909, store=27.8, scatter=193, partial=36.4,
+        ragged=0.281, sectors=48.2,
     ),
     "hopper float64": Loop(
-        start=1.71, multiply=0.89, thin=0.027, fetch=11, scalar=0.52, outside=0.427, straddle=0.171,
-        crowd=0.526, stage=0.046, single=0.007, serial=1.25, store=24, scatter=483, ragged=0.067, seam=1.09,
+        start=1.74, multiply=0.876, thin=0.051, fetch=9.75, scalar=0.581, outside=0.512, straddle=0.32,
+        crowd=0.666, stage=0.038, single=0.006, serial=1.25, store=23.6, scatter=477, ragged=0.134, seam=1.11,
     ),
     "unaligned": Loop(
-        start=2.72, multiply=0.85, thin=0.019, fetch=9.84, scalar=0.003, outside=0.645, straddle=0.02,
-        crowd=2.13, heat=0.025, stage=0.041, latency=0.263, serial=2.6, scatter=167, turned=0.534,
-        partial=0.74, sectors=61.5, seam=0.558,
+        start=2.73, multiply=0.85, fetch=9.69, outside=0.778, straddle=0.016, crowd=2.17, heat=0.024,
+        stage=0.038, latency=0.203, serial=2.81, scatter=167, turned=0.534, partial=0.521, sectors=62.2,
+        seam=0.719,
     ),
     "unaligned inline": Loop(
-        start=2.27, multiply=1.17, fetch=19.6, outside=0.191, crowd=0.642, stage=0.266, latency=0.005,
-        single=0.001, serial=1.02, scatter=167, turned=0.534, partial=33, sectors=52,
+        start=2.33, multiply=1.23, fetch=18.4, outside=0.251, crowd=0.783, stage=0.225, latency=0.015,
+        single=0.001, serial=1.02, item=0.033, scatter=167, turned=0.534, partial=34.3, sectors=50.7,
     ),
     "portable": Loop(
-        start=1.56, multiply=0.85, fetch=7.37, scalar=2.62, outside=0.852, straddle=0.255, crowd=0.77,
-        stage=0.147, single=0.009, serial=1.49, store=49.3, scatter=186, turned=0.3, partial=15.3,
+        start=1.56, multiply=0.85, fetch=7.37, scalar=2.61, outside=0.902, straddle=0.246, crowd=0.768,
+        stage=0.144, single=0.009, serial=1.49, store=51, scatter=186, turned=0.3, partial=14.8, ragged=0.025,
     ),
     "portable float32": Loop(
         start=1.19, multiply=0.85, fetch=30.6, scalar=3.22, outside=0.079, straddle=1.09, stage=0.032,
@@ -105,14 +105,12 @@ LOOPS = {
         woven=0.03,
     ),
     "portable float64": Loop(
-        start=1.76, multiply=1, fetch=11.5, scalar=0.827, straddle=0.502, crowd=0.176, stage=0.004,
-        latency=0.314, single=0.006, serial=1.52, store=34.2, scatter=244, turned=0.3, partial=5.36,
-        seam=0.407, woven=0.057,
+        start=1.87, multiply=1.01, fetch=11.2, scalar=0.882, straddle=0.421, crowd=0.182, latency=0.289,
+        single=0.006, serial=1.5, store=33.2, scatter=277, turned=0.3, partial=3.17, seam=0.341, woven=0.057,
     ),
     "portable widened": Loop(
-        start=1.34, multiply=1.06, fetch=9.38, scalar=0.916, outside=0.021, crowd=0.12, latency=0.661,
-        single=0.007, serial=1.22, store=36.5, scatter=234, turned=0.3, partial=8.29, ragged=1.4, seam=0.037,
-        woven=0.016,
+        start=1.34, multiply=1.06, fetch=9.32, scalar=0.918, outside=0.036, crowd=0.134, latency=0.658,
+        single=0.007, serial=1.22, store=36, scatter=231, turned=0.3, partial=7, ragged=1.39, seam=0.028,
     ),
     "portable pairs": Loop(
         start=1.62, multiply=0.85, fetch=3.48, scalar=3.82, outside=1.26, straddle=0.179, crowd=3.94,

@@ -68,9 +68,9 @@ class Hopper(Tiled):
         require(usable, f"tensor cores cannot multiply {problem.dtype} at precision {problem.precision!r}")
         for key, recipe in usable.items():
             # Tiles are not square, so the transpose may fit them better; but it must not slow the stores.
-            may_swap = problem.m < problem.n or (
-                not recipe.is_split and outlets.is_mappable_result(problem.c)
-            )
+            # Of complex128 operands only B is read in place in every layout.
+            is_as_fast = not recipe.is_split and outlets.is_mappable_result(problem.c)
+            may_swap = problem.m < problem.n or is_as_fast or problem.dtype is dtypes.complex128
             for swap in (False, True) if may_swap and not problem.symmetric else (False,):
                 a, b = operands_of(problem, recipe, swap)
                 for pack in (False, True) if _can_gather(a) else (False,):
@@ -213,7 +213,7 @@ class Hopper(Tiled):
         blocks = min(layout.items, self.card.processors * self._residents(layout))
         return Step(
             "hopper.multiply",
-            (a, b, schedule, result, outlet, gate, recipe, shape),
+            (a, b, schedule, result, outlet, gate, layout.with_short_sums(recipe), shape),
             blocks - blocks % config.cluster,
             registers=128 if config.warps == 4 else None,
             cluster=config.cluster,

@@ -30,8 +30,6 @@ _TILES = (
     (16, 16, 2),
 )
 _SUM_REGISTERS = 128
-_FEW_CELLS = 16  # to a thread
-_DOUBLE_CHUNK = 64
 _STAGES_BYTES = 96 << 10  # what the smallest card has
 
 
@@ -49,12 +47,7 @@ class Portable(Tiled):
     def main_loop(
         self, layout: Layout, recipe: Recipe, feeds: list[Feed], schedule: Schedule, gate: Gate | None
     ) -> Step:
-        config = layout.config
-        # Few cells make the native score a lottery, so small tiles spend spare registers on shorter sums.
-        has_room = config.rows * config.columns <= _FEW_CELLS * 32 * config.warps
-        if has_room and layout.problem.dtype.real is dtypes.float64:
-            recipe = replace(recipe, chunk=_DOUBLE_CHUNK)
-        return portable_loop(layout, config, recipe, feeds, schedule, gate)
+        return portable_loop(layout, layout.config, layout.with_short_sums(recipe), feeds, schedule, gate)
 
     def candidates(self, problem: Problem) -> Iterator[Tiling]:
         require(problem.modulus is None, "it does not reduce by a modulus")

@@ -19,6 +19,8 @@ from anymul.problem import Problem
 from anymul.recipes import Recipe
 
 PACKING_REGISTERS = 96  # five blocks to a processor, so that some load while others compute
+_FEW_CELLS = 16  # to a thread
+_DOUBLE_CHUNK = 64
 
 
 @dataclass(frozen=True)
@@ -109,6 +111,12 @@ class Layout:
         """Otherwise a symmetric result is computed whole, and its halves agree because their sums do."""
         has_order = self.recipe.planes > 1 or self.problem.dtype.is_complex
         return self.problem.symmetric and (has_order or self.triangular or self.config.tail)
+
+    def with_short_sums(self, recipe: Recipe) -> Recipe:
+        """Few cells make the native score a lottery, so small float64 tiles spend registers on chunks."""
+        has_room = self.config.rows * self.config.columns <= _FEW_CELLS * 32 * self.config.warps
+        is_double = self.problem.dtype.real is dtypes.float64
+        return replace(recipe, chunk=_DOUBLE_CHUNK) if has_room and is_double else recipe
 
     def result(self) -> records.Result:
         return records.result(self.problem, self.mirrors)

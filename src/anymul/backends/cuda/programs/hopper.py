@@ -131,7 +131,7 @@ def _sums(step, work, a, b, schedule, ring, recipe: gl.constexpr, shape: gl.cons
         if recipe.inline:
             total, step = stages.with_splitting(total, step, count, a, b, ring, shape, ROLE)
         elif recipe.primitive.itemsize == 8:
-            total, step = stages.in_float64(total, step, count, a, b, ring, shape, ROLE)
+            total, step = stages.in_float64(total, step, count, a, b, ring, recipe, shape, ROLE)
         elif recipe.chunk == 0:
             total, low, step = stages.by_wgmma(total, low, step, count, a, b, ring, recipe, shape, ROLE)
         else:

@@ -122,12 +122,16 @@ def by_wgmma(
 
 
 @gluon.jit
-def in_float64(sums, step, count, a, b, ring, shape: gl.constexpr, GROUP: gl.constexpr):
-    """wgmma does not take float64."""
+def in_float64(sums, step, count, a, b, ring, recipe: gl.constexpr, shape: gl.constexpr, GROUP: gl.constexpr):
+    """wgmma does not take float64. A recipe with chunks sums each stage apart."""
     for _ in range(count):
         stage = _await_stage(ring, step, shape)
         left = as_matrix(ring.a.index(stage * shape.groups + GROUP), a.transposed)
-        sums = doubles.multiply_add(sums, left, _right(ring.b.index(stage), b), b)
+        right = _right(ring.b.index(stage), b)
+        if recipe.chunk > 0:
+            sums += doubles.multiply_add(gl.zeros_like(sums), left, right, b)
+        else:
+            sums = doubles.multiply_add(sums, left, right, b)
         _release(ring, step, shape)
         step += 1
     return sums, step
