@@ -52,6 +52,7 @@ def test_estimates_are_real_seconds(races):
         (shaped("float32", 4096, 4096, 4096, precision="native"), "portable", {"recipe": "native"}),
         (shaped("float32", 2**22, 3, 3), "streaming", {}),
         (shaped("float64", 1024, 1024, 1024), "hopper", {"recipe": "native"}),
+        (shaped("complex128", 1103, 197, 669, "tn"), "hopper", {}),
         (shaped("float64", 8192, 8192, 8192), "residues", {}),
     ],
     ids=str,

@@ -46,6 +46,7 @@ class Loop(NamedTuple):
     alone: float = 0  # times as long to finish a tile, for a warpgroup that takes turns
     sectors: float = 0  # ps for each byte of a tile that leaves by `programs.sectors`
     seam: float = 0  # more traffic with memory for a large C, if tiles share sectors of it
+    halves: float = 0  # us for each load of under four bytes, which nothing overlaps
     woven: float = 0  # us for each number of a complex operand that a thread loads and interleaves
 
 
@@ -69,7 +70,7 @@ class Passes(NamedTuple):
 LOOPS = {
     "hopper": Loop(
         start=1.79, multiply=0.926, fetch=2.88, outside=1.87, straddle=0.561, crowd=2.94, heat=0.097,
-        stage=0.08, latency=0.623, serial=0.138, store=24.9, scatter=22.8, turned=10.2, cluster=0.815,
+        stage=0.08, latency=0.623, serial=0.138, store=24.9, scatter=158, turned=0.62, cluster=0.815,
         rim=0.107, ragged=0.545, alone=1.97, sectors=60.7, seam=0.575,
     ),
     "hopper pairs": Loop(
@@ -78,26 +79,27 @@ LOOPS = {
         ragged=0.27, sectors=91.1, seam=0.429,
     ),
     "hopper inline": Loop(
-        start=2.22, multiply=1.05, thin=0.821, fetch=0.984, scalar=23.8, outside=2.75, crowd=0.839,
-        stage=0.235, latency=0.147, single=0.003, serial=0.909, store=27.8, scatter=193, partial=36.4,
-        ragged=0.281, sectors=48.2,
+        start=2.22, multiply=1.03, thin=0.846, fetch=2.12, scalar=8.15, outside=8.13, crowd=1.11, stage=0.241,
+        latency=0.142, single=0.003, serial=0.897, store=27.8, scatter=197, partial=36.3, ragged=0.408,
+        sectors=46.7,
     ),
     "hopper float64": Loop(
-        start=1.74, multiply=0.876, thin=0.051, fetch=9.75, scalar=0.581, outside=0.512, straddle=0.32,
-        crowd=0.666, stage=0.038, single=0.006, serial=1.25, store=23.6, scatter=477, ragged=0.134, seam=1.11,
+        start=1.74, multiply=0.872, thin=0.056, fetch=9.71, scalar=1.16, outside=0.487, straddle=0.319,
+        crowd=0.668, stage=0.034, single=0.006, serial=1.25, store=23.5, scatter=481, ragged=0.368, seam=1.07,
     ),
     "unaligned": Loop(
-        start=2.73, multiply=0.85, fetch=9.69, outside=0.778, straddle=0.016, crowd=2.17, heat=0.024,
-        stage=0.038, latency=0.203, serial=2.81, scatter=167, turned=0.534, partial=0.521, sectors=62.2,
-        seam=0.719,
+        start=2.73, multiply=0.85, fetch=9.7, outside=0.778, straddle=0.015, crowd=2.17, heat=0.022,
+        stage=0.039, latency=0.162, serial=2.86, scatter=167, turned=0.534, partial=0.374, sectors=62.1,
+        seam=1.01,
     ),
     "unaligned inline": Loop(
-        start=2.33, multiply=1.23, fetch=18.4, outside=0.251, crowd=0.783, stage=0.225, latency=0.015,
-        single=0.001, serial=1.02, item=0.033, scatter=167, turned=0.534, partial=34.3, sectors=50.7,
+        start=2.32, multiply=1.23, fetch=18.4, outside=0.251, crowd=0.783, stage=0.223, latency=0.03,
+        single=0.001, serial=1.02, item=0.056, scatter=167, turned=0.534, partial=33.9, sectors=50.2,
     ),
     "portable": Loop(
-        start=1.56, multiply=0.85, fetch=7.37, scalar=2.61, outside=0.902, straddle=0.246, crowd=0.768,
-        stage=0.144, single=0.009, serial=1.49, store=51, scatter=186, turned=0.3, partial=14.8, ragged=0.025,
+        start=1.44, multiply=0.85, fetch=8.9, scalar=1.83, outside=0.723, straddle=0.245, crowd=0.426,
+        stage=0.213, single=0.003, serial=0.864, store=55.1, scatter=186, turned=0.3, partial=19.4,
+        ragged=0.055, seam=0.4, halves=0.005,
     ),
     "portable float32": Loop(
         start=1.19, multiply=0.85, fetch=30.6, scalar=3.22, outside=0.079, straddle=1.09, stage=0.032,
@@ -105,12 +107,12 @@ LOOPS = {
         woven=0.03,
     ),
     "portable float64": Loop(
-        start=1.87, multiply=1.01, fetch=11.2, scalar=0.882, straddle=0.421, crowd=0.182, latency=0.289,
-        single=0.006, serial=1.5, store=33.2, scatter=277, turned=0.3, partial=3.17, seam=0.341, woven=0.057,
+        start=1.88, multiply=1.01, fetch=11.2, scalar=1.77, straddle=0.419, crowd=0.185, latency=0.285,
+        single=0.006, serial=1.51, store=33.1, scatter=276, turned=0.3, partial=2.38, seam=0.277, woven=0.057,
     ),
     "portable widened": Loop(
-        start=1.34, multiply=1.06, fetch=9.32, scalar=0.918, outside=0.036, crowd=0.134, latency=0.658,
-        single=0.007, serial=1.22, store=36, scatter=231, turned=0.3, partial=7, ragged=1.39, seam=0.028,
+        start=1.33, multiply=1.06, fetch=9.14, scalar=0.927, outside=0.054, crowd=0.154, latency=0.663,
+        single=0.008, serial=1.21, store=36.4, scatter=232, turned=0.3, partial=6.94, ragged=1.37, seam=0.014,
     ),
     "portable pairs": Loop(
         start=1.62, multiply=0.85, fetch=3.48, scalar=3.82, outside=1.26, straddle=0.179, crowd=3.94,
@@ -171,7 +173,7 @@ def _busy(layout: Layout, loop: Loop, usage: Usage) -> float:
         multiply *= 1 + loop.rim * (128 / config.columns) ** 2
     waits = loop.stage + loop.latency / config.stages + loop.serial * multiply * 4 / config.warps
     multiply *= 1 + loop.heat * occupied * min(1, stages * multiply / 100)
-    fetch = woven = 0.0
+    fetch = stalls = 0.0
     sides = (
         (layout.a, usage.copied_rows, config.cluster_columns),
         (layout.b, config.columns, config.cluster_rows),
@@ -181,15 +183,18 @@ def _busy(layout: Layout, loop: Loop, usage: Usage) -> float:
         slowdown = 1 + loop.outside * (1 - operand.lines / (cdiv(operand.lines, grain) * grain))
         is_in_place = not any(operand is x for x in usage.packed)
         if is_in_place and operand.read_as.is_complex:
-            woven += loop.woven * lines * config.depth / (32 * config.warps)
+            stalls += loop.woven * lines * config.depth / (32 * config.warps)
         elif is_in_place and _in_vectors(operand):
             slowdown += loop.straddle * operand.straddling
         elif is_in_place:
-            slowdown += loop.scalar
-            waits += loop.single * lines * config.depth / (32 * config.warps * operand.vector)
+            nbytes = operand.vector * operand.view.dtype.itemsize
+            loads = lines * config.depth / (32 * config.warps * operand.vector)
+            slowdown += loop.scalar * 4 / max(4, nbytes)
+            waits += loop.single * loads
+            stalls += loop.halves * loads * (nbytes < 4)
         slowdown *= 1 + loop.crowd * occupied / sharers
         fetch += lines * config.depth * operand.plane_type.itemsize * recipe.stored_planes * slowdown
-    stage = longest(multiply, fetch * loop.fetch / 1e6, waits / together) + woven
+    stage = longest(multiply, fetch * loop.fetch / 1e6, waits / together) + stalls
 
     products = stages * stage + (whole + cut) * loop.item / together
     finishing = _finishing(layout, loop, usage, whole, cut)
