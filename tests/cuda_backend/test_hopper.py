@@ -14,12 +14,16 @@ from .products import kernel_of, product
 pytestmark = pytest.mark.gpu
 
 
-@pytest.fixture
-def hopper():
+def on_hopper(name):
     device = backends.find("cuda")
     if device.architecture != "sm_90":
         pytest.skip("needs a Hopper GPU")
-    return kernel_of(device, "hopper")
+    return kernel_of(device, name)
+
+
+@pytest.fixture
+def hopper():
+    return on_hopper("hopper")
 
 
 def configs(kernel, case, **wanted):

@@ -6,21 +6,18 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from anymul import backends, dtypes, panels
+from anymul import dtypes, panels
 from anymul.accuracy import families
 
-from .products import kernel_of, product, view_of
-from .test_hopper import configs, scaled_silu, several
+from .products import product, view_of
+from .test_hopper import configs, on_hopper, scaled_silu, several
 
 pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture
 def unaligned():
-    device = backends.find("cuda")
-    if device.architecture != "sm_90":
-        pytest.skip("needs a Hopper GPU")
-    return kernel_of(device, "unaligned")
+    return on_hopper("unaligned")
 
 
 @pytest.mark.parametrize("layout", ["nn", "nt", "tn", "tt"])

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from typing import Literal, NamedTuple
 
-from anymul.backends.cuda.operands import Operand, cdiv
+from anymul.backends.base import ceil_div, round_up
+from anymul.backends.cuda.operands import Operand
 from anymul.backends.cuda.tiled import Layout
 from anymul.problem import ALIGNMENT, View
 
@@ -162,9 +163,12 @@ def _busy(layout: Layout, loop: Loop, usage: Usage) -> float:
     """Microseconds that the busiest processor takes, if memory keeps up."""
     card, config, recipe = layout.card, layout.config, layout.recipe
     sweeps = recipe.products if recipe.planes == 1 else 1
-    whole, cut = cdiv(layout.whole, card.processors), cdiv(layout.cut * layout.splits, card.processors)
+    whole, cut = (
+        ceil_div(layout.whole, card.processors),
+        ceil_div(layout.cut * layout.splits, card.processors),
+    )
     together, occupied = min(usage.residents, whole + cut), layout.items / ((whole + cut) * card.processors)
-    stages = sweeps * (whole * cdiv(layout.k, config.depth) + cut * (layout.stretch // config.depth))
+    stages = sweeps * (whole * ceil_div(layout.k, config.depth) + cut * (layout.stretch // config.depth))
 
     rate = card.rate(recipe.primitive, tensor_cores=config.recipe != "native") / 1e6
     multiply = config.rows * config.columns * config.depth * recipe.products / sweeps / rate
@@ -180,7 +184,7 @@ def _busy(layout: Layout, loop: Loop, usage: Usage) -> float:
     )
     for operand, lines, sharers in sides:
         grain = lines * config.cluster // sharers
-        slowdown = 1 + loop.outside * (1 - operand.lines / (cdiv(operand.lines, grain) * grain))
+        slowdown = 1 + loop.outside * (1 - operand.lines / (round_up(operand.lines, grain)))
         is_in_place = not any(operand is x for x in usage.packed)
         if is_in_place and operand.read_as.is_complex:
             stalls += loop.woven * lines * config.depth / (32 * config.warps)

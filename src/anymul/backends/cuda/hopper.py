@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from anymul import dtypes
-from anymul.backends.base import require
+from anymul.backends.base import ceil_div, require
 from anymul.backends.cuda import costs, outlets, records
-from anymul.backends.cuda.operands import Operand, cdiv
+from anymul.backends.cuda.operands import Operand
 from anymul.backends.cuda.records import GROUP_ROWS, Feed, Gate, Schedule
 from anymul.backends.cuda.steps import Step, TensorMap
 from anymul.backends.cuda.tiled import Layout, Tiled, Tiling, operands_of, split_counts
@@ -111,7 +111,7 @@ class Hopper(Tiled):
     def _tiles(self, a: Operand, b: Operand) -> Iterator[tuple[int, int, bool]]:
         """Their rows and columns, and whether warpgroups take turns."""
         has_one_sum = _is_plain(a.recipe) and a.recipe.chunk == 0
-        waves = a.problem.count * cdiv(a.lines, 128) * cdiv(b.lines, 128) / self.card.processors
+        waves = a.problem.count * ceil_div(a.lines, 128) * ceil_div(b.lines, 128) / self.card.processors
         for rows, widths in _COLUMNS.items():
             if rows < 2 * max(a.lines, GROUP_ROWS) and (rows < 192 or _is_plain(a.recipe)):
                 yield from (

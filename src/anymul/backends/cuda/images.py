@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from anymul import dtypes
-from anymul.backends.cuda.operands import Operand, cdiv
+from anymul.backends.base import ceil_div, round_up
+from anymul.backends.cuda.operands import Operand
 from anymul.backends.cuda.records import numbers
 from anymul.backends.cuda.steps import Number, Pointer, TensorMap
 from anymul.dtypes import DType
@@ -53,7 +54,7 @@ class Image:
 
     @property
     def class_bytes(self) -> int:
-        return cdiv(self.copied_bytes, GRANULE) * GRANULE
+        return round_up(self.copied_bytes, GRANULE)
 
     @property
     def nbytes(self) -> int:
@@ -94,7 +95,7 @@ def maps_of(operand: Operand, image: Image) -> Iterator[TensorMap]:
         nbytes = (member * view.row_stride + view.columns) * view.dtype.itemsize
         yield TensorMap(
             Pointer(operand.slot, _WORD),
-            shape=(1, rows, cdiv(nbytes, _WORD.itemsize)),
+            shape=(1, rows, ceil_div(nbytes, _WORD.itemsize)),
             strides=(vector, vector * view.row_stride),
             block=(1, vector),
             rows=image.lines // image.period,

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cu
 
-from anymul.backends.base import Launch
+from anymul.backends.base import Launch, round_up
 from anymul.backends.cuda import driver
 from anymul.backends.cuda.compiler import Binary
 from anymul.backends.cuda.steps import EXTRAS, A, B, C, Number, Pointer, Scalar, Step, TensorMap
@@ -80,7 +80,7 @@ def _configuration(step: Step, binary: Binary, overlap: bool) -> Any:
     config = cu.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = step.blocks, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = binary.threads, 1, 1
-    config.sharedMemBytes = max(-(-binary.shared // 128) * 128 + step.room, step.reserved)
+    config.sharedMemBytes = max(round_up(binary.shared, 128) + step.room, step.reserved)
     attributes = []
     if overlap:
         attributes.append(attribute := cu.CUlaunchAttribute())

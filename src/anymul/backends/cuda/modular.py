@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from anymul import dtypes
-from anymul.backends.base import require
+from anymul.backends.base import ceil_div, require
 from anymul.backends.cuda import costs, records
 from anymul.backends.cuda.kernel import CudaKernel
-from anymul.backends.cuda.operands import cdiv
 from anymul.backends.cuda.steps import A, Arena, B, Number, Pointer, Step
 from anymul.problem import Problem, View
 
@@ -69,8 +68,8 @@ class Modular(CudaKernel[Division]):
         items = _items(problem, rows)
         require(items < 2**31, "the result is too large")
         for lanes in (1 << i for i in range(6) if 1 << i <= problem.k):
-            run = _even_share(cdiv(problem.k, lanes), _LONGEST_RUN)
-            wanted = _BUSY_WARPS * self.card.processors // cdiv(items * lanes, 32)
+            run = _even_share(ceil_div(problem.k, lanes), _LONGEST_RUN)
+            wanted = _BUSY_WARPS * self.card.processors // ceil_div(items * lanes, 32)
             spread = max(1, min(wanted, problem.k // (lanes * run * 2)))
             warps = min(_WARPS, 1 << spread.bit_length() - 1)
             yield Division(rows, run, lanes, warps, spread // warps if warps == _WARPS else 1)
@@ -80,15 +79,15 @@ class Modular(CudaKernel[Division]):
 
     def estimate(self, problem: Problem, config: Division) -> float:
         limbs, spread, across = _limbs(problem), config.warps * config.splits, 32 // config.lanes
-        warps = cdiv(_items(problem, config.rows), across) * spread
-        rounds = cdiv(problem.k, config.lanes * config.run * spread)
-        groups = cdiv(across, problem.n)
+        warps = ceil_div(_items(problem, config.rows), across) * spread
+        rounds = ceil_div(problem.k, config.lanes * config.run * spread)
+        groups = ceil_div(across, problem.n)
         left = _lines(problem.a, config.lanes, groups, config.rows)
         lines = config.rows * left + _lines(problem.b.T, config.lanes, min(across, problem.n), 1)
         step = max(config.rows * _TERM_CYCLES[limbs], lines)
         finish = _LIMB_CYCLES + _SHUFFLE_CYCLES * ((config.lanes * config.warps).bit_length() - 1)
         cycles = rounds * config.run * step + config.rows * limbs * finish + _START_CYCLES
-        busy = cdiv(warps, self.card.processors) * cycles / self.card.clock
+        busy = ceil_div(warps, self.card.processors) * cycles / self.card.clock
         memory = problem.nbytes / (self.card.bandwidth * costs.MEMORY_SHARE)
         return costs.LAUNCH * (2 + (config.splits > 1)) + costs.longest(busy, memory, rounds * _ROUND_SECONDS)
 
@@ -100,7 +99,7 @@ class Modular(CudaKernel[Division]):
             for view, slot in ((problem.a, A), (problem.b.T, B))
         )
         is_split = config.splits > 1
-        n, groups, items = records.numbers((problem.n, cdiv(problem.m, config.rows), total), wide)
+        n, groups, items = records.numbers((problem.n, ceil_div(problem.m, config.rows), total), wide)
         job = Job(
             n=n,
             groups=groups,
@@ -116,20 +115,22 @@ class Modular(CudaKernel[Division]):
             limbs=_limbs(problem),
         )
         last = _modulus(problem, job.limbs), records.result(problem)
-        steps = [Step("modular.multiply", (a, b, job, *last), cdiv(total, job.items) * config.splits, _WARPS)]
+        steps = [
+            Step("modular.multiply", (a, b, job, *last), ceil_div(total, job.items) * config.splits, _WARPS)
+        ]
         if is_split:
             job = job._replace(items=_WARPS, lanes=32, warps=1)
             arguments = job, _modulus(problem, 2), records.result(problem)
-            steps.append(Step("modular.add_splits", arguments, cdiv(total, job.items), _WARPS))
+            steps.append(Step("modular.add_splits", arguments, ceil_div(total, job.items), _WARPS))
         return steps
 
 
 def _even_share(length: int, most: int) -> int:
-    return cdiv(length, cdiv(length, most))
+    return ceil_div(length, ceil_div(length, most))
 
 
 def _items(problem: Problem, rows: int) -> int:
-    return problem.count * cdiv(problem.m, rows) * problem.n
+    return problem.count * ceil_div(problem.m, rows) * problem.n
 
 
 def _limbs(problem: Problem) -> int:

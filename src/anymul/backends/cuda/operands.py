@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from anymul import dtypes, recipes
+from anymul.backends.base import ceil_div, power_of_two, round_up
 from anymul.backends.cuda import records
 from anymul.backends.cuda.records import DIGIT_CELL, GUARD_CELL, WORD, Feed, Packing, numbers
 from anymul.backends.cuda.steps import Arena, Number, Pointer, TensorMap
@@ -15,14 +16,6 @@ from anymul.problem import ALIGNMENT, Problem, View, dense
 from anymul.recipes import Recipe
 
 _BLOCK_BYTES = 16 << 10  # of the source, for one block of the packing pass
-
-
-def cdiv(x: int, y: int) -> int:
-    return -(-x // y)
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
 
 
 def is_mappable(view: View) -> bool:
@@ -49,7 +42,7 @@ def mapped(view: View, pointer: Pointer, block: tuple[int, int], rounds: bool = 
     """A tensor map has one batch axis, on which those of the view are laid out by their strides."""
     unit, places = _places(view)
     matrices = 1 + sum((n - 1) * place for n, place in zip(view.shape, places, strict=False))
-    row_stride = view.row_stride or cdiv(view.columns, ALIGNMENT) * ALIGNMENT
+    row_stride = view.row_stride or round_up(view.columns, ALIGNMENT)
     shape = (matrices, view.rows, view.columns)
     return Feed(TensorMap(pointer, shape, (unit, row_stride), block, rounds), numbers(places))
 
@@ -162,7 +155,7 @@ class Operand:
         """One packed plane: K-major, with lines padded to whole vectors, or long ones to cache lines."""
         size = self.plane_type.itemsize
         grain = (128 if self.depth * size > 512 else ALIGNMENT) // size
-        return dense(self.plane_type, (self.lines, cdiv(self.depth, grain) * grain))
+        return dense(self.plane_type, (self.lines, round_up(self.depth, grain)))
 
     def packing(self, arena: Arena, with_triples: bool) -> Packing:
         """The job that writes the planes."""
@@ -170,7 +163,7 @@ class Operand:
         slots = recipes.BFLOAT_TRIPLES.planes if with_triples else self.planes
         plane, wide = self.plane(), records.needs_wide_indices(self.problem)
         rows, columns = self._block()
-        blocks, chunks = cdiv(plane.rows, rows), cdiv(plane.columns, columns)
+        blocks, chunks = ceil_div(plane.rows, rows), ceil_div(plane.columns, columns)
         pointer = arena.reserve(self.plane_type, matrices * slots * plane.rows * plane.columns)
         job = Packing(
             source=self.matrix(),
@@ -192,9 +185,9 @@ class Operand:
         if self.planes > 1:
             job = job._replace(notes=arena.reserve(WORD, job.total.value))
         if self.recipe.digits[self.side] > 1:
-            job = job._replace(counts=arena.reserve(WORD, matrices * cdiv(self.lines, DIGIT_CELL)))
+            job = job._replace(counts=arena.reserve(WORD, matrices * ceil_div(self.lines, DIGIT_CELL)))
         if self.recipe.scaled:
-            cells = cdiv(self.lines, GUARD_CELL)
+            cells = ceil_div(self.lines, GUARD_CELL)
             job = job._replace(
                 scales=arena.reserve(dtypes.bfloat16, matrices * chunks * cells * GUARD_CELL),
                 scales_pitch=Number(cells * GUARD_CELL, divisor=16),
@@ -214,7 +207,7 @@ class Operand:
             self.view.dtype.real.itemsize, self.read_as.real.itemsize, 2 if in_vectors else 4
         )
         longest = 64 if self._is_across_k else 128
-        columns = min(longest, max(32, _power_of_two(self.depth)))
+        columns = min(longest, max(32, power_of_two(self.depth)))
         return cells // columns, columns
 
     def packed(self, job: Packing, block: tuple[int, int] | None, plane_type: DType) -> Feed:
@@ -241,7 +234,7 @@ class Operand:
             plane_stride=job.plane_stride,
             scales=job.scales,
             counts=job.counts,
-            pitch=job.scales_pitch or Number(cdiv(self.lines, DIGIT_CELL)),
+            pitch=job.scales_pitch or Number(ceil_div(self.lines, DIGIT_CELL)),
         )
 
     def _mapped(self, view: View, pointer: Pointer, block: tuple[int, int], transposed: bool) -> Feed:

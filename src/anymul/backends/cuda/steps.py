@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from anymul.backends.base import round_up
 from anymul.dtypes import DType
 from anymul.problem import ALIGNMENT
 
@@ -115,5 +116,5 @@ class Arena:
 
     def reserve(self, dtype: DType, elements: int) -> Pointer:
         pointer = Pointer(SCRATCH, dtype, offset=self.nbytes)
-        self.nbytes += -(-elements * dtype.itemsize // 256) * 256
+        self.nbytes += round_up(elements * dtype.itemsize, 256)
         return pointer

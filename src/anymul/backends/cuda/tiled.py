@@ -9,10 +9,11 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from anymul import dtypes, recipes
+from anymul.backends.base import ceil_div
 from anymul.backends.cuda import records
 from anymul.backends.cuda.cards import Card
 from anymul.backends.cuda.kernel import CudaKernel
-from anymul.backends.cuda.operands import Operand, cdiv
+from anymul.backends.cuda.operands import Operand
 from anymul.backends.cuda.records import GUARD_CELL, WORD, Feed, Gate, Notes, Packing, Schedule, numbers
 from anymul.backends.cuda.steps import A, Arena, B, Number, Step
 from anymul.problem import Problem
@@ -90,18 +91,18 @@ class Layout:
         self.a, self.b, self.config, self.card = a, b, config, card
         self.problem, self.recipe = a.problem, a.recipe
         self.m, self.n, self.k = a.lines, b.lines, a.depth
-        self.down = cdiv(self.m, config.rows)
-        self.across = cdiv(max(self.n - config.overlap, 1), config.columns - config.overlap)
+        self.down = ceil_div(self.m, config.rows)
+        self.across = ceil_div(max(self.n - config.overlap, 1), config.columns - config.overlap)
         self.down += -self.down % config.cluster_rows
         self.across += -self.across % config.cluster_columns
         self.shares_planes = self.problem.symmetric and not self.problem.dtype.is_complex
         self.triangular = self.shares_planes and config.triangle and self.down > 1
         if self.triangular:
-            self.down, self.across = cdiv(self.down, 2), self.across + 1
+            self.down, self.across = ceil_div(self.down, 2), self.across + 1
         self.tiles = self.problem.count * self.down * self.across
         grain = max(config.depth, self.recipe.chunk if self.recipe.chunk < recipes.DIGIT_CHUNK else 0)
-        self.stretch = cdiv(self.k, config.splits * grain) * grain
-        self.splits = cdiv(self.k, self.stretch)
+        self.stretch = ceil_div(self.k, config.splits * grain) * grain
+        self.splits = ceil_div(self.k, self.stretch)
         self.cut = 0 if self.splits == 1 else self.tiles % card.processors if config.tail else self.tiles
         self.whole = self.tiles - self.cut
         self.items = self.whole + self.cut * self.splits
@@ -132,7 +133,7 @@ class Layout:
             batch=numbers(self.problem.batch, wide),
             down=Number(self.down // config.cluster_rows, wide),
             across=Number(self.across // config.cluster_columns, wide),
-            band=Number(cdiv(min(config.band, self.down), config.cluster_rows), wide),
+            band=Number(ceil_div(min(config.band, self.down), config.cluster_rows), wide),
             stretch=Number(self.stretch, wide, config.depth),
             partials=partials,
             rows=config.rows,
@@ -238,7 +239,7 @@ def portable_loop(
     blocks = min(schedule.items.value, 4 * layout.card.processors + 1) if gate else schedule.items.value
     arguments = (*feeds, schedule, result, gate, recipe, config.depth)
     # Blocks that start early would otherwise pile up on whichever processors fall idle first.
-    each = cdiv(blocks, layout.card.processors)
+    each = ceil_div(blocks, layout.card.processors)
     reserved = layout.card.shared // (each + 1) + 1024 if each <= 4 and not gate else 0
     return Step("portable.multiply", arguments, blocks, config.warps, config.stages, reserved=reserved)
 
@@ -256,7 +257,7 @@ def _gate(layout: Layout, a: Packing, b: Packing, feeds: list[Feed], arena: Aren
         Notes(job.notes, feed.places, job.blocks, job.chunks, job.wanted, job.rows)
         for job, feed in zip((a, b), feeds, strict=True)
     )
-    down, across = cdiv(layout.m, GUARD_CELL), cdiv(layout.n, GUARD_CELL)
+    down, across = ceil_div(layout.m, GUARD_CELL), ceil_div(layout.n, GUARD_CELL)
     on_record = layout.config.triples
     verdicts = arena.reserve(WORD, layout.problem.count * down * across) if on_record else None
     busy = arena.reserve(WORD, 4) if on_record else None
@@ -275,7 +276,7 @@ def _preparation(jobs: tuple[Packing, ...], gate: Gate | None, schedule: Schedul
             registers=PACKING_REGISTERS,
         )
     if counted := tuple(job for job in jobs if job.counts):
-        cells = (_count(job.batch) * cdiv(job.target.rows.value, records.DIGIT_CELL) for job in counted)
+        cells = (_count(job.batch) * ceil_div(job.target.rows.value, records.DIGIT_CELL) for job in counted)
         yield Step("digits.count_digits", (counted,), sum(cells))
     if gate and gate.verdicts:
         yield Step(

@@ -17,7 +17,7 @@ from anymul.problem import ALIGNMENT, Problem
 from anymul.recipes import Recipe
 
 _COLUMNS = {64: (32, 64, 128), 128: (32, 64, 128), 256: (64,)}  # for each tile height
-_CONVERTING_REGISTERS = {64: 136, 128: 104, 256: 64}  # what the threads that multiply can spare
+_CONVERTING_REGISTERS = {64: 136, 128: 96, 256: 64}  # what the threads that multiply can spare
 _LINE_BYTES = 128  # of K in a stage
 _SHORT = 1024  # a product with no side this short repays a packing pass
 _STAGES = range(3, 9)
@@ -38,7 +38,7 @@ class Shape:
     staging_bytes: int  # for `programs.sectors`, or 0 if C is not stored by it
     takes_turns: bool  # each warpgroup splits its planes while the other multiplies
     converting_registers: int
-    fetching_registers: int = 32
+    fetching_registers: int = 24
 
     @property
     def stage_bytes(self) -> int:

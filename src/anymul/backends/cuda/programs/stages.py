@@ -138,6 +138,20 @@ def in_float64(sums, step, count, a, b, ring, recipe: gl.constexpr, shape: gl.co
 
 
 @gluon.jit
+def start_planes(sums, left, right):
+    """Start the products of A's planes, which are in registers, and B's. One plane is added to `sums`.
+
+    More start a sum afresh, with the small products, so that only the last is added to a sum of full size.
+    """
+    pending = warpgroup_mma_init(gl.zeros_like(sums) if len(left) > 1 else sums)
+    for order in gl.static_range(len(left) - 1, -1, -1):
+        for i in gl.static_range(order + 1):
+            keep = len(left) == 1 or order < len(left) - 1 or i > 0
+            pending = warpgroup_mma(left[i], right[order - i], pending, use_acc=keep, is_async=True)
+    return pending
+
+
+@gluon.jit
 def with_splitting(total, step, count, a, b, ring, shape: gl.constexpr, GROUP: gl.constexpr):
     """Float32 stages, as three bfloat16 planes: A's in registers, and B's in shared memory."""
     LAYOUT: gl.constexpr = total.type.layout
@@ -158,13 +172,7 @@ def with_splitting(total, step, count, a, b, ring, shape: gl.constexpr, GROUP: g
         fence_async_shared()
         barrier()
 
-        # The small products come first, so that only the last one is added to a sum of full size.
-        pending = warpgroup_mma_init(gl.zeros(total.shape, gl.float32, LAYOUT))
-        for order in gl.static_range(2, -1, -1):
-            for i in gl.static_range(order + 1):
-                pending = warpgroup_mma(
-                    left[i], right[order - i], pending, use_acc=order < 2 or i > 0, is_async=True
-                )
+        pending = start_planes(total, left, right)
         sums, _, _, _ = warpgroup_mma_wait(0, deps=(pending, left[0], left[1], left[2]))
 
         # Splitting an infinity makes NaN, and the lift can overflow: both show in the sums.

@@ -8,12 +8,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
-    warpgroup_mma,
-    warpgroup_mma_init,
     warpgroup_mma_wait,
 )
 
-from anymul.backends.cuda.programs import images, planes, results, sectors, threads, tiles, warps
+from anymul.backends.cuda.programs import images, planes, results, sectors, stages, threads, tiles, warps
 from anymul.backends.cuda.programs.ordering import await_inputs_after
 
 # Each stage's barriers.
@@ -167,7 +165,10 @@ def _sweep(a, b, schedule, work, memory, b_planes, step, recipe: gl.constexpr, s
         _await(memory, step, _CONVERTED, shape)
         if shape.takes_turns:
             warps.take_turn()
-        pending = _multiply(total, parts, b_planes, step % 2 * recipe.planes)
+        right = ()
+        for plane in gl.static_range(recipe.planes):
+            right += (b_planes.index(step % 2 * recipe.planes + plane),)
+        pending = stages.start_planes(total, parts, right)
         if shape.takes_turns:
             warps.give_turn()
         if recipe.inline and left > shape.depth:
@@ -185,19 +186,6 @@ def _sweep(a, b, schedule, work, memory, b_planes, step, recipe: gl.constexpr, s
         if not recipe.inline and left > shape.depth:
             x = _read_a(a, a_line, rows, ks, memory, step, left - shape.depth, shape)
     return total, step
-
-
-@gluon.jit
-def _multiply(sums, left, b_planes, first):
-    """A sum of planes starts afresh, with the small products, so that truncation costs little."""
-    pending = warpgroup_mma_init(gl.zeros_like(sums) if len(left) > 1 else sums)
-    for order in gl.static_range(len(left) - 1, -1, -1):
-        for i in gl.static_range(order + 1):
-            keep = len(left) == 1 or order < len(left) - 1 or i > 0
-            pending = warpgroup_mma(
-                left[i], b_planes.index(first + order - i), pending, use_acc=keep, is_async=True
-            )
-    return pending
 
 
 @gluon.jit

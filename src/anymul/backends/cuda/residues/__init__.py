@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from anymul import dtypes, recipes, settings
-from anymul.backends.base import require
+from anymul.backends.base import ceil_div, require
 from anymul.backends.cuda import costs, records
 from anymul.backends.cuda.kernel import CudaKernel
-from anymul.backends.cuda.operands import cdiv
 from anymul.backends.cuda.residues import moduli, nesting, rulings
 from anymul.backends.cuda.residues.launches import Portions, ResidueSteps
 from anymul.backends.cuda.residues.nesting import Nested
@@ -99,8 +98,8 @@ class Residues(CudaKernel[Portions]):
 
     def _seconds(self, scheme: Scheme, config: Portions) -> float:
         """From the first split to the rebuilt sums, for normal floats or full-range integers."""
-        problem, card, stretches = scheme.problem, self.card, cdiv(scheme.problem.k, config.stretch)
-        down, across = cdiv(problem.m, 128), cdiv(problem.n, 256)
+        problem, card, stretches = scheme.problem, self.card, ceil_div(scheme.problem.k, config.stretch)
+        down, across = ceil_div(problem.m, 128), ceil_div(problem.n, 256)
         tiles = down * (0.6 * across + 0.5) if rulings.mirrors(problem) else down * across
         waves = math.ceil(problem.count * scheme.usual_planes * tiles / card.processors)
         rate = card.rate(dtypes.int8) * (0.78 if card.capability == 90 else 0.55)
@@ -110,7 +109,7 @@ class Residues(CudaKernel[Portions]):
         products = max(products, planes / (card.bandwidth * costs.MEMORY_SHARE))
         # The passes over complex numbers are held up by their arithmetic.
         bandwidth = card.bandwidth * (0.68 if scheme.is_complex else 0.85)
-        portions = stretches * cdiv(problem.n, config.strip or problem.n)
+        portions = stretches * ceil_div(problem.n, config.strip or problem.n)
         return products + _traffic(scheme, config) / bandwidth + portions * _PORTION_SECONDS
 
     def estimate(self, problem: Problem, config: Portions) -> float:
@@ -122,7 +121,11 @@ class Residues(CudaKernel[Portions]):
 
 def _traffic(scheme: Scheme, config: Portions) -> float:
     """The bytes that the passes move. Each panel splits its own lines."""
-    problem, planes, stretches = scheme.problem, scheme.usual_planes, cdiv(scheme.problem.k, config.stretch)
+    problem, planes, stretches = (
+        scheme.problem,
+        scheme.usual_planes,
+        ceil_div(scheme.problem.k, config.stretch),
+    )
     room = settings.parse_size(settings.DEFAULT_SCRATCH_LIMIT) / len(scheme.planes)
     m, n = problem.m, problem.n
     while (m + (held := min(n, config.strip or n))) * config.stretch + min(stretches, 2) * m * held >= room:
@@ -141,9 +144,9 @@ def _traffic(scheme: Scheme, config: Portions) -> float:
 def _portions(problem: Problem) -> Iterator[tuple[int, int]]:
     """Ways to cut K evenly, and to cut N instead."""
     longest = moduli.longest_sum(Scheme(problem).moduli)
-    counts = sorted({cdiv(problem.k, min(most, longest)) for most in _STRETCHES})
+    counts = sorted({ceil_div(problem.k, min(most, longest)) for most in _STRETCHES})
     for count in counts:
-        stretch = cdiv(problem.k, count * 128) * 128
+        stretch = ceil_div(problem.k, count * 128) * 128
         if count <= max(counts[0], _MOST_PORTIONS):
             yield stretch, 0
         if count == problem.count == 1 and not problem.symmetric:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from anymul import dtypes, recipes
+from anymul.backends.base import ceil_div, round_up
 from anymul.backends.cuda import records
-from anymul.backends.cuda.operands import cdiv
 from anymul.backends.cuda.records import Packing, numbers
 from anymul.backends.cuda.steps import A, B, Number, Pointer
 from anymul.dtypes import DType
@@ -21,7 +21,7 @@ _RUN = 8  # residues that a thread writes side by side
 def padded(length: int) -> int:
     """A length of bytes in whole vectors, or if it is long, in whole cache lines."""
     grain = 128 if length > 512 else ALIGNMENT
-    return cdiv(length, grain) * grain
+    return round_up(length, grain)
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Factor:
     @property
     def lines(self) -> int:
         """Many lines are padded with zeros, so that the products' rows are whole vectors."""
-        return cdiv(self.view.rows, ALIGNMENT) * ALIGNMENT if self.view.rows > 64 else self.view.rows
+        return round_up(self.view.rows, ALIGNMENT) if self.view.rows > 64 else self.view.rows
 
     def plane(self, depth: int) -> View:
         return dense(dtypes.int8, (self.lines, padded(depth)))
@@ -80,7 +80,7 @@ class Factor:
         view, plane = self.view.resized(-1, depth), self.plane(depth)
         wide, parts = records.needs_wide_indices(self.problem), 1 + self.read_as.is_complex
         rows, columns = self._block()
-        blocks, chunks = cdiv(plane.rows, rows), cdiv(parts * plane.columns, columns)
+        blocks, chunks = ceil_div(plane.rows, rows), ceil_div(parts * plane.columns, columns)
         return Packing(
             source=self.source(start, depth),
             batch=numbers(records.distinct(self.view), wide),

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from anymul import dtypes
+from anymul.backends.base import ceil_div
 from anymul.backends.cuda import records
 from anymul.backends.cuda.cards import Card
-from anymul.backends.cuda.operands import cdiv
 from anymul.backends.cuda.records import WORD
 from anymul.backends.cuda.residues import moduli, nesting, rulings
 from anymul.backends.cuda.residues.factors import padded
@@ -117,7 +117,7 @@ class ResidueSteps:
     def _merging(self, strip: Scheme) -> Step:
         """To read the residues so far in the products' epilogue would double their time."""
         size = self.problem.m * strip.pitch
-        pieces = cdiv(size, _MERGED)
+        pieces = ceil_div(size, _MERGED)
         total = self.problem.count * self.slots * pieces
         sizes = Number(size, True, 16), Number(pieces, True), Number(total, True)
         arguments = self.residues, self.more, self.table, *sizes, self.slots, REDUCER_WORDS, _MERGED
@@ -140,7 +140,7 @@ class ResidueSteps:
         scheme, problem, wide = self.scheme, self.problem, records.needs_wide_indices(self.problem)
         columns = records.GUARD_CELL if strip.pitch > 32 else 16
         rows = 8 if problem.m <= 16 and columns == 16 else _CELLS // (1 + scheme.is_complex) // columns
-        down, across = cdiv(problem.m, rows), cdiv(strip.problem.n, columns)
+        down, across = ceil_div(problem.m, rows), ceil_div(strip.problem.n, columns)
         total, run = problem.count * down * across, rows * columns // 128
         job = Rebuilding(
             residues=self.residues,

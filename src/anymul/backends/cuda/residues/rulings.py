@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from anymul import dtypes
-from anymul.backends.cuda.operands import cdiv
+from anymul.backends.base import ceil_div
 from anymul.backends.cuda.records import DIGIT_CELL, GUARD_CELL, NATIVE, TRIPLES, WORD, Gate, numbers
 from anymul.backends.cuda.residues.factors import Factor
 from anymul.backends.cuda.residues.moduli import Rung
@@ -66,7 +66,7 @@ def reserve(problem: Problem, factors: Sequence[Factor], slots: int, arena: Aren
     """A ruling, and how many words from `busy` on have to be cleared before it is made."""
     busy, sides = arena.reserve(WORD, 4), []
     for factor in factors:
-        cells = cdiv(factor.view.rows, DIGIT_CELL)
+        cells = ceil_div(factor.view.rows, DIGIT_CELL)
         lines, each, total = numbers((factor.view.rows, cells, factor.matrices * cells))
         pitch, wanted = Number(cells * DIGIT_CELL, True, 16), arena.reserve(WORD, total.value)
         sides.append(Side(numbers(factor.places), lines, each, total, pitch, wanted))
@@ -80,7 +80,7 @@ def reserve(problem: Problem, factors: Sequence[Factor], slots: int, arena: Aren
             )
             for side in sides
         ]
-    down, across = Number(cdiv(problem.m, GUARD_CELL)), Number(cdiv(problem.n, GUARD_CELL))
+    down, across = Number(ceil_div(problem.m, GUARD_CELL)), Number(ceil_div(problem.n, GUARD_CELL))
     parts = 1 + problem.dtype.is_complex
     tiers, needs, products = (
         arena.reserve(WORD, problem.count * down.value * across.value * each) for each in (parts, 1, slots)
@@ -98,9 +98,9 @@ def terms(problem: Problem) -> int:
 
 def _parts(problem: Problem) -> tuple[int, int]:
     """Into how many parts the survey cuts a line, and the blocks in each."""
-    blocks = cdiv(terms(problem), 128)
-    span = max(min(4, blocks), cdiv(blocks, _MOST_PARTS))
-    return cdiv(blocks, span), span
+    blocks = ceil_div(terms(problem), 128)
+    span = max(min(4, blocks), ceil_div(blocks, _MOST_PARTS))
+    return ceil_div(blocks, span), span
 
 
 def grading(ruling: Ruling, factors: Sequence[Factor], rungs: Sequence[Rung]) -> Iterator[Step]:

@@ -7,11 +7,10 @@ from dataclasses import replace
 from functools import lru_cache
 
 from anymul import dtypes
-from anymul.backends.base import require
+from anymul.backends.base import ceil_div, require
 from anymul.backends.cuda import records
 from anymul.backends.cuda.cards import Card
 from anymul.backends.cuda.kernel import CudaKernel
-from anymul.backends.cuda.operands import cdiv
 from anymul.backends.cuda.steps import Arena, Number, Pointer, Step
 from anymul.backends.cuda.streaming.arguments import Sharing
 from anymul.backends.cuda.streaming.costs import seconds
@@ -105,4 +104,4 @@ def _reduction(staging: Staging, partials: Pointer) -> Step:
     at_a_time = max(4, 512 // at_once)
     cells = problem.count * problem.m * problem.n * staging.parts
     arguments = (partials, Number(splits), Number(cells), records.result(problem), at_a_time, at_once)
-    return Step("streaming.add_splits", arguments, cdiv(cells, at_a_time))
+    return Step("streaming.add_splits", arguments, ceil_div(cells, at_a_time))

@@ -7,9 +7,9 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from anymul import dtypes
+from anymul.backends.base import ceil_div
 from anymul.backends.cuda.cards import Card
 from anymul.backends.cuda.costs import longest
-from anymul.backends.cuda.operands import cdiv
 from anymul.backends.cuda.streaming.arguments import LINE, VECTOR, Access, Image, Work
 from anymul.backends.cuda.streaming.staging import Staging
 
@@ -49,7 +49,7 @@ class Load(NamedTuple):
 
 def seconds(staging: Staging, card: Card) -> float:
     work, load, residents = staging.work, _load(staging, card), _residents(staging.work, card)
-    each, per_cycle = cdiv(staging.blocks, card.processors), 1e6 / card.clock
+    each, per_cycle = ceil_div(staging.blocks, card.processors), 1e6 / card.clock
 
     waste = RATES.seek * sum(_seeks(staging, side) for side in (0, 1))
     waste += RATES.reread * VECTOR * sum(x.vectors for x in (staging.a, staging.b) if x.reused)
@@ -65,7 +65,7 @@ def seconds(staging: Staging, card: Card) -> float:
     alone = RATES.first + RATES.latency * (load.trips - 1) / max(1, work.stages - 1)
     alone += RATES.serial * load.instructions / work.warps * per_cycle
     micros = RATES.start + RATES.tail * work.stage_bytes / 1e4
-    micros += longest(memory, each * busy * per_cycle, cdiv(each, residents) * alone)
+    micros += longest(memory, each * busy * per_cycle, ceil_div(each, residents) * alone)
     if staging.splits > 1:
         micros += RATES.reduce_start + RATES.reduce * staging.partials.nbytes / 1e6
     return micros / 1e6
@@ -95,8 +95,8 @@ def _seeks(staging: Staging, side: int) -> int:
 
 def _load(staging: Staging, card: Card) -> Load:
     work, (outlet, stored), images = staging.work, staging.stored, (staging.a, staging.b)
-    threads, trips = 32 * work.warps, cdiv(staging.depths, staging.splits)
-    passes = cdiv(work.items, threads) * work.warps
+    threads, trips = 32 * work.warps, ceil_div(staging.depths, staging.splits)
+    passes = ceil_div(work.items, threads) * work.warps
     steps = passes * trips * (work.steps + (work.remainder > 0))
     sums = work.rows * work.columns * work.parts**2 * work.pair
     conversions = sum(_conversions(image, staging) for image in images)
@@ -104,9 +104,9 @@ def _load(staging: Staging, card: Card) -> Load:
     if staging.config.recipe == "widened":
         cycles = max(cycles, 2 * conversions)
 
-    copies = trips * work.warps * sum(cdiv(image.vectors, threads) for image in images)
-    drains = passes * cdiv(trips, work.period) if work.period else 0
-    stores = cdiv(outlet.vectors, threads) * work.warps
+    copies = trips * work.warps * sum(ceil_div(image.vectors, threads) for image in images)
+    drains = passes * ceil_div(trips, work.period) if work.period else 0
+    stores = ceil_div(outlet.vectors, threads) * work.warps
     collected = outlet.lanes * outlet.vector * outlet.dtype.itemsize // outlet.width
     epilogue = len(stored.epilogue.steps) if stored.epilogue else 0
     indexing = 6 * sum(radix > 1 for radix in outlet.radices)
@@ -138,7 +138,7 @@ def _conversions(image: Image, staging: Staging) -> int:
 
 def _multiplies(work: Work, card: Card) -> tuple[int, float]:
     """A warp's instructions in one step, and the cycles for which they hold the multiply unit."""
-    count = cdiv(work.rows * work.parts, work.pair) * work.columns * work.parts
+    count = ceil_div(work.rows * work.parts, work.pair) * work.columns * work.parts
     if work.pair == 2:
         return count, count * 16 * 8 * 4 * work.run * card.clock / card.rate(work.primitive)
     count *= work.run * (4 if work.primitive is dtypes.int64 else 1)
@@ -151,7 +151,7 @@ def _bank_cycles(access: Access, radices: tuple[int, ...]) -> int:
     """How long shared memory takes over the first warp's accesses."""
     addresses = [0]
     for weight, radix in zip(reversed(access.weights), reversed(radices), strict=True):
-        digits = range(min(radix, cdiv(32, len(addresses))))
+        digits = range(min(radix, ceil_div(32, len(addresses))))
         addresses = [address + digit * weight for digit in digits for address in addresses]
     word = max(4, access.width)
     together, words = LINE // word, [address // word for address in addresses[:32]]

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from anymul.backends.cuda.operands import cdiv
+from anymul.backends.base import ceil_div
 from anymul.backends.cuda.streaming.arguments import VECTOR, Sharing
 from anymul.backends.cuda.streaming.staging import batch_extents, longest_chain
 from anymul.problem import Problem
@@ -78,7 +78,7 @@ def _grown(problem: Problem, tile: Sharing, budget: int) -> Sharing:
 
 def sharings(problem: Problem, tile: Sharing, recipe: Recipe) -> list[Sharing]:
     """The few ways to share a tile that take the fewest instructions, by a rough count."""
-    lines = (cdiv(extent, tile.group) for extent in (tile.rows, tile.columns))
+    lines = (ceil_div(extent, tile.group) for extent in (tile.rows, tile.columns))
     options = (_shared(problem, tile, recipe, *own) for own in itertools.product(*map(_divisions, lines)))
     return [config for _, config in sorted(filter(None, options), key=lambda option: option[0])[:_KEPT]]
 
@@ -87,7 +87,7 @@ def _divisions(lines: int) -> list[int]:
     """The numbers of lines that a thread might take."""
     if lines > 8 and lines.bit_count() == 1:
         return [1, 2, 4, 8]
-    return [own for own in range(1, 9) if cdiv(lines, cdiv(lines, own)) == own]
+    return [own for own in range(1, 9) if ceil_div(lines, ceil_div(lines, own)) == own]
 
 
 def _shared(
@@ -97,7 +97,7 @@ def _shared(
     parts, chain = 1 + problem.dtype.is_complex, longest_chain(problem, recipe) or problem.k
     lines, sums = (rows + columns) * parts, rows * columns * parts**2 * (1 + tile.tensor_cores)
     units = 32 * tile.warps // (tile.group * tile.quad)
-    items = cdiv(tile.rows, rows * tile.group) * cdiv(tile.columns, columns * tile.group)
+    items = ceil_div(tile.rows, rows * tile.group) * ceil_div(tile.columns, columns * tile.group)
     items *= math.prod(batch_extents(problem, tile.matrices))
     in_vector = VECTOR // min(problem.a.dtype.itemsize, problem.b.dtype.itemsize)
     run = 8 // recipe.primitive.itemsize if tile.tensor_cores else in_vector
@@ -109,7 +109,7 @@ def _shared(
     depth, lanes = tile.depth, max(1, min(units // items, tile.depth // (tile.quad * run)))
     registers = sums * recipe.sums.itemsize // 4
     if tile.stages == 1:
-        lanes = max(lanes if depth > SHORT // 2 else 1, cdiv(depth, chain))
+        lanes = max(lanes if depth > SHORT // 2 else 1, ceil_div(depth, chain))
         if lanes == 1 and not tile.tensor_cores:
             run = depth if depth < 2 * run else max(x for x in range(1, run + 1) if depth % x == 0)
         is_possible = 2 * registers <= _SUM_REGISTERS  # short-lived blocks need many neighbours
@@ -124,4 +124,4 @@ def _shared(
     per_k = (sums / (run if tile.tensor_cores else 1) + 1.5 * lines) / (lanes * tile.quad)
     ends = (30 + 2 * sums * min(lanes, 2)) / min(problem.k, 64 * depth) + 60 / depth * (tile.stages > 1)
     config = replace(tile, own_rows=rows, own_columns=columns, run=run, lanes=lanes, depth=depth)
-    return cdiv(items * lanes, units) * (per_k + ends), config
+    return ceil_div(items * lanes, units) * (per_k + ends), config

@@ -10,8 +10,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from anymul import dtypes
+from anymul.backends.base import ceil_div
 from anymul.backends.cuda import records
-from anymul.backends.cuda.operands import cdiv
 from anymul.backends.cuda.steps import A, B, Number, Pointer, Step
 from anymul.backends.cuda.streaming.arguments import (
     LINE,
@@ -44,12 +44,12 @@ class Staging:
         self.sizes = (*problem.c.shape, problem.k)
         self.extents = (*batch_extents(problem, config.matrices), config.rows, config.columns, config.depth)
         self.m, self.n, self.k = range(len(self.sizes))[-3:]
-        *counts, self.depths = map(cdiv, self.sizes, self.extents)
+        *counts, self.depths = map(ceil_div, self.sizes, self.extents)
         self.counts = (*counts, min(self.depths, config.splits))
         self.parts = 1 + problem.dtype.is_complex
         self.group, self.quad = config.group, config.quad
         self.own = (config.own_rows, config.own_columns)
-        self.spread = tuple(cdiv(self.extents[self.m + i], self.own[i] * self.group) for i in (0, 1))
+        self.spread = tuple(ceil_div(self.extents[self.m + i], self.own[i] * self.group) for i in (0, 1))
         self.radices = (*self.extents[:-3], config.lanes, *self.spread, self.group, self.quad)
         self.step = config.lanes * self.quad * config.run
         self.adjacent = [1, 1]  # of a thread's rows and columns, how many lie side by side
@@ -101,11 +101,11 @@ class Staging:
             if length > extent or (run_axis == self.k and length < extent):
                 break
         skew = VECTOR - math.gcd(grain, *(strides[axis] for axis in axes))
-        vectors = cdiv(span + skew, VECTOR)
+        vectors = ceil_div(span + skew, VECTOR)
         span = vectors * VECTOR
         for axis in axes:
             pitches[axis] = _staggered(span + strides[axis] % VECTOR)
-            span = cdiv(pitches[axis] * self.extents[axis], VECTOR) * VECTOR
+            span = ceil_div(pitches[axis] * self.extents[axis], VECTOR) * VECTOR
 
         line, k = pitches[self.m + side], pitches[self.k]
         if line == size:
@@ -121,7 +121,7 @@ class Staging:
             for part in imaginary
             for j in range(config.run)
         ]
-        steps = cdiv(config.depth, self.step)
+        steps = ceil_div(config.depth, self.step)
         access = self._access(weights, offsets, real, math.gcd(grain, self.step * k * (steps > 1)))
         # Threads whose lines or K overhang the tile read on past it.
         reach = VECTOR + self._reach(access) + (steps - 1) * self.step * k
@@ -143,7 +143,7 @@ class Staging:
             run_item,
             access,
             self.step * k,
-            cdiv(max(span, reach), VECTOR) * VECTOR,
+            ceil_div(max(span, reach), VECTOR) * VECTOR,
         )
 
     def _access(self, weights: Sequence[int], offsets: list[int], size: int, grain: int) -> Access:
