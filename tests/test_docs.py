@@ -4,6 +4,8 @@ A block that follows the comment `<!-- sketch -->` is a fragment, and is not run
 """
 
 import re
+import runpy
+import shutil
 from pathlib import Path
 
 import pytest
@@ -16,11 +18,8 @@ NEEDS = {
     "cuda": "cuda|cupy",
     "opencl": "opencl",
 }  # the words by which an example shows that it needs a device
-PAGES = [
-    page
-    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
-    if BLOCK.search(page.read_text("utf-8"))
-]
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [page for page in MANUAL if BLOCK.search(page.read_text("utf-8"))]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -32,3 +31,21 @@ def test_examples_run(page, tmp_path, monkeypatch, set_environment):
         if not any(re.search(NEEDS[kind], block[1]) for kind in missing):
             at_its_own_line = "\n" * text.count("\n", 0, block.start(1)) + block[1]
             exec(compile(at_its_own_line, page, "exec"), namespace)
+
+
+def test_the_readmes_table_is_that_of_the_stored_runs(tmp_path):
+    pytest.importorskip("matplotlib")
+    folder = shutil.copytree(ROOT / "docs" / "headline", tmp_path / "docs" / "headline")
+    shutil.copy(ROOT / "README.md", tmp_path)
+    runpy.run_path(str(folder / "draw.py"), run_name="__main__")
+    assert (tmp_path / "README.md").read_text("utf-8") == (ROOT / "README.md").read_text("utf-8")
+
+
+@pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(
+        r"\]\((?!\w+:)([^)#]*)#?([^)]*)\)", BLOCK.sub("", page.read_text("utf-8"))
+    ):
+        text = (page.parent / (file or page.name)).read_text("utf-8")
+        headings = [re.sub(r"[^\w -]", "", line).lower() for line in re.findall(r"(?m)^#+ (.*)", text)]
+        assert not anchor or anchor in [heading.replace(" ", "-") for heading in headings], (file, anchor)
