@@ -115,7 +115,10 @@ def _product(a: da.Array, b: da.Array, epilogue: Epilogue | None, options: dict[
 
 def _is_transpose(a: da.Array, b: da.Array) -> bool:
     """Dask names an array after the way it was made."""
-    return b.name in (a.swapaxes(-1, -2).name, a.transpose(*range(a.ndim - 2), a.ndim - 1, a.ndim - 2).name)
+    if b.name.startswith("swapaxes"):
+        return b.name == a.swapaxes(-1, -2).name
+    exchanged = (*range(a.ndim - 2), a.ndim - 1, a.ndim - 2)
+    return b.name.startswith("transpose") and b.name == a.transpose(exchanged).name
 
 
 def _lined_up(a: da.Array, b: da.Array) -> tuple[da.Array, da.Array, Chunks]:
