@@ -108,6 +108,7 @@ class Blocking:
         left = left_passes * memory_cycles(problem.a.nbytes, self.footprint)
         right = right_passes * memory_cycles(problem.b.nbytes, self.footprint)
         computing = self.tiles * self._tile_cycles() + left_passes * self._left_packing_cycles()
+        computing += (left_passes - 1) * _matrix_bytes(problem.a) / CACHE_LINE  # a row's first tile waits
         if config.triangle:
             computing *= min(1, 0.5 + (self.width + config.rows) / (2 * problem.n))
         computing = problem.count * (computing + 120 * splits_of(problem, config))
@@ -212,9 +213,12 @@ class Blocking:
 
         def time(size: tuple[int, int]) -> float:
             height, columns = size
-            tasks = others * ceil_div(problem.m, height) * ceil_div(problem.n, columns)
+            down, across = ceil_div(problem.m, height), ceil_div(problem.n, columns)
+            tasks = others * down * across
+            if down % team == 0:  # every thread has a share of the last columns, which may be few
+                columns = round_up(problem.n, self.width) // across
             rounds = tasks / team if config.triangle else ceil_div(tasks, team)
-            shared = _SHARED_LINE / problem.k if columns < problem.n else 0
+            shared = _SHARED_LINE / problem.k if across > 1 else 0
             work = height * (columns + left + shared) + right * (columns + _RUN)
             return (rounds + tail) * work
 
