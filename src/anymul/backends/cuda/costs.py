@@ -70,36 +70,37 @@ class Passes(NamedTuple):
 # fmt: off
 LOOPS = {
     "hopper": Loop(
-        start=1.81, multiply=0.929, fetch=2.76, outside=2.01, straddle=0.585, crowd=3.04, heat=0.101,
-        stage=0.079, latency=0.63, serial=0.099, store=25, scatter=158, turned=0.62, cluster=0.79, rim=0.13,
-        ragged=0.569, alone=1.93, sectors=65.3, seam=0.591,
+        start=1.79, multiply=0.926, fetch=2.88, outside=1.87, straddle=0.561, crowd=2.94, heat=0.097,
+        stage=0.08, latency=0.623, serial=0.138, store=24.9, scatter=158, turned=0.62, cluster=0.815,
+        rim=0.107, ragged=0.545, alone=1.97, sectors=60.7, seam=0.575,
     ),
     "hopper pairs": Loop(
-        start=1.22, multiply=1.15, fetch=2.92, outside=1.19, straddle=0.3, crowd=3.69, latency=1.15,
-        serial=0.365, item=0.328, store=53.1, scatter=279, turned=0.102, partial=0.433, ragged=0.237,
-        sectors=84.6, seam=0.561,
+        start=1.22, multiply=1.12, fetch=2.83, outside=1.21, straddle=0.3, crowd=3.84, heat=0.018,
+        latency=1.14, serial=0.398, item=0.305, store=54.3, scatter=284, turned=0.102, partial=0.489,
+        ragged=0.27, sectors=91.1, seam=0.429,
     ),
     "hopper inline": Loop(
-        start=2.22, multiply=1.03, thin=0.848, fetch=2.06, scalar=8.3, outside=9.39, crowd=1.12, stage=0.242,
-        latency=0.141, single=0.003, serial=0.896, store=27.8, scatter=197, partial=36.3, ragged=0.41,
-        sectors=46.5,
+        start=2.22, multiply=1.03, thin=0.846, fetch=2.12, scalar=8.15, outside=8.13, crowd=1.11, stage=0.241,
+        latency=0.142, single=0.003, serial=0.897, store=27.8, scatter=197, partial=36.3, ragged=0.408,
+        sectors=46.7,
     ),
     "hopper float64": Loop(
-        start=1.74, multiply=0.872, thin=0.056, fetch=9.72, scalar=1.16, outside=0.478, straddle=0.316,
-        crowd=0.667, stage=0.033, single=0.006, serial=1.25, store=23.4, scatter=482, ragged=0.416, seam=1.06,
+        start=1.74, multiply=0.872, thin=0.056, fetch=9.71, scalar=1.16, outside=0.487, straddle=0.319,
+        crowd=0.668, stage=0.034, single=0.006, serial=1.25, store=23.5, scatter=481, ragged=0.368, seam=1.07,
     ),
     "unaligned": Loop(
-        start=2.78, multiply=0.85, fetch=9.54, outside=0.719, crowd=2.27, heat=0.021, stage=0.043,
-        latency=0.14, serial=2.59, scatter=167, turned=0.534, partial=0.31, sectors=61.9, seam=1.1,
+        start=2.73, multiply=0.85, fetch=9.7, outside=0.778, straddle=0.015, crowd=2.17, heat=0.022,
+        stage=0.039, latency=0.162, serial=2.86, scatter=167, turned=0.534, partial=0.374, sectors=62.1,
+        seam=1.01,
     ),
     "unaligned inline": Loop(
-        start=2.74, multiply=1.27, fetch=15.9, scalar=0.013, outside=0.204, crowd=1.16, stage=0.104,
-        latency=0.039, serial=1.11, item=0.001, scatter=167, turned=0.534, partial=32.8, sectors=47.7,
+        start=2.32, multiply=1.23, fetch=18.4, outside=0.251, crowd=0.783, stage=0.223, latency=0.03,
+        single=0.001, serial=1.02, item=0.056, scatter=167, turned=0.534, partial=33.9, sectors=50.2,
     ),
     "portable": Loop(
-        start=1.48, multiply=0.85, fetch=8.84, scalar=1.95, outside=0.736, straddle=0.238, crowd=0.433,
-        stage=0.204, single=0.004, serial=0.955, store=54.6, scatter=185, turned=0.3, partial=19.3,
-        ragged=0.353, halves=0.005,
+        start=1.44, multiply=0.85, fetch=8.9, scalar=1.83, outside=0.723, straddle=0.245, crowd=0.426,
+        stage=0.213, single=0.003, serial=0.864, store=55.1, scatter=186, turned=0.3, partial=19.4,
+        ragged=0.055, seam=0.4, halves=0.005,
     ),
     "portable float32": Loop(
         start=1.19, multiply=0.85, fetch=30.6, scalar=3.22, outside=0.079, straddle=1.09, stage=0.032,
@@ -107,17 +108,17 @@ LOOPS = {
         woven=0.03,
     ),
     "portable float64": Loop(
-        start=1.88, multiply=1.01, fetch=11.2, scalar=1.77, straddle=0.42, crowd=0.185, latency=0.284,
-        single=0.006, serial=1.51, store=33.1, scatter=276, turned=0.3, partial=2.1, seam=0.247, woven=0.057,
+        start=1.88, multiply=1.01, fetch=11.2, scalar=1.77, straddle=0.419, crowd=0.185, latency=0.285,
+        single=0.006, serial=1.51, store=33.1, scatter=276, turned=0.3, partial=2.38, seam=0.277, woven=0.057,
     ),
     "portable widened": Loop(
-        start=1.35, multiply=1.07, fetch=9.2, scalar=0.913, outside=0.068, crowd=0.151, latency=0.656,
-        single=0.007, serial=1.21, store=35.8, scatter=233, turned=0.3, partial=5.28, ragged=1.38, seam=0.005,
+        start=1.33, multiply=1.06, fetch=9.14, scalar=0.927, outside=0.054, crowd=0.154, latency=0.663,
+        single=0.008, serial=1.21, store=36.4, scatter=232, turned=0.3, partial=6.94, ragged=1.37, seam=0.014,
     ),
     "portable pairs": Loop(
-        start=1.62, multiply=0.85, fetch=2.73, scalar=3.82, outside=1.3, straddle=0.179, crowd=5.32,
-        stage=0.342, latency=0.001, single=0.01, serial=0.827, item=0.076, store=83.3, scatter=416,
-        turned=0.3, partial=20.3, ragged=0.043, seam=0.403,
+        start=1.62, multiply=0.85, fetch=3.48, scalar=3.82, outside=1.26, straddle=0.179, crowd=3.94,
+        stage=0.354, latency=0.001, single=0.01, serial=0.681, item=0.057, store=84.1, scatter=419,
+        turned=0.3, partial=20.9, ragged=0.032, seam=0.402,
     ),
 }
 PASSES = Passes(1.23, 0.442, 0.78, 1.08, 0.073, 0.724, 3.49, 0.576, 1.35, 0.5, 0.539)
