@@ -11,7 +11,7 @@ from anymul.problem import Problem
 from anymul.records import journal
 
 LIBRARY = "library"
-_LARGE = 1024  # from this size up, vendor libraries run aligned products near the hardware's limit
+_LARGE = 2**28  # operations
 
 
 class Choice(NamedTuple):
@@ -92,19 +92,14 @@ def choose(problem: Problem, device: Device, forced: str | None = None, library:
         journal.append(path, device, problem)
     if library_may and record.get("library") == library:
         return Choice(None, None, reason)
-    if library_may and not (record or device.measured) and _is_large_and_aligned(problem):
-        return Choice(None, None, f"a large aligned product, and anymul was not measured on {device.name}")
-    if library_may and not record and problem.dtype in device.unused_units and _is_dense(problem):
-        return Choice(None, None, f"{device.name} has {problem.dtype} matrix units that anymul does not use")
+    is_measured = device.measured and problem.dtype not in device.unused_units
+    if library_may and not (record or is_measured) and _is_large_and_aligned(problem, device):
+        reason = f"a large aligned product, and anymul was not measured on {device.name} in {problem.dtype}"
+        return Choice(None, None, reason)
     return Choice(offer.kernel, offer.config, f"kernel=, and then {reason}" if forced else reason)
 
 
-def _is_dense(problem: Problem) -> bool:
-    """Whether arithmetic takes most of its time."""
-    return min(problem.m, problem.n, problem.k) >= 32 and problem.operations >= 2**28
-
-
-def _is_large_and_aligned(problem: Problem) -> bool:
-    sizes = (problem.m, problem.n, problem.k)
+def _is_large_and_aligned(problem: Problem, device: Device) -> bool:
+    sides = all(n >= device.large_side and n % 8 == 0 for n in (problem.m, problem.n, problem.k))
     plain = all(view.aligned and (view.row_major or view.column_major) for view in problem.views)
-    return plain and all(size >= _LARGE and size % 8 == 0 for size in sizes)
+    return sides and plain and problem.operations >= _LARGE

@@ -115,6 +115,7 @@ class Device(ABC):
     memory: int  # bytes
     borrow_limit: int = 0  # the bytes that `borrow` takes at once; 0 unless it works in the host's memory
     measured: bool = False  # whether anymul's kernels were timed on this architecture
+    large_side: int = 1024  # from this size up, vendor libraries run aligned products near the limit
     unused_units: Sequence[DType] = ()  # it has matrix units for these, which only other libraries use
     kernels: Sequence[Kernel[Any]] = ()
     stream: Stream = None  # for work that no array library has a say in

@@ -32,6 +32,7 @@ class CpuDevice(Device):
     """The processor as one instruction set sees it. One that it does not run can still be compiled for."""
 
     kind = "cpu"
+    large_side = 32
 
     def __init__(self, instruction_set: str | None = None) -> None:
         self.isa = isa.named(instruction_set) if instruction_set else isa.default()
