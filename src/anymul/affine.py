@@ -70,7 +70,8 @@ def linear(
     if weight.ndim > 2:
         raise ValueError(f"linear: the weight must be a matrix or a vector, not of shape {weight.shape}")
     if weight.ndim == 2:
-        if hasattr(weight, "sharding") and not options.keys() & {"axes", "kernel"}:
+        fits = np.shape(x)[-1:] == weight.shape[1:]  # or the error should show the transposed weight
+        if hasattr(weight, "sharding") and fits and not options.keys() & {"axes", "kernel"}:
             options["axes"] = _ROWS_BY_ROWS if np.ndim(x) > 1 else _VECTOR_BY_ROWS  # JAX's `.T` is a copy
         else:
             weight = weight.T

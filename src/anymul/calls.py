@@ -71,7 +71,8 @@ class Call:
         if self.program or self.shapes.b != self.shapes.a.T or self.shapes.a.rows == 1:
             return self._for_out(symmetric=False)
         plan, twin = self._for_out(same_address), cache(lambda: self._for_out(not same_address).run)
-        expected, address = plan.run, self.library.address
+        # Asking JAX for an address would wait for the GPU.
+        expected, address = plan.run, id if self.library.keeps_stream(self.device) else self.library.address
 
         def run(a: Array, b: Array, out: Array, epilogue: Epilogue | None) -> Array:
             return (expected if (address(a) == address(b)) == same_address else twin())(a, b, out, epilogue)

@@ -72,8 +72,17 @@ def preferred(
     )
 
 
-def choose(problem: Problem, device: Device, forced: str | None = None, library: str | None = None) -> Choice:
-    """`library` names the operands' own library, if that does this product natively."""
+def choose(
+    problem: Problem,
+    device: Device,
+    forced: str | None = None,
+    library: str | None = None,
+    copied: bool = False,
+) -> Choice:
+    """`library` names the operands' own library, if that does this product natively.
+
+    With `copied`, the config must serve panels that are copied to the device.
+    """
     if forced == LIBRARY:
         refusal = f"kernel {LIBRARY!r} cannot take {problem}"
         require(settings.library_allowed(), f"{refusal}: ANYMUL_LIBRARY=0 removes it")
@@ -87,7 +96,11 @@ def choose(problem: Problem, device: Device, forced: str | None = None, library:
     )
 
     kernels = device.kernels if forced is None else [device.kernel(forced)]
-    offer, reason, record = preferred(problem, device, offers(problem, device, kernels))
+    candidates = offers(problem, device, kernels)
+    if copied:
+        candidates = [offer for offer in candidates if offer.kernel.serves_panels(offer.config, copied)]
+        require(candidates, f"kernel {forced!r} cannot take arrays that stream from the host")
+    offer, reason, record = preferred(problem, device, candidates)
     if path := settings.journal():
         journal.append(path, device, problem)
     if library_may and record.get("library") == library:

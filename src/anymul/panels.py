@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 from anymul.backends.base import Address, Kernel, Launch, Stream
 from anymul.problem import ALIGNMENT, Problem, View
 
-GRAIN = 256  # panels start on multiples of every kernel's tile, so that cutting changes no bits
+GRAIN = (
+    256  # panels start on multiples of this, so that they cut no group of lines that a guard judges together
+)
 
 
 class Schedule(NamedTuple):
@@ -42,6 +44,8 @@ def panel_shape(problem: Problem, kernel: Kernel[Any], config: Any, limit: int) 
             panel = replace(panel, symmetric=False)
         if kernel.scratch(panel, config) <= limit:
             return shape
+        if not kernel.serves_panels(config, copied=False):
+            break
     return None
 
 

@@ -8,6 +8,8 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from anymul import arrays, backends, choice
 from anymul.arrays import SIGNATURES
 from anymul.arrays.base import Array
@@ -59,7 +61,7 @@ def lookup(a: Array, b: Array, out: Array, epilogue: Epilogue | None, options: t
         if normal_out is out:
             return plan
         if out is ...:  # NumPy's way to ask for an array where the result would be a scalar
-            return replace(plan, run=lambda a, b, _, epilogue: plan.run(a, b, None, epilogue)[...])
+            return replace(plan, run=lambda a, b, _, epilogue: _as_array(plan.run(a, b, None, epilogue)))
         return replace(plan, run=lambda a, b, out, epilogue: plan.run(a, b, out[0], epilogue))
     plan = build(a, b, out, epilogue, checked)
     if key is not None:
@@ -171,3 +173,8 @@ def _converting(
         return lookup(*given, options).run(*given)  # type: ignore[call-arg]
 
     return replace(lookup(*converted(a, b, out, epilogue), options), run=run)  # type: ignore[call-arg]
+
+
+def _as_array(result: Any) -> Array:
+    """A product of vectors of objects is a bare object."""
+    return result[...] if hasattr(result, "dtype") else np.array(result, object)

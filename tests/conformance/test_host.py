@@ -93,6 +93,8 @@ def test_the_array_that_an_option_cannot_take_is_named():
 def test_an_ellipsis_for_out_asks_for_an_array():
     assert_array_equal(anymul.matmul(A[0], A[1], out=...), np.array(38.0), strict=True)
     assert type(anymul.matmul(A[0], A[1], out=...)) is np.ndarray
+    objects = np.array([1, 2], object)
+    assert_array_equal(anymul.matmul(objects, objects, out=...), np.array(5, object), strict=True)
 
 
 def test_as_many_axes_as_numpy_allows():

@@ -10,7 +10,9 @@ from statistics import geometric_mean, median
 
 import pytest
 
+from anymul import panels
 from anymul.backends import cuda
+from anymul.backends.base import Unsupported
 from anymul.backends.cuda.tiled import Tiling
 from anymul.choice import choose
 
@@ -61,3 +63,21 @@ def test_clear_cases(problem, kernel, fields):
     chosen, config, _ = choose(problem, H100)
     assert chosen.name == kernel
     assert {name: getattr(config, name) for name in fields} == fields
+
+
+def test_a_product_whose_last_wave_is_split_is_never_cut_into_panels():
+    """A panel's last wave may have more parts than fit in the scratch memory, and gives other bits."""
+    problem = shaped("float16", 3000, 7000, 20000)
+    kernel, config, _ = choose(problem, H100)
+    assert (
+        config.tail
+        and panels.panel_shape(problem, kernel, config, kernel.scratch(problem, config) - 1) is None
+    )
+    assert not choose(problem, H100, copied=True).config.tail
+
+
+def test_host_arrays_do_not_stream_through_the_unaligned_kernel():
+    problem = shaped("float16", 262145, 127, 255, "tt")
+    assert [choose(problem, H100, copied=copied).kernel.name == "unaligned" for copied in (0, 1)] == [1, 0]
+    with pytest.raises(Unsupported, match="stream from the host"):
+        choose(problem, H100, "unaligned", copied=True)

@@ -12,6 +12,7 @@ import anymul
 from anymul import dtypes
 from anymul.backends import cuda
 from anymul.backends.base import Unsupported
+from anymul.backends.cuda.compiler import triton_version
 from anymul.backends.cuda.programs import clusters
 from anymul.backends.cuda.steps import Arena
 from anymul.choice import choose
@@ -22,14 +23,14 @@ from .products import config_of, kernel_of, product, shaped
 LARGE = (4096, 4096, 4096)
 
 
-def compiled(architecture, name, problem, recipe=None, **changes):
+def compiled(architecture, name, problem, recipe=None, most_spilled=MOST_SPILLED, **changes):
     """The PTX of each launch, checked against the card's limits."""
     kernel = kernel_of(cuda.target(architecture), name)
     config = config_of(kernel, problem, recipe, **changes)
     binaries = kernel.binaries(problem, config)
     for step, binary in zip(kernel.steps(problem, config, Arena()), binaries, strict=True):
         assert binary.shared + step.room <= kernel.card.shared, binary.name
-        assert spilled_bytes(binary) <= MOST_SPILLED, binary.name
+        assert spilled_bytes(binary) <= most_spilled, binary.name
     return "\n".join(binary.ptx for binary in binaries)
 
 
@@ -95,7 +96,9 @@ def test_a_complex128_b_is_not_packed(layout):
     ids=str,
 )
 def test_unaligned(problem):
-    ptx = compiled("sm_90", "unaligned", problem)
+    # Its registers were shared out under Triton 3.6, and later releases want more for the widest tile.
+    most_spilled = MOST_SPILLED * (1 if triton_version().startswith("3.6.") else 4)
+    ptx = compiled("sm_90", "unaligned", problem, most_spilled=most_spilled)
     assert "wgmma" in ptx and ptx.count(".entry") == 1 + ("add_parts" in ptx)
     # It finds its four tensor maps by their places among the parameters.
     maps = re.findall(r"\.param \.align \d+ \.b8 (\w+)\[128\]", ptx)

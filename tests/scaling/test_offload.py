@@ -127,3 +127,11 @@ def test_concurrent_callers(device):
     with ThreadPoolExecutor(4) as threads:
         products = list(threads.map(lambda n: anymul.matmul(a * n, b, device=device), range(12)))
     np.testing.assert_array_equal(products, [n * (a @ b) for n in range(12)])
+
+
+@pytest.mark.gpu
+def test_panels_of_a_product_whose_last_wave_would_be_split(set_environment):
+    a = np.random.default_rng(0).integers(0, 2, (2176, 2040)).astype("f2")
+    b = np.random.default_rng(1).integers(0, 2, (2040, 2048)).astype("f2")
+    set_environment(ANYMUL_DEVICE_MEMORY="12MiB")
+    np.testing.assert_array_equal(anymul.matmul(a, b, device="cuda"), a.astype("f4") @ b.astype("f4"))

@@ -78,8 +78,8 @@ class Kernel(ABC, Generic[Config]):
 
     @abstractmethod
     def build(self, problem: Problem, config: Config) -> Launch:
-        """Compile, or load from the cache. The config may have been chosen for a problem with a larger
-        batch, M or N, of which this one is a panel; each cell must then get the same bits."""
+        """Compile, or load from the cache. A config that `serves_panels` may have been chosen for a problem
+        with a larger batch, M or N, of which this one is a panel; each cell must then get the same bits."""
 
     @abstractmethod
     def source(self, problem: Problem, config: Config) -> str:
@@ -92,6 +92,10 @@ class Kernel(ABC, Generic[Config]):
     def scratch(self, problem: Problem, config: Config) -> int:
         """Bytes of uninitialised memory that a launch needs from the caller's allocator."""
         return 0
+
+    def serves_panels(self, config: Config, copied: bool) -> bool:
+        """Whether `build` may be given panels. If they are `copied`, their strides are not the whole's."""
+        return True
 
     def precompile(self, problem: Problem, config: Config) -> None:
         """Fill the cache. Kernels that can do so without their device override this."""

@@ -46,8 +46,9 @@ class Route:
         fresh = dense(problem.c.dtype, routing.result_shape(a, b))
         if plan.scratch and a.is_cuda:
             self.plan = plan = _in_one_launch(plan, problem, device, fresh)
-        if not plan.scratch:
-            launch = device.kernel(plan.kernel).build(problem, plan.config)
+        kernel = device.kernel(plan.kernel)
+        if not kernel.scratch(problem, plan.config):
+            launch = kernel.build(problem, plan.config)
             self._shortcut = NONE._replace(
                 launch=routing.within_pytorchs_threads(launch) if a.is_cpu else launch,
                 stream=current_stream(device),
@@ -57,6 +58,8 @@ class Route:
     def shortcut(self, tensors: Sequence[Tensor]) -> Shortcut | None:
         """For later calls like this one whose `b`, the last of the tensors, has the same address."""
         if self._shortcut is None or any(x.data_ptr() % ALIGNMENT for x in tensors[:-1]):
+            return None
+        if len(set(map(id, tensors))) < len(tensors):  # PyTorch's check refuses a tensor that comes twice
             return None
         shortcut = self._shortcut
         if not shortcut.is_alike(*tensors):  # a kind spans tensors that the check tells apart

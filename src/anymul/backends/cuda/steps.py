@@ -70,7 +70,7 @@ class Step:
     warps: int = 4
     stages: int = 1
     registers: int | None = None  # a cap for each thread
-    room: int = 0  # bytes of shared memory past the compiler's, for `programs.threads.room`
+    room: int = 0  # bytes of shared memory past the compiler's, for `programs.warps.room`
     reserved: int = 0  # bytes of shared memory to ask for at least, which keeps blocks from crowding
     cluster: int = 1  # consecutive blocks that run together, and can reach each other's shared memory
 

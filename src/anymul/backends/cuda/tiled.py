@@ -124,8 +124,7 @@ class Layout:
 
     def schedule(self, arena: Arena) -> Schedule:
         config, wide = self.config, records.needs_wide_indices(self.problem)
-        # The tail's room does not shrink with the product, because panels would cut other tiles.
-        parts = self.card.processors if config.tail else self.cut * self.splits
+        parts = self.cut * self.splits
         partials = arena.reserve(self.recipe.sums, parts * config.rows * config.columns) if self.cut else None
         sizes = {name: Number(getattr(self, name), wide) for name in ("m", "n", "k", "whole", "cut", "items")}
         return Schedule(
@@ -167,6 +166,10 @@ class Tiled(CudaKernel[Tiling]):
     def triples_tiling(self, config: Tiling) -> Tiling:
         """The same tile, with stages that fit three planes."""
         return replace(config, stages=max(2, config.stages * 2 // 3))
+
+    def serves_panels(self, config: Tiling, copied: bool) -> bool:
+        """A panel's last wave is other tiles than the whole product's."""
+        return not config.tail
 
     def recipes(self, problem: Problem) -> dict[str, Recipe]:
         return recipes_for(problem, self.card, self.multiplies_fp8)

@@ -72,6 +72,10 @@ class Unaligned(Tiled):
     def block(self, side: int, config: Tiling) -> None:
         return None
 
+    def serves_panels(self, config: Tiling, copied: bool) -> bool:
+        """The copy of a single line may run the other way, which changes its image and the order of K."""
+        return not copied
+
     def candidates(self, problem: Problem) -> Iterator[Tiling]:
         require(self.card.capability == 90, "it needs a Hopper GPU")
         require(not records.needs_wide_indices(problem), "a size is past the copy engine's reach")

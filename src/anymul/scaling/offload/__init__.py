@@ -33,7 +33,7 @@ def plan(
 ) -> Plan:
     """`problem` describes the arrays as they lie on the host."""
     on_device = staged(problem)
-    kernel, config, reason = choice.choose(on_device, device, options.kernel)
+    kernel, config, reason = choice.choose(on_device, device, options.kernel, copied=True)
     assert kernel, "only the library's product has no kernel"
     limit = settings.device_memory() or device.memory * 3 // 4
     layouts = [Layout(on_device, shape, kernel, config) for shape in panels.shrinking(on_device)]
