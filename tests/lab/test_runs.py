@@ -66,6 +66,22 @@ def test_planted_faults_are_named(kind, tmp_path):
 
 
 @pytest.mark.opencl
+def test_a_log_that_ignores_the_line_directive_is_mended(tmp_path, monkeypatch):
+    from anymul.backends.opencl import compiler
+
+    def refuse(device, source, options):
+        line = 1 + [text.strip() for text in source.splitlines()].index("typo;")
+        raise compiler.BuildError(f"<kernel>:{line}:9: error: use of undeclared identifier 'typo'")
+
+    monkeypatch.setattr(compiler, "compile_source", refuse)
+    path = planted(tmp_path, "opencl", then="typo;")
+    kernel = lab.load(path)
+    problem = kernel.problem(8, 8, 8)
+    with pytest.raises(compiler.BuildError, match=re.escape(f"{path.name}:9:9: error")):
+        kernel.build(problem, kernel.candidates(problem)[0])
+
+
+@pytest.mark.opencl
 def test_a_hang_or_a_crash_costs_one_process(tmp_path):
     endless = planted(tmp_path, "opencl", "endless", then="while (*(volatile global float *)a < INFINITY) {}")
     assert "it hung" in str(lab.run(endless, timeout=3))

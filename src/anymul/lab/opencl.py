@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import operator
+import re
 import shlex
 from functools import cache
 from typing import cast
@@ -27,14 +28,22 @@ class OpenCLC(UserKernel):
     def device(self) -> OpenCLDevice:
         return cast(OpenCLDevice, super().device)
 
+    def _compile(self, options: list[str]) -> bytes:
+        # Drivers compile a copy under a name of their own, and report its lines.
+        source = f"#line 1 {json.dumps(str(self.path), ensure_ascii=False)}\n{self.text}"
+        try:
+            return compiler.compile_source(self.device.handle, source, options)
+        except compiler.BuildError as error:
+            # NVIDIA's log ignores the directive, and counts it as a line.
+            log = re.sub(r"<kernel>:(\d+)", lambda place: f"{self.path}:{int(place[1]) - 1}", str(error))
+            raise compiler.BuildError(log) from None
+
     def _kernel(self, problem: Problem, config: Variant) -> cl.Kernel:
         handle, tunables = self.device.handle, dict(config.values)
         options = [f"-D{name}={value}" for name, value in tunables.items()]
         options += shlex.split(self.declaration.value("options", tunables, ""))
         options += [f'-I "{self.path.parent}"'] * ("#include" in self.text)
-        # Drivers compile a copy under a name of their own, and report its lines.
-        source = f"#line 1 {json.dumps(str(self.path), ensure_ascii=False)}\n{self.text}"
-        binary = self.cached(problem, config, lambda: compiler.compile_source(handle, source, options))
+        binary = self.cached(problem, config, lambda: self._compile(options))
         program = compiler.load(self.device.stream.context, handle, binary)
         names = program.kernel_names.split(";")
         if self.entry not in names:
