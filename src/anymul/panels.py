@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 from anymul.backends.base import Address, Kernel, Launch, Stream
 from anymul.problem import ALIGNMENT, Problem, View
 
-GRAIN = (
-    256  # panels start on multiples of this, so that they cut no group of lines that a guard judges together
-)
+# Panels start on multiples of this, so that they cut no group of lines that a guard judges together.
+GRAIN = 256
 
 
 class Schedule(NamedTuple):
