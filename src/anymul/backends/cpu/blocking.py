@@ -18,6 +18,7 @@ from anymul.problem import Problem, View
 
 _WIDEST = 8192
 _RUN = 256  # starting on a row of the right operand costs as much as reading this many elements
+_SUMS_LINE = 4  # cycles lost over a cache line of sums; more when other programs share the L3 cache
 _SHARED_LINE = 8000  # products in the time that two cores lose over a cache line of the result
 
 
@@ -109,6 +110,9 @@ class Blocking:
         right = right_passes * memory_cycles(problem.b.nbytes, self.footprint)
         computing = self.tiles * self._tile_cycles() + left_passes * self._left_packing_cycles()
         computing += (left_passes - 1) * _matrix_bytes(problem.a) / CACHE_LINE  # a row's first tile waits
+        if _matrix_bytes(problem.c) > 4 * L2_BYTES:  # between blocks of K, the sums leave the L2 cache
+            revisits = ceil_div(self.steps, self.depth) - 1
+            computing += revisits * _SUMS_LINE * _matrix_bytes(problem.c) / CACHE_LINE
         if config.triangle:
             computing *= min(1, 0.5 + (self.width + config.rows) / (2 * problem.n))
         computing = problem.count * (computing + 120 * splits_of(problem, config))
