@@ -15,7 +15,7 @@ import threadpoolctl
 
 import anymul
 from anymul import dtypes
-from anymul.backends.base import require
+from anymul.backends.base import ceil_div, require
 from anymul.bench import pytorch, work
 from anymul.bench.cases import Case
 from anymul.bench.rig import Peer, Rig
@@ -46,7 +46,7 @@ def jax_matmul(case: Case, *operands: np.ndarray) -> Call:
 def as_dask(array: np.ndarray) -> Any:
     import dask.array
 
-    return dask.array.from_array(array, [max(-(-n // 2), LEAST_CHUNK) for n in array.shape], name=False)
+    return dask.array.from_array(array, [max(ceil_div(n, 2), LEAST_CHUNK) for n in array.shape], name=False)
 
 
 def dask_matmul(case: Case, *operands: np.ndarray) -> Call:

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from anymul.backends.base import ceil_div, power_of_two
+from anymul.backends.base import ceil_div, power_of_two, round_up
 from anymul.backends.opencl.access import unit_axis
 from anymul.backends.opencl.arithmetic import Arithmetic
 from anymul.backends.opencl.costs import Costs, Work
@@ -249,9 +249,7 @@ def _packing(view: View, rows: int, columns: int, costs: Costs) -> float:
 
 def _block_limits(length: int, tile: int) -> list[int]:
     """Multiples of `tile`, up to the first that holds all of `length`."""
-    limits = sorted(
-        {ceil_div(limit, tile) * tile for limit in (16, 32, 64, 96, 128, 192, 256, 352, 512, 1024)}
-    )
+    limits = sorted({round_up(limit, tile) for limit in (16, 32, 64, 96, 128, 192, 256, 352, 512, 1024)})
     return limits[: bisect.bisect_left(limits, length) + 1]
 
 

@@ -42,5 +42,7 @@ def mirror_seconds(problem: Problem, hardware: Hardware) -> float:
 
 def is_worth_mirroring(problem: Problem, hardware: Hardware) -> bool:
     """Either way gives the same bits, since exchanging the operands changes none."""
+    if not problem.symmetric:
+        return False
     saved = problem.operations / 2 / hardware.peak(problem.dtype)
-    return problem.symmetric and saved > 1.5 * mirror_seconds(problem, hardware)
+    return saved > 1.5 * mirror_seconds(problem, hardware)
