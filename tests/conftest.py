@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from anymul import backends, planning
+from anymul import backends
 from anymul.backends.base import Unavailable
+from anymul.dispatch import plan_cache
 
 os.environ["ANYMUL_LIBRARY"] = "0"
 os.environ.setdefault("ANYMUL_CACHE_DIR", str(Path(__file__).parents[1] / ".pytest_cache" / "anymul"))
@@ -45,7 +46,7 @@ def set_environment(monkeypatch):
     def set_variables(**variables):
         for name, value in variables.items():
             monkeypatch.setenv(name, str(value))
-        planning.forget()
+        plan_cache.forget()
 
     yield set_variables
-    planning.forget()
+    plan_cache.forget()

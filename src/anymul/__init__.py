@@ -1,14 +1,15 @@
 """One fast, accurate matmul for any array, dtype and shape."""
 
 import importlib
+from functools import partial
 from types import ModuleType
 
 from anymul import ops
-from anymul.affine import gemm, linear
-from anymul.api import devices, get_num_threads, matmul, plan, set_num_threads
+from anymul.api import devices, gemm, get_num_threads, linear, matmul, plan, set_num_threads
 from anymul.backends.base import Device
-from anymul.epilogues.tracing import epilogue
-from anymul.plans import Plan
+from anymul.core import front_ends
+from anymul.core.epilogue.tracing import epilogue
+from anymul.dispatch.plan import Plan
 from anymul.tuning import tune
 
 __version__ = "0.2.0"
@@ -28,8 +29,26 @@ __all__ = [
 ]
 
 
+def _compiling() -> ModuleType:
+    """Import the front end for `torch.compile`, which can trace an import statement but not `importlib`."""
+    from anymul.torch import compiling
+
+    return compiling
+
+
+front_ends.LOADERS.update(
+    {
+        "dask": partial(importlib.import_module, "anymul.large.dask"),
+        "jax": partial(importlib.import_module, "anymul.jax.front_end"),
+        "offload": partial(importlib.import_module, "anymul.large.offload"),
+        "torch": partial(importlib.import_module, "anymul.torch.front_end"),
+        "torch.compile": _compiling,
+    }
+)
+
+
 def __getattr__(name: str) -> ModuleType:
-    """`anymul.torch` and `anymul.lab` are heavy, so they load on first use."""
+    """Load `anymul.torch` and `anymul.lab` on first use, since they are heavy."""
     if name in ("lab", "torch"):
         return importlib.import_module(f"anymul.{name}")
     raise AttributeError(f"module 'anymul' has no attribute {name!r}")

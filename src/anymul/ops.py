@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from anymul.epilogues.expression import Expression, apply
+from anymul.core.epilogue.expression import Expression, apply
 
 Operand = Expression | complex
 

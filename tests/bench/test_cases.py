@@ -1,8 +1,8 @@
 import pytest
 
-from anymul import dtypes
 from anymul.bench import cases, suites
 from anymul.bench.cases import Case
+from anymul.core import dtypes
 
 
 def from_text(tmp_path, text, **fields):

@@ -9,10 +9,13 @@ import pytest
 from typer.testing import CliRunner
 
 import anymul
-from anymul import backends, choice, dtypes, workers
+from anymul import backends
 from anymul.bench import cases, host, report, runner, work
 from anymul.bench.cases import LAYOUTS, Case
 from anymul.cli import app
+from anymul.compile import workers
+from anymul.core import dtypes
+from anymul.dispatch import selection
 
 QUICK = runner.Settings(budget=0.002, peers=("numpy",))
 
@@ -164,7 +167,7 @@ def test_worker_survives_errors_crashes_and_hangs():
 def test_precompile_fills_the_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("ANYMUL_CACHE_DIR", str(tmp_path))
     problem = Case(64, 64, 64).problem
-    kernel, config, _ = choice.choose(problem, backends.find("cpu"), None, False)
+    kernel, config, _ = selection.choose(problem, backends.find("cpu"), None, False)
     good, bad = workers.Job(kernel.name, problem, config), workers.Job(kernel.name, problem, None)
     outcomes = dict(workers.precompile(partial(backends.find, "cpu"), [good, bad]))
     assert outcomes[good] is None and outcomes[bad]

@@ -6,9 +6,11 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from anymul import accuracy, choice, dtypes, shapes
+from anymul import accuracy
 from anymul.backends.base import Unsupported
-from anymul.problem import Problem, View, dense
+from anymul.core import dtypes, shapes
+from anymul.core.problem import Problem, View, dense
+from anymul.dispatch import selection
 
 
 class Shape(NamedTuple):
@@ -57,7 +59,7 @@ def estimates(device, dtype, shape):
     seconds = {}
     for kernel in device.kernels:
         with contextlib.suppress(Unsupported):
-            seconds[kernel.name] = choice.ranked(problem, kernel)[0][0]
+            seconds[kernel.name] = selection.ranked(problem, kernel)[0][0]
     return seconds
 
 

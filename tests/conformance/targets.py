@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 
 import anymul
-from anymul import backends, dtypes, planning
+from anymul import backends
 from anymul.accuracy import Poisoned, Reference
-from anymul.problem import dense
+from anymul.core import dtypes
+from anymul.core.problem import dense
+from anymul.dispatch import plan_cache
 
 
 class Target:
@@ -100,10 +102,10 @@ class NumPyOnAVX2(NumPy):
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("ANYMUL_CPU_ISA", "avx2")
             patch.setattr(backends, "devices_of", backends.cache(backends.devices_of.__wrapped__))
-            planning.forget()
+            plan_cache.forget()
             assert self.device.architecture == "avx2"
             yield
-        planning.forget()
+        plan_cache.forget()
 
 
 class PyTorch(Target):

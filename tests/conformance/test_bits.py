@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import anymul
-from anymul import dtypes
 from anymul.accuracy import Reference
 from anymul.backends.base import Unsupported
-from anymul.problem import dense
+from anymul.core import dtypes
+from anymul.core.problem import dense
 
 from . import cases
 from .cases import SHAPES, assert_same_bits

@@ -7,9 +7,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import anymul
-from anymul import dtypes
 from anymul.accuracy import Poisoned
-from anymul.problem import dense
+from anymul.core import dtypes
+from anymul.core.problem import dense
 
 from . import cases
 from .cases import SHAPES, counting

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import anymul
-from anymul import dtypes
 from anymul.accuracy import Reference
+from anymul.core import dtypes
 
 from . import cases
 from .cases import SHAPES, assert_same_bits

@@ -8,10 +8,11 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import anymul
-from anymul import dtypes, ops
+from anymul import ops
 from anymul.accuracy import Poisoned
 from anymul.backends.base import Unsupported
-from anymul.problem import dense
+from anymul.core import dtypes
+from anymul.core.problem import dense
 
 from . import cases
 from .cases import SHAPES, counting

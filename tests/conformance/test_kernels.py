@@ -10,9 +10,11 @@ import numpy as np
 import pytest
 
 import anymul
-from anymul import accuracy, cache, dtypes
+from anymul import accuracy
 from anymul.backends.base import Unsupported
-from anymul.problem import dense
+from anymul.compile import cache
+from anymul.core import dtypes
+from anymul.core.problem import dense
 
 from . import cases
 from .cases import LAYOUTS, MAIN_DTYPES, SHAPES, Shape

@@ -4,8 +4,9 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from anymul import accuracy, dtypes
-from anymul.problem import dense
+from anymul import accuracy
+from anymul.core import dtypes
+from anymul.core.problem import dense
 
 from . import cases
 from .targets import BACK_ENDS, CUPY, TORCH, on

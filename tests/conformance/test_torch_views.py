@@ -4,7 +4,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import anymul
-from anymul import dtypes
+from anymul.core import dtypes
 
 from . import cases
 from .cases import SHAPES

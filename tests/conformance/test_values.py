@@ -6,8 +6,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import anymul
-from anymul import dtypes
 from anymul.accuracy import Reference
+from anymul.core import dtypes
 
 from . import cases
 from .cases import SHAPES, Shape

@@ -1,6 +1,7 @@
 import pytest
 
-from anymul import backends, planning
+from anymul import backends
+from anymul.dispatch import plan_cache
 
 from .stand_ins import Interpreted
 
@@ -9,9 +10,9 @@ from .stand_ins import Interpreted
 def interpreted(monkeypatch):
     """The CPU, with the interpreted kernel in place of its own."""
     monkeypatch.setattr(backends.find("cpu"), "kernels", [Interpreted()])
-    planning.forget()
+    plan_cache.forget()
     yield
-    planning.forget()
+    plan_cache.forget()
 
 
 @pytest.fixture

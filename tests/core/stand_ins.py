@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from anymul.backends.base import Kernel
+from anymul.core.problem import Feature
 
 
 def array_at(address, view):
@@ -59,6 +60,7 @@ class Interpreted(Kernel):
 class Planted(Kernel):
     """Each config is one behaviour, most of them faults. The cost model prefers them in the order given."""
 
+    features = Feature.EPILOGUE | Feature.SYMMETRY
     name = "planted"
 
     def __init__(self, *styles):

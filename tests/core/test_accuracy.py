@@ -6,9 +6,10 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from anymul import accuracy, dtypes
+from anymul import accuracy
 from anymul.accuracy import Poisoned, Reference, exact
-from anymul.problem import View, dense
+from anymul.core import dtypes
+from anymul.core.problem import View, dense
 
 
 @pytest.mark.parametrize("dtype", dtypes.ALL, ids=str)

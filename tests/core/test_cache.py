@@ -8,9 +8,12 @@ from functools import partial
 
 import pytest
 
-from anymul import backends, cache, choice, dtypes
+from anymul import backends
 from anymul.bench.cases import Case
-from anymul.workers import Worker
+from anymul.compile import cache
+from anymul.compile.workers import Worker
+from anymul.core import dtypes
+from anymul.dispatch import selection
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX permissions and limits")
@@ -162,7 +165,7 @@ def test_the_key_holds_the_architecture_the_compiler_and_the_source(targets, ver
 
     def key_for(target):
         problem = Case(5, 7, 3, dtype=dtypes.uint16, into=dtypes.complex128).problem  # in no other test
-        kernel, config, _ = choice.choose(problem, backends.target(target))
+        kernel, config, _ = selection.choose(problem, backends.target(target))
         with pytest.raises(LookupError) as caught:
             kernel.precompile(problem, config)
         return repr(caught.value)

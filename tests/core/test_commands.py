@@ -8,9 +8,10 @@ import pytest
 from typer.testing import CliRunner
 
 import anymul
-from anymul import backends, cache, records
+from anymul import backends, records
 from anymul.cli import app
-from anymul.workers import Worker
+from anymul.compile import cache
+from anymul.compile.workers import Worker
 
 from . import stand_ins
 

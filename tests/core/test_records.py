@@ -6,8 +6,10 @@ from dataclasses import replace
 
 import pytest
 
-from anymul import backends, choice, dtypes, records
+from anymul import backends, records
 from anymul.bench.cases import Case
+from anymul.core import dtypes
+from anymul.dispatch import selection
 from anymul.records import journal
 
 from .stand_ins import Planted
@@ -28,7 +30,7 @@ def record(style, **extras):
 
 
 def chosen(device, problem=PROBLEM):
-    return choice.choose(problem, device).config.style
+    return selection.choose(problem, device).config.style
 
 
 def test_the_users_record_comes_before_the_shipped_one_and_that_before_the_model(device):
@@ -36,7 +38,7 @@ def test_the_users_record_comes_before_the_shipped_one_and_that_before_the_model
     family = f"cpu-{device.architecture}.json"
     records.write(records.SHIPPED / family, device, {records.key(PROBLEM): record("shipped")})
     assert chosen(device) == "shipped"
-    assert "shipped tuning record" in choice.choose(PROBLEM, device).reason
+    assert "shipped tuning record" in selection.choose(PROBLEM, device).reason
     records.store(device, PROBLEM, record("tuned"))
     assert chosen(device) == "tuned"
 
@@ -92,10 +94,10 @@ def test_a_damaged_or_foreign_file_is_passed_over(device, damage):
 
 def test_a_record_may_prefer_one_librarys_own_product(device, set_environment):
     records.store(device, PROBLEM, record("tuned", library="NumPy"))
-    assert choice.choose(PROBLEM, device, library="NumPy").kernel
+    assert selection.choose(PROBLEM, device, library="NumPy").kernel
     set_environment(ANYMUL_LIBRARY=1)
-    assert choice.choose(PROBLEM, device, library="NumPy").kernel is None
-    assert choice.choose(PROBLEM, device, library="PyTorch").config.style == "tuned"
+    assert selection.choose(PROBLEM, device, library="NumPy").kernel is None
+    assert selection.choose(PROBLEM, device, library="PyTorch").config.style == "tuned"
 
 
 def test_the_static_rule_prefers_the_library_only_where_anymul_was_not_measured(
@@ -105,7 +107,7 @@ def test_the_static_rule_prefers_the_library_only_where_anymul_was_not_measured(
     for measured, size, expected in ((True, 2048, False), (False, 2048, True), (False, 2047, False)):
         monkeypatch.setattr(device, "measured", measured)
         assert (
-            choice.choose(Case(size, size, size).problem, device, library="NumPy").kernel is None
+            selection.choose(Case(size, size, size).problem, device, library="NumPy").kernel is None
         ) == expected
 
 

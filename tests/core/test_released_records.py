@@ -7,9 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from anymul import backends, choice, dtypes, records
+from anymul import backends, records
 from anymul.backends.cpu.machine import L2_BYTES
 from anymul.bench.cases import Case
+from anymul.core import dtypes
+from anymul.dispatch import selection
 
 from .stand_ins import Config, Planted
 
@@ -53,7 +55,7 @@ def test_every_released_record_is_still_used(name, empty_cache):
     stored, problems = records.read(installed), {records.key(case.problem): case.problem for case in CASES}
     assert stored == json.loads(released.read_text())["records"]
     for key, record in stored.items():
-        kernel, config, reason = choice.choose(problems[key], device)
+        kernel, config, reason = selection.choose(problems[key], device)
         assert kernel.name == record["kernel"] and "your tuning record" in reason, key
         assert record["config"].items() <= asdict(config).items()
 
@@ -72,4 +74,4 @@ def test_a_record_keeps_its_config_when_a_field_is_added(empty_cache, monkeypatc
     device, problem = backends.find("cpu"), CASES[0].problem
     records.store(device, problem, {"kernel": "planted", "config": asdict(Config("tuned"))})
     monkeypatch.setattr(device, "kernels", [Growing("modelled", "tuned")])
-    assert choice.choose(problem, device).config == Grown("tuned", prefetch=False)
+    assert selection.choose(problem, device).config == Grown("tuned", prefetch=False)

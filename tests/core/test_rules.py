@@ -11,7 +11,8 @@ from hypothesis.extra.numpy import mutually_broadcastable_shapes
 from numpy.testing import assert_array_equal
 
 import anymul
-from anymul import dtypes, planning
+from anymul.core import dtypes
+from anymul.dispatch import plan_cache
 
 pytestmark = pytest.mark.usefixtures("interpreted")
 
@@ -106,10 +107,10 @@ def test_a_scratch_limit_that_nothing_fits_is_named(set_environment):
 
 
 def test_plans_in_memory_are_bounded(monkeypatch):
-    monkeypatch.setattr(planning, "MAX_PLANS", 10)
+    monkeypatch.setattr(plan_cache, "MAX_PLANS", 10)
     for m in range(1, 30):
         anymul.matmul(np.ones((m, 2)), np.ones(2))
-    assert len(planning._plans) == 10
+    assert len(plan_cache._plans) == 10
 
 
 def test_a_bad_size_names_its_variable(set_environment):

@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 
 import anymul
-from anymul import backends, choice, dtypes, records
+from anymul import backends, records
 from anymul.bench.cases import Case
-from anymul.problem import View
+from anymul.core import dtypes
+from anymul.core.problem import View
+from anymul.dispatch import selection
 from anymul.tuning.explorer import Explorer
 from anymul.tuning.search import Tuner
 
@@ -89,12 +91,12 @@ def test_ctrl_c_keeps_what_was_found(tuner):
     ids=str,
 )
 def test_a_right_kernel_passes_in_any_layout(tuner, problem):
-    assert tuner.trial(problem, choice.Offer(1, Interpreted(), Config()), patience=60).fault is None
+    assert tuner.trial(problem, selection.Offer(1, Interpreted(), Config()), patience=60).fault is None
 
 
 def test_the_explorer_turns_to_the_kernel_that_the_model_underrates():
     first, second = Planted("a", "b", "c"), Planted("a", "b", "c")
-    offers = choice.offers(PROBLEM, backends.find("cpu"), [first, second])
+    offers = selection.offers(PROBLEM, backends.find("cpu"), [first, second])
     explorer = Explorer(offers)
     explorer.learn(explorer.take(offers[0]), 1.0)
     untried = explorer.take()

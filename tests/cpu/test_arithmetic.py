@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import anymul
-from anymul import dtypes
+from anymul.core import dtypes
 
 from .conftest import on
 

@@ -5,17 +5,19 @@ import re
 import pytest
 
 import anymul
-from anymul import backends, choice, dtypes, planning
+from anymul import backends
 from anymul.backends.base import Unavailable
 from anymul.backends.cpu import CpuDevice, isa, runtime
 from anymul.backends.cpu.compiler import Code
-from anymul.problem import Problem, dense
+from anymul.core import dtypes
+from anymul.core.problem import Problem, dense
+from anymul.dispatch import plan_cache, selection
 
 
 def default_source(name, dtype, size=1000):
     view, kernel = dense(dtype, (size, size)), CpuDevice(name).kernels[0]
     problem = Problem(view, view, view, dtype)
-    return kernel.source(problem, choice.ranked(problem, kernel)[0][1])
+    return kernel.source(problem, selection.ranked(problem, kernel)[0][1])
 
 
 @pytest.mark.parametrize(
@@ -50,7 +52,7 @@ def test_every_family_compiles_without_its_processor(name):
     for kernel in device.kernels:
         modulus = 7 if kernel.name.startswith("modular") else None
         problem = Problem(a, a.T, dense(dtypes.int16, (50, 3, 3)), dtypes.int16, modulus=modulus)
-        assert "ret" in kernel.source(problem, choice.ranked(problem, kernel)[0][1])
+        assert "ret" in kernel.source(problem, selection.ranked(problem, kernel)[0][1])
 
 
 def test_the_scheduler_compiles_for_arm():
@@ -78,7 +80,7 @@ def test_dense_bfloat16_is_left_to_pytorch_where_it_has_amx(monkeypatch, size, k
     torch = pytest.importorskip("torch")
     monkeypatch.setenv("ANYMUL_LIBRARY", "1")
     monkeypatch.setattr(backends.find("cpu"), "unused_units", (dtypes.bfloat16,))
-    monkeypatch.setattr(planning, "_plans", {})  # no other test may be given this plan
+    monkeypatch.setattr(plan_cache, "_plans", {})  # no other test may be given this plan
     a = torch.ones(size, size, dtype=torch.bfloat16)
     assert anymul.plan(a, a).kernel == kernel
     assert (anymul.matmul(a, a) == size).all()

@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 
 import anymul
-from anymul import accuracy, dtypes
+from anymul import accuracy
 from anymul.accuracy import Poisoned, Reference
 from anymul.arrays.numpy import LIBRARY
 from anymul.backends.base import Unsupported
 from anymul.backends.cpu import CpuDevice
-from anymul.problem import Problem, dense
+from anymul.core import dtypes
+from anymul.core.problem import Problem, dense
 
 from .conftest import on
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import anymul
-from anymul import residues
+from anymul.numerics import crt
 
 from .conftest import on
 
@@ -20,9 +20,9 @@ def assert_right(a, b, modulus, **options):
 
 
 def test_a_basis_rebuilds_the_ends_of_its_range():
-    assert all(math.gcd(x, y) == 1 for x, y in itertools.combinations(residues.MODULI, 2))
+    assert all(math.gcd(x, y) == 1 for x, y in itertools.combinations(crt.MODULI, 2))
     for magnitude in (1, 127, 128, 2**64, 2**150):
-        basis = residues.basis_for(magnitude)
+        basis = crt.basis_for(magnitude)
         for x in (magnitude, -magnitude, basis.capacity):
             y = [x * inverse % m for inverse, m in zip(basis.inverses, basis.moduli, strict=True)]
             turns = round(sum(part / m for part, m in zip(y, basis.moduli, strict=True)))

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import anymul
-from anymul import accuracy, dtypes
+from anymul import accuracy
+from anymul.core import dtypes
 
 from .conftest import on
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import anymul
-from anymul import dtypes
 from anymul.accuracy import families
+from anymul.core import dtypes
 
 from .interpreter import InterpretedDevice
 from .products import config_of, kernel_of, product

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from anymul import dtypes
 from anymul.accuracy import families, is_exact
 from anymul.backends.cuda.records import GUARD_CELL, NATIVE, PAIRS, TRIPLES
 from anymul.backends.cuda.steps import Arena
+from anymul.core import dtypes
 
 from . import plane_model
 from .interpreter import InterpretedDevice, interpret

@@ -9,11 +9,11 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 import anymul
-from anymul import dtypes
 from anymul.accuracy import families
 from anymul.backends.cuda.residues.launches import ResidueSteps
 from anymul.backends.cuda.residues.schemes import Scheme
 from anymul.backends.cuda.steps import Arena
+from anymul.core import dtypes
 
 from .interpreter import InterpretedDevice
 from .products import config_of, kernel_of, product

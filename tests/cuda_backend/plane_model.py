@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 
-from anymul.recipes import FLOAT_CHUNK
+from anymul.numerics.recipes import FLOAT_CHUNK
 
 UNIT = 2.0**-24
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from anymul import dtypes
 from anymul.accuracy import Poisoned, Reference, is_exact, operands
 from anymul.accuracy.poison import GUARD_BYTES
-from anymul.problem import Problem, View, dense
+from anymul.core import dtypes
+from anymul.core.problem import Problem, View, dense
 
 
 def view_of(array, aligned=True):

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from anymul import panels
 from anymul.accuracy import exact
+from anymul.dispatch import panels
 
 from .products import config_of, product
 

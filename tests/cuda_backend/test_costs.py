@@ -10,11 +10,11 @@ from statistics import geometric_mean, median
 
 import pytest
 
-from anymul import panels
 from anymul.backends import cuda
 from anymul.backends.base import Unsupported
 from anymul.backends.cuda.tiled import Tiling
-from anymul.choice import choose
+from anymul.dispatch import panels
+from anymul.dispatch.selection import choose
 
 from .products import shaped
 

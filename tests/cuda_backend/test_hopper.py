@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import anymul
-from anymul import backends, dtypes
+from anymul import backends
 from anymul.accuracy import families
+from anymul.core import dtypes
 
 from .products import kernel_of, product
 

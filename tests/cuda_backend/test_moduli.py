@@ -5,7 +5,7 @@ import pytest
 
 from anymul.backends.cuda.residues import moduli
 from anymul.backends.cuda.residues.schemes import Scheme
-from anymul.residues import MODULI, Basis
+from anymul.numerics.crt import MODULI, Basis
 
 from .products import product
 

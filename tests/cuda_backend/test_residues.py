@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from anymul import backends, dtypes
+from anymul import backends
 from anymul.accuracy import families
+from anymul.core import dtypes
 
 from .products import config_of, kernel_of, product
 from .residue_cases import DIVISIONS, MODULI, at_the_limits, check_modulus, first_panel, unlike_operands

@@ -7,12 +7,14 @@ import numpy as np
 import pytest
 
 import anymul
-from anymul import backends, dtypes, panels
+from anymul import backends
 from anymul.accuracy import families
 from anymul.backends import cuda
 from anymul.backends.base import Unsupported
-from anymul.choice import ranked
-from anymul.problem import dense
+from anymul.core import dtypes
+from anymul.core.problem import dense
+from anymul.dispatch import panels
+from anymul.dispatch.selection import ranked
 
 from .products import kernel_of, product, view_of
 

@@ -6,8 +6,8 @@ import pytest
 
 from anymul.backends import cuda
 from anymul.backends.cuda.steps import Arena, Number
-from anymul.choice import choose
-from anymul.problem import dense
+from anymul.core.problem import dense
+from anymul.dispatch.selection import choose
 
 from .binaries import spilled_bytes
 from .products import config_of, kernel_of

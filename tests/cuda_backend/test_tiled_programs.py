@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 import anymul
-from anymul import dtypes
 from anymul.backends import cuda
 from anymul.backends.base import Unsupported
 from anymul.backends.cuda.compiler import triton_version
 from anymul.backends.cuda.programs import clusters
 from anymul.backends.cuda.steps import Arena
-from anymul.choice import choose
+from anymul.core import dtypes
+from anymul.dispatch.selection import choose
 
 from .binaries import MOST_SPILLED, spilled_bytes
 from .products import config_of, kernel_of, product, shaped
@@ -187,7 +187,7 @@ import sys
 from dataclasses import replace
 from anymul import dtypes
 from anymul.backends import cuda
-from anymul.problem import Problem, dense
+from anymul.core.problem import Problem, dense
 view = dense(dtypes.float16, (64, 64))
 kernel, problem = cuda.target("sm_80").kernel("general"), Problem(view, view, view, dtypes.float16)
 kernel.precompile(problem, next(kernel.candidates(problem)))

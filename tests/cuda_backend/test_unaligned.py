@@ -6,8 +6,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from anymul import dtypes, panels
 from anymul.accuracy import families
+from anymul.core import dtypes
+from anymul.dispatch import panels
 
 from .products import product, view_of
 from .test_hopper import configs, on_hopper, scaled_silu, several

@@ -1,7 +1,7 @@
 import pytest
 
-from anymul import planning
-from anymul.calls import Call
+from anymul.dispatch import plan_cache
+from anymul.dispatch.calls import Call
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -21,5 +21,5 @@ def planned(monkeypatch):
         return plan
 
     monkeypatch.setattr(Call, "plan", recording)
-    planning.forget()
+    plan_cache.forget()
     return plans

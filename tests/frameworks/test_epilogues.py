@@ -10,8 +10,9 @@ import torch
 from torch.nn import functional
 
 import anymul
-from anymul import dtypes, ops
-from anymul.epilogues import text
+from anymul import ops
+from anymul.core import dtypes
+from anymul.core.epilogue import text
 
 SPECIAL = [0.0, -0.0, 0.5, 1.5, 2.5, -2.5, 1e-30, 30.0, -30.0, 200.0, -200.0, 1e30, math.nan]
 

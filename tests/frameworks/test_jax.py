@@ -92,9 +92,9 @@ def test_refused_scratch_runs_in_panels(put, monkeypatch):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")
 
     monkeypatch.setattr(xla, "hosted", lambda *given: refuse if given[-1] >= wanted else hosted(*given))
-    anymul.planning.forget()
+    anymul.dispatch.plan_cache.forget()
     np.testing.assert_array_equal(anymul.matmul(a, b), host[0] @ host[1].mT)
-    anymul.planning.forget()
+    anymul.dispatch.plan_cache.forget()
 
 
 def test_linear_reads_the_weight_where_it_lies(put, planned):

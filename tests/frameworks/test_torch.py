@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import anymul
 import anymul.torch
 from anymul import ops
-from anymul.affine import ACTIVATIONS
+from anymul.api.affine import ACTIVATIONS
 
 
 @anymul.epilogue

@@ -5,8 +5,9 @@ import re
 import pytest
 from typer.testing import CliRunner
 
-from anymul import dtypes, lab
+from anymul import lab
 from anymul.cli import app
+from anymul.core import dtypes
 
 pytest.importorskip("cuda.core")
 

@@ -14,12 +14,13 @@ import pytest
 from pyopencl.array import Array, to_device
 
 import anymul
-from anymul import choice, dtypes
 from anymul.arrays.pyopencl import LIBRARY
 from anymul.backends.base import Unsupported
 from anymul.backends.opencl import compiler
 from anymul.backends.opencl.device import OpenCLDevice
-from anymul.problem import Problem, dense
+from anymul.core import dtypes
+from anymul.core.problem import Problem, dense
+from anymul.dispatch import selection
 
 pytestmark = pytest.mark.opencl
 
@@ -163,7 +164,7 @@ def test_float64_on_a_device_without_it(device):
     single = OpenCLDevice(0, device.handle, replace(device.hardware, has_float64=False))
     problem = Problem(*[dense(dtypes.complex128, (4, 4))] * 3, dtypes.complex128)
     with pytest.raises(Unsupported, match=r"has no float64 \(cl_khr_fp64\)"):
-        choice.ranked(problem, single.kernels[0])
+        selection.ranked(problem, single.kernels[0])
 
 
 def test_a_result_above_the_allocation_limit(queue):

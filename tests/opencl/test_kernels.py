@@ -10,12 +10,13 @@ import pyopencl as cl
 import pytest
 
 import anymul
-from anymul import accuracy, dtypes
+from anymul import accuracy
 from anymul.accuracy import Poisoned, Reference
 from anymul.backends.opencl.device import OpenCLDevice
 from anymul.backends.opencl.hardware import Hardware
 from anymul.backends.opencl.runtime import Location
-from anymul.problem import Problem, View, dense
+from anymul.core import dtypes
+from anymul.core.problem import Problem, View, dense
 
 pytestmark = pytest.mark.opencl
 

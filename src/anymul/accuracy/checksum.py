@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from anymul import dtypes
-from anymul.dtypes import DType
+from anymul.core import dtypes
+from anymul.core.dtypes import DType
 
 
 class Checksum:

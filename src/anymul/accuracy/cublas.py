@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from anymul import dtypes
+from anymul.core import dtypes
 
 
 def product(a: np.ndarray, b: np.ndarray, device: str) -> np.ndarray:

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anymul import dtypes
-from anymul.dtypes import DType
+from anymul.core import dtypes
+from anymul.core.dtypes import DType
 
 Shape = tuple[int, ...]
 Pair = tuple[np.ndarray, np.ndarray]

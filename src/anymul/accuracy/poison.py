@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from anymul.problem import View
+from anymul.core.problem import View
 
 GUARD_BYTES = 4096
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from anymul import dtypes
 from anymul.accuracy import exact
-from anymul.dtypes import DType
+from anymul.core import dtypes
+from anymul.core.dtypes import DType
 
 ALWAYS_ALLOWED = 16  # a score up to this meets the contract whatever the native library scores
 _SAMPLED_ELEMENTS = 2**21  # of each operand, at most, so that a long K stays quick to check

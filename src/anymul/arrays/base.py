@@ -7,10 +7,10 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NoReturn
 
-from anymul import dtypes
 from anymul.backends.base import Address, Device, Launch, Stream, Unsupported
-from anymul.dtypes import DType
-from anymul.problem import View
+from anymul.core import dtypes
+from anymul.core.dtypes import DType
+from anymul.core.problem import View
 
 Array = Any
 # hosted(arrays, scalars) gives a new result, from the operands and then the epilogue's arrays.

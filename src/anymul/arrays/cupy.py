@@ -7,11 +7,12 @@ from collections.abc import Callable, Hashable
 
 import cupy
 
-from anymul import backends, dtypes
+from anymul import backends
 from anymul.arrays.base import Array, ForeignDevice, Library
 from anymul.backends.base import Device
-from anymul.dtypes import DType
-from anymul.problem import ALIGNMENT, View, dense
+from anymul.core import dtypes
+from anymul.core.dtypes import DType
+from anymul.core.problem import ALIGNMENT, View, dense
 
 _current_device = cupy.cuda.runtime.getDevice
 

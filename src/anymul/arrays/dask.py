@@ -1,13 +1,13 @@
-"""Dask arrays. They are lazy, so every call goes to `anymul.scaling.dask`, and no kernel is given one."""
+"""Dask arrays. They are lazy, so every call goes to `anymul.large.dask`, and no kernel is given one."""
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NoReturn
 
 from anymul.arrays.base import Array, Library
 from anymul.backends.base import Unsupported
+from anymul.core import front_ends
 
 
 def _has_no_memory(*arguments: Any) -> NoReturn:
@@ -27,7 +27,7 @@ class Dask(Library):
         return hasattr(array, "__dask_graph__")
 
     def front_end(self, arrays: Sequence[Array]) -> Callable[..., Array]:
-        return importlib.import_module("anymul.scaling.dask").matmul
+        return front_ends.load("dask").matmul
 
 
 LIBRARY = Dask()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache, lru_cache
 from typing import Any
@@ -11,12 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from anymul import backends, dtypes
+from anymul import backends
 from anymul.arrays import xla
 from anymul.arrays.base import Array, ForeignDevice, Hosted, Library
 from anymul.backends.base import Device, Launch
-from anymul.dtypes import DType
-from anymul.problem import View, dense
+from anymul.core import dtypes, front_ends
+from anymul.core.dtypes import DType
+from anymul.core.problem import View, dense
 
 _foreign = cache(ForeignDevice)
 
@@ -126,7 +126,7 @@ class JAX(Library):
         return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
 
     def unfused(self, *arguments: Any, **options: Any) -> Array:
-        return importlib.import_module("anymul.jax").matmul(*arguments, **options)
+        return front_ends.load("jax").matmul(*arguments, **options)
 
 
 LIBRARY = JAX()

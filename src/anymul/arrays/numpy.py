@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from anymul import backends, dtypes
+from anymul import backends
 from anymul.arrays.base import Array, Library
 from anymul.backends.base import Device, Unsupported
-from anymul.dtypes import DType
-from anymul.problem import View
+from anymul.core import dtypes
+from anymul.core.dtypes import DType
+from anymul.core.problem import View
 
 _pointer_at = ctypes.c_size_t.from_address
 _DATA_FIELD = object.__basicsize__  # NumPy's ABI puts the data pointer first after the object header

@@ -11,14 +11,15 @@ from typing import Any, cast
 import pyopencl as cl
 import pyopencl.array
 
-from anymul import backends, dtypes
+from anymul import backends
 from anymul.arrays.base import Array, Library
 from anymul.backends.base import Device, Launch
 from anymul.backends.opencl import copying
 from anymul.backends.opencl.device import OpenCLDevice
 from anymul.backends.opencl.runtime import Location, out_of_memory
-from anymul.dtypes import DType
-from anymul.problem import ALIGNMENT, View, dense
+from anymul.core import dtypes
+from anymul.core.dtypes import DType
+from anymul.core.problem import ALIGNMENT, View, dense
 
 _NO_MEMORY: Any = object()  # given None, an array would allocate
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cache, partial
@@ -13,11 +12,12 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from anymul import backends, dtypes
+from anymul import backends
 from anymul.arrays.base import Array, ForeignDevice, Library
 from anymul.backends.base import Device
-from anymul.dtypes import DType
-from anymul.problem import ALIGNMENT, View
+from anymul.core import dtypes, front_ends
+from anymul.core.dtypes import DType
+from anymul.core.problem import ALIGNMENT, View
 
 MAX_SHAPES = 8192
 MAX_KINDS_PER_SHAPE = 8
@@ -154,7 +154,7 @@ parse = cache(dtypes.parse)  # for PyTorch's own dtype objects
 
 
 def _front_end() -> Any:
-    return importlib.import_module("anymul.torch.front_end")
+    return front_ends.load("torch")
 
 
 @contextlib.contextmanager

@@ -9,8 +9,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from anymul.dtypes import DType
-from anymul.problem import Problem
+from anymul.core.dtypes import DType
+from anymul.core.problem import Feature, Problem
 
 Config = TypeVar("Config")
 
@@ -66,11 +66,23 @@ class Kernel(ABC, Generic[Config]):
     """A family of kernels on one device. A config is a frozen dataclass of ints, bools and strings."""
 
     name: str
+    features: Feature  # those that it takes; `legal_configs` refuses the rest
     commutes: bool = True  # whether exchanging the operands and transposing gives the same bits
+
+    def legal_configs(self, problem: Problem) -> list[Config]:
+        """Return every legal config for the problem. Raises `Unsupported` if there is none."""
+        for feature in problem.features & ~self.features:
+            raise Unsupported(f"it takes no {str(feature.name).lower()}")
+        configs = list(self.candidates(problem))
+        require(configs, "it has no config for these sizes")
+        return configs
 
     @abstractmethod
     def candidates(self, problem: Problem) -> Iterable[Config]:
-        """Every legal config, each of which meets the contract. Raises `Unsupported` if there is none."""
+        """Yield the configs that meet the contract on a problem whose features the kernel takes.
+
+        Where there is none, call `require` to say why.
+        """
 
     @abstractmethod
     def estimate(self, problem: Problem, config: Config) -> float:

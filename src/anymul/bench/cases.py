@@ -14,10 +14,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from anymul import affine, dtypes
-from anymul.dtypes import DType
-from anymul.epilogues.tracing import Epilogue
-from anymul.problem import Problem, View, dense
+from anymul.api import affine
+from anymul.core import dtypes
+from anymul.core.dtypes import DType
+from anymul.core.epilogue.tracing import Epilogue
+from anymul.core.problem import Problem, View, dense
 
 LAYOUTS = ("nn", "nt", "tn", "tt")
 CALLS = ("matmul", "plan", "gemm", "linear", "accelerate")

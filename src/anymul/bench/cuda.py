@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from anymul import dtypes
 from anymul.accuracy import cublas
 from anymul.backends.base import Device, Unavailable, require
 from anymul.bench import pytorch, work
 from anymul.bench.cases import Case
 from anymul.bench.rig import Operands, Pair, Peer, Rig, laid_out
+from anymul.core import dtypes
 from anymul.timing import Call, Stopwatch, wall_clock
 
 MOST_COPIES = 128  # each is captured for each contender, and a smaller product is all latency anyway

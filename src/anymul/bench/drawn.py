@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
-from anymul import dtypes
 from anymul.bench.cases import CALLS, LAYOUTS, Case, through
-from anymul.dtypes import DType
+from anymul.core import dtypes
+from anymul.core.dtypes import DType
 
 _FLOATS = (*dtypes.HALVES, dtypes.float32, dtypes.float64)
 _OTHERS = "complex64 complex128 float8_e4m3fn bool int8 uint8 int16 int32 int64"

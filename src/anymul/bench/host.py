@@ -14,11 +14,11 @@ import numpy as np
 import threadpoolctl
 
 import anymul
-from anymul import dtypes
 from anymul.backends.base import ceil_div, require
 from anymul.bench import pytorch, work
 from anymul.bench.cases import Case
 from anymul.bench.rig import Peer, Rig
+from anymul.core import dtypes
 from anymul.timing import Call, Stopwatch, wait_for_idle_threads, wall_clock
 
 LEAST_CHUNK = 256  # Dask arrays are halved along each axis, down to this length

@@ -14,11 +14,11 @@ import pyopencl
 import pyopencl.array
 import pyopencl.tools
 
-from anymul import dtypes
 from anymul.backends.base import Device, require
 from anymul.bench.cases import Case
 from anymul.bench.host import NUMPY, HostRig
 from anymul.bench.rig import Peer
+from anymul.core import dtypes
 from anymul.timing import Call, Stopwatch, wall_clock
 
 ROW_MAJOR = 101

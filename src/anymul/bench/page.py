@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from anymul.backends.base import Device, needing_extra
 from anymul.bench.cases import Case
-from anymul.dtypes import DType
+from anymul.core.dtypes import DType
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2127; max-width: 78rem; margin: 2rem auto;

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from anymul import dtypes
 from anymul.backends.base import require
 from anymul.bench.cases import ALPHA, BETA, Case
-from anymul.dtypes import DType
+from anymul.core import dtypes
+from anymul.core.dtypes import DType
 from anymul.timing import Call
 
 

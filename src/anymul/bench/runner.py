@@ -13,12 +13,15 @@ from functools import cache, partial
 from typing import Any
 
 import anymul
-from anymul import backends, choice, shapes, workers
+from anymul import backends
 from anymul.accuracy import Reference
 from anymul.backends.base import Device, needing_extra, require
 from anymul.bench import work
 from anymul.bench.cases import Case
 from anymul.bench.rig import Operands, Rig
+from anymul.compile import workers
+from anymul.core import shapes
+from anymul.dispatch import selection
 from anymul.timing import Call, Stopwatch, race
 
 RIGS = {"cpu": ("host", "HostRig"), "cuda": ("cuda", "CudaRig"), "opencl": ("opencl", "OpenCLRig")}
@@ -67,7 +70,7 @@ def prepare(device: Device, cases: Sequence[Case]) -> Rig:
     for case in cases:
         with contextlib.suppress(Exception):  # it is reported when its turn comes
             problem, _ = shapes.fold(case.problem)
-            kernel, config, _ = choice.choose(problem, device, case.kernel)
+            kernel, config, _ = selection.choose(problem, device, case.kernel)
             jobs += [workers.Job(kernel.name, problem, config)] if kernel else []
     with ThreadPoolExecutor(1) as background:
         if len(jobs) > 1:

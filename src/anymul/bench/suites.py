@@ -8,7 +8,7 @@ from typing import Any
 
 from anymul.bench.cases import LAYOUTS, Case, from_shape
 from anymul.bench.drawn import interfaces, scattered, width
-from anymul.dtypes import (
+from anymul.core.dtypes import (
     FP8,
     HALVES,
     DType,

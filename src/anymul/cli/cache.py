@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-import anymul.cache as binaries
+import anymul.compile.cache as binaries
 from anymul import records, settings
 
 

@@ -6,8 +6,10 @@ from typing import Annotated
 import typer
 from typer import Argument
 
-from anymul import backends, cache, choice, panels, settings
+from anymul import backends, settings
 from anymul.cli import products
+from anymul.compile import cache
+from anymul.dispatch import panels, selection
 
 
 def compile(
@@ -26,13 +28,13 @@ def compile(
     from rich.console import Console
     from rich.progress import track
 
-    from anymul import workers
+    from anymul.compile import workers
 
     processor = products.find_device(device, target)
     cases = products.select(targets, processor, dtype, layout, into, modulus, rows, precision)
     jobs = []
     for problem in dict.fromkeys(map(products.problem_of, cases)):
-        chosen, config, _ = choice.choose(problem, processor, kernel)
+        chosen, config, _ = selection.choose(problem, processor, kernel)
         assert chosen
         parts = panels.parts(problem, chosen, config, settings.scratch_limit())
         jobs += [workers.Job(chosen.name, part, config) for part in parts]

@@ -2,7 +2,8 @@
 
 import typer
 
-from anymul import backends, dtypes
+from anymul import backends
+from anymul.core import dtypes
 
 PRODUCTS = (
     ("1024", dtypes.float32),

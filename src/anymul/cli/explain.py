@@ -5,9 +5,10 @@ from typing import Annotated, NoReturn
 import typer
 from typer import Argument, Option
 
-from anymul import choice, panels, settings
+from anymul import settings
 from anymul.cli import products
-from anymul.plans import Plan
+from anymul.dispatch import panels, selection
+from anymul.dispatch.plan import Plan
 
 
 def explain(
@@ -27,7 +28,7 @@ def explain(
     processor = products.find_device(device, target)
     for case in products.select(targets, processor, dtype, layout, into, modulus, rows, precision):
         problem = products.problem_of(case)
-        chosen, config, reason = choice.choose(problem, processor, kernel)
+        chosen, config, reason = selection.choose(problem, processor, kernel)
         assert chosen
         parts = panels.parts(problem, chosen, config, settings.scratch_limit())
         scratch = max(chosen.scratch(part, config) for part in parts)

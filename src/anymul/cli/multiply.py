@@ -26,7 +26,7 @@ def multiply(
     from rich.console import Console
     from rich.progress import Progress
 
-    from anymul.scaling import files
+    from anymul.large import files
 
     limit, given = settings.parse_size(memory), {"device": device, "dtype": dtype, "modulus": modulus}
     options: dict[str, Any] = {name: value for name, value in given.items() if value is not None}

@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from anymul import backends, calls, dtypes, shapes
+from anymul import backends
 from anymul.arrays import numpy
-from anymul.options import Options
-from anymul.problem import Problem
+from anymul.core import dtypes, shapes
+from anymul.core.options import Options
+from anymul.core.problem import Problem
+from anymul.dispatch import promotion
 
 if TYPE_CHECKING:
     from anymul.bench.cases import Case
@@ -78,7 +80,7 @@ def select(
 def problem_of(case: "Case") -> Problem:
     """What `matmul` would hand to a kernel."""
     options = Options(**case.options)
-    product, _, _ = calls.resolve_types(numpy.LIBRARY, [case.dtype] * 2, None, None, options)
+    product, _, _ = promotion.resolve_types(numpy.LIBRARY, [case.dtype] * 2, None, None, options)
     return shapes.fold(replace(case, into=product).problem)[0]
 
 

@@ -16,7 +16,7 @@ from typer import Argument, Option
 from anymul import backends, records
 from anymul.backends.base import Device
 from anymul.cli import products
-from anymul.problem import Problem
+from anymul.core.problem import Problem
 from anymul.records import journal
 
 if TYPE_CHECKING:

@@ -11,8 +11,9 @@ import typer
 from typer import Option
 
 import anymul
-from anymul import backends, dtypes
+from anymul import backends
 from anymul.backends.base import Device, Unsupported
+from anymul.core import dtypes
 
 if TYPE_CHECKING:
     from anymul.bench.cases import Case

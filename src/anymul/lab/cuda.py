@@ -18,9 +18,9 @@ from anymul.backends.base import Launch
 from anymul.backends.cuda.compiler import Binary
 from anymul.backends.cuda.device import CudaDevice
 from anymul.backends.cuda.driver import check
+from anymul.core.problem import ALIGNMENT, Problem
 from anymul.lab.declaration import SIZES, Variant
 from anymul.lab.kernel import WRONG_ARGUMENTS, Resources, UserKernel
-from anymul.problem import ALIGNMENT, Problem
 
 _TYPES = (*[ctypes.c_int] * 3, *[ctypes.c_void_p] * 3)
 

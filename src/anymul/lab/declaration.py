@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from anymul import dtypes
+from anymul.core import dtypes
 
 _LINE = re.compile(r"\s*(?://|#)\s*anymul:(.*)")
 _WORDS = {"entry": "matmul", "dtype": "float32", "result": "", "layout": "nn", "precision": "full"}

@@ -11,11 +11,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
-from anymul import backends, cache, dtypes
+from anymul import backends
 from anymul.backends.base import Device, Kernel, require
 from anymul.bench.cases import Case
+from anymul.compile import cache
+from anymul.core import dtypes
+from anymul.core.problem import Feature, Problem, dense
 from anymul.lab.declaration import Declaration, Variant
-from anymul.problem import Problem, dense
 
 _LANGUAGES = {".cu": ("cuda", "CudaC"), ".py": ("cuda", "Triton"), ".cl": ("opencl", "OpenCLC")}
 WRONG_ARGUMENTS = "the kernel must take int m, int n, int k and the pointers a, b, c"
@@ -31,6 +33,7 @@ class Resources(NamedTuple):
 class UserKernel(Kernel[Variant]):
     """It takes `m, n, k, a, b, c`: three 32-bit integers, then pointers to dense matrices."""
 
+    features = Feature(0)
     kind: ClassVar[str]  # of device
     needs: ClassVar[tuple[str, ...]] = ("grid", "block")
 

@@ -10,10 +10,12 @@ from functools import lru_cache, partial
 import numpy as np
 
 import anymul
-from anymul import accuracy, choice, panels, settings, shapes, timing
+from anymul import accuracy, settings, timing
 from anymul.backends.base import Address, Device
 from anymul.bench import runner
 from anymul.bench.cases import Case
+from anymul.core import shapes
+from anymul.dispatch import panels, selection
 from anymul.lab.declaration import Variant
 from anymul.lab.kernel import Resources, Shape, UserKernel
 from anymul.timing import Stopwatch
@@ -83,7 +85,7 @@ def _vendor(device: Device, case: Case) -> Stopwatch:
 
 def _anymul(device: Device, case: Case) -> Stopwatch:
     problem, _ = shapes.fold(case.problem)
-    kernel, config, _ = choice.choose(problem, device)
+    kernel, config, _ = selection.choose(problem, device)
     schedule = kernel and panels.schedule(problem, kernel, config, settings.scratch_limit())
     assert schedule, "without a library to defer to, a kernel that fits is chosen"
     return Workbench(device, problem).stopwatch(schedule)

@@ -11,10 +11,12 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from anymul import backends, dtypes, workers
+from anymul import backends
 from anymul.backends.base import Device, Unavailable
 from anymul.bench import cases
-from anymul.choice import Offer
+from anymul.compile import workers
+from anymul.core import dtypes
+from anymul.dispatch.selection import Offer
 from anymul.lab.declaration import Variant
 from anymul.lab.diagnosis import diagnose
 from anymul.lab.kernel import Shape, UserKernel, ladder, load

@@ -15,9 +15,10 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from anymul import cache, settings
+from anymul import settings
 from anymul.backends.base import Device
-from anymul.problem import ALIGNMENT, Problem, View
+from anymul.compile import cache
+from anymul.core.problem import ALIGNMENT, Problem, View
 
 FORMAT = 1
 SHIPPED = Path(__file__).parent

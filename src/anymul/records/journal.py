@@ -7,9 +7,9 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from anymul import dtypes
 from anymul.backends.base import Device
-from anymul.problem import Problem, View
+from anymul.core import dtypes
+from anymul.core.problem import Problem, View
 
 
 def append(path: Path, device: Device, problem: Problem) -> None:

@@ -15,11 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anymul import planning
-from anymul.affine import scaling
+from anymul.api.affine import scaling
 from anymul.arrays.torch import signature, this_thread
-from anymul.epilogues.tracing import Epilogue
-from anymul.problem import ALIGNMENT
+from anymul.core.epilogue.tracing import Epilogue
+from anymul.core.problem import ALIGNMENT
+from anymul.dispatch import plan_cache
 from anymul.torch import routing
 from anymul.torch.routing import LEFT
 from anymul.torch.shortcuts import NONE, Route
@@ -28,9 +28,9 @@ from anymul.torch.shortcuts import NONE, Route
 PRODUCTS = {"mm": (2, 2), "bmm": (3, 3), "mv": (2, 1), "dot": (1, 1)}
 SUMS = {"addmm": (2, 2), "baddbmm": (3, 3), "addmv": (2, 1)}
 
-_routes = planning.table()  # by the kind of call
+_routes = plan_cache.table()  # by the kind of call
 # By the address of `b` plus the size of `a`, so that a weight has one for the prompt and one for each token.
-_shortcuts = {name: planning.table() for name in PRODUCTS | SUMS}
+_shortcuts = {name: plan_cache.table() for name in PRODUCTS | SUMS}
 
 
 def _kernel(operator: str, key: str) -> Callable[..., Tensor]:
@@ -47,9 +47,9 @@ def _kernel(operator: str, key: str) -> Callable[..., Tensor]:
         kind = (name, precision, bool(named), epilogue and epilogue.key, *layouts)
         if not (route := _routes.get(kind)):
             plan = routing.route(ranks, a, b, out, epilogue, precision) if all(layouts) else LEFT
-            planning.keep(_routes, kind, route := Route(plan, a, b, all(layouts) and not named))
+            plan_cache.keep(_routes, kind, route := Route(plan, a, b, all(layouts) and not named))
         if shortcut := route.shortcut(tensors):
-            planning.keep(_shortcuts[name], b.data_ptr() + a.numel(), shortcut)
+            plan_cache.keep(_shortcuts[name], b.data_ptr() + a.numel(), shortcut)
         if route.plan is LEFT:
             return pytorch(keys, *tensors, **named)
         return route.plan.run(a, b, out, epilogue)

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from anymul import api
-from anymul.epilogues import text
-from anymul.epilogues.tracing import Epilogue, express
-from anymul.options import Options
+from anymul.core.epilogue import text
+from anymul.core.epilogue.tracing import Epilogue, express
+from anymul.core.options import Options
 
 _CONCRETE = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 _outside_the_graph = torch.compiler.disable(api.matmul)

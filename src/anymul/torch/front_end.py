@@ -13,16 +13,18 @@ from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.nn import functional
 
-from anymul import api, composing, dtypes
-from anymul.affine import ACTIVATIONS, affine
+from anymul import api
+from anymul.api import composing
+from anymul.api.affine import ACTIVATIONS, affine
 from anymul.arrays.torch import LIBRARY, autocast_type, is_exotic, is_followed, native, parse, signature
 from anymul.backends.base import require
-from anymul.calls import resolve_types
-from anymul.dtypes import DType
-from anymul.epilogues.expression import NUMBERS
-from anymul.epilogues.program import Program
-from anymul.epilogues.tracing import Epilogue
-from anymul.options import Options
+from anymul.core import dtypes
+from anymul.core.dtypes import DType
+from anymul.core.epilogue.expression import NUMBERS
+from anymul.core.epilogue.program import Program
+from anymul.core.epilogue.tracing import Epilogue
+from anymul.core.options import Options
+from anymul.dispatch.promotion import resolve_types
 from anymul.torch import operators
 from anymul.torch.gradients import plain_product, product
 

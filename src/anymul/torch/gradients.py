@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from anymul import api
-from anymul.affine import affine
+from anymul.api.affine import affine
 from anymul.arrays.torch import LIBRARY, native, transforms_active
-from anymul.dtypes import DType
-from anymul.epilogues.text import builtin
-from anymul.epilogues.tracing import Epilogue
+from anymul.core.dtypes import DType
+from anymul.core.epilogue.text import builtin
+from anymul.core.epilogue.tracing import Epilogue
 
 _Layout = tuple[tuple[int, ...], tuple[int, ...]]  # a shape and its strides
 

@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anymul import affine, api, dtypes, shapes
+from anymul import api
+from anymul.api import affine
 from anymul.arrays.torch import LIBRARY, is_followed, native
-from anymul.calls import resolve_types
-from anymul.epilogues import text
-from anymul.epilogues.tracing import Epilogue
-from anymul.options import Options
+from anymul.core import dtypes, shapes
+from anymul.core.epilogue import text
+from anymul.core.epilogue.tracing import Epilogue
+from anymul.core.options import Options
+from anymul.dispatch.promotion import resolve_types
 
 _OPTIONS = (
     'ScalarType? dtype=None, str casting="same_kind", str precision="full", int? modulus=None, '

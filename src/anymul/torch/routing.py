@@ -11,15 +11,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anymul import choice, dtypes, planning, settings, shapes
+from anymul import settings
 from anymul.arrays.torch import LIBRARY, native
-from anymul.dtypes import DType
-from anymul.epilogues.tracing import Epilogue
-from anymul.options import Options
-from anymul.plans import Plan
-from anymul.problem import ALIGNMENT
+from anymul.core import dtypes, shapes
+from anymul.core.dtypes import DType
+from anymul.core.epilogue.tracing import Epilogue
+from anymul.core.options import Options
+from anymul.core.problem import ALIGNMENT
+from anymul.dispatch import plan_cache, selection
+from anymul.dispatch.plan import Plan
 
-LEFT = Plan(lambda a, b, out, epilogue: NotImplemented, choice.LIBRARY, "accelerate() leaves it to PyTorch")
+LEFT = Plan(
+    lambda a, b, out, epilogue: NotImplemented, selection.LIBRARY, "accelerate() leaves it to PyTorch"
+)
 # For each dispatch key, a function that gives PyTorch's present setting.
 FLOAT32_PRECISIONS = {
     key: partial(torch._C._get_fp32_precision_getter, backend, "matmul")
@@ -59,10 +63,10 @@ def route(
         return LEFT
     try:
         with torch.no_grad():
-            plan = planning.build(a, b, out, epilogue, Options(precision="tf32" if lowered else "full"))
+            plan = plan_cache.build(a, b, out, epilogue, Options(precision="tf32" if lowered else "full"))
     except ValueError:  # shapes that do not fit
         return LEFT
-    if plan.kernel == choice.LIBRARY:
+    if plan.kernel == selection.LIBRARY:
         return LEFT
     return replace(plan, run=within_pytorchs_threads(plan.run)) if a.is_cpu else plan
 

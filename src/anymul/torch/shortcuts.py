@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from anymul import choice, execution
 from anymul.arrays.torch import LIBRARY, allocator_here, checker, current_stream, may_not_be_current
 from anymul.backends.base import Device, Launch
-from anymul.plans import Plan
-from anymul.problem import ALIGNMENT, Problem, View, dense
+from anymul.core.problem import ALIGNMENT, Problem, View, dense
+from anymul.dispatch import execution, selection
+from anymul.dispatch.plan import Plan
 from anymul.torch import routing
 
 _HOST_SECONDS = 12e-6  # that any call takes, whatever the GPU does meanwhile
@@ -75,7 +75,7 @@ def _reads_in_place(plan: Plan, problem: Problem, a: Tensor) -> bool:
 
 def _in_one_launch(plan: Plan, problem: Problem, device: Device, fresh: View) -> Plan:
     """Scratch and a second launch double the host's time, so a config without them may be a little slower."""
-    offers = choice.offers(problem, device, device.kernels)
+    offers = selection.offers(problem, device, device.kernels)
     for _, kernel, config in takewhile(lambda offer: offer.estimate < _HOST_SECONDS, offers):
         if not kernel.scratch(problem, config):
             run, scratch = execution.kernel_run(LIBRARY, device, problem, False, kernel, config, fresh)

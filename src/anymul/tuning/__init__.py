@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 from anymul.arrays.base import Array
-from anymul.plans import Plan
+from anymul.dispatch.plan import Plan
 
 
 def tune(a: Array, b: Array, *, budget: float = 10.0, **options: Any) -> Plan:

@@ -6,10 +6,11 @@ import time
 from functools import partial
 from typing import Any
 
-from anymul import api, arrays, choice, planning, records, timing
+from anymul import api, arrays, records, timing
 from anymul.arrays.base import Array
 from anymul.backends.base import Unsupported
-from anymul.plans import Plan
+from anymul.dispatch import plan_cache, selection
+from anymul.dispatch.plan import Plan
 from anymul.tuning.search import Tuner, least_gain
 
 _LIBRARY_SHARE = 0.1  # of the budget
@@ -22,10 +23,10 @@ def tune(a: Array, b: Array, budget: float, options: dict[str, Any]) -> Plan:
     prepare = partial(api.plan, a, b, **options)
     plan = prepare()
     device, problem = plan.device, plan.problem
-    if not (device and device.kernels and problem) or options.get("kernel") == choice.LIBRARY:
+    if not (device and device.kernels and problem) or options.get("kernel") == selection.LIBRARY:
         return plan  # an empty product, or one that only the library can do
     try:
-        library = None if options.get("kernel") else prepare(kernel=choice.LIBRARY)
+        library = None if options.get("kernel") else prepare(kernel=selection.LIBRARY)
     except Unsupported:
         library = None
     share = budget * _LIBRARY_SHARE if library else 0
@@ -34,12 +35,12 @@ def tune(a: Array, b: Array, budget: float, options: dict[str, Any]) -> Plan:
         outcome = tuner.tune(problem, deadline - time.monotonic() - share, kernels)
     if outcome.after:
         records.store(device, problem, outcome.record())
-        planning.forget()
+        plan_cache.forget()
         if library and not outcome.interrupted and 10 * outcome.after < share:
             ours = prepare(kernel=outcome.winner.kernel.name)
             if _gain(library, ours, a, b, share) > least_gain(device):
                 records.store(device, problem, outcome.record() | {"library": arrays.library_of(a, b).name})
-                planning.forget()
+                plan_cache.forget()
     if outcome.interrupted:
         raise KeyboardInterrupt
     return prepare()

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 
-from anymul.choice import Offer
+from anymul.dispatch.selection import Offer
 
 _HOPELESS = 8  # times the best estimate: the cost model is not this far out
 # The doubt, as a logarithm of time, about a config that differs from every tried one in 0, 1, 2, or more

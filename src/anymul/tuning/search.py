@@ -10,15 +10,16 @@ from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
-from anymul import api, backends, choice
+from anymul import api, backends
 from anymul.backends.base import Device, Kernel
-from anymul.choice import Offer
-from anymul.problem import Problem
+from anymul.compile.workers import Job, Late, Worker
+from anymul.core.problem import Problem
+from anymul.dispatch import selection
+from anymul.dispatch.selection import Offer
 from anymul.records import Record
 from anymul.tuning import tasks
 from anymul.tuning.explorer import Explorer
 from anymul.tuning.tasks import Setup
-from anymul.workers import Job, Late, Worker
 
 _MOST_WORKERS = 12
 _FINALISTS = 3
@@ -99,9 +100,9 @@ class Tuner(contextlib.AbstractContextManager["Tuner"]):
     ) -> Outcome:
         """Search these kernels' configs, by default the device's, for about `budget` seconds at most."""
         deadline, problem = time.monotonic() + budget, problem.plain()
-        offers = choice.offers(problem, self.device, self.device.kernels if kernels is None else kernels)
-        default, _, _ = choice.preferred(problem, self.device, offers)
-        offers = [offer for offer in offers if choice.fits(problem, offer)]
+        offers = selection.offers(problem, self.device, self.device.kernels if kernels is None else kernels)
+        default, _, _ = selection.preferred(problem, self.device, offers)
+        offers = [offer for offer in offers if selection.fits(problem, offer)]
         outcome = Outcome(problem, offers[0], default, default)
         try:
             self._explore(outcome, offers, budget, deadline, report)

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from anymul import backends, panels, settings, timing
-from anymul.problem import Problem
+from anymul import backends, settings, timing
+from anymul.compile.workers import Job
+from anymul.core.problem import Problem
+from anymul.dispatch import panels
 from anymul.tuning.workbench import Workbench
-from anymul.workers import Job
 
 
 class Setup(NamedTuple):

@@ -7,11 +7,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from anymul import accuracy, dtypes
+from anymul import accuracy
 from anymul.accuracy import Checksum, Poisoned, Reference
 from anymul.backends.base import Device, Stream
-from anymul.panels import Schedule
-from anymul.problem import Problem, View
+from anymul.core import dtypes
+from anymul.core.problem import Problem, View
+from anymul.dispatch.panels import Schedule
 from anymul.timing import Stopwatch
 
 _PERIOD = 524_287  # of the random values in an operand: a prime, so that no two rows or tiles repeat

@@ -16,7 +16,7 @@ from anymul.backends.cpu.machine import CORES, L2_BYTES
 from anymul.backends.cpu.primitives import Primitive, ladder, plain
 from anymul.backends.cpu.products import ProductKernel, grid, splits_near, splits_of
 from anymul.backends.cpu.tasks import Signature
-from anymul.problem import Problem
+from anymul.core.problem import Problem
 
 # Rows by vectors, for each number of registers.
 _TILES = {

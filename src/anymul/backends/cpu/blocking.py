@@ -14,7 +14,7 @@ from anymul.backends.cpu.machine import L1_BYTES, L2_BYTES, L3_BYTES, memory_cyc
 from anymul.backends.cpu.memory import CACHE_LINE
 from anymul.backends.cpu.primitives import Primitive
 from anymul.backends.cpu.products import ProductConfig, splits_of
-from anymul.problem import Problem, View
+from anymul.core.problem import Problem, View
 
 _WIDEST = 8192
 _RUN = 256  # starting on a row of the right operand costs as much as reading this many elements

@@ -21,7 +21,7 @@ from anymul.backends.cpu.primitives import Primitive
 from anymul.backends.cpu.products import COLUMNS, DEPTH, ROWS
 from anymul.backends.cpu.runtime import WORKSPACE_BYTES
 from anymul.backends.cpu.tasks import Signature, Task, define_task
-from anymul.dtypes import DType, uint8
+from anymul.core.dtypes import DType, uint8
 
 # A thread's workspace holds the packed right block, the packed left block, and the sums between blocks of K.
 RIGHT_BYTES, LEFT_BYTES = 2 << 20, 1 << 20

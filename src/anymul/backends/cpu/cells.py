@@ -20,8 +20,8 @@ from anymul.backends.cpu.layouts import Layout
 from anymul.backends.cpu.memory import Variable
 from anymul.backends.cpu.packing import transpose
 from anymul.backends.cpu.tasks import Signature, Task, define_task
-from anymul.dtypes import complex64, complex128, float32, float64
-from anymul.problem import Problem, View
+from anymul.core.dtypes import complex64, complex128, float32, float64
+from anymul.core.problem import Problem, View
 
 _COLUMNS, _ROWS = range(2)
 _CYCLES_PER_TASK = 30_000

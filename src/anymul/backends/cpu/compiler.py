@@ -14,10 +14,10 @@ import llvmlite
 from llvmlite import binding as llvm
 from llvmlite.ir import Module
 
-from anymul import cache as disk
 from anymul.backends.base import Unavailable
 from anymul.backends.cpu import ir
 from anymul.backends.cpu.isa import BASELINE, InstructionSet
+from anymul.compile import cache as disk
 
 _addresses: dict[str, int] = {}
 # LLVM's context serves one thread at a time, and a child must not inherit it half way through a change.

@@ -10,7 +10,7 @@ from llvmlite import ir as llvm
 
 from anymul.backends.cpu.ir import POINTER, Index, Value, builder, lift, llvm_type
 from anymul.backends.cpu.memory import Pointer
-from anymul.dtypes import int64
+from anymul.core.dtypes import int64
 
 
 @contextmanager

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from llvmlite import ir as llvm
 
-from anymul import dtypes
 from anymul.backends.cpu import ir
 from anymul.backends.cpu.ir import Value, select
-from anymul.dtypes import (
+from anymul.core import dtypes
+from anymul.core.dtypes import (
     DType,
     bfloat16,
     bool_,

@@ -24,8 +24,8 @@ from anymul.backends.cpu.primitives import ladder
 from anymul.backends.cpu.stream import Stream
 from anymul.backends.cpu.threads import get_num_threads
 from anymul.backends.cpu.tiny import Tiny
-from anymul.dtypes import DType, bfloat16
-from anymul.problem import Problem, dense
+from anymul.core.dtypes import DType, bfloat16
+from anymul.core.problem import Problem, dense
 
 
 class CpuDevice(Device):

@@ -35,8 +35,8 @@ from anymul.backends.cpu.products import (
 )
 from anymul.backends.cpu.runtime import WORKSPACE_BYTES
 from anymul.backends.cpu.tasks import Signature, Task, define_task
-from anymul.dtypes import bool_, int32
-from anymul.problem import Problem
+from anymul.core.dtypes import bool_, int32
+from anymul.core.problem import Problem
 
 _CHAIN = 32  # products that a lane sums before they join the total, and totals in a split of K
 _MOST_ROWS = 64

@@ -10,7 +10,7 @@ from functools import cache, partial
 import numpy as np
 
 from anymul.backends.cpu.ir import Value, intrinsic, multiply_add, select
-from anymul.dtypes import DType, float32, float64, int32, int64
+from anymul.core.dtypes import DType, float32, float64, int32, int64
 
 _BITS = {float32: int32, float64: int64}
 _BIAS = {float32: 127, float64: 1023}

@@ -10,9 +10,9 @@ from typing import Any
 
 from llvmlite import ir as llvm
 
-from anymul import dtypes
 from anymul.backends.cpu.isa import InstructionSet
-from anymul.dtypes import DType, float32, float64, int32, int64
+from anymul.core import dtypes
+from anymul.core.dtypes import DType, float32, float64, int32, int64
 
 MASK = DType("mask", "b", 0, 1)  # what a comparison gives
 POINTER = llvm.PointerType()

@@ -20,8 +20,8 @@ from anymul.backends.cpu.compiler import Code
 from anymul.backends.cpu.isa import BASELINE
 from anymul.backends.cpu.machine import CLOCK
 from anymul.backends.cpu.runtime import Header
-from anymul.epilogues.program import Program
-from anymul.problem import View
+from anymul.core.epilogue.program import Program
+from anymul.core.problem import View
 
 _CYCLES_PER_THREAD = 4_400  # less work than this is done sooner than handed over
 _CYCLES_PER_TASK = 150_000

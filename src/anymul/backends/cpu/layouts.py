@@ -6,8 +6,8 @@ from typing import NamedTuple, Protocol, TypeGuard
 
 from anymul.backends.cpu.ir import Index
 from anymul.backends.cpu.isa import InstructionSet
-from anymul.dtypes import DType
-from anymul.problem import View
+from anymul.core.dtypes import DType
+from anymul.core.problem import View
 
 _FARTHEST = 6  # elements up to this far apart are loaded as whole vectors and picked out by shuffles
 

@@ -10,7 +10,7 @@ from anymul.backends.cpu.control import choose, either, loop
 from anymul.backends.cpu.ir import Index, Value, constant
 from anymul.backends.cpu.layouts import is_short, stores_spaced
 from anymul.backends.cpu.memory import PAGE, Pointer, stack
-from anymul.dtypes import DType, float32, float64
+from anymul.core.dtypes import DType, float32, float64
 
 
 def _is(number: Index, known: int) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 from anymul.backends.cpu import ir
 from anymul.backends.cpu.ir import POINTER, Index, Value, builder, constant, llvm_type
-from anymul.dtypes import DType, int32, int64, uint8
+from anymul.core.dtypes import DType, int32, int64, uint8
 
 CACHE_LINE, PAGE = 64, 4096
 

@@ -11,7 +11,6 @@ from functools import cached_property, lru_cache
 import numpy as np
 from llvmlite.ir import Module
 
-from anymul import residues
 from anymul.backends.base import Kernel, Launch, require, round_up
 from anymul.backends.cpu import ir
 from anymul.backends.cpu.blocked import Blocked
@@ -28,9 +27,10 @@ from anymul.backends.cpu.machine import shared_seconds
 from anymul.backends.cpu.memory import CACHE_LINE, Variable
 from anymul.backends.cpu.remainders import nearest_remainder, non_negative, reduced
 from anymul.backends.cpu.tasks import Signature, define_task
-from anymul.dtypes import float64, int8, int32, int64
-from anymul.epilogues.program import Program, Step
-from anymul.problem import Problem, View, dense
+from anymul.core.dtypes import float64, int8, int32, int64
+from anymul.core.epilogue.program import Program, Step
+from anymul.core.problem import Feature, Problem, View, dense
+from anymul.numerics import crt
 
 _INT32_DEPTH = 2**31 // 128**2
 _REDUCE = Program(
@@ -53,6 +53,7 @@ class Modular(Kernel[BlockedConfig]):
     """Its configs are those of the int8 products."""
 
     name = "modular"
+    features = Feature.SYMMETRY | Feature.MODULUS
 
     def __init__(self, isa: InstructionSet) -> None:
         self.isa, self._inner = isa, Blocked(isa)
@@ -118,7 +119,7 @@ class _Passes:
     def __init__(self, isa: InstructionSet, problem: Problem) -> None:
         assert problem.modulus
         self.isa, self.problem, self.modulus = isa, problem, problem.modulus
-        self.basis = residues.basis_modulo(problem.modulus, problem.k)
+        self.basis = crt.basis_modulo(problem.modulus, problem.k)
         self.planes = list(map(_plane_of, problem.views))
         # The odd cache line keeps the planes out of each other's sets.
         self.strides = [round_up(plane.nbytes, CACHE_LINE) + CACHE_LINE for plane in self.planes]

@@ -21,8 +21,8 @@ from anymul.backends.cpu.microkernel import sum_each
 from anymul.backends.cpu.products import COLUMNS, DEPTH, LAYERS, ROWS, ProductConfig, ProductKernel, grid
 from anymul.backends.cpu.remainders import nearest_remainder, non_negative, reduced
 from anymul.backends.cpu.tasks import Signature, Task, define_task
-from anymul.dtypes import float64, int64, uint64
-from anymul.problem import Problem
+from anymul.core.dtypes import float64, int64, uint64
+from anymul.core.problem import Problem
 
 _CHAIN = 256  # products after which the float sum's error is still far below the modulus
 _ROWS_AHEAD = 8

@@ -31,7 +31,7 @@ from anymul.backends.cpu.products import (
     grid,
 )
 from anymul.backends.cpu.tasks import Signature, define_task
-from anymul.problem import Problem
+from anymul.core.problem import Problem
 
 _DEEPEST = 8  # past this, each sum waits too long for the one before
 _Left = list[list[list[Value]]]  # by k, row and part, each in every lane

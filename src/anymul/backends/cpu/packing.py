@@ -13,7 +13,7 @@ from anymul.backends.cpu.matrices import Matrix, Reader
 from anymul.backends.cpu.memory import Pointer, Variable, prefetch_span
 from anymul.backends.cpu.primitives import Encoder, Primitive
 from anymul.backends.cpu.tasks import Task
-from anymul.dtypes import uint32
+from anymul.core.dtypes import uint32
 
 _ROWS_AHEAD = 8  # the hardware's prefetcher does not follow a walk from one short row to the next
 

@@ -10,7 +10,7 @@ from anymul.backends.cpu.ir import Value
 from anymul.backends.cpu.matrices import Matrix
 from anymul.backends.cpu.memory import CACHE_LINE, Pointer, Variable, prefetch_span, stack
 from anymul.backends.cpu.tasks import Task
-from anymul.dtypes import int64, uint8
+from anymul.core.dtypes import int64, uint8
 
 _ROTATION = 8  # at least the rows of any tile
 

@@ -11,8 +11,8 @@ from anymul.backends.cpu.conversions import convert, convert_operand
 from anymul.backends.cpu.ir import Value
 from anymul.backends.cpu.isa import InstructionSet
 from anymul.backends.cpu.memory import Variable
-from anymul.dtypes import DType, bfloat16, bool_, float32, int8, int16, int32, int64, uint8, uint16
-from anymul.problem import Problem
+from anymul.core.dtypes import DType, bfloat16, bool_, float32, int8, int16, int32, int64, uint8, uint16
+from anymul.core.problem import Problem
 
 Range = tuple[int, int]
 

@@ -15,8 +15,8 @@ from anymul.backends.cpu.isa import InstructionSet
 from anymul.backends.cpu.jobs import Axis, Job, batch_axes
 from anymul.backends.cpu.machine import CORES, memory_cycles, shared_seconds
 from anymul.backends.cpu.tasks import ALL_TRUE
-from anymul.dtypes import bool_
-from anymul.problem import Problem, dense
+from anymul.core.dtypes import bool_
+from anymul.core.problem import Feature, Problem, dense
 
 CYCLES_WORTH_A_COMPILE = 3000  # below this gain, a product shares code that is not specialised to its shape
 _MOST_SPLITS = 4096
@@ -72,6 +72,7 @@ def grid(problem: Problem, config: ProductConfig, height: int, width: int, layer
 class ProductKernel(Kernel[Config]):
     """A family says what its jobs are and cost, on a problem that is already transposed and split."""
 
+    features = Feature.EPILOGUE | Feature.SYMMETRY | Feature.MODULUS
     takes_modulus = False
 
     def __init__(self, isa: InstructionSet) -> None:

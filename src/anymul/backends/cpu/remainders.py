@@ -7,7 +7,7 @@ from anymul.backends.cpu.control import loop, when
 from anymul.backends.cpu.conversions import convert
 from anymul.backends.cpu.ir import Value, select
 from anymul.backends.cpu.memory import Variable, stack
-from anymul.dtypes import int64, uint64
+from anymul.core.dtypes import int64, uint64
 
 
 def non_negative(values: Value, modulus: Value) -> Value:

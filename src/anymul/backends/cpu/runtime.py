@@ -14,7 +14,7 @@ from anymul.backends.cpu import ir
 from anymul.backends.cpu.control import either, function, leave, loop, when, while_
 from anymul.backends.cpu.ir import POINTER, Index, Value, constant, llvm_type
 from anymul.backends.cpu.memory import CACHE_LINE, Pointer, Variable, prefetch_span, stack
-from anymul.dtypes import float64, int32, int64
+from anymul.core.dtypes import float64, int32, int64
 
 WORKSPACE_BYTES = 8 << 20  # each thread's packing memory
 RECORD_WORDS = 16  # two cache lines, so that neighbours in the pool do not disturb each other

@@ -34,7 +34,7 @@ from anymul.backends.cpu.products import (
     splits_of,
 )
 from anymul.backends.cpu.tasks import Signature, Task, define_task
-from anymul.problem import Problem
+from anymul.core.problem import Problem
 
 _MOST_ROWS = 32
 _TILES = {32: ((1, 4), (2, 4), (4, 4), (8, 2), (8, 3)), 16: ((1, 4), (2, 4), (4, 2), (6, 2))}

@@ -17,9 +17,9 @@ from anymul.backends.cpu.ir import Index, Value
 from anymul.backends.cpu.layouts import Layout
 from anymul.backends.cpu.matrices import Matrix
 from anymul.backends.cpu.memory import Pointer
-from anymul.dtypes import DType, bool_, float64, int32, int64
-from anymul.epilogues.program import Program, Step
-from anymul.problem import Problem, View
+from anymul.core.dtypes import DType, bool_, float64, int32, int64
+from anymul.core.epilogue.program import Program, Step
+from anymul.core.problem import Problem, View
 
 STRIDES = 3  # each view's row, column and layer strides lead a task's constants
 # An epilogue that abandons its job at the first cell that is false.

@@ -24,7 +24,7 @@ from anymul.backends.cpu.microkernel import Tile
 from anymul.backends.cpu.primitives import Primitive, plain
 from anymul.backends.cpu.products import CYCLES_WORTH_A_COMPILE, ProductConfig, ProductKernel
 from anymul.backends.cpu.tasks import Signature, Task, define_task
-from anymul.problem import Problem, View
+from anymul.core.problem import Problem, View
 
 _LARGEST, _DEEPEST, _MOST_VECTORS = 32, 64, 4
 _UNROLLED = 128  # multiplications

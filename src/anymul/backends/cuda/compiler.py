@@ -14,9 +14,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from anymul import cache as disk
 from anymul.backends.base import needing_extra
 from anymul.backends.cuda.steps import Step
+from anymul.compile import cache as disk
 
 _PROGRAMS = Path(__file__).parent / "programs"
 

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from anymul.backends.base import ceil_div, round_up
 from anymul.backends.cuda.operands import Operand
 from anymul.backends.cuda.tiled import Layout
-from anymul.problem import ALIGNMENT, View
+from anymul.core.problem import ALIGNMENT, View
 
 LAUNCH = 1.5e-6  # what one more launch adds, in a queue of them
 MEMORY_SHARE = 0.88  # of the data sheet's bandwidth that a streaming kernel gets

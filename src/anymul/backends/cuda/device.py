@@ -19,7 +19,7 @@ from anymul.backends.cuda.portable import General, Portable
 from anymul.backends.cuda.residues import Residues
 from anymul.backends.cuda.streaming import Streaming
 from anymul.backends.cuda.unaligned import Unaligned
-from anymul.dtypes import DType
+from anymul.core.dtypes import DType
 
 _FAMILIES = (Hopper, Unaligned, Portable, Streaming, General, Residues, Modular)
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from anymul import dtypes
 from anymul.backends.base import ceil_div, require
 from anymul.backends.cuda import costs, outlets, records
 from anymul.backends.cuda.operands import Operand
 from anymul.backends.cuda.records import GROUP_ROWS, Feed, Gate, Schedule
 from anymul.backends.cuda.steps import Step, TensorMap
 from anymul.backends.cuda.tiled import Layout, Tiled, Tiling, operands_of, split_counts
-from anymul.problem import Problem
-from anymul.recipes import Recipe
+from anymul.core import dtypes
+from anymul.core.problem import Problem
+from anymul.numerics.recipes import Recipe
 
 _COLUMNS = {192: (192, 128, 64), 128: (256, 160, 128, 96, 64, 32), 64: (128, 64, 32, 16, 8)}  # by height
 _COLUMNS_IN_TURNS = (192, 128)  # of tiles of 128 rows

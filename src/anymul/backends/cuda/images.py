@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from anymul import dtypes
 from anymul.backends.base import ceil_div, round_up
 from anymul.backends.cuda.operands import Operand
 from anymul.backends.cuda.records import numbers
 from anymul.backends.cuda.steps import Number, Pointer, TensorMap
-from anymul.dtypes import DType
-from anymul.problem import ALIGNMENT, View
+from anymul.core import dtypes
+from anymul.core.dtypes import DType
+from anymul.core.problem import ALIGNMENT, View
 
 GRANULE = 128  # the copy engine writes to multiples of this many bytes
 _WORD = dtypes.int64  # the maps' element: a copy takes at most 256 of them from each line

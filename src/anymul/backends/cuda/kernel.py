@@ -9,7 +9,7 @@ from anymul.backends.base import Config, Kernel, Launch
 from anymul.backends.cuda import compiler
 from anymul.backends.cuda.launcher import launcher
 from anymul.backends.cuda.steps import Arena, Step
-from anymul.problem import Problem
+from anymul.core.problem import Problem
 
 if TYPE_CHECKING:
     from anymul.backends.cuda.device import CudaDevice

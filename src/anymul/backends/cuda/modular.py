@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from anymul import dtypes
 from anymul.backends.base import ceil_div, require
 from anymul.backends.cuda import costs, records
 from anymul.backends.cuda.kernel import CudaKernel
 from anymul.backends.cuda.steps import A, Arena, B, Number, Pointer, Step
-from anymul.problem import Problem, View
+from anymul.core import dtypes
+from anymul.core.problem import Feature, Problem, View
 
 _WARPS = 8  # in a block
 _MOST_ROWS = _LONGEST_RUN = 4
@@ -60,6 +60,7 @@ class Modulus(NamedTuple):
 
 class Modular(CudaKernel[Division]):
     name = "modular"
+    features = Feature.SYMMETRY | Feature.MODULUS
 
     def candidates(self, problem: Problem) -> Iterator[Division]:
         require(problem.modulus, "it is for products with a modulus")

@@ -6,14 +6,15 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from anymul import dtypes, recipes
 from anymul.backends.base import ceil_div, power_of_two, round_up
 from anymul.backends.cuda import records
 from anymul.backends.cuda.records import DIGIT_CELL, GUARD_CELL, WORD, Feed, Packing, numbers
 from anymul.backends.cuda.steps import Arena, Number, Pointer, TensorMap
-from anymul.dtypes import DType
-from anymul.problem import ALIGNMENT, Problem, View, dense
-from anymul.recipes import Recipe
+from anymul.core import dtypes
+from anymul.core.dtypes import DType
+from anymul.core.problem import ALIGNMENT, Problem, View, dense
+from anymul.numerics import recipes
+from anymul.numerics.recipes import Recipe
 
 _BLOCK_BYTES = 16 << 10  # of the source, for one block of the packing pass
 

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from anymul import dtypes
 from anymul.backends.cuda import records
 from anymul.backends.cuda.costs import Stores, is_ragged
 from anymul.backends.cuda.operands import is_mappable, mapped
 from anymul.backends.cuda.records import GROUP_ROWS, Feed
 from anymul.backends.cuda.steps import C, Pointer
 from anymul.backends.cuda.tiled import Layout, Tiling
-from anymul.problem import ALIGNMENT, Problem, View
+from anymul.core import dtypes
+from anymul.core.problem import ALIGNMENT, Problem, View
 
 _PIECE_BYTES = GROUP_ROWS * 128  # one piece of C on its way to the copy engine
 _SPAN_BYTES = 512  # the most of a row that `programs.sectors` holds at a time

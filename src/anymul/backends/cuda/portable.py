@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from anymul import dtypes
 from anymul.backends.base import require
 from anymul.backends.cuda import costs, records
 from anymul.backends.cuda.compiler import triton_version
@@ -13,8 +12,9 @@ from anymul.backends.cuda.operands import Operand
 from anymul.backends.cuda.records import Feed, Gate, Schedule
 from anymul.backends.cuda.steps import Step
 from anymul.backends.cuda.tiled import Layout, Tiled, Tiling, operands_of, portable_loop, split_counts
-from anymul.problem import Problem
-from anymul.recipes import Recipe
+from anymul.core import dtypes
+from anymul.core.problem import Problem
+from anymul.numerics.recipes import Recipe
 
 # Rows, columns and warps.
 _TILES = (

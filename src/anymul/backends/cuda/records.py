@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from anymul import dtypes
 from anymul.backends.cuda.steps import EXTRAS, C, Number, Pointer, Scalar, TensorMap
-from anymul.dtypes import DType
-from anymul.epilogues.program import Program
-from anymul.problem import ALIGNMENT, Problem, View
+from anymul.core import dtypes
+from anymul.core.dtypes import DType
+from anymul.core.epilogue.program import Program
+from anymul.core.problem import ALIGNMENT, Problem, View
 
 GROUP_ROWS = 64  # of a Hopper tile, for each warpgroup
 GUARD_CELL = 128  # the float32 guard gives one verdict to a square of this side

@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from anymul.backends.base import round_up
-from anymul.dtypes import DType
-from anymul.problem import ALIGNMENT
+from anymul.core.dtypes import DType
+from anymul.core.problem import ALIGNMENT
 
 # A launch's addresses and numbers, by position. The epilogue's arrays and scalars follow.
 A, B, C, SCRATCH, EXTRAS = range(5)

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from anymul import dtypes, recipes
 from anymul.backends.base import ceil_div
 from anymul.backends.cuda import records
 from anymul.backends.cuda.cards import Card
@@ -16,8 +15,10 @@ from anymul.backends.cuda.kernel import CudaKernel
 from anymul.backends.cuda.operands import Operand
 from anymul.backends.cuda.records import GUARD_CELL, WORD, Feed, Gate, Notes, Packing, Schedule, numbers
 from anymul.backends.cuda.steps import A, Arena, B, Number, Step
-from anymul.problem import Problem
-from anymul.recipes import Recipe
+from anymul.core import dtypes
+from anymul.core.problem import Feature, Problem
+from anymul.numerics import recipes
+from anymul.numerics.recipes import Recipe
 
 PACKING_REGISTERS = 96  # five blocks to a processor, so that some load while others compute
 _FEW_CELLS = 16  # to a thread
@@ -147,6 +148,7 @@ class Layout:
 class Tiled(CudaKernel[Tiling]):
     """Subclasses give the main loop, its tiles and its cost."""
 
+    features = Feature.EPILOGUE | Feature.SYMMETRY
     commutes = False
     multiplies_fp8 = False
 

@@ -13,8 +13,8 @@ from anymul.backends.cuda.operands import Operand
 from anymul.backends.cuda.records import GROUP_ROWS, Feed, Gate, Schedule
 from anymul.backends.cuda.steps import Number, Step
 from anymul.backends.cuda.tiled import Layout, Tiled, Tiling, operands_of, split_counts
-from anymul.problem import ALIGNMENT, Problem
-from anymul.recipes import Recipe
+from anymul.core.problem import ALIGNMENT, Feature, Problem
+from anymul.numerics.recipes import Recipe
 
 _COLUMNS = {64: (32, 64, 128), 128: (32, 64, 128), 256: (64,)}  # for each tile height
 _CONVERTING_REGISTERS = {64: 136, 128: 96, 256: 64}  # what the threads that multiply can spare
@@ -65,6 +65,7 @@ class Shape:
 
 class Unaligned(Tiled):
     name = "unaligned"
+    features = Feature.EPILOGUE
 
     def packs(self, operand: Operand, config: Tiling) -> bool:
         return False

@@ -9,11 +9,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from anymul import dtypes
 from anymul.backends.opencl import epilogue
 from anymul.backends.opencl.arithmetic import Arithmetic
 from anymul.backends.opencl.elements import c_type, convert, parts
-from anymul.problem import ALIGNMENT, Problem, View
+from anymul.core import dtypes
+from anymul.core.problem import ALIGNMENT, Problem, View
 
 _STORE_PAIRS = """
 INLINE void store_pairs(global c_lane *at, int count, c_vector real, c_vector imaginary) {

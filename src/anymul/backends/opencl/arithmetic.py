@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from anymul import dtypes
 from anymul.backends.opencl.elements import c_type, convert
-from anymul.dtypes import DType
-from anymul.problem import Problem, View
+from anymul.core import dtypes
+from anymul.core.dtypes import DType
+from anymul.core.problem import Problem, View
 
 _LIMB_BITS = 27  # a run of 256 k, with up to three products each, then stays below 2^64
 

@@ -9,7 +9,7 @@ from functools import lru_cache
 
 import pyopencl as cl
 
-from anymul import cache
+from anymul.compile import cache
 
 
 class BuildError(RuntimeError):

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from anymul import dtypes
 from anymul.backends.base import Kernel, Launch
 from anymul.backends.opencl.runtime import Location
-from anymul.epilogues.program import Program, Step
-from anymul.problem import Problem, View
+from anymul.core import dtypes
+from anymul.core.epilogue.program import Program, Step
+from anymul.core.problem import Problem, View
 
 
 def build(kernel: Kernel[Any], source: View, target: View) -> Launch:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from anymul.backends.opencl.access import is_aligned, unit_axis
 from anymul.backends.opencl.arithmetic import Arithmetic
 from anymul.backends.opencl.hardware import Hardware
-from anymul.problem import Problem, View
+from anymul.core.problem import Problem, View
 
 
 class Work(NamedTuple):

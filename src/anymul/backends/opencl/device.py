@@ -17,7 +17,7 @@ from anymul.backends.opencl.packed import Packed
 from anymul.backends.opencl.runtime import Location, out_of_memory
 from anymul.backends.opencl.tiled import Tiled
 from anymul.backends.opencl.tiny import Tiny
-from anymul.dtypes import DType
+from anymul.core.dtypes import DType
 
 
 class OpenCLDevice(Device):

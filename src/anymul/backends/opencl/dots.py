@@ -10,7 +10,7 @@ from anymul.backends.opencl.arithmetic import Arithmetic, arithmetic_of
 from anymul.backends.opencl.costs import Costs, Work
 from anymul.backends.opencl.family import Config, Family, Layout
 from anymul.backends.opencl.splits import split_depth
-from anymul.problem import Problem
+from anymul.core.problem import Problem
 
 _THICKEST = 32
 

@@ -6,8 +6,8 @@ vector width. Complex arrays are read and written as two interleaved real ones.
 
 from __future__ import annotations
 
-from anymul import dtypes
-from anymul.dtypes import DType
+from anymul.core import dtypes
+from anymul.core.dtypes import DType
 
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
 

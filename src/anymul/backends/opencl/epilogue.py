@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from anymul.backends.opencl.elements import c_type
-from anymul.epilogues.program import Program
+from anymul.core.epilogue.program import Program
 
 _OPERATIONS = {
     "add": "{0} + {1}",

@@ -9,7 +9,6 @@ from typing import NamedTuple, TypeVar
 
 import pyopencl as cl
 
-from anymul import dtypes
 from anymul.backends.base import Kernel, Launch, ceil_div, power_of_two, require
 from anymul.backends.opencl import compiler, splits, symmetry
 from anymul.backends.opencl.access import Access
@@ -18,7 +17,8 @@ from anymul.backends.opencl.costs import Costs, CPUCosts, GPUCosts, Work
 from anymul.backends.opencl.hardware import Hardware
 from anymul.backends.opencl.program import Program, types_of
 from anymul.backends.opencl.runtime import Launcher, Pass
-from anymul.problem import Problem
+from anymul.core import dtypes
+from anymul.core.problem import Feature, Problem
 
 _SCRATCH_SECONDS = 3e-6  # to allocate it, from a pool
 
@@ -50,6 +50,7 @@ C = TypeVar("C", bound=Config)
 class Family(Kernel[C]):
     """The abstract methods see the problem already transposed, if the config says so."""
 
+    features = Feature.EPILOGUE | Feature.SYMMETRY | Feature.MODULUS
     handle: cl.Device
     hardware: Hardware = field(repr=False)
 

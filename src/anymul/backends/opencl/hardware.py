@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import pyopencl as cl
 
-from anymul.dtypes import DType
+from anymul.core.dtypes import DType
 
 # OpenCL reports neither a GPU's lanes nor its bandwidth. These are typical, by PCI vendor.
 _LANES_PER_UNIT = {0x10DE: 128, 0x1002: 64, 0x8086: 8}

@@ -16,13 +16,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from anymul import dtypes
 from anymul.backends.opencl import elements
 from anymul.backends.opencl.access import Access, unit_axis
 from anymul.backends.opencl.elements import c_type, parts
 from anymul.backends.opencl.runtime import Pass
-from anymul.dtypes import DType
-from anymul.problem import Problem
+from anymul.core import dtypes
+from anymul.core.dtypes import DType
+from anymul.core.problem import Problem
 
 _VARIABLE_BATCH_AXES = 3  # any more are compiled in, to stay within the limit on a kernel's arguments
 

@@ -12,7 +12,7 @@ from anymul.backends.base import ceil_div
 from anymul.backends.opencl.arithmetic import arithmetic_of
 from anymul.backends.opencl.hardware import Hardware
 from anymul.backends.opencl.runtime import Pass
-from anymul.problem import Problem
+from anymul.core.problem import Problem
 
 GRAIN = 32  # a split starts on a whole vector and a whole step of every kernel
 LONGEST_RUN = 256

@@ -6,7 +6,7 @@ from anymul.backends.base import ceil_div
 from anymul.backends.opencl.elements import parts
 from anymul.backends.opencl.hardware import Hardware
 from anymul.backends.opencl.runtime import Pass
-from anymul.problem import Problem
+from anymul.core.problem import Problem
 
 _MIRROR = """
 KERNEL(MIRROR_GROUP) mirror(PARAMETERS) {

@@ -12,7 +12,7 @@ from anymul.backends.opencl.costs import Costs, Work
 from anymul.backends.opencl.family import Config, Family, Layout
 from anymul.backends.opencl.splits import split_depth
 from anymul.backends.opencl.symmetry import is_worth_mirroring
-from anymul.problem import Problem
+from anymul.core.problem import Problem
 
 _KERNEL = """
 #define VECTORS (COLUMNS / WIDTH)

@@ -14,7 +14,7 @@ from anymul.backends.opencl.costs import Costs, Work
 from anymul.backends.opencl.direct import TILE, Direct, DirectConfig, row_spread, tiles
 from anymul.backends.opencl.elements import parts
 from anymul.backends.opencl.family import Layout
-from anymul.problem import Problem, View
+from anymul.core.problem import Problem, View
 
 _LARGEST = 32
 _LARGEST_STAGED = 64

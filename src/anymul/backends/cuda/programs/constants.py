@@ -8,8 +8,8 @@ from typing import Any
 
 import triton.language as tl
 
-from anymul import dtypes
-from anymul.dtypes import DType
+from anymul.core import dtypes
+from anymul.core.dtypes import DType
 
 _FLOATS = {
     dtypes.float8_e4m3fn: "fp8e4nv",

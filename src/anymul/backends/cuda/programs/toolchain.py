@@ -17,7 +17,7 @@ from anymul.backends.cuda.programs import clusters, miscompiles
 from anymul.backends.cuda.programs.constants import constant, element_name, element_type
 from anymul.backends.cuda.programs.stages import stage_layout
 from anymul.backends.cuda.steps import Number, Parameter, Pointer, Scalar, Step, TensorMap
-from anymul.problem import ALIGNMENT
+from anymul.core.problem import ALIGNMENT
 
 _front_end = threading.Lock()  # it parses and caches in shared Python objects
 

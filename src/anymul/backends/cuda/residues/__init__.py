@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from anymul import dtypes, recipes, settings
+from anymul import settings
 from anymul.backends.base import ceil_div, require
 from anymul.backends.cuda import costs, records
 from anymul.backends.cuda.kernel import CudaKernel
@@ -17,7 +17,9 @@ from anymul.backends.cuda.residues.nesting import Nested
 from anymul.backends.cuda.residues.schemes import Scheme
 from anymul.backends.cuda.steps import Arena, Step
 from anymul.backends.cuda.tiled import Tiled, Tiling
-from anymul.problem import Problem
+from anymul.core import dtypes
+from anymul.core.problem import Feature, Problem
+from anymul.numerics import recipes
 
 _MOST_TERMS = 2**19  # past this, even normal floats need more bits than two words hold
 _STRETCHES = (2**16, 2**14, 2**13, 2**12, 2**11, 2**8)
@@ -39,6 +41,7 @@ class Guarded(Tiling, Portions):
 
 class Residues(CudaKernel[Portions]):
     name = "residues"
+    features = Feature.EPILOGUE | Feature.SYMMETRY | Feature.MODULUS
 
     @cached_property
     def _loops(self) -> tuple[Tiled, ...]:

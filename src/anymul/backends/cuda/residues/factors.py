@@ -6,13 +6,14 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from anymul import dtypes, recipes
 from anymul.backends.base import ceil_div, round_up
 from anymul.backends.cuda import records
 from anymul.backends.cuda.records import Packing, numbers
 from anymul.backends.cuda.steps import A, B, Number, Pointer
-from anymul.dtypes import DType
-from anymul.problem import ALIGNMENT, Problem, View, dense
+from anymul.core import dtypes
+from anymul.core.dtypes import DType
+from anymul.core.problem import ALIGNMENT, Problem, View, dense
+from anymul.numerics import recipes
 
 _BLOCK = 2048  # real numbers, which is 16 to a thread
 _RUN = 8  # residues that a thread writes side by side

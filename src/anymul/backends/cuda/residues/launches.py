@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from anymul import dtypes
 from anymul.backends.base import ceil_div
 from anymul.backends.cuda import records
 from anymul.backends.cuda.cards import Card
@@ -18,6 +17,7 @@ from anymul.backends.cuda.residues.rulings import COUNTED, FALLBACK, RESIDUES, R
 from anymul.backends.cuda.residues.schemes import REDUCER_WORDS, Modulus, Scheme
 from anymul.backends.cuda.steps import EXTRAS, A, Arena, B, C, Number, Pointer, Step
 from anymul.backends.cuda.tiled import Tiled
+from anymul.core import dtypes
 
 _CELLS = 512  # real numbers that a block rebuilds at a time
 _MERGED = 4096  # bytes at a time

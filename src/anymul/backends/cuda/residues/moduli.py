@@ -9,7 +9,7 @@ from functools import cache
 from typing import NamedTuple
 
 from anymul.backends.cuda.steps import Number
-from anymul.residues import MODULI, Basis, basis_for
+from anymul.numerics.crt import MODULI, Basis, basis_for
 
 FRACTION_BITS = 19  # of the fixed-point sums that give a quotient, which leaves an int32 room for 30 moduli
 FLOAT_LIMBS = 3

@@ -12,7 +12,7 @@ from anymul.backends.base import Unsupported, require
 from anymul.backends.cuda.records import DIGIT_CELL, Gate
 from anymul.backends.cuda.steps import Arena, Pointer, Step, TensorMap
 from anymul.backends.cuda.tiled import Tiled, Tiling
-from anymul.problem import Problem
+from anymul.core.problem import Problem
 
 
 class Nested(NamedTuple):

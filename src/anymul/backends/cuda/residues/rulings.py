@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from anymul import dtypes
 from anymul.backends.base import ceil_div
 from anymul.backends.cuda.records import DIGIT_CELL, GUARD_CELL, NATIVE, TRIPLES, WORD, Gate, numbers
 from anymul.backends.cuda.residues.factors import Factor
 from anymul.backends.cuda.residues.moduli import Rung
 from anymul.backends.cuda.steps import Arena, Number, Pointer, Step
-from anymul.problem import Problem
+from anymul.core import dtypes
+from anymul.core.problem import Problem
 
 RESIDUES, FALLBACK = TRIPLES, NATIVE  # the tiers whose launches end at once if they have no cell
 COUNTED = 3  # the word of `busy` that says whether integers are split into digits, and those counted

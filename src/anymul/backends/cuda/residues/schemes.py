@@ -8,15 +8,15 @@ from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
-from anymul import dtypes
 from anymul.backends.cuda import records
 from anymul.backends.cuda.residues import moduli, rulings
 from anymul.backends.cuda.residues.factors import Factor, padded
 from anymul.backends.cuda.residues.moduli import Plane, Rung
 from anymul.backends.cuda.steps import Number
-from anymul.epilogues.program import Program, Step
-from anymul.problem import Problem, View
-from anymul.residues import MODULI
+from anymul.core import dtypes
+from anymul.core.epilogue.program import Program, Step
+from anymul.core.problem import Problem, View
+from anymul.numerics.crt import MODULI
 
 REDUCER_WORDS = 3  # that the products' epilogue reads for each plane
 _FLOAT_RUNGS = {False: (4, 7, 10, 13, 15, 16), True: (8, 13, 16, 17)}  # counts of moduli, real and complex

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
 
-from anymul import dtypes
 from anymul.backends.base import ceil_div, require
 from anymul.backends.cuda import records
 from anymul.backends.cuda.cards import Card
@@ -17,14 +16,16 @@ from anymul.backends.cuda.streaming.costs import seconds
 from anymul.backends.cuda.streaming.sharing import SHARED_BYTES, SHORT, sharings, tiles
 from anymul.backends.cuda.streaming.staging import Staging
 from anymul.backends.cuda.tiled import recipes_for
-from anymul.problem import Problem
-from anymul.recipes import Recipe
+from anymul.core import dtypes
+from anymul.core.problem import Feature, Problem
+from anymul.numerics.recipes import Recipe
 
 
 class Streaming(CudaKernel[Sharing]):
     """Reads each operand once, where it lies, and splits no type into planes."""
 
     name = "streaming"
+    features = Feature.EPILOGUE | Feature.SYMMETRY
 
     def candidates(self, problem: Problem) -> list[Sharing]:
         require(problem.modulus is None, "it does not reduce by a modulus")

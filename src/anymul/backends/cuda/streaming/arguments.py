@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from anymul.backends.cuda.steps import Number, Pointer
-from anymul.dtypes import DType
+from anymul.core.dtypes import DType
 
 VECTOR = 16  # bytes in the widest access
 LINE = 128  # bytes in a line of the cache, and across the banks of shared memory

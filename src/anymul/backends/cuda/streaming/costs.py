@@ -6,12 +6,12 @@ from collections import Counter
 from functools import lru_cache
 from typing import NamedTuple
 
-from anymul import dtypes
 from anymul.backends.base import ceil_div
 from anymul.backends.cuda.cards import Card
 from anymul.backends.cuda.costs import longest
 from anymul.backends.cuda.streaming.arguments import LINE, VECTOR, Access, Image, Work
 from anymul.backends.cuda.streaming.staging import Staging
+from anymul.core import dtypes
 
 
 class Rates(NamedTuple):

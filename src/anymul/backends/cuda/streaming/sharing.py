@@ -10,8 +10,8 @@ from dataclasses import replace
 from anymul.backends.base import ceil_div
 from anymul.backends.cuda.streaming.arguments import VECTOR, Sharing
 from anymul.backends.cuda.streaming.staging import batch_extents, longest_chain
-from anymul.problem import Problem
-from anymul.recipes import Recipe
+from anymul.core.problem import Problem
+from anymul.numerics.recipes import Recipe
 
 SHORT = 64  # a tile can hold all of a side this long
 SHARED_BYTES = 48 << 10  # the most that a block can declare

@@ -9,7 +9,6 @@ from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
-from anymul import dtypes
 from anymul.backends.base import ceil_div
 from anymul.backends.cuda import records
 from anymul.backends.cuda.steps import A, B, Number, Pointer, Step
@@ -25,8 +24,9 @@ from anymul.backends.cuda.streaming.arguments import (
     Source,
     Work,
 )
-from anymul.problem import Problem, View, dense
-from anymul.recipes import Recipe
+from anymul.core import dtypes
+from anymul.core.problem import Problem, View, dense
+from anymul.numerics.recipes import Recipe
 
 
 def longest_chain(problem: Problem, recipe: Recipe) -> int | None:

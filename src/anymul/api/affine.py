@@ -1,0 +1,97 @@
+"""`gemm` and `linear`: products that are scaled and shifted by a built-in epilogue."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from anymul import ops
+from anymul.api.product import matmul
+from anymul.arrays.base import Array
+from anymul.core.epilogue.expression import NUMBERS, Expression
+from anymul.core.epilogue.tracing import Epilogue, Function
+
+_ROWS_BY_ROWS = ((-2, -1), (-1, -2), (-2, -1))
+_VECTOR_BY_ROWS = ((-1,), (-1, -2), (-1,))
+
+
+def _gelu_tanh(x: Expression) -> Expression:
+    return ops.gelu(x, approximate="tanh")
+
+
+ACTIVATIONS: dict[str, Function] = {
+    "gelu": ops.gelu,
+    "gelu_tanh": _gelu_tanh,
+    "relu": ops.relu,
+    "sigmoid": ops.sigmoid,
+    "silu": ops.silu,
+    "tanh": ops.tanh,
+}
+
+
+def affine(acc: Expression, c: Any = None, alpha: Any = None, beta: Any = None) -> Expression:
+    """`alpha * acc + beta * c`, without the terms and factors that are None."""
+    scaled = acc if alpha is None else alpha * acc
+    return scaled if c is None else scaled + (c if beta is None else beta * c)
+
+
+def scaling(c: Array, alpha: Any, beta: Any) -> Epilogue | None:
+    """The epilogue of `gemm`. An integer 1 is left out, since it changes neither a value nor its type."""
+    if type(alpha) is int and alpha == 1:
+        alpha = None
+    if c is None or (isinstance(beta, NUMBERS) and beta == 0):
+        return None if alpha is None else Epilogue(affine, (None, alpha))
+    if type(beta) is int and beta == 1:
+        beta = None
+    return Epilogue(affine, (c,) if alpha is None and beta is None else (c, alpha, beta))
+
+
+def gemm(
+    a: Array, b: Array, c: Array = None, *, alpha: Any = 1, beta: Any = 1, out: Array = None, **options: Any
+) -> Array:
+    """`alpha * a @ b + beta * c` in one kernel, with `matmul`'s other options.
+
+    `c` broadcasts against the product, and is not read if `beta` is the number 0.
+    """
+    return matmul(a, b, out, epilogue=scaling(c, alpha, beta), **options)
+
+
+def linear(
+    x: Array, weight: Array, bias: Array = None, activation: str | Function | None = None, **options: Any
+) -> Array:
+    """`activation(x @ weight.T + bias)` in one kernel, with `matmul`'s other options.
+
+    `activation` is "gelu", "gelu_tanh", "relu", "sigmoid", "silu" or "tanh", or a function of one value
+    that is written with `anymul.ops`.
+    """
+    if not hasattr(weight, "ndim"):
+        weight = np.asarray(weight)
+    if weight.ndim > 2:
+        raise ValueError(f"linear: the weight must be a matrix or a vector, not of shape {weight.shape}")
+    if weight.ndim == 2:
+        fits = np.shape(x)[-1:] == weight.shape[1:]  # or the error should show the transposed weight
+        if hasattr(weight, "sharding") and fits and not options.keys() & {"axes", "kernel"}:
+            options["axes"] = _ROWS_BY_ROWS if np.ndim(x) > 1 else _VECTOR_BY_ROWS  # JAX's `.T` is a copy
+        else:
+            weight = weight.T
+    return matmul(x, weight, epilogue=layer(bias, activation), **options)
+
+
+def layer(bias: Array, activation: str | Function | None) -> Epilogue | None:
+    """The epilogue of `linear`."""
+    if activation is None:
+        return None if bias is None else Epilogue(affine, (bias,))
+    return Epilogue(affine, (bias,), (), _function_of(activation))
+
+
+def _function_of(activation: str | Function) -> Function:
+    if isinstance(activation, str):
+        if activation not in ACTIVATIONS:
+            raise ValueError(f"linear: there is no activation {activation!r}; use {', '.join(ACTIVATIONS)}")
+        return ACTIVATIONS[activation]
+    if isinstance(activation, Epilogue) and not activation.arguments:
+        return activation.function
+    if isinstance(activation, Epilogue) or not callable(activation):
+        raise TypeError(f"linear: an activation is a name or a function of one value, not {activation!r}")
+    return activation

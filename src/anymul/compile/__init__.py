@@ -1,0 +1,1 @@
+"""The disk cache of binaries, and the child processes that fill it."""

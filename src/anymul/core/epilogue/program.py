@@ -1,0 +1,49 @@
+"""An epilogue as the back ends see it: straight-line arithmetic on one real type."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+from anymul.core.dtypes import DType
+
+Value = TypeVar("Value")
+
+
+class Step(NamedTuple):
+    """One operation. Every value, a comparison's 1 or 0 too, has the program's dtype.
+
+    Leaves, whose `arguments` are literal:
+        sum(part)           the finished sum; part 0 is real and part 1 imaginary
+        array(index, part)  this cell of `Problem.extras[index]`
+        scalar(index)       a number given at launch
+        constant(value)
+    The `arguments` of the rest are the positions of earlier steps:
+        add, subtract, multiply, negative, less, less_equal, equal
+        minimum, maximum    NaN if either side is
+        where(condition, yes, no)  the condition holds unless it is 0
+        divide, round (half to even), exp, log, sqrt, tanh, erf  in float programs only
+    """
+
+    operation: str
+    arguments: tuple[float, ...]
+
+
+LEAVES = ("sum", "array", "scalar", "constant")
+
+
+@dataclass(frozen=True)
+class Program:
+    dtype: DType  # int32, int64, uint64, float32 or float64; leaves are converted to it
+    steps: tuple[Step, ...]
+    outputs: tuple[int, ...]  # the step that holds each part of the result, to be converted to its dtype
+    scalars: int  # how many numbers a launch passes, as Python ints or floats to match dtype
+
+    def evaluate(self, operations: Mapping[str, Callable[..., Value]]) -> Sequence[Value]:
+        """The parts of the result, given a back end's function for each leaf and operation."""
+        values: list[Value] = []
+        for operation, arguments in self.steps:
+            inputs = arguments if operation in LEAVES else [values[int(position)] for position in arguments]
+            values.append(operations[operation](*inputs))
+        return [values[position] for position in self.outputs]

@@ -1,0 +1,165 @@
+"""Traces a Python function of the finished sum, once for each combination of argument types."""
+
+from __future__ import annotations
+
+import functools
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from anymul.core import dtypes
+from anymul.core.dtypes import DType
+from anymul.core.epilogue import lowering
+from anymul.core.epilogue.expression import NUMBERS, Expression, lift
+from anymul.core.epilogue.program import Program
+
+Function = Callable[..., Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """A function's expression over the leaves `sum`, `array`, `scalar` and `constant`."""
+
+    expression: Expression
+    arrays: tuple[int, ...]  # the positions of the arguments that are arrays
+    scalars: tuple[int, ...]  # and of those that are numbers
+    scalar_types: tuple[type, ...]
+    has_complex_scalars: bool
+
+
+@functools.lru_cache(maxsize=1024)
+def trace(function: Function, activation: Function | None, keywords: tuple[str, ...], *types: type) -> Trace:
+    """Call `function` on stand-ins for arguments of `types`, the last of which go by `keywords`."""
+    scalars = tuple(i for i, kind in enumerate(types) if issubclass(kind, NUMBERS))
+    arrays = tuple(i for i, kind in enumerate(types) if i not in scalars and kind is not type(None))
+    expression = express(function, activation, keywords, len(types), arrays, scalars)
+    scalar_types = tuple(types[position] for position in scalars)
+    return Trace(expression, arrays, scalars, scalar_types, any(map(lowering.is_complex, scalar_types)))
+
+
+def express(
+    function: Function,
+    activation: Function | None,
+    keywords: tuple[str, ...],
+    count: int,
+    arrays: Sequence[int],
+    scalars: Sequence[int],
+) -> Expression:
+    """What `function` makes of the sum and `count` arguments: leaves at the given positions, or else None."""
+    leaves: list[Expression | None] = [None] * count
+    for leaf, positions in (("scalar", scalars), ("array", arrays)):
+        for index, position in enumerate(positions):
+            leaves[position] = Expression(leaf, literal=index)
+    split = count - len(keywords)
+    named = dict(zip(keywords, leaves[split:], strict=True))
+    expression = _called(function, Expression("sum"), *leaves[:split], **named)
+    return expression if activation is None else _called(activation, expression)
+
+
+def _called(function: Function, /, *arguments: Any, **named: Any) -> Expression:
+    try:
+        return lift(function(*arguments, **named))
+    except (TypeError, AttributeError) as error:
+        # The user's own line names what Python's message may not, such as a function of `math`.
+        frames = traceback.extract_tb(error.__traceback__)[1:2]
+        own = getattr(function, "__name__", None)
+        line = "".join(f" at `{frame.line}`" for frame in frames if frame.line and frame.name == own)
+        raise TypeError(f"cannot trace {own or function}{line}: {error}") from error
+
+
+@functools.lru_cache(maxsize=1024)
+def _lowered(
+    key: Trace, product: DType, arrays: tuple[DType, ...], default_float: DType
+) -> tuple[Program, DType]:
+    return lowering.lower(key.expression, product, arrays, key.scalar_types, default_float)
+
+
+class Epilogue:
+    """A function of the finished sum, with values for its other parameters."""
+
+    __slots__ = ("_arrays", "_key", "activation", "arguments", "function", "keywords")
+    _arrays: tuple[Any, ...]
+
+    def __init__(
+        self,
+        function: Function,
+        arguments: tuple[Any, ...] = (),
+        keywords: tuple[str, ...] = (),
+        activation: Function | None = None,
+    ) -> None:
+        self.function = function
+        self.arguments = arguments
+        self.keywords = keywords  # the names of the last arguments
+        self.activation = activation  # applied to what `function` returns
+        self._key: Trace | None = None
+
+    def __call__(self, /, *arguments: Any, **named: Any) -> Any:
+        """The epilogue with these values for the parameters after the first."""
+        if arguments and type(arguments[0]) is Expression:  # called by another, which is being traced
+            return self.function(*arguments, **named)
+        if named:
+            return Epilogue(self.function, (*arguments, *named.values()), tuple(named))
+        return Epilogue(self.function, arguments)
+
+    def __repr__(self) -> str:
+        return f"<epilogue {getattr(self.function, '__name__', self.function)}>"
+
+    def _trace(self) -> Trace:
+        arguments = self.arguments
+        key = trace(self.function, self.activation, self.keywords, *map(type, arguments))
+        self._arrays = tuple(map(arguments.__getitem__, key.arrays))
+        self._key = key
+        return key
+
+    @property
+    def key(self) -> Trace:
+        """The same object for every epilogue that differs from this one in values alone."""
+        return self._key or self._trace()
+
+    @property
+    def arrays(self) -> tuple[Any, ...]:
+        if self._key is None:
+            self._trace()
+        return self._arrays
+
+    @property
+    def numbers(self) -> list[Any]:
+        return [self.arguments[position] for position in self.key.scalars]
+
+    def with_arrays(self, arrays: Sequence[Any]) -> Epilogue:
+        arguments = list(self.arguments)
+        for position, array in zip(self.key.arrays, arrays, strict=True):
+            arguments[position] = array
+        return Epilogue(self.function, tuple(arguments), self.keywords, self.activation)
+
+    def lower(
+        self, product: DType, array_dtypes: Sequence[DType], default_float: DType = dtypes.float64
+    ) -> tuple[Program, DType]:
+        """The kernel's program and the result's dtype.
+
+        `default_float` is what the operands' library makes of an integer array times a Python float.
+        """
+        return _lowered(self.key, product, tuple(array_dtypes), default_float)
+
+    def scalars(self, program: Program) -> tuple[float, ...]:
+        """The real numbers that a launch of `program` takes."""
+        if not program.scalars:
+            return ()
+        numbers = self.numbers
+        if self.key.has_complex_scalars:
+            numbers = [part for number in numbers for part in lowering.parts_of(number)]
+        if program.dtype.kind == "f":
+            return tuple(map(float, numbers))
+        return tuple([lowering.checked_integer(number, program.dtype) for number in numbers])
+
+
+def epilogue(function: Function) -> Epilogue:
+    """Make `function(acc, ...)` an epilogue, which runs on each finished sum inside the kernel.
+
+    Call the result with the other arguments, which are numbers, None, or arrays that broadcast against the
+    product, and pass that as `epilogue=`. The function is traced once, so whatever else it reads is frozen.
+    """
+    if not callable(function):
+        raise TypeError(f"an epilogue is made from a function, not from {type(function).__name__}")
+    return Epilogue(function)

@@ -1,0 +1,197 @@
+"""What a kernel is asked to compute: sizes, types and layouts, with no pointers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from enum import Flag, auto
+from functools import cached_property
+from typing import Any
+
+from anymul.core.dtypes import DType
+from anymul.core.epilogue.program import Program
+
+ALIGNMENT = 16  # the widest alignment, in bytes, that any kernel asks of an address
+
+
+@dataclass(frozen=True)
+class View:
+    """How an array lies in memory, relative to the address of its first element.
+
+    Strides count elements and may be zero or negative. In a `Problem` the shape is
+    `(*batch, rows, columns)`, and an axis of length 1 has stride 0.
+    """
+
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    aligned: bool = False  # the address is known to be a multiple of ALIGNMENT
+    conjugate: bool = False
+
+    @property
+    def rows(self) -> int:
+        return self.shape[-2]
+
+    @property
+    def columns(self) -> int:
+        return self.shape[-1]
+
+    @property
+    def row_stride(self) -> int:
+        return self.strides[-2]
+
+    @property
+    def column_stride(self) -> int:
+        return self.strides[-1]
+
+    @property
+    def batch_strides(self) -> tuple[int, ...]:
+        return self.strides[:-2]
+
+    @property
+    def row_major(self) -> bool:
+        return self.columns == 1 or self.column_stride == 1
+
+    @property
+    def column_major(self) -> bool:
+        return self.rows == 1 or self.row_stride == 1
+
+    @cached_property
+    def nbytes(self) -> int:
+        """The bytes that a pass over the array touches, counting broadcast elements once."""
+        return self.dtype.itemsize * math.prod(n for n, stride in self.axes() if stride)
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The byte offsets at which the array starts and just past where it ends."""
+        reach = [(n - 1) * stride * self.dtype.itemsize for n, stride in self.axes()]
+        return sum(r for r in reach if r < 0), sum(r for r in reach if r > 0) + self.dtype.itemsize
+
+    @cached_property
+    def T(self) -> View:
+        *batch, rows, columns = self.axes()
+        return self.with_axes([*batch, columns, rows])
+
+    def axes(self) -> list[tuple[int, int]]:
+        """The length and stride of each axis."""
+        return list(zip(self.shape, self.strides, strict=True))
+
+    def with_axes(self, axes: list[tuple[int, int]]) -> View:
+        shape, strides = [n for n, _ in axes], [0 if n == 1 else stride for n, stride in axes]
+        return View(self.dtype, tuple(shape), tuple(strides), self.aligned, self.conjugate)
+
+    def permuted(self, order: tuple[int, ...]) -> View:
+        return self.with_axes([(self.shape[axis], self.strides[axis]) for axis in order])
+
+    def resized(self, axis: int, length: int) -> View:
+        axes = self.axes()
+        axes[axis] = (length, self.strides[axis])
+        return self.with_axes(axes)
+
+
+def dense(dtype: DType, shape: tuple[int, ...], order: tuple[int, ...] | None = None) -> View:
+    """A fresh allocation whose axes lie in `order`, outermost first; by default C order."""
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order or range(len(shape))):
+        strides[axis] = step
+        step *= max(shape[axis], 1)
+    return View(dtype, shape, tuple(strides), aligned=True)
+
+
+class Feature(Flag):
+    """What a problem may ask beyond the plain product. A kernel that ignored one would be wrong."""
+
+    EPILOGUE = auto()
+    SYMMETRY = auto()  # `a @ a.T` (SYRK), whose halves must agree bit for bit
+    MODULUS = auto()
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`c = epilogue(a @ b)` for each index of the batch. No size is zero, and `c` overlaps nothing.
+
+    Kernels convert `a` and `b` to `dtype` as they read them (never to a lower `DType.rank`) and sum in
+    `dtype.accumulator`. Integer sums wrap to `dtype` before the epilogue; float sums reach it unrounded.
+    Without an epilogue `c.dtype` is `dtype`. With a `modulus` the operands keep their own integer values.
+    """
+
+    a: View
+    b: View
+    c: View
+    dtype: DType
+    precision: str = "full"
+    epilogue: Program | None = None
+    extras: tuple[View, ...] = ()  # the epilogue's arrays, each broadcast to the shape of c
+    modulus: int | None = None
+    symmetric: bool = False  # b is a.T in the same memory, and there is no epilogue: so is c
+
+    # The cost models ask for sizes, and look the problem up, once for each of hundreds of configs.
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.views, self.dtype, self.epilogue))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A hash holds in one process only, so it must not travel."""
+        return Problem, tuple(getattr(self, field.name) for field in fields(self))
+
+    @cached_property
+    def batch(self) -> tuple[int, ...]:
+        return self.c.shape[:-2]
+
+    @cached_property
+    def count(self) -> int:
+        """The number of matrices in the batch."""
+        return math.prod(self.batch)
+
+    @cached_property
+    def m(self) -> int:
+        return self.c.rows
+
+    @cached_property
+    def n(self) -> int:
+        return self.c.columns
+
+    @cached_property
+    def k(self) -> int:
+        return self.a.columns
+
+    @cached_property
+    def views(self) -> tuple[View, ...]:
+        return (self.a, self.b, self.c, *self.extras)
+
+    @cached_property
+    def features(self) -> Feature:
+        asked = Feature.EPILOGUE if self.epilogue else Feature(0)
+        asked |= Feature.SYMMETRY if self.symmetric else Feature(0)
+        return asked | (Feature(0) if self.modulus is None else Feature.MODULUS)
+
+    @cached_property
+    def operations(self) -> int:
+        return (8 if self.dtype.is_complex else 2) * self.count * self.m * self.n * self.k
+
+    @cached_property
+    def nbytes(self) -> int:
+        """The least memory traffic: every array passed over once."""
+        return sum(view.nbytes for view in self.views)
+
+    def __str__(self) -> str:
+        batch = "".join(f"{n} x " for n in self.batch)
+        a, b = (f"({view.rows}, {view.columns}) {view.dtype}" for view in (self.a, self.b))
+        return f"{batch}{a} @ {b} -> {self.c.dtype}"
+
+    def with_views(self, a: View, b: View, results: Callable[[View], View]) -> Problem:
+        """The problem on other operands, with `results` applied to `c` and the arrays shaped like it."""
+        return replace(self, a=a, b=b, c=results(self.c), extras=tuple(map(results, self.extras)))
+
+    def plain(self) -> Problem:
+        """The product alone, without its epilogue."""
+        return replace(self, c=replace(self.c, dtype=self.dtype), epilogue=None, extras=())
+
+    def transposed(self) -> Problem:
+        """`c.T = b.T @ a.T`: launch it with the addresses of `a` and `b` exchanged."""
+        return self.with_views(self.b.T, self.a.T, lambda view: view.T)

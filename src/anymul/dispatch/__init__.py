@@ -1,0 +1,1 @@
+"""From a call to a launch: the plan cache, kernel selection, and panels that bound scratch memory."""

@@ -1,0 +1,1 @@
+"""anymul inside JAX."""

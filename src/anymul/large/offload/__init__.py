@@ -1,0 +1,164 @@
+"""Multiplies host arrays on another device, in panels that stream through its memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from anymul import settings
+from anymul.arrays.base import Array, Library
+from anymul.backends import find
+from anymul.backends.base import Device, Kernel
+from anymul.core.dtypes import uint8
+from anymul.core.options import Options
+from anymul.core.problem import Problem, View, dense
+from anymul.dispatch import panels, selection
+from anymul.dispatch.plan import Plan
+from anymul.large.blocks import Series
+from anymul.large.offload.pipeline import Pipeline
+from anymul.large.offload.staging import PANEL_BYTES, Layout, staged
+
+if TYPE_CHECKING:
+    from anymul.core.epilogue.tracing import Epilogue
+
+# multiply(arrays, epilogue) fills the third of the problem's arrays, which come as raw bits.
+Multiply = Callable[[Sequence[np.ndarray], "Epilogue | None"], None]
+
+
+def plan(
+    library: Library, device: Device, problem: Problem, swapped: bool, fresh: View, options: Options
+) -> Plan:
+    """`problem` describes the arrays as they lie on the host."""
+    on_device = staged(problem)
+    kernel, config, reason = selection.choose(on_device, device, options.kernel, copied=True)
+    assert kernel, "only the library's product has no kernel"
+    limit = settings.device_memory() or device.memory * 3 // 4
+    layouts = [Layout(on_device, shape, kernel, config) for shape in panels.shrinking(on_device)]
+
+    least = layouts[-1]
+    excess = max(least.nbytes / limit, max(least.slot_bytes[:2]) / PANEL_BYTES)
+    if excess > 1 and problem.k > panels.GRAIN:
+        depth = max(1, int(problem.k / excess / 2) // panels.GRAIN) * panels.GRAIN
+        multiply, scratch = _in_slices(problem, device, depth, options), 0
+        route = f"sent as K in slices of {depth}"
+    else:
+        multiply, layout = _in_panels(device, layouts, limit)
+        scratch, route = layout.nbytes, f"sent as panels of {layout.shape}"
+    if _can_stay(device, problem):
+        multiply, scratch = _in_place(device, problem, kernel, config, otherwise=multiply)
+        route = "read in place"
+    allocate = library.allocator(fresh, find("cpu"))
+
+    def run(a: Array, b: Array, out: Array, epilogue: Epilogue | None) -> Array:
+        if out is None:
+            out = allocate(a)
+        arrays = (*((b, a) if swapped else (a, b)), out, *(epilogue.arrays if epilogue else ()))
+        multiply(list(map(_bits_at, map(library.address, arrays), problem.views)), epilogue)
+        return out
+
+    recipe = kernel.recipe(on_device, config)
+    return Plan(run, kernel.name, f"{reason}; {route}", device, on_device, config, recipe, scratch)
+
+
+def _can_stay(device: Device, problem: Problem) -> bool:
+    """A driver may write all of a borrowed span back, so the result's must have no gaps."""
+    spans = [end - start for start, end in (view.span for view in problem.views)]
+    return (
+        max(spans) <= device.borrow_limit
+        and not settings.device_memory()
+        and spans[2] == problem.c.nbytes
+        and all(view.row_major or view.column_major for view in problem.views[:3])
+    )
+
+
+def _in_place(
+    device: Device, problem: Problem, kernel: Kernel[Any], config: Any, otherwise: Multiply
+) -> tuple[Multiply, int]:
+    """For a device that works in the host's memory. Also gives the bytes of scratch."""
+    schedule = panels.schedule(problem, kernel, config, settings.scratch_limit())
+    assert schedule, "a config is chosen only if it fits"
+    spans = [(start, dense(uint8, (end - start,))) for start, end in (view.span for view in problem.views)]
+
+    def multiply(arrays: Sequence[np.ndarray], epilogue: Epilogue | None) -> None:
+        try:
+            scratch = device.allocate(schedule.scratch).address if schedule.scratch else None
+        except MemoryError:
+            return otherwise(arrays, epilogue)
+        scalars = epilogue.scalars(problem.epilogue) if epilogue and problem.epilogue else ()
+        memory = [
+            _bits_at(x.ctypes.data + start, span) for x, (start, span) in zip(arrays, spans, strict=True)
+        ]
+        starts = [device.borrow(x, writable=x is memory[2]) for x in memory]
+        a, b, c, *extras = (at + -start for at, (start, _) in zip(starts, spans, strict=True))
+        try:
+            schedule.launch(device.stream, a, b, c, scratch, *extras, *scalars)
+        finally:  # even after Ctrl-C, the arrays must outlive the kernel
+            device.download(memory[2], starts[2])
+
+    return multiply, schedule.scratch
+
+
+def _in_panels(device: Device, layouts: Sequence[Layout], limit: int) -> tuple[Multiply, Layout]:
+    """Each cell gets the same bits from any layout, so a smaller one stands in where memory is short."""
+
+    @cache
+    def within(nbytes: int) -> Pipeline:
+        for layout in layouts:
+            if (max(layout.slot_bytes) <= PANEL_BYTES or layout is layouts[-1]) and layout.nbytes <= nbytes:
+                return Pipeline(device, layout.widened(nbytes))
+        raise MemoryError(
+            f"{device} has too little memory free or allowed for {layouts[0].problem}: "
+            f"its smallest panels need {layouts[-1].nbytes:,} bytes"
+        )
+
+    def multiply(arrays: Sequence[np.ndarray], epilogue: Epilogue | None) -> None:
+        pipeline, memory = preferred, None
+        while memory is None:
+            try:
+                memory = pipeline.allocate()
+            except MemoryError:
+                needed, least = pipeline.layout.nbytes, layouts[-1].nbytes
+                pipeline = within(max(needed // 2, least) if needed > least else 0)
+        program = pipeline.layout.problem.epilogue
+        pipeline.run(memory, arrays, epilogue.scalars(program) if epilogue and program else ())
+
+    preferred = within(limit)
+    return multiply, preferred.layout
+
+
+def _in_slices(problem: Problem, device: Device, depth: int, options: Options) -> Multiply:
+    """For a K so long that even a few rows are too large: each slice of it is a product of its own."""
+    passed_on = options._replace(dtype=None, order="K", axes=None, device=device).keywords()
+    series = Series(problem.dtype.numpy, passed_on)
+
+    def values(bits: np.ndarray, view: View) -> np.ndarray:
+        return bits.view(view.dtype.numpy).conj() if view.conjugate else bits.view(view.dtype.numpy)
+
+    def multiply(arrays: Sequence[np.ndarray], epilogue: Epilogue | None) -> None:
+        a, b, c, *extras = arrays
+        total = None
+        for start in range(0, problem.k, depth):
+            cut = slice(start, start + depth)
+            total = series.extend(total, values(a[..., cut], problem.a), values(b[..., cut, :], problem.b))
+        epilogue = epilogue and epilogue.with_arrays(list(map(values, extras, problem.extras)))
+        with np.errstate(all="ignore"):
+            values(c, problem.c)[...] = series.finish(total, epilogue)
+
+    return multiply
+
+
+def _bits_at(address: int, view: View) -> np.ndarray:
+    """Any library's host memory as a NumPy array, of a type that copies fast and unchanged."""
+    size = view.dtype.itemsize
+    interface = {
+        "version": 3,
+        "data": (address, False),
+        "typestr": np.dtype("c16" if size == 16 else f"u{size}").str,
+        "shape": view.shape,
+        "strides": tuple(stride * size for stride in view.strides),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
