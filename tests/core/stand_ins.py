@@ -36,6 +36,7 @@ class Interpreted(Kernel):
     """Asks for a byte of scratch for each cell, or half of one in a symmetric product, and fills it."""
 
     name = "interpreted"
+    features = Feature.EPILOGUE | Feature.SYMMETRY
 
     def candidates(self, problem):
         return [Config()]
@@ -60,8 +61,8 @@ class Interpreted(Kernel):
 class Planted(Kernel):
     """Each config is one behaviour, most of them faults. The cost model prefers them in the order given."""
 
-    features = Feature.EPILOGUE | Feature.SYMMETRY
     name = "planted"
+    features = Feature.EPILOGUE | Feature.SYMMETRY
 
     def __init__(self, *styles):
         self.styles = styles
