@@ -1,16 +1,22 @@
 """Whatever happens to the cache costs at most a recompile."""
 
+import compileall
 import errno
 import os
+import re
+import shutil
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import pytest
 
+import anymul
 from anymul import backends
 from anymul.bench.cases import Case
-from anymul.compile import cache
+from anymul.compile import cache, sources
 from anymul.compile.workers import Worker
 from anymul.core import dtypes
 from anymul.dispatch import selection
@@ -177,3 +183,82 @@ def test_the_key_holds_the_architecture_the_compiler_and_the_source(targets, ver
     monkeypatch.setattr(cache, "fingerprint", lambda folder: "edited")
     keys.add(key_for(targets[0]))
     assert len(keys) == 4
+
+
+PACKAGE = Path(anymul.__file__).parent
+# Loads the cache alone, which is quicker than importing the package with NumPy.
+PRELUDE = """
+import importlib.util, pathlib, sys
+sys.modules["anymul"] = importlib.util.module_from_spec(importlib.util.find_spec("anymul"))
+from anymul.compile import cache
+package = pathlib.Path(cache.__file__).parents[1]
+def key(): return cache.fingerprint(package / "backends/cpu")
+def edit():
+    with open(package / "core/dtypes.py", "a") as file: file.write("# edited")
+    return b"binary"
+"""
+
+
+@pytest.fixture
+def install(tmp_path):
+    """A folder that holds a copy of the package."""
+    shutil.copytree(PACKAGE, tmp_path / "site/anymul", ignore=shutil.ignore_patterns("__pycache__"))
+    return tmp_path / "site"
+
+
+def printed(path, code="print(key())"):
+    command = [sys.executable, "-B", "-c", PRELUDE + code]
+    return subprocess.check_output(command, env={**os.environ, "PYTHONPATH": str(path)}, text=True).strip()
+
+
+def zipped(install):
+    return shutil.make_archive(install.with_name("archive"), "zip", install)
+
+
+def sourceless(install):
+    bytecode = shutil.copytree(install, install.with_name("bytecode"), dirs_exist_ok=True)
+    for folder in ("compile", "core"):
+        compileall.compile_dir(bytecode / "anymul" / folder, quiet=1, legacy=True, force=True)
+        for source in (bytecode / "anymul" / folder).rglob("*.py"):
+            source.unlink()
+    return bytecode
+
+
+@pytest.mark.parametrize("packaged", [Path, zipped, sourceless])
+def test_the_fingerprint_follows_the_lower_layers_however_they_are_installed(install, packaged):
+    path = packaged(install)
+    before = printed(path)
+    assert printed(path) == before
+    with (install / "anymul/core/dtypes.py").open("a") as file:
+        file.write("CONSTANT = 1\n")
+    assert printed(packaged(install)) != before
+
+
+def test_a_moved_or_zipped_package_keeps_its_fingerprint(install):
+    assert printed(install) == printed(zipped(install)) == printed(PACKAGE.parent)
+
+
+@pytest.mark.parametrize("kind", backends.KINDS)
+def test_the_fingerprint_covers_all_that_a_back_end_imports(kind):
+    folder = PACKAGE / "backends" / kind
+    names = [path.relative_to(PACKAGE).as_posix() for path in PACKAGE.rglob("*.py")]
+    covered = {name for name in names if sources.covers(folder / "any_subfolder", name)}
+    assert f"backends/{kind}/__init__.py" in covered
+    for name in covered:
+        for module in re.findall(r"^\s*from anymul\.([\w.]+) import", (PACKAGE / name).read_text(), re.M):
+            path = module.replace(".", "/")
+            assert {f"{path}.py", f"{path}/__init__.py"} & covered, f"{name} imports {module}"
+
+
+@pytest.mark.parametrize(
+    "code", ["edit(); cache.fetch((key(),), lambda: b'binary')", "cache.fetch((key(),), edit)"]
+)
+def test_a_process_whose_package_has_changed_stores_nothing(install, code):
+    printed(install, code)
+    assert not cache.entries()
+    printed(install, "cache.fetch((key(),), lambda: b'binary')")
+    assert only_entry()
+
+
+def test_a_process_whose_package_has_changed_does_not_take_the_new_versions_key(install):
+    assert printed(install, "edit(); print(key())") != printed(install)

@@ -10,22 +10,17 @@ import stat
 import tempfile
 import time
 from collections.abc import Callable
-from functools import cache
 from pathlib import Path
 
 from anymul import settings
+from anymul.compile import sources
+from anymul.compile.sources import fingerprint as fingerprint
 
 DEFAULT_LIMIT = 10**9
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _WRITES_BETWEEN_TRIMS = 32  # a trim lists the whole folder
 _ABANDONED_SECONDS = 3600  # a part-written file of this age has lost its writer
 _writes = itertools.count()
-
-
-@cache
-def fingerprint(folder: Path) -> str:
-    """A digest of the Python source under `folder`, so that an edited generator misses the cache."""
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.rglob("*.py")))).hexdigest()
 
 
 def folder() -> Path:
@@ -58,7 +53,7 @@ def write_atomically(path: Path, content: bytes) -> None:
 def fetch(key: tuple[object, ...], compile_binary: Callable[[], bytes]) -> bytes:
     """The binary stored under `repr(key)`, compiled now if need be.
 
-    The key must hold the architecture, the compiler's version and the source or its fingerprint.
+    The key must hold the architecture, the compiler's version and settings, and the source or a fingerprint.
     """
     label = repr(key).encode()
     path = folder() / f"{hashlib.sha256(label).hexdigest()}.bin"
@@ -70,6 +65,8 @@ def fetch(key: tuple[object, ...], compile_binary: Callable[[], bytes]) -> bytes
                 os.utime(path)  # the longest unused go first
             return binary
     binary = compile_binary()
+    if not sources.unchanged():
+        return binary  # compiling may have imported modules of another version than the key's
     with contextlib.suppress(OSError):
         write_atomically(path, hashlib.sha256(label + binary).digest() + binary)
         if next(_writes) % _WRITES_BETWEEN_TRIMS == 0:
