@@ -7,8 +7,9 @@ import pytest
 import anymul
 from anymul import backends
 from anymul.backends.base import Unavailable
-from anymul.backends.cpu import CpuDevice, isa, runtime
-from anymul.backends.cpu.compiler import Code
+from anymul.backends.cpu import CpuDevice, isa
+from anymul.backends.cpu.runtime import scheduler
+from anymul.backends.cpu.runtime.compiler import Code
 from anymul.core import dtypes
 from anymul.core.problem import Problem, dense
 from anymul.dispatch import plan_cache, selection
@@ -56,7 +57,7 @@ def test_every_family_compiles_without_its_processor(name):
 
 
 def test_the_scheduler_compiles_for_arm():
-    assert re.search(r"isb.*FPCR", Code(isa.named("neon"), runtime.generate).assembly(), re.DOTALL)
+    assert re.search(r"isb.*FPCR", Code(isa.named("neon"), scheduler.generate).assembly(), re.DOTALL)
 
 
 def test_code_for_another_processor_is_never_run():

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import anymul
-from anymul.backends.cpu import threads
+from anymul.backends.cpu.runtime import threads
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import torch
 from torch.testing import assert_close
 
 import anymul
-from anymul.backends.cpu import threads
+from anymul.backends.cpu.runtime import threads
 
 SAMPLED = (
     "matmul",

@@ -90,13 +90,13 @@ def devices() -> list[Device]:
 
 def set_num_threads(count: int) -> None:
     """Use at most `count` threads on the CPU. Results do not depend on it."""
-    from anymul.backends.cpu import threads
+    from anymul.backends.cpu.runtime import threads
 
     threads.set_num_threads(count)
 
 
 def get_num_threads() -> int:
     """The most threads that a product on the CPU will use."""
-    from anymul.backends.cpu import threads
+    from anymul.backends.cpu.runtime import threads
 
     return threads.get_num_threads()

@@ -79,7 +79,7 @@ def follows_precision(a: Tensor, b: Tensor) -> bool:
 
 def within_pytorchs_threads(run: Callable[..., Any]) -> Callable[..., Any]:
     """A program that limits PyTorch's threads, as a DataLoader's workers do, limits anymul's too."""
-    from anymul.backends.cpu import threads
+    from anymul.backends.cpu.runtime import threads
 
     def limited(*given: Any) -> Any:
         ours, theirs = threads.get_num_threads(), torch.get_num_threads()

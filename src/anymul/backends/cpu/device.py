@@ -13,17 +13,17 @@ from llvmlite import binding as llvm
 
 from anymul.backends.base import Buffer, Device
 from anymul.backends.cpu import isa
-from anymul.backends.cpu.blocked import Blocked
-from anymul.backends.cpu.dot import Dot
+from anymul.backends.cpu.codegen.memory import CACHE_LINE
+from anymul.backends.cpu.codegen.primitives import ladder
+from anymul.backends.cpu.kernels.blocked.kernel import Blocked
+from anymul.backends.cpu.kernels.dot import Dot
+from anymul.backends.cpu.kernels.modular.crt import Modular
+from anymul.backends.cpu.kernels.modular.direct import ModularDirect
+from anymul.backends.cpu.kernels.outer import Outer
+from anymul.backends.cpu.kernels.stream import Stream
+from anymul.backends.cpu.kernels.tiny import Tiny
 from anymul.backends.cpu.machine import CLOCK, MEMORY_BYTES_PER_CYCLE
-from anymul.backends.cpu.memory import CACHE_LINE
-from anymul.backends.cpu.modular import Modular
-from anymul.backends.cpu.modular_direct import ModularDirect
-from anymul.backends.cpu.outer import Outer
-from anymul.backends.cpu.primitives import ladder
-from anymul.backends.cpu.stream import Stream
-from anymul.backends.cpu.threads import get_num_threads
-from anymul.backends.cpu.tiny import Tiny
+from anymul.backends.cpu.runtime.threads import get_num_threads
 from anymul.core.dtypes import DType, bfloat16
 from anymul.core.problem import Problem, dense
 

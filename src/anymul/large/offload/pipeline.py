@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anymul.backends.base import Address, Buffer, Device, Launch
-from anymul.backends.cpu.threads import get_num_threads
+from anymul.backends.cpu.runtime.threads import get_num_threads
 from anymul.dispatch import panels
 from anymul.large.offload.staging import Layout, Region, is_column_major
 

@@ -9,7 +9,7 @@ from functools import cache, partial
 
 import numpy as np
 
-from anymul.backends.cpu.ir import Value, intrinsic, multiply_add, select
+from anymul.backends.cpu.codegen.ir import Value, intrinsic, multiply_add, select
 from anymul.core.dtypes import DType, float32, float64, int32, int64
 
 _BITS = {float32: int32, float64: int64}

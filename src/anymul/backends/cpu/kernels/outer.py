@@ -10,19 +10,17 @@ from typing import NamedTuple
 from llvmlite.ir import Module
 
 from anymul.backends.base import ceil_div, require, round_up
-from anymul.backends.cpu import ir
-from anymul.backends.cpu.compiler import Code
-from anymul.backends.cpu.control import loop, when
-from anymul.backends.cpu.conversions import convert_operand
-from anymul.backends.cpu.ir import Index, Value
-from anymul.backends.cpu.jobs import Job, task_count
-from anymul.backends.cpu.layouts import reading_cycles, writing_cycles
-from anymul.backends.cpu.machine import L1_BYTES, L3_BYTES, memory_cycles, overlapped
-from anymul.backends.cpu.matrices import Matrix
-from anymul.backends.cpu.microkernel import Tile
-from anymul.backends.cpu.packing import Packer
-from anymul.backends.cpu.primitives import Primitive, unpacked
-from anymul.backends.cpu.products import (
+from anymul.backends.cpu.codegen import ir
+from anymul.backends.cpu.codegen.control import loop, when
+from anymul.backends.cpu.codegen.conversions import convert_operand
+from anymul.backends.cpu.codegen.ir import Index, Value
+from anymul.backends.cpu.codegen.layouts import reading_cycles, writing_cycles
+from anymul.backends.cpu.codegen.matrices import Matrix
+from anymul.backends.cpu.codegen.microkernel import Tile
+from anymul.backends.cpu.codegen.packing import Packer
+from anymul.backends.cpu.codegen.primitives import Primitive, unpacked
+from anymul.backends.cpu.codegen.tasks import Signature, define_task
+from anymul.backends.cpu.kernels.base import (
     COLUMNS,
     CYCLES_WORTH_A_COMPILE,
     ROWS,
@@ -30,7 +28,9 @@ from anymul.backends.cpu.products import (
     ProductKernel,
     grid,
 )
-from anymul.backends.cpu.tasks import Signature, define_task
+from anymul.backends.cpu.machine import L1_BYTES, L3_BYTES, memory_cycles, overlapped
+from anymul.backends.cpu.runtime.compiler import Code
+from anymul.backends.cpu.runtime.jobs import Job, task_count
 from anymul.core.problem import Problem
 
 _DEEPEST = 8  # past this, each sum waits too long for the one before

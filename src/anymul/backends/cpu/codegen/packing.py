@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from anymul.backends.base import power_of_two
-from anymul.backends.cpu import ir
-from anymul.backends.cpu.control import each, loop, when
-from anymul.backends.cpu.ir import Index, Value
-from anymul.backends.cpu.layouts import is_short
-from anymul.backends.cpu.matrices import Matrix, Reader
-from anymul.backends.cpu.memory import Pointer, Variable, prefetch_span
-from anymul.backends.cpu.primitives import Encoder, Primitive
-from anymul.backends.cpu.tasks import Task
+from anymul.backends.cpu.codegen import ir
+from anymul.backends.cpu.codegen.control import each, loop, when
+from anymul.backends.cpu.codegen.ir import Index, Value
+from anymul.backends.cpu.codegen.layouts import is_short
+from anymul.backends.cpu.codegen.matrices import Matrix, Reader
+from anymul.backends.cpu.codegen.memory import Pointer, Variable, prefetch_span
+from anymul.backends.cpu.codegen.primitives import Encoder, Primitive
+from anymul.backends.cpu.codegen.tasks import Task
 from anymul.core.dtypes import uint32
 
 _ROWS_AHEAD = 8  # the hardware's prefetcher does not follow a walk from one short row to the next

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from anymul.backends.cpu import ir
-from anymul.backends.cpu.ir import POINTER, Index, Value, builder, constant, llvm_type
+from anymul.backends.cpu.codegen import ir
+from anymul.backends.cpu.codegen.ir import POINTER, Index, Value, builder, constant, llvm_type
 from anymul.core.dtypes import DType, int32, int64, uint8
 
 CACHE_LINE, PAGE = 64, 4096

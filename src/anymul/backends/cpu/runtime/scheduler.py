@@ -10,10 +10,10 @@ from enum import IntEnum
 
 from llvmlite import ir as llvm
 
-from anymul.backends.cpu import ir
-from anymul.backends.cpu.control import either, function, leave, loop, when, while_
-from anymul.backends.cpu.ir import POINTER, Index, Value, constant, llvm_type
-from anymul.backends.cpu.memory import CACHE_LINE, Pointer, Variable, prefetch_span, stack
+from anymul.backends.cpu.codegen import ir
+from anymul.backends.cpu.codegen.control import either, function, leave, loop, when, while_
+from anymul.backends.cpu.codegen.ir import POINTER, Index, Value, constant, llvm_type
+from anymul.backends.cpu.codegen.memory import CACHE_LINE, Pointer, Variable, prefetch_span, stack
 from anymul.core.dtypes import float64, int32, int64
 
 WORKSPACE_BYTES = 8 << 20  # each thread's packing memory

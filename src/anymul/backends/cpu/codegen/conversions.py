@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from llvmlite import ir as llvm
 
-from anymul.backends.cpu import ir
-from anymul.backends.cpu.ir import Value, select
+from anymul.backends.cpu.codegen import ir
+from anymul.backends.cpu.codegen.ir import Value, select
 from anymul.core import dtypes
 from anymul.core.dtypes import (
     DType,

@@ -11,19 +11,19 @@ from typing import NamedTuple
 from llvmlite.ir import Module
 
 from anymul.backends.base import ceil_div, power_of_two, require
-from anymul.backends.cpu import ir
-from anymul.backends.cpu.compiler import Code
-from anymul.backends.cpu.control import each, loop
-from anymul.backends.cpu.conversions import convert_operand
-from anymul.backends.cpu.ir import Index, Value, parts_of
-from anymul.backends.cpu.jobs import Job, batch_axes, task_count
-from anymul.backends.cpu.layouts import Layout
+from anymul.backends.cpu.codegen import ir
+from anymul.backends.cpu.codegen.control import each, loop
+from anymul.backends.cpu.codegen.conversions import convert_operand
+from anymul.backends.cpu.codegen.ir import Index, Value, parts_of
+from anymul.backends.cpu.codegen.layouts import Layout
+from anymul.backends.cpu.codegen.matrices import Matrix
+from anymul.backends.cpu.codegen.microkernel import Tile
+from anymul.backends.cpu.codegen.primitives import Primitive, plain
+from anymul.backends.cpu.codegen.tasks import Signature, Task, define_task
+from anymul.backends.cpu.kernels.base import CYCLES_WORTH_A_COMPILE, ProductConfig, ProductKernel
 from anymul.backends.cpu.machine import memory_cycles, overlapped
-from anymul.backends.cpu.matrices import Matrix
-from anymul.backends.cpu.microkernel import Tile
-from anymul.backends.cpu.primitives import Primitive, plain
-from anymul.backends.cpu.products import CYCLES_WORTH_A_COMPILE, ProductConfig, ProductKernel
-from anymul.backends.cpu.tasks import Signature, Task, define_task
+from anymul.backends.cpu.runtime.compiler import Code
+from anymul.backends.cpu.runtime.jobs import Job, batch_axes, task_count
 from anymul.core.problem import Problem, View
 
 _LARGEST, _DEEPEST, _MOST_VECTORS = 32, 64, 4

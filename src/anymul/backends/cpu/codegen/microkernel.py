@@ -6,10 +6,10 @@ import operator
 from collections.abc import Callable, Sequence
 
 from anymul.backends.base import power_of_two
-from anymul.backends.cpu import ir
-from anymul.backends.cpu.ir import Value
-from anymul.backends.cpu.memory import Variable
-from anymul.backends.cpu.primitives import Primitive
+from anymul.backends.cpu.codegen import ir
+from anymul.backends.cpu.codegen.ir import Value
+from anymul.backends.cpu.codegen.memory import Variable
+from anymul.backends.cpu.codegen.primitives import Primitive
 
 
 class Tile:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple, Protocol, TypeGuard
 
-from anymul.backends.cpu.ir import Index
+from anymul.backends.cpu.codegen.ir import Index
 from anymul.backends.cpu.isa import InstructionSet
 from anymul.core.dtypes import DType
 from anymul.core.problem import View

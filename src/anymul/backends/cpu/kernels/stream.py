@@ -10,20 +10,18 @@ from typing import NamedTuple
 from llvmlite.ir import Module
 
 from anymul.backends.base import ceil_div, power_of_two, require, round_up
-from anymul.backends.cpu import ir
-from anymul.backends.cpu.compiler import Code
-from anymul.backends.cpu.control import each, either, loop
-from anymul.backends.cpu.conversions import convert_operand
-from anymul.backends.cpu.ir import Index, Value, parts_of
-from anymul.backends.cpu.jobs import Job, useful_threads
-from anymul.backends.cpu.layouts import is_short, reading_cycles, writing_cycles
-from anymul.backends.cpu.machine import L1_BYTES, L2_BYTES, L3_BYTES, memory_cycles, overlapped
-from anymul.backends.cpu.matrices import Matrix, Reader
-from anymul.backends.cpu.memory import PAGE, prefetch_span
-from anymul.backends.cpu.microkernel import Tile
-from anymul.backends.cpu.packing import Packer
-from anymul.backends.cpu.primitives import Primitive, unpacked
-from anymul.backends.cpu.products import (
+from anymul.backends.cpu.codegen import ir
+from anymul.backends.cpu.codegen.control import each, either, loop
+from anymul.backends.cpu.codegen.conversions import convert_operand
+from anymul.backends.cpu.codegen.ir import Index, Value, parts_of
+from anymul.backends.cpu.codegen.layouts import is_short, reading_cycles, writing_cycles
+from anymul.backends.cpu.codegen.matrices import Matrix, Reader
+from anymul.backends.cpu.codegen.memory import PAGE, prefetch_span
+from anymul.backends.cpu.codegen.microkernel import Tile
+from anymul.backends.cpu.codegen.packing import Packer
+from anymul.backends.cpu.codegen.primitives import Primitive, unpacked
+from anymul.backends.cpu.codegen.tasks import Signature, Task, define_task
+from anymul.backends.cpu.kernels.base import (
     COLUMNS,
     DEPTH,
     ROWS,
@@ -33,7 +31,9 @@ from anymul.backends.cpu.products import (
     splits_near,
     splits_of,
 )
-from anymul.backends.cpu.tasks import Signature, Task, define_task
+from anymul.backends.cpu.machine import L1_BYTES, L2_BYTES, L3_BYTES, memory_cycles, overlapped
+from anymul.backends.cpu.runtime.compiler import Code
+from anymul.backends.cpu.runtime.jobs import Job, useful_threads
 from anymul.core.problem import Problem
 
 _MOST_ROWS = 32

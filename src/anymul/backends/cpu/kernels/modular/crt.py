@@ -12,21 +12,21 @@ import numpy as np
 from llvmlite.ir import Module
 
 from anymul.backends.base import Kernel, Launch, require, round_up
-from anymul.backends.cpu import ir
-from anymul.backends.cpu.blocked import Blocked
-from anymul.backends.cpu.blocking import BlockedConfig
-from anymul.backends.cpu.cells import cell_job, each_vector
-from anymul.backends.cpu.compiler import Code
-from anymul.backends.cpu.control import loop
-from anymul.backends.cpu.conversions import convert
-from anymul.backends.cpu.ir import Value, multiply_add, select
+from anymul.backends.cpu.codegen import ir
+from anymul.backends.cpu.codegen.control import loop
+from anymul.backends.cpu.codegen.conversions import convert
+from anymul.backends.cpu.codegen.ir import Value, multiply_add, select
+from anymul.backends.cpu.codegen.layouts import Layout
+from anymul.backends.cpu.codegen.memory import CACHE_LINE, Variable
+from anymul.backends.cpu.codegen.tasks import Signature, define_task
 from anymul.backends.cpu.isa import InstructionSet
-from anymul.backends.cpu.jobs import Job
-from anymul.backends.cpu.layouts import Layout
+from anymul.backends.cpu.kernels.blocked.blocking import BlockedConfig
+from anymul.backends.cpu.kernels.blocked.kernel import Blocked
+from anymul.backends.cpu.kernels.modular.remainders import nearest_remainder, non_negative, reduced
+from anymul.backends.cpu.kernels.passes import cell_job, each_vector
 from anymul.backends.cpu.machine import shared_seconds
-from anymul.backends.cpu.memory import CACHE_LINE, Variable
-from anymul.backends.cpu.remainders import nearest_remainder, non_negative, reduced
-from anymul.backends.cpu.tasks import Signature, define_task
+from anymul.backends.cpu.runtime.compiler import Code
+from anymul.backends.cpu.runtime.jobs import Job
 from anymul.core.dtypes import float64, int8, int32, int64
 from anymul.core.epilogue.program import Program, Step
 from anymul.core.problem import Feature, Problem, View, dense

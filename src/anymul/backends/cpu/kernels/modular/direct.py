@@ -8,19 +8,19 @@ from dataclasses import dataclass
 from llvmlite.ir import Module
 
 from anymul.backends.base import ceil_div, power_of_two, round_up
-from anymul.backends.cpu import ir
-from anymul.backends.cpu.compiler import Code
-from anymul.backends.cpu.control import loop
-from anymul.backends.cpu.conversions import convert
-from anymul.backends.cpu.ir import Value
-from anymul.backends.cpu.jobs import Job, task_count
-from anymul.backends.cpu.layouts import Layout
+from anymul.backends.cpu.codegen import ir
+from anymul.backends.cpu.codegen.control import loop
+from anymul.backends.cpu.codegen.conversions import convert
+from anymul.backends.cpu.codegen.ir import Value
+from anymul.backends.cpu.codegen.layouts import Layout
+from anymul.backends.cpu.codegen.memory import Variable, prefetch_span
+from anymul.backends.cpu.codegen.microkernel import sum_each
+from anymul.backends.cpu.codegen.tasks import Signature, Task, define_task
+from anymul.backends.cpu.kernels.base import COLUMNS, DEPTH, LAYERS, ROWS, ProductConfig, ProductKernel, grid
+from anymul.backends.cpu.kernels.modular.remainders import nearest_remainder, non_negative, reduced
 from anymul.backends.cpu.machine import memory_cycles
-from anymul.backends.cpu.memory import Variable, prefetch_span
-from anymul.backends.cpu.microkernel import sum_each
-from anymul.backends.cpu.products import COLUMNS, DEPTH, LAYERS, ROWS, ProductConfig, ProductKernel, grid
-from anymul.backends.cpu.remainders import nearest_remainder, non_negative, reduced
-from anymul.backends.cpu.tasks import Signature, Task, define_task
+from anymul.backends.cpu.runtime.compiler import Code
+from anymul.backends.cpu.runtime.jobs import Job, task_count
 from anymul.core.dtypes import float64, int64, uint64
 from anymul.core.problem import Problem
 

@@ -7,15 +7,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from anymul.backends.base import ceil_div, round_up
-from anymul.backends.cpu import blocks
-from anymul.backends.cpu.blocking import BlockedConfig, Blocking
-from anymul.backends.cpu.compiler import Code
-from anymul.backends.cpu.ir import parts_of
-from anymul.backends.cpu.jobs import Job, useful_threads
+from anymul.backends.cpu.codegen.ir import parts_of
+from anymul.backends.cpu.codegen.primitives import Primitive, ladder, plain
+from anymul.backends.cpu.codegen.tasks import Signature
+from anymul.backends.cpu.kernels.base import ProductKernel, grid, splits_near, splits_of
+from anymul.backends.cpu.kernels.blocked import loops
+from anymul.backends.cpu.kernels.blocked.blocking import BlockedConfig, Blocking
 from anymul.backends.cpu.machine import CORES, L2_BYTES
-from anymul.backends.cpu.primitives import Primitive, ladder, plain
-from anymul.backends.cpu.products import ProductKernel, grid, splits_near, splits_of
-from anymul.backends.cpu.tasks import Signature
+from anymul.backends.cpu.runtime.compiler import Code
+from anymul.backends.cpu.runtime.jobs import Job, useful_threads
 from anymul.core.problem import Problem
 
 # Rows by vectors, for each number of registers.
@@ -93,7 +93,7 @@ class Blocked(ProductKernel[BlockedConfig]):
         if primitive.by_halves:  # its sums take twice the registers
             config = replace(config, rows=ceil_div(config.rows, 2))
         blocking = Blocking(self.isa, problem, config, primitive)
-        code = Code(self.isa, blocks.generate, (Signature.of(problem), blocking.shape()))
+        code = Code(self.isa, loops.generate, (Signature.of(problem), blocking.shape()))
         cycles = blocking.cycles()
         axes = grid(problem, config, *blocking.task_size(useful_threads(cycles)))
         return Job(code, problem.views, axes, cycles, problem.epilogue, blocking.constants())
@@ -101,7 +101,7 @@ class Blocked(ProductKernel[BlockedConfig]):
 
 def _right_blocks(problem: Problem, primitive: Primitive) -> Iterator[tuple[int, int, int, bool]]:
     """A config's `depth`, `chain`, `block_kib` and `pack_right`."""
-    chain, half = _chain(problem), min(L2_BYTES, blocks.RIGHT_BYTES) // 2048
+    chain, half = _chain(problem), min(L2_BYTES, loops.RIGHT_BYTES) // 2048
     cells, shallow = ceil_div(problem.k, primitive.group), max(chain, 256)
     nbytes = cells * problem.n * primitive.cell.itemsize
     depths = [shallow, 2 * shallow] if cells > shallow else [shallow]

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from anymul.backends.cpu import ir
-from anymul.backends.cpu.control import loop, when
-from anymul.backends.cpu.conversions import convert
-from anymul.backends.cpu.ir import Value, select
-from anymul.backends.cpu.memory import Variable, stack
+from anymul.backends.cpu.codegen import ir
+from anymul.backends.cpu.codegen.control import loop, when
+from anymul.backends.cpu.codegen.conversions import convert
+from anymul.backends.cpu.codegen.ir import Value, select
+from anymul.backends.cpu.codegen.memory import Variable, stack
 from anymul.core.dtypes import int64, uint64
 
 

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
-from anymul.backends.cpu import ir
-from anymul.backends.cpu.conversions import convert, convert_operand
-from anymul.backends.cpu.ir import Value
+from anymul.backends.cpu.codegen import ir
+from anymul.backends.cpu.codegen.conversions import convert, convert_operand
+from anymul.backends.cpu.codegen.ir import Value
+from anymul.backends.cpu.codegen.memory import Variable
 from anymul.backends.cpu.isa import InstructionSet
-from anymul.backends.cpu.memory import Variable
 from anymul.core.dtypes import DType, bfloat16, bool_, float32, int8, int16, int32, int64, uint8, uint16
 from anymul.core.problem import Problem
 

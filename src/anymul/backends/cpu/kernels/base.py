@@ -10,11 +10,11 @@ from functools import cache
 from typing import Any, TypeVar
 
 from anymul.backends.base import Kernel, Launch, ceil_div, power_of_two, require, round_up
-from anymul.backends.cpu.cells import join_job, mirror_job
+from anymul.backends.cpu.codegen.tasks import ALL_TRUE
 from anymul.backends.cpu.isa import InstructionSet
-from anymul.backends.cpu.jobs import Axis, Job, batch_axes
+from anymul.backends.cpu.kernels.passes import join_job, mirror_job
 from anymul.backends.cpu.machine import CORES, memory_cycles, shared_seconds
-from anymul.backends.cpu.tasks import ALL_TRUE
+from anymul.backends.cpu.runtime.jobs import Axis, Job, batch_axes
 from anymul.core.dtypes import bool_
 from anymul.core.problem import Feature, Problem, dense
 

@@ -11,18 +11,16 @@ from typing import NamedTuple
 from llvmlite.ir import Module
 
 from anymul.backends.base import ceil_div, power_of_two, require, round_up
-from anymul.backends.cpu import ir
-from anymul.backends.cpu.compiler import Code
-from anymul.backends.cpu.control import loop, when
-from anymul.backends.cpu.ir import Index, Value, parts_of
-from anymul.backends.cpu.jobs import Job, task_count, useful_threads
-from anymul.backends.cpu.layouts import Layout, is_short, reading_cycles
-from anymul.backends.cpu.machine import CORES, L1_BYTES, L2_BYTES, memory_cycles, overlapped
-from anymul.backends.cpu.matrices import Matrix
-from anymul.backends.cpu.memory import Variable, prefetch_span
-from anymul.backends.cpu.microkernel import Tile, sum_each
-from anymul.backends.cpu.primitives import Encoder, Primitive, ladder, plain
-from anymul.backends.cpu.products import (
+from anymul.backends.cpu.codegen import ir
+from anymul.backends.cpu.codegen.control import loop, when
+from anymul.backends.cpu.codegen.ir import Index, Value, parts_of
+from anymul.backends.cpu.codegen.layouts import Layout, is_short, reading_cycles
+from anymul.backends.cpu.codegen.matrices import Matrix
+from anymul.backends.cpu.codegen.memory import Variable, prefetch_span
+from anymul.backends.cpu.codegen.microkernel import Tile, sum_each
+from anymul.backends.cpu.codegen.primitives import Encoder, Primitive, ladder, plain
+from anymul.backends.cpu.codegen.tasks import Signature, Task, define_task
+from anymul.backends.cpu.kernels.base import (
     COLUMNS,
     DEPTH,
     LAYERS,
@@ -33,8 +31,10 @@ from anymul.backends.cpu.products import (
     splits_near,
     splits_of,
 )
-from anymul.backends.cpu.runtime import WORKSPACE_BYTES
-from anymul.backends.cpu.tasks import Signature, Task, define_task
+from anymul.backends.cpu.machine import CORES, L1_BYTES, L2_BYTES, memory_cycles, overlapped
+from anymul.backends.cpu.runtime.compiler import Code
+from anymul.backends.cpu.runtime.jobs import Job, task_count, useful_threads
+from anymul.backends.cpu.runtime.scheduler import WORKSPACE_BYTES
 from anymul.core.dtypes import bool_, int32
 from anymul.core.problem import Problem
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from anymul.backends.cpu import ir
-from anymul.backends.cpu.control import choose, either, loop
-from anymul.backends.cpu.ir import Index, Value, constant
-from anymul.backends.cpu.layouts import is_short, stores_spaced
-from anymul.backends.cpu.memory import PAGE, Pointer, stack
+from anymul.backends.cpu.codegen import ir
+from anymul.backends.cpu.codegen.control import choose, either, loop
+from anymul.backends.cpu.codegen.ir import Index, Value, constant
+from anymul.backends.cpu.codegen.layouts import is_short, stores_spaced
+from anymul.backends.cpu.codegen.memory import PAGE, Pointer, stack
 from anymul.core.dtypes import DType, float32, float64
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from llvmlite import ir as llvm
 
-from anymul.backends.cpu.ir import POINTER, Index, Value, builder, lift, llvm_type
-from anymul.backends.cpu.memory import Pointer
+from anymul.backends.cpu.codegen.ir import POINTER, Index, Value, builder, lift, llvm_type
+from anymul.backends.cpu.codegen.memory import Pointer
 from anymul.core.dtypes import int64
 
 

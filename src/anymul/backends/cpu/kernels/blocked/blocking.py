@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from anymul.backends.base import ceil_div, round_up
-from anymul.backends.cpu import blocks
+from anymul.backends.cpu.codegen.layouts import is_short, runs_down, writing_cycles
+from anymul.backends.cpu.codegen.memory import CACHE_LINE
+from anymul.backends.cpu.codegen.primitives import Primitive
 from anymul.backends.cpu.isa import InstructionSet
-from anymul.backends.cpu.layouts import is_short, runs_down, writing_cycles
+from anymul.backends.cpu.kernels.base import ProductConfig, splits_of
+from anymul.backends.cpu.kernels.blocked import loops
 from anymul.backends.cpu.machine import L1_BYTES, L2_BYTES, L3_BYTES, memory_cycles, overlapped
-from anymul.backends.cpu.memory import CACHE_LINE
-from anymul.backends.cpu.primitives import Primitive
-from anymul.backends.cpu.products import ProductConfig, splits_of
 from anymul.core.problem import Problem, View
 
 _WIDEST = 8192
@@ -77,11 +77,11 @@ class Blocking:
             return rows
         # The longer the runs of a column, the faster memory gives them: take what the right block leaves.
         free = max(3 * L2_BYTES // 4 - self.columns * self.line_bytes, L2_BYTES // 8)
-        return max(1, min(free, blocks.LEFT_BYTES) // (self.line_bytes + CACHE_LINE) // rows) * rows
+        return max(1, min(free, loops.LEFT_BYTES) // (self.line_bytes + CACHE_LINE) // rows) * rows
 
-    def shape(self) -> blocks.Shape:
+    def shape(self) -> loops.Shape:
         config = self.config
-        return blocks.Shape(
+        return loops.Shape(
             primitive=self.primitive,
             rows=config.rows,
             vectors=config.vectors,
@@ -94,13 +94,13 @@ class Blocking:
             triangle=config.triangle and self.problem.symmetric,
         )
 
-    def constants(self) -> blocks.Constants:
+    def constants(self) -> loops.Constants:
         b = self.problem.b
         start, end = b.with_axes(b.axes()[-2:]).span
         compact = start == 0 and end <= min(L2_BYTES // 8, 2 * _matrix_bytes(b))
         fetches_next = compact and any(b.batch_strides[-1:])
         share = round_up(ceil_div(end, self.tiles), CACHE_LINE) if fetches_next else 0
-        return blocks.Constants(self.depth, self.chain, self.height, share)
+        return loops.Constants(self.depth, self.chain, self.height, share)
 
     def cycles(self) -> float:
         """For one core. The factors were fitted to timings on Zen 5."""
@@ -231,7 +231,7 @@ class Blocking:
     def _task_sizes(self, team: int, others: int) -> Iterator[tuple[int, int]]:
         """Those that fit the workspace and fill whole rounds of the team."""
         m, n, rows = self.problem.m, self.problem.n, self.config.rows
-        cells = blocks.SUMS_BYTES // self.problem.dtype.accumulator.itemsize
+        cells = loops.SUMS_BYTES // self.problem.dtype.accumulator.itemsize
         if self._span == self.problem.k:  # no sums are kept, but a task must stay short enough to interrupt
             cells *= 16
         fewest = ceil_div(n, self.columns)

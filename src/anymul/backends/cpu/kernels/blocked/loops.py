@@ -8,19 +8,20 @@ from typing import NamedTuple
 from llvmlite.ir import Module
 
 from anymul.backends.base import power_of_two
-from anymul.backends.cpu import ir, prefetching
-from anymul.backends.cpu.control import either, loop, when
-from anymul.backends.cpu.conversions import convert_operand
-from anymul.backends.cpu.ir import Value
-from anymul.backends.cpu.layouts import runs_down
-from anymul.backends.cpu.matrices import Matrix
-from anymul.backends.cpu.memory import CACHE_LINE, Pointer, Variable
-from anymul.backends.cpu.microkernel import Tile
-from anymul.backends.cpu.packing import Packer, Panels
-from anymul.backends.cpu.primitives import Primitive
-from anymul.backends.cpu.products import COLUMNS, DEPTH, ROWS
-from anymul.backends.cpu.runtime import WORKSPACE_BYTES
-from anymul.backends.cpu.tasks import Signature, Task, define_task
+from anymul.backends.cpu.codegen import ir
+from anymul.backends.cpu.codegen.control import either, loop, when
+from anymul.backends.cpu.codegen.conversions import convert_operand
+from anymul.backends.cpu.codegen.ir import Value
+from anymul.backends.cpu.codegen.layouts import runs_down
+from anymul.backends.cpu.codegen.matrices import Matrix
+from anymul.backends.cpu.codegen.memory import CACHE_LINE, Pointer, Variable
+from anymul.backends.cpu.codegen.microkernel import Tile
+from anymul.backends.cpu.codegen.packing import Packer, Panels
+from anymul.backends.cpu.codegen.primitives import Primitive
+from anymul.backends.cpu.codegen.tasks import Signature, Task, define_task
+from anymul.backends.cpu.kernels.base import COLUMNS, DEPTH, ROWS
+from anymul.backends.cpu.kernels.blocked import prefetching
+from anymul.backends.cpu.runtime.scheduler import WORKSPACE_BYTES
 from anymul.core.dtypes import DType, uint8
 
 # A thread's workspace holds the packed right block, the packed left block, and the sums between blocks of K.

@@ -15,7 +15,7 @@ from llvmlite import binding as llvm
 from llvmlite.ir import Module
 
 from anymul.backends.base import Unavailable
-from anymul.backends.cpu import ir
+from anymul.backends.cpu.codegen import ir
 from anymul.backends.cpu.isa import BASELINE, InstructionSet
 from anymul.compile import cache as disk
 
@@ -36,7 +36,7 @@ class Code(NamedTuple):
     @property
     def _symbol(self) -> str:
         key = (
-            disk.fingerprint(Path(__file__).parent),
+            disk.fingerprint(Path(__file__).parents[1]),
             (llvmlite.__version__, llvm.llvm_version_info),
             (self.isa.triple, self.isa.name),
             (self.generate.__module__, self.generate.__name__, self.arguments),

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from anymul.backends.cpu import ir
-from anymul.backends.cpu.control import either, loop, when
-from anymul.backends.cpu.ir import Value
-from anymul.backends.cpu.matrices import Matrix
-from anymul.backends.cpu.memory import CACHE_LINE, Pointer, Variable, prefetch_span, stack
-from anymul.backends.cpu.tasks import Task
+from anymul.backends.cpu.codegen import ir
+from anymul.backends.cpu.codegen.control import either, loop, when
+from anymul.backends.cpu.codegen.ir import Value
+from anymul.backends.cpu.codegen.matrices import Matrix
+from anymul.backends.cpu.codegen.memory import CACHE_LINE, Pointer, Variable, prefetch_span, stack
+from anymul.backends.cpu.codegen.tasks import Task
 from anymul.core.dtypes import int64, uint8
 
 _ROTATION = 8  # at least the rows of any tile

@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 from llvmlite.ir import Module
 
-from anymul.backends.cpu import ir
-from anymul.backends.cpu.control import function, leave, when
-from anymul.backends.cpu.conversions import convert
-from anymul.backends.cpu.functions import OPERATIONS
-from anymul.backends.cpu.ir import Index, Value
-from anymul.backends.cpu.layouts import Layout
-from anymul.backends.cpu.matrices import Matrix
-from anymul.backends.cpu.memory import Pointer
+from anymul.backends.cpu.codegen import ir
+from anymul.backends.cpu.codegen.control import function, leave, when
+from anymul.backends.cpu.codegen.conversions import convert
+from anymul.backends.cpu.codegen.functions import OPERATIONS
+from anymul.backends.cpu.codegen.ir import Index, Value
+from anymul.backends.cpu.codegen.layouts import Layout
+from anymul.backends.cpu.codegen.matrices import Matrix
+from anymul.backends.cpu.codegen.memory import Pointer
 from anymul.core.dtypes import DType, bool_, float64, int32, int64
 from anymul.core.epilogue.program import Program, Step
 from anymul.core.problem import Problem, View

@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 from llvmlite import binding as llvm
 
 from anymul.backends.base import Launch, ceil_div, round_up
-from anymul.backends.cpu import runtime, threads
-from anymul.backends.cpu.compiler import Code
 from anymul.backends.cpu.isa import BASELINE
 from anymul.backends.cpu.machine import CLOCK
-from anymul.backends.cpu.runtime import Header
+from anymul.backends.cpu.runtime import scheduler, threads
+from anymul.backends.cpu.runtime.compiler import Code
+from anymul.backends.cpu.runtime.scheduler import Header
 from anymul.core.epilogue.program import Program
 from anymul.core.problem import View
 
@@ -79,7 +79,7 @@ class Job:
 
     def precompile(self) -> None:
         self.code.binary()
-        Code(BASELINE, runtime.generate).binary()
+        Code(BASELINE, scheduler.generate).binary()
 
     def launcher(self) -> Launch:
         """Its result is 0 unless a task abandoned the job."""
@@ -118,15 +118,15 @@ class Job:
 @cache
 def _scheduler() -> int:
     """The address of a PyMethodDef for the scheduler's entry."""
-    for name in runtime.PYTHON_API:
+    for name in scheduler.PYTHON_API:
         llvm.add_symbol(name, ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value)
     if sys.platform == "win32":
         yielding = ctypes.windll.kernel32.SwitchToThread
     else:
         yielding = ctypes.CDLL(None).sched_yield
-    llvm.add_symbol(runtime.YIELD, ctypes.cast(yielding, ctypes.c_void_p).value)
+    llvm.add_symbol(scheduler.YIELD, ctypes.cast(yielding, ctypes.c_void_p).value)
     label = ctypes.create_string_buffer(b"launch")
-    entry = Code(BASELINE, runtime.generate).address()
+    entry = Code(BASELINE, scheduler.generate).address()
     definition = (ctypes.c_void_p * 4)(ctypes.addressof(label), entry, _METH_FASTCALL, None)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((label, definition)))  # builtins refer to it to the very end
     return ctypes.addressof(definition)

@@ -10,16 +10,16 @@ from dataclasses import replace
 from llvmlite.ir import Module
 
 from anymul.backends.base import round_up
-from anymul.backends.cpu import ir
-from anymul.backends.cpu.compiler import Code
-from anymul.backends.cpu.control import either, loop
-from anymul.backends.cpu.ir import Value
+from anymul.backends.cpu.codegen import ir
+from anymul.backends.cpu.codegen.control import either, loop
+from anymul.backends.cpu.codegen.ir import Value
+from anymul.backends.cpu.codegen.layouts import Layout
+from anymul.backends.cpu.codegen.memory import Variable
+from anymul.backends.cpu.codegen.packing import transpose
+from anymul.backends.cpu.codegen.tasks import Signature, Task, define_task
 from anymul.backends.cpu.isa import InstructionSet
-from anymul.backends.cpu.jobs import Axis, Job, batch_axes
-from anymul.backends.cpu.layouts import Layout
-from anymul.backends.cpu.memory import Variable
-from anymul.backends.cpu.packing import transpose
-from anymul.backends.cpu.tasks import Signature, Task, define_task
+from anymul.backends.cpu.runtime.compiler import Code
+from anymul.backends.cpu.runtime.jobs import Axis, Job, batch_axes
 from anymul.core.dtypes import complex64, complex128, float32, float64
 from anymul.core.problem import Problem, View
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from anymul.backends.cpu.runtime import RECORD_WORDS, WORKSPACE_BYTES, Pool, Thread
+from anymul.backends.cpu.runtime.scheduler import RECORD_WORDS, WORKSPACE_BYTES, Pool, Thread
 
 MAX_THREADS = 512
 _HUGE_PAGE = 2 << 20

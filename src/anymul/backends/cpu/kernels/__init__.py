@@ -1,0 +1,1 @@
+"""The kernels: for each, its configs, its cost model and the generator of its task."""

@@ -1,0 +1,1 @@
+"""GEMM and SYRK of any types, strides and sizes, blocked for the caches."""

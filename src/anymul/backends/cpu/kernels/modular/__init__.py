@@ -1,0 +1,1 @@
+"""Exact products modulo a number."""

@@ -1,0 +1,1 @@
+"""Compiling and loading generated code, and running it on native threads."""
