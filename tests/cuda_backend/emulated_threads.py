@@ -7,7 +7,7 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
 
-from anymul.backends.cuda.programs import threads
+from anymul.backends.cuda.common.device.ptx import threads
 
 
 def _tensor(data, dtype):

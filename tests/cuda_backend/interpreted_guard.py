@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from anymul.accuracy import families, is_exact
-from anymul.backends.cuda.records import GUARD_CELL, NATIVE, PAIRS, TRIPLES
+from anymul.backends.cuda.common.arguments import GUARD_CELL, NATIVE, PAIRS, TRIPLES
 from anymul.backends.cuda.steps import Arena
 from anymul.core import dtypes
 

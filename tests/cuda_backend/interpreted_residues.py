@@ -10,8 +10,9 @@ from triton.runtime import interpreter
 
 import anymul
 from anymul.accuracy import families
-from anymul.backends.cuda.residues.launches import ResidueSteps
-from anymul.backends.cuda.residues.schemes import Scheme
+from anymul.backends.cuda.kernels.residues import packing
+from anymul.backends.cuda.kernels.residues.launches import ResidueSteps
+from anymul.backends.cuda.kernels.residues.schemes import Scheme
 from anymul.backends.cuda.steps import Arena
 from anymul.core import dtypes
 
@@ -42,8 +43,10 @@ def _add_weighted_bytes(word, weights, total):
 def _mend_interpreter():
     interpreter.InterpreterBuilder.create_fma = _fma
     tl.core.block_type.layout = None
-    names = "packing", "residues", "scaling", "rebuilding", "modular"
-    packing, *modules = (importlib.import_module(f"anymul.backends.cuda.programs.{name}") for name in names)
+    names = [f"residues.device.{name}" for name in ("splitting", "guard", "reconstruction")] + [
+        "modular.device"
+    ]
+    modules = [importlib.import_module(f"anymul.backends.cuda.kernels.{name}") for name in names]
     for module in modules:
         vars(module).update(
             {name: x.value for name, x in vars(module).items() if isinstance(x, tl.constexpr)}

@@ -16,19 +16,12 @@ from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
 from anymul.backends.base import Buffer
-from anymul.backends.cuda import cards
+from anymul.backends.cuda.common.device import epilogue, guard, int8_slices, scheduler, split_terms
+from anymul.backends.cuda.common.device.ptx import pdl
 from anymul.backends.cuda.device import CudaDevice
-from anymul.backends.cuda.programs import (
-    constants,
-    digits,
-    guard,
-    ordering,
-    planes,
-    results,
-    tiles,
-    toolchain,
-)
+from anymul.backends.cuda.runtime import cards
 from anymul.backends.cuda.steps import Arena, Number, Pointer, Scalar
+from anymul.backends.cuda.toolchain import builtins, compiler
 
 from .emulated_threads import emulate_threads
 
@@ -68,17 +61,17 @@ def _mend_interpreter():
     libdevice.sqrt_rn = _elementwise(np.sqrt)
     libdevice.erf = lambda x: tl.erf(x)
     # It takes constants as plain Python values.
-    constants.tl = SimpleNamespace(**vars(tl) | {"constexpr": lambda value: value})
-    for module in (digits, guard, planes, tiles):
+    builtins.tl = SimpleNamespace(**vars(tl) | {"constexpr": lambda value: value})
+    for module in (int8_slices, guard, split_terms, scheduler):
         vars(module).update(
             {name: x.value for name, x in vars(module).items() if isinstance(x, tl.constexpr)}
         )
-    results._number = lambda value, dtype: tl.full((), value, dtype)
+    epilogue._number = lambda value, dtype: tl.full((), value, dtype)
     tl.inline_asm_elementwise = lambda code, constraints, operands, *rest: (
         tl.exp2(*operands) if code.startswith("ex2") else operands[0]
     )
-    ordering._overlaps_launches = lambda: False
-    for function in (ordering.await_inputs, tl.zeros):
+    pdl._overlaps_launches = lambda: False
+    for function in (pdl.await_inputs, tl.zeros):
         interpreter._patch_lang(function.fn)
     tl.tensor.__index__ = lambda self: self.handle.data.item()
     interpreter.InterpretedFunction.__call__ = lambda self, *given, **named: self.rewrite()(*given, **named)
@@ -94,12 +87,12 @@ def _without_layouts(*names):
         "SliceLayout": lambda *fields: None,
     }
     for name in names:
-        module = importlib.import_module(f"anymul.backends.cuda.programs.{name}")
+        module = importlib.import_module(f"anymul.backends.cuda.{name}")
         module.gl = SimpleNamespace(**vars(tl) | without_layouts)
 
 
 _mend_interpreter()
-_without_layouts("packing", "streaming")
+_without_layouts("common.device.packing", "kernels.streaming.device")
 emulate_threads()
 
 
@@ -117,14 +110,14 @@ def _value(argument, given):
         case None:
             return None
         case _:
-            return constants.constant(argument)
-    kind = tl.str_to_ty(toolchain.type_name(argument), None)
+            return builtins.constant(argument)
+    kind = tl.str_to_ty(compiler.type_name(argument), None)
     return tl.tensor(interpreter.TensorHandle(data, kind), kind)
 
 
 def interpret(steps, *given):
     for step in steps:
-        function, arguments = toolchain.program(step), _value(step.arguments, given)
+        function, arguments = compiler.program(step), _value(step.arguments, given)
         interpreter.interpreter_builder.set_grid_dim(step.blocks, 1, 1)
         for block in range(step.blocks):
             interpreter.interpreter_builder.set_grid_idx(block, 0, 0)

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from anymul.backends import cuda
-from anymul.backends.cuda.programs.miscompiles import avoided
+from anymul.backends.cuda.toolchain.miscompiles import avoided
 
 from .binaries import machine_code
 from .products import config_of, kernel_of, product

@@ -12,7 +12,7 @@ import pytest
 
 from anymul.backends import cuda
 from anymul.backends.base import Unsupported
-from anymul.backends.cuda.tiled import Tiling
+from anymul.backends.cuda.common.tiled import Tiling
 from anymul.dispatch import panels
 from anymul.dispatch.selection import choose
 

@@ -7,7 +7,7 @@ import pytest
 from cuda.bindings import driver as cu
 
 from anymul import backends
-from anymul.backends.cuda.driver import check
+from anymul.backends.cuda.runtime.driver import check
 
 from .products import config_of, kernel_of, product
 

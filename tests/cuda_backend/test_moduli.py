@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from anymul.backends.cuda.residues import moduli
-from anymul.backends.cuda.residues.schemes import Scheme
+from anymul.backends.cuda.kernels.residues import moduli
+from anymul.backends.cuda.kernels.residues.schemes import Scheme
 from anymul.numerics.crt import MODULI, Basis
 
 from .products import product

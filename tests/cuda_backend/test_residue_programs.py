@@ -3,8 +3,8 @@
 import pytest
 
 from anymul.backends import cuda
-from anymul.backends.cuda import compiler
 from anymul.backends.cuda.steps import Arena
+from anymul.backends.cuda.toolchain import cache as cubins
 
 from .binaries import MOST_SPILLED, spilled_bytes
 from .products import config_of, kernel_of, product, shaped
@@ -25,8 +25,8 @@ def test_no_pass_spills(architecture, dtype, layout, modulus):
     problem = product(dtype, 256, 256, 256, layout, modulus=modulus).problem
     steps = kernel.steps(problem, config_of(kernel, problem), Arena())
     # The limits on registers are tuned to 3.6, and later releases need a few more in the survey.
-    allowed = 0 if compiler.triton_version().startswith("3.6.") else MOST_SPILLED
-    for binary in compiler.binaries(steps, kernel.card.capability):
+    allowed = 0 if cubins.triton_version().startswith("3.6.") else MOST_SPILLED
+    for binary in cubins.binaries(steps, kernel.card.capability):
         assert spilled_bytes(binary) <= allowed, binary.name
 
 

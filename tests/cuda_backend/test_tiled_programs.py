@@ -11,9 +11,9 @@ import pytest
 import anymul
 from anymul.backends import cuda
 from anymul.backends.base import Unsupported
-from anymul.backends.cuda.compiler import triton_version
-from anymul.backends.cuda.programs import clusters
+from anymul.backends.cuda.kernels.hopper.device import clusters
 from anymul.backends.cuda.steps import Arena
+from anymul.backends.cuda.toolchain.cache import triton_version
 from anymul.core import dtypes
 from anymul.dispatch.selection import choose
 

@@ -15,9 +15,9 @@ from typing import Any, ClassVar, cast
 from cuda.bindings import driver as cu
 
 from anymul.backends.base import Launch
-from anymul.backends.cuda.compiler import Binary
 from anymul.backends.cuda.device import CudaDevice
-from anymul.backends.cuda.driver import check
+from anymul.backends.cuda.runtime.driver import check
+from anymul.backends.cuda.toolchain.cache import Binary
 from anymul.core.problem import ALIGNMENT, Problem
 from anymul.lab.declaration import SIZES, Variant
 from anymul.lab.kernel import WRONG_ARGUMENTS, Resources, UserKernel
@@ -128,13 +128,13 @@ class Triton(_OnCuda):
     def _compile(self, problem: Problem, tunables: dict[str, int]) -> Binary:
         from triton.compiler import ASTSource, CompilationError
 
-        from anymul.backends.cuda.programs import constants, toolchain
+        from anymul.backends.cuda.toolchain import builtins, compiler
 
         function = self._function()
         names = function.arg_names
         if len(names) < len(_TYPES) or not set(names[len(_TYPES) :]) <= set(tunables):
             raise TypeError(f"{WRONG_ARGUMENTS}, then any of its tunable names; it takes {', '.join(names)}")
-        pointers = [f"*{constants.element_name(view.dtype, fp8=True)}" for view in problem.views]
+        pointers = [f"*{builtins.element_name(view.dtype, fp8=True)}" for view in problem.views]
         types = ["i32"] * len(SIZES) + pointers + ["constexpr"] * (len(names) - len(_TYPES))
         known = {
             (position,): tunables[name] for position, name in enumerate(names) if position >= len(_TYPES)
@@ -144,7 +144,7 @@ class Triton(_OnCuda):
         source = ASTSource(function, dict(zip(names, types, strict=True)), known, hints)
         options = self.declaration.value("options", tunables, {})
         try:
-            return toolchain.compile_source(source, self.device.card.capability, options)
+            return compiler.compile_source(source, self.device.card.capability, options)
         except CompilationError as error:
             # Triton counts lines from the function's `def`.
             start = self.text.count("\n", 0, self.text.find(f"def {function.__name__}("))

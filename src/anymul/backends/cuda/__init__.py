@@ -9,9 +9,9 @@ from functools import cache
 from cuda.bindings import driver as cu
 
 from anymul.backends.base import Unavailable
-from anymul.backends.cuda import cards
 from anymul.backends.cuda.device import CudaDevice
-from anymul.backends.cuda.driver import attribute, check
+from anymul.backends.cuda.runtime import cards
+from anymul.backends.cuda.runtime.driver import attribute, check
 
 
 def devices() -> list[CudaDevice]:

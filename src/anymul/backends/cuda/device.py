@@ -11,14 +11,14 @@ import numpy as np
 from cuda.bindings import driver as cu
 
 from anymul.backends.base import Buffer, Device, Stream, Unavailable
-from anymul.backends.cuda import cards, driver
-from anymul.backends.cuda.driver import check
-from anymul.backends.cuda.hopper import Hopper
-from anymul.backends.cuda.modular import Modular
-from anymul.backends.cuda.portable import General, Portable
-from anymul.backends.cuda.residues import Residues
-from anymul.backends.cuda.streaming import Streaming
-from anymul.backends.cuda.unaligned import Unaligned
+from anymul.backends.cuda.kernels.hopper.host import Hopper
+from anymul.backends.cuda.kernels.modular.host import Modular
+from anymul.backends.cuda.kernels.portable.host import General, Portable
+from anymul.backends.cuda.kernels.residues.host import Residues
+from anymul.backends.cuda.kernels.streaming.host import Streaming
+from anymul.backends.cuda.kernels.unaligned.host import Unaligned
+from anymul.backends.cuda.runtime import cards, driver
+from anymul.backends.cuda.runtime.driver import check
 from anymul.core.dtypes import DType
 
 _FAMILIES = (Hopper, Unaligned, Portable, Streaming, General, Residues, Modular)

@@ -50,7 +50,7 @@ class Transfers:
 def transfers_of(device: Device) -> Any:
     if device.kind != "cuda":
         return Transfers(device)
-    from anymul.backends.cuda.pinned import PinnedTransfers
+    from anymul.backends.cuda.runtime.pinned import PinnedTransfers
 
     return PinnedTransfers(device.context, PIECE_BYTES)  # type: ignore[attr-defined]
 

@@ -1,0 +1,1 @@
+"""Host code that several kernels share. Their shared Triton and Gluon code is in `device`."""

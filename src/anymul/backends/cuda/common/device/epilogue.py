@@ -1,0 +1,173 @@
+"""Turns finished sums into cells of C, by way of the epilogue. `result` is a `records.Result`.
+
+`rows` and `columns` are a column and a row of indices. A complex product has two columns for each cell.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+from anymul.backends.cuda.common.device.elements import convert
+from anymul.backends.cuda.common.device.matrices import batch_offset
+
+
+@tl.core.builtin
+def _number(value, dtype, _semantic=None):
+    """`tl.full` with no axes, which Gluon does not take."""
+    return _semantic.scalar_constant(tl.core._unwrap_if_constexpr(value), tl.core._unwrap_if_constexpr(dtype))
+
+
+@triton.jit
+def _rough_exp(x):
+    """`tl.exp` spends three instructions of five on subnormal results, which this gives as 0."""
+    return tl.inline_asm_elementwise(
+        "ex2.approx.ftz.f32 $0, $1;", "=f,f", [x * 1.4426950408889634], tl.float32, True, 1
+    )
+
+
+@triton.jit
+def _apply(operation: tl.constexpr, x, y, z, ROUGH: tl.constexpr):
+    """`ROUGH` allows an error of a few units in the last place of a float32."""
+    if operation == "add":
+        value = x + y
+    elif operation == "subtract":
+        value = x - y
+    elif operation == "multiply":
+        value = x * y
+    elif operation == "multiply_high":  # of unsigned words; only residue arithmetic asks for it
+        value = tl.umulhi(x.to(tl.uint32), y.to(tl.uint32))
+    elif operation == "negative":
+        value = x * -1 if x.dtype.is_floating() else 0 - x
+    elif operation == "less":
+        value = x < y
+    elif operation == "less_equal":
+        value = x <= y
+    elif operation == "equal":
+        value = x == y
+    elif operation == "minimum":
+        value = tl.minimum(x, y, tl.PropagateNan.ALL)
+    elif operation == "maximum":
+        value = tl.maximum(x, y, tl.PropagateNan.ALL)
+    elif operation == "where":
+        value = tl.where(x != 0, y, z)
+    elif operation == "divide":
+        value = x / y if ROUGH or x.dtype == tl.float64 else tl.div_rn(x, y)
+    elif operation == "round":
+        value = libdevice.rint(x)
+    elif operation == "exp":
+        value = _rough_exp(x) if ROUGH and x.dtype == tl.float32 else libdevice.exp(x)
+    elif operation == "log":
+        value = libdevice.log(x)
+    elif operation == "sqrt":
+        value = libdevice.sqrt_rn(x)
+    elif operation == "tanh":
+        value = libdevice.tanh(x)
+    else:
+        tl.static_assert(operation == "erf")
+        value = libdevice.erf(x)
+    return value.to(x.dtype)
+
+
+@triton.jit
+def _load_extra(result, extra, matrix, rows, columns, part: tl.constexpr):
+    """An axis that is broadcast stays of length 1, so that a bias costs one load for each column."""
+    pointers = extra.pointer + batch_offset(matrix, result.batch, extra.batch_strides) + part
+    inside = result.c.rows > 0
+    if extra.row_stride is not None:
+        pointers += rows * extra.row_stride
+        inside &= rows < result.c.rows
+    if extra.column_stride is not None:
+        pointers += columns * extra.column_stride
+        inside &= columns < extra.columns
+    value = convert(tl.load(pointers, inside, other=0), extra.dtype, result.epilogue.dtype)
+    return -value if extra.conjugate and part == 1 else value
+
+
+@triton.jit
+def _step_value(step: tl.constexpr, values, result, matrix, rows, columns, sums):
+    WORKING: tl.constexpr = result.epilogue.dtype.triton
+    if step.operation == "sum":
+        value = sums[step.arguments[0]].to(WORKING)
+    elif step.operation == "array":
+        value = _load_extra(
+            result, result.extras[step.arguments[0]], matrix, rows, columns, step.arguments[1]
+        )
+    elif step.operation == "scalar":
+        value = result.scalars[step.arguments[0]]
+    elif step.operation == "constant":
+        value = _number(step.arguments[0], WORKING)
+    else:
+        inputs = ()
+        for i in tl.static_range(3):
+            inputs += (values[step.arguments[i % len(step.arguments)]],)
+        ROUGH: tl.constexpr = result.c.dtype.kind == "f" and result.c.dtype.itemsize == 2
+        value = _apply(step.operation, inputs[0], inputs[1], inputs[2], ROUGH)
+    return value
+
+
+@triton.jit
+def _evaluate(result, matrix, rows, columns, sums):
+    program: tl.constexpr = result.epilogue
+    values = ()
+    for i in tl.static_range(len(program.steps)):
+        values += (_step_value(program.steps[i], values, result, matrix, rows, columns, sums),)
+    parts = ()
+    for part in tl.static_range(len(program.outputs)):
+        whole, _ = tl.broadcast(values[program.outputs[part]], sums[0])
+        parts += (convert(whole, program.dtype, result.c.dtype),)
+    return parts
+
+
+@triton.jit
+def neighbours(sums):
+    """Each column exchanged with the other of its pair."""
+    even, odd = tl.split(sums.reshape(sums.shape[0], sums.shape[1] // 2, 2))
+    return tl.join(odd, even).reshape(sums.shape[0], sums.shape[1])
+
+
+@triton.jit
+def finish(result, matrix, rows, columns, sums, others):
+    """The values to store, as a tuple: two only if the epilogue makes a real product complex.
+
+    `others` is `neighbours(sums)` in the layout of `sums`; only a complex epilogue reads it.
+    """
+    if result.product.is_exact or result.epilogue is None:
+        sums = convert(sums, result.product.accumulator, result.product)
+    if result.epilogue is None:
+        parts = (sums,)
+    elif result.product.is_complex:
+        is_real = columns % 2 == 0
+        cells = tl.where(is_real, sums, others), tl.where(is_real, others, sums)
+        real, imaginary = _evaluate(result, matrix, rows, columns // 2, cells)
+        parts = (tl.where(is_real, real, imaginary),)
+    else:
+        parts = _evaluate(result, matrix, rows, columns, (sums,))
+    return parts
+
+
+@triton.jit
+def put(result, matrix, rows, columns, parts):
+    """Store what `finish` gave. Of a symmetric result, the upper triangle is stored and mirrored."""
+    start = result.c.pointer + batch_offset(matrix, result.batch, result.c.batch_strides)
+    down = rows * result.c.row_stride
+    if result.product.is_complex and result.c.dtype.is_complex:
+        across = columns // 2 * result.c.column_stride + columns % 2
+    else:
+        across = columns * result.c.column_stride
+    inside = (rows < result.c.rows) & (columns < result.c.columns)
+    if result.symmetric:
+        PARTS: tl.constexpr = 2 if result.product.is_complex else 1
+        cells = columns // PARTS
+        mirrored = (
+            rows * result.c.column_stride * (1 if result.c.dtype.is_complex else PARTS) + columns % PARTS
+        )
+        tl.store(start + cells * result.c.row_stride + mirrored, parts[0], inside & (rows < cells))
+        inside &= rows <= cells
+    for part in tl.static_range(len(parts)):
+        tl.store(start + down + across + part, parts[part], inside)
+
+
+@triton.jit
+def store(result, matrix, rows, columns, sums):
+    others = neighbours(sums) if result.product.is_complex else sums
+    put(result, matrix, rows, columns, finish(result, matrix, rows, columns, sums, others))

@@ -1,0 +1,1 @@
+"""Inline PTX for what Triton cannot express."""

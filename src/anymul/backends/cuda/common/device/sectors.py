@@ -1,0 +1,71 @@
+"""Stores a warpgroup's sums in aligned vectors, although the rows of C start anywhere.
+
+Memory takes a part of a word at a third of its rate. So where tiles overlap, each row changes hands at the
+boundary of a sector, and only the ends of C's rows are stored a cell at a time. A warp passes its rows
+through shared memory eight at a time, each at its own shift from a boundary.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from anymul.backends.cuda.common.device.matrices import batch_offset
+from anymul.backends.cuda.common.device.ptx import threads, warps
+from anymul.backends.cuda.kernels.unaligned.device import row_classes
+
+
+@gluon.jit
+def _move(staged, start, offset, wanted, TYPE: gl.constexpr, NBYTES: gl.constexpr):
+    threads.store(start + offset, threads.load(staged + offset, TYPE, NBYTES), wanted)
+
+
+@gluon.jit
+def _drain(staged, start, low, high, lane, WIDTH: gl.constexpr, dtype: gl.constexpr):
+    """Four lanes store bytes `low` to `high` of a row, which starts at `start` in C."""
+    phase = start.to(gl.int32)
+    first = 16 * lane - (phase & 63)  # so that no store of the four straddles a sector
+    from_vector, to_vector = staged + first, start + first
+    for at in gl.static_range(0, WIDTH + 64, 64):
+        _move(from_vector, to_vector, at, (first + at >= low) & (first + at + 16 <= high), gl.uint32, 16)
+
+    if ((phase + low) | (phase + high)) & 15 != 0:
+        head = gl.minimum(low + (-(phase + low) & 15), high)
+        tail, cell = head + (high - head & -16), lane * dtype.itemsize
+        for at in gl.static_range(0, 16, 4 * dtype.itemsize):
+            _move(staged, start, low + cell + at, low + cell + at < head, dtype.triton, dtype.itemsize)
+            _move(staged, start, tail + cell + at, tail + cell + at < high, dtype.triton, dtype.itemsize)
+
+
+@gluon.jit
+def _stage(values, address, FIRST: gl.constexpr, SIZE: gl.constexpr):
+    """Write each thread's row number `FIRST` to its address."""
+    LAYOUT: gl.constexpr = values.type.layout
+    rows, columns = (
+        row_classes.indices(values.shape[0], 0, LAYOUT),
+        row_classes.indices(values.shape[1], 1, LAYOUT),
+    )
+    places = row_classes.settled(address + columns.own * SIZE) + columns.fixed * SIZE
+    threads.store(places, (values,), rows.fixed == FIRST)
+
+
+@gluon.jit
+def store(pieces, c, batch, matrix, row, column, overlap, memory, PERIOD: gl.constexpr = 1):
+    """Store equal tensors that lie side by side into a row-major `c`. Their rows go `by_class`."""
+    ROWS: gl.constexpr = pieces[0].shape[0]
+    PIECE: gl.constexpr = pieces[0].shape[1] * c.dtype.itemsize
+    WIDTH: gl.constexpr = len(pieces) * PIECE
+    thread = warps.thread_in(gl.num_warps())
+    corner = c.pointer + batch_offset(matrix, batch, c.batch_strides) + column
+    length = gl.minimum(gl.maximum(c.columns - column, 0), WIDTH + 1) * c.dtype.itemsize
+    grain = gl.where(overlap > 0, overlap, 1) * c.dtype.itemsize
+    for first in gl.static_range(0, 16, 8):
+        own_row = row + row_classes.by_class(thread // 32 * 16 + first + thread // 4 % 8, ROWS, PERIOD)
+        start = (corner + own_row * c.row_stride).to(gl.int64)
+        staged = memory + thread // 4 * (WIDTH + 16) + (start.to(gl.int32) & 15)
+        warps.meet()
+        for i in gl.static_range(len(pieces)):
+            _stage(pieces[i], staged + i * PIECE, first, c.dtype.itemsize)
+        warps.meet()
+        skip = -start.to(gl.int32) & grain - 1
+        low = gl.where(column == 0, 0, skip)
+        high = gl.where(length <= WIDTH, length, WIDTH - overlap * c.dtype.itemsize + skip)
+        _drain(staged, start, low, gl.where(own_row < c.rows, high, low), thread % 4, WIDTH, c.dtype)

@@ -1,0 +1,1 @@
+"""One folder for each kernel: its configs and launches (`host`), its GPU code (`device`) and its `costs`."""

@@ -1,0 +1,1 @@
+"""Thin and tiny products with a modulus, summed exactly on the CUDA cores."""

@@ -1,0 +1,1 @@
+"""The Triton and Gluon passes before and after the int8 products of residues."""

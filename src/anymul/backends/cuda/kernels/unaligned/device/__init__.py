@@ -1,0 +1,1 @@
+"""The Gluon code of the unaligned kernel."""

@@ -1,0 +1,1 @@
+"""The CUDA driver: cards, contexts, copies and launches."""
