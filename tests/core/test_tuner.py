@@ -91,12 +91,12 @@ def test_ctrl_c_keeps_what_was_found(tuner):
     ids=str,
 )
 def test_a_right_kernel_passes_in_any_layout(tuner, problem):
-    assert tuner.trial(problem, selection.Offer(1, Interpreted(), Config()), patience=60).fault is None
+    assert tuner.trial(problem, selection.Candidate(1, Interpreted(), Config()), patience=60).fault is None
 
 
 def test_the_explorer_turns_to_the_kernel_that_the_model_underrates():
     first, second = Planted("a", "b", "c"), Planted("a", "b", "c")
-    offers = selection.offers(PROBLEM, backends.find("cpu"), [first, second])
+    offers = selection.candidates(PROBLEM, backends.find("cpu"), [first, second])
     explorer = Explorer(offers)
     explorer.learn(explorer.take(offers[0]), 1.0)
     untried = explorer.take()

@@ -11,6 +11,7 @@ import numpy as np
 
 from anymul.core.dtypes import DType
 from anymul.core.problem import Feature, Problem
+from anymul.core.symbolic import deferred, pin
 
 Config = TypeVar("Config")
 
@@ -58,22 +59,35 @@ def round_up(x: int, multiple: int) -> int:
     return ceil_div(x, multiple) * multiple
 
 
+def round_bits(x: int, bits: int) -> int:
+    """Return `x` rounded up to a number with at most `bits` significant bits."""
+    dropped = x.bit_length() - bits
+    return -(-x >> dropped) << dropped if dropped > 0 else x
+
+
 def power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
 
 
 class Kernel(ABC, Generic[Config]):
-    """A family of kernels on one device. A config is a frozen dataclass of ints, bools and strings."""
+    """A family of kernels on one device. A config is a frozen dataclass of ints, bools and strings.
+
+    `candidates`, `defaults` and `estimate` choose a config, once for a class of shapes. `accepts`, `scratch`
+    and `build` then serve each member of the class.
+    """
 
     name: str
     features: Feature  # those that it takes; `legal_configs` refuses the rest
     commutes: bool = True  # whether exchanging the operands and transposing gives the same bits
+    # Whether `scratch` and `build` take symbolic sizes (see `core.symbolic`). If not, each shape calls them.
+    traceable: bool = False
+    runtime_fields: tuple[str, ...] = ()  # integer fields of the config that may be symbolic too
 
-    def legal_configs(self, problem: Problem) -> list[Config]:
-        """Return every legal config for the problem. Raises `Unsupported` if there is none."""
+    def legal_configs(self, problem: Problem, defaults: bool = False) -> list[Config]:
+        """Return every legal config for the problem, or only the defaults. Raises `Unsupported` for none."""
         for feature in problem.features & ~self.features:
             raise Unsupported(f"it takes no {str(feature.name).lower()}")
-        configs = list(self.candidates(problem))
+        configs = list((self.defaults if defaults else self.candidates)(problem))
         require(configs, "it has no config for these sizes")
         return configs
 
@@ -84,14 +98,38 @@ class Kernel(ABC, Generic[Config]):
         Where there is none, call `require` to say why.
         """
 
+    def defaults(self, problem: Problem) -> Iterable[Config]:
+        """Yield the few candidates that the cost model chooses from. `default_builds` lists their code."""
+        return self.candidates(problem)
+
+    def default_builds(self, dtype: DType) -> Iterable[tuple[Problem, Config]]:
+        """Yield a problem and config for each binary of the dtype's default set, the most used first."""
+        return ()
+
+    def accepts(self, problem: Problem, config: Config) -> bool:
+        """Return whether a candidate of a class's representative meets the contract on this member too.
+
+        The sizes may be symbolic. Override it with the few conditions that matter: this way is slow.
+        """
+        return pin(deferred(self._offers)(problem, config))
+
+    def _offers(self, problem: Problem, config: Config) -> bool:
+        try:
+            return config in self.legal_configs(problem)
+        except Unsupported:
+            return False
+
     @abstractmethod
     def estimate(self, problem: Problem, config: Config) -> float:
-        """Seconds by the cost model. It never depends on the thread count or on free memory."""
+        """Return seconds by the cost model. They never depend on the thread count or on free memory."""
 
     @abstractmethod
     def build(self, problem: Problem, config: Config) -> Launch:
-        """Compile, or load from the cache. A config that `serves_panels` may have been chosen for a problem
-        with a larger batch, M or N, of which this one is a panel; each cell must then get the same bits."""
+        """Compile, or load from the cache, and return the launch.
+
+        A config that `serves_panels` may have been chosen for a problem with a larger batch, M or N, of which
+        this one is a panel. Each element must then get the same bits.
+        """
 
     @abstractmethod
     def source(self, problem: Problem, config: Config) -> str:
@@ -133,6 +171,7 @@ class Device(ABC):
     measured: bool = False  # whether anymul's kernels were timed on this architecture
     large_side: int = 1024  # from this size up, vendor libraries run aligned products near the limit
     unused_units: Sequence[DType] = ()  # it has matrix units for these, which only other libraries use
+    alignments: tuple[int, ...] = ()  # of strides, in bytes and descending, that its choices depend on
     kernels: Sequence[Kernel[Any]] = ()
     stream: Stream = None  # for work that no array library has a say in
 
@@ -141,6 +180,10 @@ class Device(ABC):
 
     def __repr__(self) -> str:
         return f"<{self} {self.name}>"
+
+    def round_size(self, size: int) -> int:
+        """Return the largest size in the class of this one. By default a doubling has eight classes."""
+        return round_bits(size, 4)
 
     def kernel(self, name: str) -> Kernel[Any]:
         kernels = {kernel.name: kernel for kernel in self.kernels}

@@ -11,6 +11,7 @@ from typing import Any
 
 from anymul.core.dtypes import DType
 from anymul.core.epilogue.program import Program
+from anymul.core.symbolic import maximum, minimum
 
 ALIGNMENT = 16  # the widest alignment, in bytes, that any kernel asks of an address
 
@@ -65,8 +66,9 @@ class View:
     @property
     def span(self) -> tuple[int, int]:
         """The byte offsets at which the array starts and just past where it ends."""
-        reach = [(n - 1) * stride * self.dtype.itemsize for n, stride in self.axes()]
-        return sum(r for r in reach if r < 0), sum(r for r in reach if r > 0) + self.dtype.itemsize
+        reach = [(n - 1) * stride for n, stride in self.axes()]
+        before = sum(minimum(r, 0) for r in reach)
+        return before * self.dtype.itemsize, (sum(reach) - before + 1) * self.dtype.itemsize
 
     @cached_property
     def T(self) -> View:
@@ -95,7 +97,7 @@ def dense(dtype: DType, shape: tuple[int, ...], order: tuple[int, ...] | None = 
     strides, step = [0] * len(shape), 1
     for axis in reversed(order or range(len(shape))):
         strides[axis] = step
-        step *= max(shape[axis], 1)
+        step *= maximum(shape[axis], 1)
     return View(dtype, shape, tuple(strides), aligned=True)
 
 

@@ -6,6 +6,7 @@ import itertools
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -57,9 +58,9 @@ class Shapes:
 
 def arrange(a: View, b: View, out: View | None, axes: Sequence[Any] | None) -> Shapes:
     """Apply the rules for vectors, `axes=` and broadcasting. Raises what NumPy raises."""
-    call = f"{a.shape} @ {b.shape}"
+    call = partial("{} @ {}".format, a.shape, b.shape)  # the text of symbolic sizes would guard on them
     if not a.shape or not b.shape:
-        raise ValueError(f"matmul: an operand of {call} does not have enough dimensions; use * for scalars")
+        raise ValueError(f"matmul: an operand of {call()} does not have enough dimensions; use * for scalars")
     a_axes, b_axes, result_axes = entries(axes)
     kept = (len(a.shape) > 1, len(b.shape) > 1)
     a = a.permuted(core_last(len(a.shape), 1 + kept[0], a_axes))
@@ -67,12 +68,12 @@ def arrange(a: View, b: View, out: View | None, axes: Sequence[Any] | None) -> S
     a = a if kept[0] else a.with_axes([(1, 0), *a.axes()])
     b = b if kept[1] else b.with_axes([*b.axes(), (1, 0)])
     if a.columns != b.rows:
-        raise ValueError(f"matmul: mismatch in the core dimension of {call}: {a.columns} is not {b.rows}")
+        raise ValueError(f"matmul: mismatch in the core dimension of {call()}: {a.columns} is not {b.rows}")
     # `np.broadcast_shapes` takes only half as many axes as an array may have.
     lengths = itertools.zip_longest(a.shape[-3::-1], b.shape[-3::-1], fillvalue=1)
     batch = tuple(y if x == 1 else x for x, y in lengths)[::-1]
     if not broadcasts(b.shape[:-2], batch):
-        raise ValueError(f"matmul: the batches of {call} could not be broadcast together")
+        raise ValueError(f"matmul: the batches of {call()} could not be broadcast together")
 
     places = core_last(len(batch) + sum(kept), sum(kept), result_axes)
     if out is not None and len(out.shape) >= len(places):
@@ -87,7 +88,9 @@ def arrange(a: View, b: View, out: View | None, axes: Sequence[Any] | None) -> S
     shapes = Shapes(a, b, kept, places)
     # Also as in NumPy, `out` may lack leading axes of length 1.
     if out is not None and (1,) * (len(places) - len(out.shape)) + out.shape != shapes.result:
-        raise ValueError(f"matmul: non-broadcastable out of shape {out.shape}: {call} gives {shapes.result}")
+        raise ValueError(
+            f"matmul: non-broadcastable out of shape {out.shape}: {call()} gives {shapes.result}"
+        )
     return shapes
 
 

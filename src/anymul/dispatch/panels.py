@@ -8,10 +8,12 @@ from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
-from anymul.backends.base import Address, Kernel, Launch, Stream
+from anymul.backends.base import Kernel, Launch, Stream
+from anymul.core.operands import Slot, arguments, first_scalar, operands
 from anymul.core.problem import ALIGNMENT, Problem, View
+from anymul.core.symbolic import attribute, deferred
 
-# Panels start on multiples of this, so that they cut no group of lines that a guard judges together.
+# Panels start on multiples of this, so that they split no guard block.
 GRAIN = 256
 
 
@@ -35,8 +37,20 @@ def shrinking(problem: Problem) -> Iterator[tuple[int, ...]]:
             return
 
 
+def whole_scratch(problem: Problem, kernel: Kernel[Any], config: Any) -> int:
+    """Return the scratch of the product in one piece. The sizes may be symbolic."""
+    return (kernel.scratch if kernel.traceable else deferred(kernel.scratch))(problem, config)
+
+
+def fits(problem: Problem, kernel: Kernel[Any], config: Any, limit: int) -> bool:
+    """Return whether there is a `schedule`. The sizes may be symbolic."""
+    return whole_scratch(problem, kernel, config) <= limit or bool(
+        deferred(panel_shape)(problem, kernel, config, limit)
+    )
+
+
 def panel_shape(problem: Problem, kernel: Kernel[Any], config: Any, limit: int) -> tuple[int, ...] | None:
-    """The part of `c` to compute at a time, or None if even the smallest needs more than `limit` bytes."""
+    """Return the part of `c` to compute at a time, or None if even the smallest needs over `limit` bytes."""
     for shape in shrinking(problem):
         panel = problem if shape == problem.c.shape else resized(problem, shape)
         if panel.symmetric and panel.m < problem.m:  # off the diagonal, there are two operands to prepare
@@ -49,23 +63,33 @@ def panel_shape(problem: Problem, kernel: Kernel[Any], config: Any, limit: int) 
 
 
 def schedule(problem: Problem, kernel: Kernel[Any], config: Any, limit: int) -> Schedule | None:
-    """A launch of the whole product that needs at most `limit` bytes of scratch, if there is one."""
-    shape = panel_shape(problem, kernel, config, limit)
-    if shape is None:
-        return None
-    if shape == problem.c.shape:
-        return Schedule(kernel.build(problem, config), kernel.scratch(problem, config))
+    """Return a launch of the whole product within `limit` bytes of scratch, or None if there is none.
 
+    The sizes may be symbolic.
+    """
+    if (scratch := whole_scratch(problem, kernel, config)) <= limit:
+        return Schedule(
+            (kernel.build if kernel.traceable else deferred(kernel.build))(problem, config), scratch
+        )
+    if not (panelled := _in_panels(problem, kernel, config, limit)):
+        return None
+    return Schedule(attribute(panelled, "launch"), attribute(panelled, "scratch"))
+
+
+@deferred
+def _in_panels(problem: Problem, kernel: Kernel[Any], config: Any, limit: int) -> Schedule | None:
+    if (shape := panel_shape(problem, kernel, config, limit)) is None:
+        return None
     build = cache(lambda panel: Schedule(kernel.build(panel, config), kernel.scratch(panel, config)))
     steps = [(build(panel), swapped, offsets) for panel, swapped, offsets in _cut(problem, kernel, shape)]
 
-    def launch(stream: Stream, a: Address, b: Address, c: Address, scratch: Address, *rest: Any) -> None:
-        extras, scalars = rest[: len(problem.extras)], rest[len(problem.extras) :]
+    slots, scalars = [operand.slot for operand in operands(problem)], first_scalar(problem)
+
+    def launch(stream: Stream, *given: Any) -> None:
         for step, swapped, offsets in steps:
-            left, right, result, *moved = (x + by for x, by in zip((a, b, c, *extras), offsets, strict=True))
-            if swapped:
-                left, right = right, left
-            step.launch(stream, left, right, result, scratch, *moved, *scalars)
+            a, b, *others = (given[slot] + offset for slot, offset in zip(slots, offsets, strict=True))
+            addresses = (b, a, *others) if swapped else (a, b, *others)
+            step.launch(stream, *arguments(addresses, given[Slot.SCRATCH], given[scalars:]))
 
     return Schedule(launch, max(step.scratch for step, _, _ in steps))
 
@@ -98,7 +122,7 @@ def _cut(
 
 
 def slices(whole: Sequence[int], shape: Sequence[int]) -> list[list[slice]]:
-    """For each axis of an array, the stretches that panels of this shape cut it into."""
+    """For each axis of an array, the slices that panels of this shape cut it into."""
     return [
         [slice(start, min(start + n, length)) for start in range(0, length, n)]
         for length, n in zip(whole, shape, strict=True)

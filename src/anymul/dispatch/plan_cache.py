@@ -14,6 +14,7 @@ from anymul import arrays, backends
 from anymul.arrays import SIGNATURES
 from anymul.arrays.base import Array
 from anymul.backends.base import Device
+from anymul.core import table as table_module
 from anymul.core.epilogue.tracing import Epilogue
 from anymul.core.options import Options
 from anymul.dispatch import selection
@@ -80,6 +81,7 @@ def keep(kept: dict[Any, Any], key: Hashable, value: object) -> None:
 
 def forget() -> None:
     """Drop every plan, so that changed settings and tuning records take effect."""
+    table_module.forget()
     for kept in _tables:
         kept.clear()
 

@@ -16,7 +16,7 @@ from anymul.backends.base import Device, Unavailable
 from anymul.bench import cases
 from anymul.compile import workers
 from anymul.core import dtypes
-from anymul.dispatch.selection import Offer
+from anymul.dispatch.selection import Candidate
 from anymul.lab.declaration import Variant
 from anymul.lab.diagnosis import diagnose
 from anymul.lab.kernel import Shape, UserKernel, ladder, load
@@ -191,7 +191,7 @@ class _Session:
 
     def _trial(self, entry: Entry, variant: Variant, shape: Shape, seconds: float) -> Trial:
         kernel, problem = entry.kernel, entry.kernel.problem(*shape)
-        trial = self.tuner.trial(problem, Offer(0, kernel, variant), self.timeout, seconds)
+        trial = self.tuner.trial(problem, Candidate(0, kernel, variant), self.timeout, seconds)
         if fault := trial.fault:
             is_wrong = fault.startswith("score")
             if (is_wrong or "never written" in fault) and (where := self._diagnosis(kernel, shape, variant)):

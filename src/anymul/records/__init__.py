@@ -7,8 +7,10 @@ concurrent writers lose nothing. The files beside this one are the records that 
 from __future__ import annotations
 
 import json
+import operator
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from functools import lru_cache
@@ -16,9 +18,11 @@ from pathlib import Path
 from typing import Any
 
 from anymul import settings
-from anymul.backends.base import Device
+from anymul.backends.base import Device, round_bits
 from anymul.compile import cache
+from anymul.core import table
 from anymul.core.problem import ALIGNMENT, Problem, View
+from anymul.core.symbolic import deferred, pin
 
 FORMAT = 1
 SHIPPED = Path(__file__).parent
@@ -26,6 +30,8 @@ SHIPPED = Path(__file__).parent
 # "kernel" is a name and "config" holds a config's fields. "library", if present, names an array library
 # whose own product was faster still. Other entries are for the reader.
 Record = dict[str, Any]
+
+_indexes = table.forgettable(64)
 
 
 def folder() -> Path:
@@ -38,11 +44,11 @@ def stored() -> list[Path]:
 
 
 def key(problem: Problem) -> str:
-    """Problems with one key share a record. An epilogue is not part of it."""
+    """Return the key under which problems share a record. An epilogue is not part of it."""
     traits = (
-        f"{problem.a.dtype}.{problem.b.dtype}.{problem.dtype}",
+        _dtypes(problem),
         ".".join(map(_layout, problem.views[:3])),
-        "x".join(str(_bucket(size)) for size in (problem.count, problem.m, problem.n, problem.k)),
+        "x".join(map(str, pin(_buckets(problem.count, problem.m, problem.n, problem.k)))),
         problem.precision != "full" and problem.precision,
         problem.symmetric and "symmetric",
         problem.modulus and f"modulus{problem.modulus.bit_length()}",
@@ -50,10 +56,14 @@ def key(problem: Problem) -> str:
     return "-".join(trait for trait in traits if trait)
 
 
-def _bucket(size: int) -> int:
-    """Eight buckets to each doubling, named by their largest size. Wider ones would hide uneven waves."""
-    step = 1 << max(size.bit_length() - 4, 0)
-    return -(-size // step) * step
+def _dtypes(problem: Problem) -> str:
+    return f"{problem.a.dtype}.{problem.b.dtype}.{problem.dtype}"
+
+
+@deferred
+def _buckets(count: int, m: int, n: int, k: int) -> tuple[int, ...]:
+    """Round the sizes up to eight buckets in each doubling. Wider ones would hide uneven waves."""
+    return round_bits(count, 4), round_bits(m, 4), round_bits(n, 4), round_bits(k, 4)
 
 
 def _layout(view: View) -> str:
@@ -71,8 +81,29 @@ def file_names(device: Device) -> list[str]:
     return [re.sub(r"\W+", "-", name.lower(), flags=re.ASCII)[:120].strip("-") for name in (model, family)]
 
 
+def _sizes(device: Device) -> dict[str, set[tuple[int, ...]]]:
+    """Return the sizes in the keys of the device's records, for each combination of dtypes."""
+    if (sizes := _indexes.get((device, folder()))) is None:
+        sizes, (model, family) = defaultdict(set), file_names(device)
+        for root in (folder(), SHIPPED):
+            alone = [path.stem for path in (root / model).glob("*.json")]
+            for name in (*alone, *read(root / f"{model}.json"), *read(root / f"{family}.json")):
+                if match := re.match(r"([^-]+)-[^-]+-(\d+)x(\d+)x(\d+)x(\d+)", name):
+                    sizes[match[1]].add(tuple(map(int, match.groups()[1:])))
+        _indexes.keep((device, folder()), sizes)
+    return sizes
+
+
 def find(device: Device, problem: Problem) -> Iterator[tuple[Path, Record]]:
-    """The records for a problem and their files: the user's before the shipped, the most specific first."""
+    """Yield a problem's records and their files: the user's before the shipped, the most specific first.
+
+    The sizes may be symbolic. A shape that no record has costs one look in a set.
+    """
+    sizes = _sizes(device).get(_dtypes(problem))
+    if not (
+        sizes and deferred(operator.contains)(sizes, _buckets(problem.count, problem.m, problem.n, problem.k))
+    ):
+        return
     wanted, (model, family) = key(problem), file_names(device)
     for root in (folder(), SHIPPED):
         for name in (f"{model}/{wanted}", model, family):
@@ -117,3 +148,4 @@ def store(device: Device, problem: Problem, record: Record) -> None:
 def write(path: Path, device: Device, records: Mapping[str, Record]) -> None:
     content = {"format": FORMAT, "device": device.name, "records": dict(sorted(records.items()))}
     cache.write_atomically(path, json.dumps(content, indent=1).encode() + b"\n")
+    _indexes.clear()

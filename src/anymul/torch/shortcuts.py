@@ -75,7 +75,7 @@ def _reads_in_place(plan: Plan, problem: Problem, a: Tensor) -> bool:
 
 def _in_one_launch(plan: Plan, problem: Problem, device: Device, fresh: View) -> Plan:
     """Scratch and a second launch double the host's time, so a config without them may be a little slower."""
-    offers = selection.offers(problem, device, device.kernels)
+    offers = selection.candidates(problem, device, device.kernels)
     for _, kernel, config in takewhile(lambda offer: offer.estimate < _HOST_SECONDS, offers):
         if not kernel.scratch(problem, config):
             run, scratch = execution.kernel_run(LIBRARY, device, problem, False, kernel, config, fresh)

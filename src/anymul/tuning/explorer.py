@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 
-from anymul.dispatch.selection import Offer
+from anymul.dispatch.selection import Candidate
 
 _HOPELESS = 8  # times the best estimate: the cost model is not this far out
 # The doubt, as a logarithm of time, about a config that differs from every tried one in 0, 1, 2, or more
@@ -17,7 +17,7 @@ _UNRELATED = len(_DOUBT) - 1
 
 @dataclass
 class _Prospect:
-    offer: Offer
+    offer: Candidate
     fields: tuple[object, ...]
     novelty: int = _UNRELATED  # its distance from everything taken
     nearest: tuple[int, float] = (
@@ -25,7 +25,7 @@ class _Prospect:
         0,
     )  # the distance to a measured one, and the model's error there
 
-    def distance(self, other: Offer, fields: tuple[object, ...]) -> int:
+    def distance(self, other: Candidate, fields: tuple[object, ...]) -> int:
         if other.kernel is not self.offer.kernel:
             return _UNRELATED
         return min(sum(x != y for x, y in zip(self.fields, fields, strict=False)), _UNRELATED - 1)
@@ -37,7 +37,7 @@ class _Prospect:
 class Explorer:
     """Ranks configs by the cost model, corrected by its error on the most similar one that was measured."""
 
-    def __init__(self, offers: Sequence[Offer]) -> None:
+    def __init__(self, offers: Sequence[Candidate]) -> None:
         limit = _HOPELESS * min(offer.estimate for offer in offers)
         self._prospects = [
             _Prospect(offer, astuple(offer.config)) for offer in offers if offer.estimate <= limit
@@ -47,7 +47,7 @@ class Explorer:
     def __len__(self) -> int:
         return len(self._prospects)
 
-    def take(self, offer: Offer | None = None) -> Offer:
+    def take(self, offer: Candidate | None = None) -> Candidate:
         """Strike this offer off the list, or else the most promising one."""
         offer = offer or min(self._prospects, key=_Prospect.hope).offer
         fields = astuple(offer.config)
@@ -56,7 +56,7 @@ class Explorer:
             prospect.novelty = min(prospect.novelty, prospect.distance(offer, fields))
         return offer
 
-    def learn(self, offer: Offer, seconds: float) -> None:
+    def learn(self, offer: Candidate, seconds: float) -> None:
         error, fields = math.log(seconds / offer.estimate), astuple(offer.config)
         if self._first_error is None:
             self._first_error = error

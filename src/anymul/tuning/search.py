@@ -15,7 +15,7 @@ from anymul.backends.base import Device, Kernel
 from anymul.compile.workers import Job, Late, Worker
 from anymul.core.problem import Problem
 from anymul.dispatch import selection
-from anymul.dispatch.selection import Offer
+from anymul.dispatch.selection import Candidate
 from anymul.records import Record
 from anymul.tuning import tasks
 from anymul.tuning.explorer import Explorer
@@ -34,7 +34,7 @@ def least_gain(device: Device) -> float:
 class Trial(NamedTuple):
     """One config's fate. It has `seconds` if it is right, and a `fault` if not."""
 
-    offer: Offer
+    offer: Candidate
     seconds: float | None = None
     score: float | None = None
     fault: str | None = None
@@ -43,9 +43,9 @@ class Trial(NamedTuple):
 @dataclass
 class Outcome:
     problem: Problem
-    modelled: Offer  # the cost model's choice
-    default: Offer  # the choice before tuning, which a record may have made
-    winner: Offer
+    modelled: Candidate  # the cost model's choice
+    default: Candidate  # the choice before tuning, which a record may have made
+    winner: Candidate
     trials: list[Trial] = field(default_factory=list)
     before: float | None = None  # the default's seconds; None if it is faulty or there was no time to run it
     after: float | None = None  # the winner's
@@ -63,7 +63,7 @@ class Outcome:
             self.before = trial.seconds if trial.offer is self.default else None
 
     def record(self) -> Record:
-        def named(offer: Offer) -> Record:
+        def named(offer: Candidate) -> Record:
             return {"kernel": offer.kernel.name, "config": asdict(offer.config)}
 
         record = named(self.winner) | {"tuned on": str(self.problem)}
@@ -100,8 +100,9 @@ class Tuner(contextlib.AbstractContextManager["Tuner"]):
     ) -> Outcome:
         """Search these kernels' configs, by default the device's, for about `budget` seconds at most."""
         deadline, problem = time.monotonic() + budget, problem.plain()
-        offers = selection.offers(problem, self.device, self.device.kernels if kernels is None else kernels)
-        default, _, _ = selection.preferred(problem, self.device, offers)
+        kernels = tuple(self.device.kernels if kernels is None else kernels)
+        offers = selection.candidates(problem, self.device, kernels)
+        default, _, _ = selection.preferred(problem, selection.Request(self.device, kernels))
         offers = [offer for offer in offers if selection.fits(problem, offer)]
         outcome = Outcome(problem, offers[0], default, default)
         try:
@@ -118,7 +119,7 @@ class Tuner(contextlib.AbstractContextManager["Tuner"]):
         return outcome
 
     def trial(
-        self, problem: Problem, offer: Offer, patience: float, timing: float = 0, family: str = "normal"
+        self, problem: Problem, offer: Candidate, patience: float, timing: float = 0, family: str = "normal"
     ) -> Trial:
         """Verify a config, and if it is right time it for `timing` seconds. `patience` tells a hang."""
         setup = Setup(str(self.device), problem, family)
@@ -133,14 +134,14 @@ class Tuner(contextlib.AbstractContextManager["Tuner"]):
             self._runner.close()  # it may have written anywhere, or left the device unusable
         return trial
 
-    def _job(self, setup: Setup, offer: Offer) -> Job:
+    def _job(self, setup: Setup, offer: Candidate) -> Job:
         own = any(offer.kernel is kernel for kernel in self.device.kernels)
         return Job(offer.kernel.name if own else offer.kernel, setup.problem, offer.config)
 
     def _explore(
         self,
         outcome: Outcome,
-        offers: list[Offer],
+        offers: list[Candidate],
         budget: float,
         deadline: float,
         report: Callable[[Trial], object],
@@ -186,7 +187,7 @@ class Tuner(contextlib.AbstractContextManager["Tuner"]):
         return True
 
     def _compile(
-        self, setup: Setup, batch: list[Offer], end: float, patience: float, deadline: float
+        self, setup: Setup, batch: list[Candidate], end: float, patience: float, deadline: float
     ) -> list[BaseException | None]:
         """Fill the cache, while the runner makes its operands. Nothing is timed meanwhile.
 
@@ -214,7 +215,7 @@ class Tuner(contextlib.AbstractContextManager["Tuner"]):
         timed = sorted((trial.seconds, i) for i, trial in enumerate(outcome.trials) if trial.seconds)
         rivals = [outcome.trials[i].offer for seconds, i in timed[:_FINALISTS] if held and seconds < held]
 
-        def race(*offers: Offer) -> list[float]:
+        def race(*offers: Candidate) -> list[float]:
             jobs = [self._job(setup, offer) for offer in offers]
             return _call(self._runner, deadline, tasks.race, setup, jobs, min(budget / 12, 1))
 

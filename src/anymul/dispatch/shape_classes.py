@@ -1,0 +1,132 @@
+"""Classes of shapes: problems that are so alike that one choice of kernel serves them all.
+
+A class fixes the dtypes, the options, which way each array runs and how well it is aligned, and the sizes as
+the device rounds them up. Its representative is built from those alone, so the choice that is made for it
+never depends on which member came first.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from anymul.backends.base import Device, round_up
+from anymul.core.dtypes import DType
+from anymul.core.epilogue.program import Program
+from anymul.core.problem import ALIGNMENT, Problem, View
+from anymul.core.symbolic import deferred
+
+
+class MemoryOrder(NamedTuple):
+    """What a class keeps of a view, apart from numbers."""
+
+    dtype: DType
+    aligned: bool
+    conjugate: bool
+    broadcast: tuple[bool, ...]  # for each axis, whether its stride is 0
+    inner: int  # the matrix's axis with the shorter stride, -1 or -2
+    is_strided: bool  # even that stride is not 1
+
+
+@dataclass(frozen=True)
+class Family:
+    """The classes that differ only in their numbers."""
+
+    orders: tuple[MemoryOrder, ...]  # of A, B, C and the epilogue's arrays
+    dtype: DType
+    precision: str
+    epilogue: Program | None
+    modulus: int | None
+    symmetric: bool
+
+    def representative(self, device: Device, numbers: Sequence[int]) -> Problem:
+        """Return the problem that stands for the class with these numbers."""
+        rank = len(self.orders[0].broadcast)
+        *batch, m, n, k = numbers[: rank + 1]
+        if self.symmetric:
+            m = n = min(m, n)
+        shapes = [(*batch, m, k), (*batch, k, n)] + [(*batch, m, n)] * (len(self.orders) - 2)
+        alignments = numbers[rank + 1 :] or [1] * len(shapes)
+        a, b, c, *extras = (
+            _view(*parts, device.alignments) for parts in zip(self.orders, shapes, alignments, strict=True)
+        )
+        b = a.T if self.symmetric else b
+        return Problem(
+            a, b, c, self.dtype, self.precision, self.epilogue, tuple(extras), self.modulus, self.symmetric
+        )
+
+
+def classify(problem: Problem, device: Device) -> tuple[Family, tuple[int, ...]]:
+    """Return the problem's family, and its class's numbers: rounded sizes, then each view's alignment."""
+    orders = tuple(map(_memory_order, problem.views))
+    family = Family(
+        orders, problem.dtype, problem.precision, problem.epilogue, problem.modulus, problem.symmetric
+    )
+    rounded = deferred(device.round_size)
+    if not device.alignments:
+        return family, tuple(map(rounded, (*problem.batch, problem.m, problem.n, problem.k)))
+
+    # Along an axis with a unit stride, it matters whether the length is a whole number of vectors.
+    vectors = dict.fromkeys("mnk", 1)
+    for order, axes in zip(orders, ("mk", "kn", *["mn"] * (len(orders) - 2)), strict=True):
+        if not (order.is_strided or order.broadcast[order.inner]):
+            axis = axes[order.inner]
+            vectors[axis] = max(vectors[axis], ALIGNMENT // order.dtype.itemsize)
+    sizes = [
+        *map(rounded, problem.batch),
+        *(_as_ragged(rounded(size := getattr(problem, axis)), size, vectors[axis]) for axis in "mnk"),
+    ]
+    alignments = [
+        _alignment(
+            device.alignments, view.dtype.itemsize, *view.batch_strides, view.strides[-3 - order.inner]
+        )
+        for view, order in zip(problem.views, orders, strict=True)
+    ]
+    return family, (*sizes, *alignments)
+
+
+def _memory_order(view: View) -> MemoryOrder:
+    broadcast = tuple(stride == 0 for stride in view.strides)
+    if broadcast[-1] or broadcast[-2]:
+        inner = -2 if broadcast[-1] else -1
+    elif 1 in view.strides[:-3:-1]:
+        inner = -1 if view.column_stride == 1 else -2
+    else:
+        inner = -2 if abs(view.row_stride) < abs(view.column_stride) else -1
+    is_strided = not broadcast[inner] and view.strides[inner] != 1
+    return MemoryOrder(view.dtype, view.aligned, view.conjugate, broadcast, inner, is_strided)
+
+
+@deferred
+def _as_ragged(rounded: int, size: int, vector: int) -> int:
+    """Return the rounded size, less one if it is a multiple of `vector` and the size itself is not."""
+    return rounded - 1 if size % vector and not rounded % vector else rounded
+
+
+@deferred
+def _alignment(levels: Sequence[int], itemsize: int, *strides: int) -> int:
+    """Return the largest of `levels` that divides all the strides in bytes, or else 1."""
+    common = math.gcd(*strides) * itemsize
+    for level in levels:
+        if not common % level:
+            return level
+    return 1
+
+
+def _view(order: MemoryOrder, shape: tuple[int, ...], alignment: int, levels: Sequence[int]) -> View:
+    """Return the densest view that has this order, and this alignment but not the next."""
+    strides, size = [0] * len(shape), order.dtype.itemsize
+    step = 1 + order.is_strided
+    if not order.broadcast[order.inner]:
+        strides[order.inner] = step
+        step *= shape[order.inner]
+    unit = max(1, alignment // size)
+    step = round_up(step, unit)
+    step += unit * any(level > alignment and step * size % level == 0 for level in levels)
+    for axis in (-3 - order.inner, *reversed(range(len(shape) - 2))):
+        if not order.broadcast[axis]:
+            strides[axis] = step
+            step *= shape[axis]
+    return View(order.dtype, shape, tuple(strides), order.aligned, order.conjugate)
