@@ -67,7 +67,7 @@ def test_planted_faults_are_named(kind, tmp_path):
 
 @pytest.mark.opencl
 def test_a_log_that_ignores_the_line_directive_is_mended(tmp_path, monkeypatch):
-    from anymul.backends.opencl import compiler
+    from anymul.backends.opencl.runtime import compiler
 
     def refuse(device, source, options):
         line = 1 + [text.strip() for text in source.splitlines()].index("typo;")

@@ -16,8 +16,8 @@ from pyopencl.array import Array, to_device
 import anymul
 from anymul.arrays.pyopencl import LIBRARY
 from anymul.backends.base import Unsupported
-from anymul.backends.opencl import compiler
 from anymul.backends.opencl.device import OpenCLDevice
+from anymul.backends.opencl.runtime import compiler
 from anymul.core import dtypes
 from anymul.core.problem import Problem, dense
 from anymul.dispatch import selection

@@ -1,4 +1,4 @@
-"""Every family in the styles of other hardware, and configs that the cost model seldom picks."""
+"""Every kernel in the styles of other hardware, and configs that the cost model seldom picks."""
 
 import ctypes
 import mmap
@@ -14,7 +14,7 @@ from anymul import accuracy
 from anymul.accuracy import Poisoned, Reference
 from anymul.backends.opencl.device import OpenCLDevice
 from anymul.backends.opencl.hardware import Hardware
-from anymul.backends.opencl.runtime import Location
+from anymul.backends.opencl.runtime.launcher import Location
 from anymul.core import dtypes
 from anymul.core.problem import Problem, View, dense
 
@@ -196,4 +196,4 @@ def test_every_product_has_a_kernel_within_the_limits(device, style):
                 for config in kernel.candidates(problem):
                     assert 0 < kernel.estimate(problem, config) < np.inf
                     oriented = problem.transposed() if config.transposed else problem
-                    assert kernel.layout(oriented, config).group_size <= hardware.group_limit
+                    assert kernel.spec(oriented, config).group_size <= hardware.group_limit

@@ -14,9 +14,9 @@ import pyopencl.array
 from anymul import backends
 from anymul.arrays.base import Array, Library
 from anymul.backends.base import Device, Launch
-from anymul.backends.opencl import copying
 from anymul.backends.opencl.device import OpenCLDevice
-from anymul.backends.opencl.runtime import Location, out_of_memory
+from anymul.backends.opencl.kernels import copying
+from anymul.backends.opencl.runtime.launcher import Location, out_of_memory
 from anymul.core import dtypes
 from anymul.core.dtypes import DType
 from anymul.core.problem import ALIGNMENT, View, dense
@@ -47,7 +47,7 @@ class PyOpenCL(Library):
         return isinstance(array, cl.array.Array)
 
     def front_end(self, arrays: Sequence[Array]) -> None:
-        """PyOpenCL never takes a call over, but not all of its arrays can meet in a kernel."""
+        """Check that the arrays can meet in one kernel. PyOpenCL has no front end to take the call."""
         ours = list(filter(self.owns, arrays))
         if ours[0].queue is None:
             raise ValueError("matmul: the first operand has no queue; give it one with with_queue()")
@@ -79,7 +79,7 @@ class PyOpenCL(Library):
 
         @lru_cache(maxsize=1)
         def pattern(context: cl.Context) -> Array:
-            """`Array` spends 30 us on checking a shape, which `empty_like` takes on trust."""
+            """Return an array for `empty_like`, which skips the 30 us that `Array` spends on checks."""
             check(math.prod(view.shape) * dtype.itemsize)
             return cl.array.Array(context, view.shape, dtype, strides=strides, data=_NO_MEMORY)
 
@@ -100,7 +100,7 @@ class PyOpenCL(Library):
         return result
 
     def assign(self, out: Array, values: Array) -> None:
-        """PyOpenCL's own copies take neither strided arrays nor 16-bit floats."""
+        """Copy with a kernel of ours, since PyOpenCL's take neither strided arrays nor 16-bit floats."""
         if not self.owns(values):
             assert values == 0, "the only number that anymul assigns"
             out.add_event(cl.enqueue_fill(out.queue, out.data, b"\0", out.nbytes))
@@ -131,7 +131,7 @@ def _whole_device(handle: cl.Device) -> cl.Device:
 
 
 def _place(array: Array) -> tuple[int, int]:
-    """What identifies an array's memory, and its offset there. Sub-buffers share their parent's."""
+    """Return what identifies an array's memory, and its offset there. Sub-buffers share their parent's."""
     memory = array.base_data
     if memory is None or hasattr(memory, "svm_ptr"):
         return 0, getattr(memory, "svm_ptr", 0) + array.offset

@@ -13,9 +13,9 @@ import numpy as np
 import pyopencl as cl
 
 from anymul.backends.base import Launch
-from anymul.backends.opencl import compiler
 from anymul.backends.opencl.device import OpenCLDevice
-from anymul.backends.opencl.runtime import Location
+from anymul.backends.opencl.runtime import compiler
+from anymul.backends.opencl.runtime.launcher import Location
 from anymul.core.problem import Problem
 from anymul.lab.declaration import Variant
 from anymul.lab.kernel import WRONG_ARGUMENTS, Resources, UserKernel

@@ -1,4 +1,4 @@
-"""An OpenCL device, with a queue of its own for work that comes from host arrays."""
+"""An OpenCL device: its kernels, its memory, and a queue of its own for products of host arrays."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ import numpy as np
 import pyopencl as cl
 
 from anymul.backends.base import Buffer, Device
-from anymul.backends.opencl.direct import Direct
-from anymul.backends.opencl.dots import Dots
 from anymul.backends.opencl.hardware import Hardware
-from anymul.backends.opencl.packed import Packed
-from anymul.backends.opencl.runtime import Location, out_of_memory
-from anymul.backends.opencl.tiled import Tiled
-from anymul.backends.opencl.tiny import Tiny
+from anymul.backends.opencl.kernels.direct import Direct
+from anymul.backends.opencl.kernels.dots import Dots
+from anymul.backends.opencl.kernels.packed import Packed
+from anymul.backends.opencl.kernels.tiled import Tiled
+from anymul.backends.opencl.kernels.tiny import Tiny
+from anymul.backends.opencl.runtime.launcher import Location, out_of_memory
 from anymul.core.dtypes import DType
 
 
@@ -25,7 +25,7 @@ class OpenCLDevice(Device):
     measured = True  # PyOpenCL has no product of its own to defer to
 
     def __init__(self, index: int, handle: cl.Device, hardware: Hardware | None = None) -> None:
-        """`hardware` overrides what the driver reports, so that one device can run another's kernels."""
+        """Wrap a PyOpenCL device. `hardware` overrides what the driver reports, to run another's kernels."""
         self.index, self.handle = index, handle
         self.hardware = hardware or Hardware.of(handle)
         self.name = handle.name.strip()
@@ -33,7 +33,7 @@ class OpenCLDevice(Device):
         self.memory = handle.global_mem_size
         self.borrow_limit = self.hardware.allocation_limit if self.hardware.is_cpu else 0
         large = Packed if self.hardware.is_cpu else Tiled
-        self.kernels = [family(handle, self.hardware) for family in (Direct, large, Dots, Tiny)]
+        self.kernels = [kernel(handle, self.hardware) for kernel in (Direct, large, Dots, Tiny)]
 
     @cached_property
     def stream(self) -> cl.CommandQueue:
@@ -84,5 +84,5 @@ class OpenCLDevice(Device):
 
 
 def _bytes_of(array: np.ndarray) -> np.ndarray:
-    """The buffer protocol, through which PyOpenCL reads an array, does not know bfloat16 or fp8."""
+    """View an array as bytes, since the buffer protocol that PyOpenCL uses lacks bfloat16 and fp8."""
     return array.ravel("K").view(np.uint8)

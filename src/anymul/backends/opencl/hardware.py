@@ -17,8 +17,8 @@ _CPU_BYTES_PER_CORE_AND_CYCLE = 10
 @dataclass(frozen=True)
 class Hardware:
     is_cpu: bool
-    units: int
-    lanes: int  # float32 multiply-adds that a unit starts in a cycle
+    compute_units: int
+    lanes: int  # float32 multiply-adds that a compute unit starts in a cycle
     clock: float  # cycles a second
     vector_bytes: int
     group_limit: int  # work-items in a group
@@ -32,7 +32,7 @@ class Hardware:
         width = min(max(device.native_vector_width_float, 4), 16) if is_cpu else 4
         return cls(
             is_cpu=is_cpu,
-            units=device.max_compute_units,
+            compute_units=device.max_compute_units,
             lanes=2 * width if is_cpu else _LANES_PER_UNIT.get(device.vendor_id, 64),
             clock=1e6 * (device.max_clock_frequency or 1000),
             vector_bytes=4 * width,
@@ -47,10 +47,10 @@ class Hardware:
         per_unit = (
             _CPU_BYTES_PER_CORE_AND_CYCLE if self.is_cpu else _GPU_BYTES_PER_LANE_AND_CYCLE * self.lanes
         )
-        return self.units * per_unit * self.clock
+        return self.compute_units * per_unit * self.clock
 
     def peak(self, dtype: DType) -> float:
-        return 2 * self.units * self.lanes * self.clock * 4 / dtype.accumulator.real.itemsize
+        return 2 * self.compute_units * self.lanes * self.clock * 4 / dtype.accumulator.real.itemsize
 
     def group_size(self, wanted: int, local_bytes_each: int = 1) -> int:
         """The largest power of two, up to `wanted`, that the device has room for."""
@@ -59,7 +59,7 @@ class Hardware:
 
     @property
     def register_bytes(self) -> int:
-        """How much of a work-item's registers its sums may fill, leaving room for the operands."""
+        """The bytes of registers that a work-item's accumulators may fill, leaving room for the operands."""
         if not self.is_cpu:
             return 512
         return self.vector_bytes * (24 if self.vector_bytes == 64 else 12)

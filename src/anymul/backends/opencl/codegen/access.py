@@ -1,17 +1,18 @@
-"""The OpenCL C that reads a problem's arrays and writes its result.
+"""Generates the OpenCL C that loads a problem's operands and stores its result.
 
-fetch_a(&p, at, way, count)  `count` elements ACROSS a row or DOWN a column, then zeros; or one, REPEATED
-values_a(stored)             what was fetched, ready to multiply; `read_a` takes both steps
-finish(&p, row, column, count, sum)  runs the epilogue on `count` sums along a row, and stores them
+fetch_a(&p, at, way, count)     loads `count` elements ACROSS a row or DOWN a column, and pads with zeros;
+                                or loads one element, REPEATED in every lane
+fragment_a(stored)              converts what was loaded for `multiply_add`; `read_a` takes both steps
+epilogue_store(&p, row, column, count, sum)   runs the epilogue on `count` elements of a row, and stores them
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-from anymul.backends.opencl import epilogue
-from anymul.backends.opencl.arithmetic import Arithmetic
-from anymul.backends.opencl.elements import c_type, convert, parts
+from anymul.backends.opencl.codegen import epilogue
+from anymul.backends.opencl.codegen.arithmetic import Arithmetic
+from anymul.backends.opencl.codegen.elements import c_type, convert, parts
 from anymul.core import dtypes
 from anymul.core.problem import ALIGNMENT, Problem, View
 
@@ -27,6 +28,8 @@ INLINE void store_pairs(global c_lane *at, int count, c_vector real, c_vector im
 
 @dataclass(frozen=True)
 class Access:
+    """The loads and stores of one problem, at one vector width."""
+
     problem: Problem
     arithmetic: Arithmetic
     width: int
@@ -39,17 +42,20 @@ class Access:
 
     @property
     def overreads(self) -> bool:
-        """A CPU reads part of a vector fastest by reading all of it, where that stays within the array."""
+        """Whether a partial vector is loaded whole and then masked, which is fastest on a CPU.
+
+        It is done only where the whole vector lies within the array.
+        """
         return self.is_cpu and self.width > 1
 
     def functions(self) -> list[str]:
         program = self.problem.epilogue
         has_own_erf = self.is_cpu and program is not None and program.dtype is dtypes.float32
         fetches = [self._fetch(name, view) for name, view in self.arrays.items() if name != "c"]
-        return [*fetches, *map(self._values, "ab"), epilogue.ERF * has_own_erf, self._finish()]
+        return [*fetches, *map(self._fragment, "ab"), epilogue.ERF * has_own_erf, self._epilogue_store()]
 
     def _is_aligned(self, view: View) -> bool:
-        """A CPU loads any address as fast, and needs no variant for it."""
+        """Whether to use aligned vector loads and stores. A CPU gains nothing from them."""
         return not self.is_cpu and is_aligned(view, self.width)
 
     def _fetch(self, name: str, view: View) -> str:
@@ -80,17 +86,17 @@ INLINE {name}_stored fetch_{name}(const Problem *p, {space} const {lane} *at, in
     return stored;
 }}"""
 
-    def _values(self, name: str) -> str:
+    def _fragment(self, name: str) -> str:
         view = self.arrays[name]
         stored = [f"stored.part[{part}]" for part in range(parts(view.dtype))]
         return f"""
-INLINE values values_{name}({name}_stored stored) {{
-    const values ready = {{{{{", ".join(self.arithmetic.operand(stored, view))}}}}};
+INLINE fragment fragment_{name}({name}_stored stored) {{
+    const fragment ready = {{{{{", ".join(self.arithmetic.operand(stored, view))}}}}};
     return ready;
 }}
-#define read_{name}(p, at, way, count) values_{name}(fetch_{name}(p, at, way, count))"""
+#define read_{name}(p, at, way, count) fragment_{name}(fetch_{name}(p, at, way, count))"""
 
-    def _finish(self) -> str:
+    def _epilogue_store(self) -> str:
         c, program = self.problem.c, self.problem.epilogue
         results, dtype = self.arithmetic.result()
         statements = []
@@ -98,9 +104,9 @@ INLINE values values_{name}({name}_stored stored) {{
             for name, view in list(self.arrays.items())[3:]:
                 way = "ACROSS" if view.column_stride else "REPEATED"
                 statements.append(
-                    f"const {name}_stored {name} = fetch_{name}(p, CELL({name}), {way}, count);"
+                    f"const {name}_stored {name} = fetch_{name}(p, ELEMENT({name}), {way}, count);"
                 )
-            sums, sum_type = results, dtype
+            sum_parts, sum_type = results, dtype
 
             def array_part(index: int, part: int) -> str:
                 view = self.problem.extras[index]
@@ -108,16 +114,16 @@ INLINE values values_{name}({name}_stored stored) {{
                 return f"-{value}" if part and view.conjugate else value
 
             steps, outputs = epilogue.emit(
-                program, lambda part: convert(sums[part], sum_type, program.dtype), array_part
+                program, lambda part: convert(sum_parts[part], sum_type, program.dtype), array_part
             )
             statements, results, dtype = statements + steps, list(outputs), program.dtype
         lane, newline = c_type(c.dtype), "\n    "
         stored = [convert(result, dtype, c.dtype) for result in results]
         interleaves = c.dtype.is_complex and self.is_cpu and self.width > 1 and unit_axis(c) == "column"
         if interleaves:
-            statements.append(f"store_pairs(CELL(c), count, {', '.join(stored)});")
+            statements.append(f"store_pairs(ELEMENT(c), count, {', '.join(stored)});")
         else:
-            statements += [f"store(CELL(c) + {i}, p->c.column, count, {x});" for i, x in enumerate(stored)]
+            statements += [f"store(ELEMENT(c) + {i}, p->c.column, count, {x});" for i, x in enumerate(stored)]
         whole = f"*(global {lane}N *)at = x" if self._is_aligned(c) else "vstoreN(x, 0, at)"
         is_contiguous = interleaves or (unit_axis(c) == "column" and not c.dtype.is_complex)
         return f"""
@@ -131,8 +137,8 @@ INLINE void store(global {lane} *at, long stride, int count, c_vector x) {{
     vstoreN(x, 0, lanes);
     EACH_LANE(i, count) at[i * stride] = lanes[i];
 }}{_STORE_PAIRS * interleaves}
-#define CELL(array) (p->array.data + row * p->array.row + column * p->array.column)
-INLINE void finish(const Problem *p, long row, long column, int count, sums sum) {{
+#define ELEMENT(array) (p->array.data + row * p->array.row + column * p->array.column)
+INLINE void epilogue_store(const Problem *p, long row, long column, int count, accumulator sum) {{
     {newline.join(statements)}
 }}"""
 

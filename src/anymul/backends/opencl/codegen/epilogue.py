@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from anymul.backends.opencl.elements import c_type
+from anymul.backends.opencl.codegen.elements import c_type
 from anymul.core.epilogue.program import Program
 
 _OPERATIONS = {
@@ -43,7 +43,7 @@ _WRAPPING = ("add", "subtract", "multiply", "negative")
 
 
 def emit(
-    program: Program, sum_part: Callable[[int], str], array_part: Callable[[int, int], str]
+    program: Program, acc_part: Callable[[int], str], array_part: Callable[[int, int], str]
 ) -> tuple[list[str], Sequence[str]]:
     """Statements that run the program, and the names of the result's parts.
 
@@ -63,14 +63,14 @@ def emit(
         return f"(number)as_{lane}({bits:#x}{'UL' if program.dtype.itemsize == 8 else 'U'}) /* {value:g} */"
 
     def wrapping(template: str, *operands: str) -> str:
-        """C leaves signed overflow undefined."""
+        """Apply an operation as unsigned, since C leaves signed overflow undefined."""
         return f"as_{lane}N({template.format(*(f'as_u{lane}N({x})' for x in operands))})"
 
     expressions: dict[str, Callable[..., str]] = {name: text.format for name, text in _OPERATIONS.items()}
     if program.dtype.kind == "i":
         expressions |= {name: partial(wrapping, _OPERATIONS[name]) for name in _WRAPPING}
     expressions |= {
-        "sum": sum_part,
+        "sum": acc_part,
         "array": array_part,
         "scalar": "(number)p->scalar{}".format,
         "constant": constant,

@@ -1,19 +1,19 @@
-"""`a @ a.T` at half the cost: a kernel skips the lower triangle, and a last pass mirrors the upper."""
+"""SYRK, `a @ a.T` at half the cost: a kernel skips the lower triangle, and a last pass mirrors the upper."""
 
 from __future__ import annotations
 
 from anymul.backends.base import ceil_div
-from anymul.backends.opencl.elements import parts
+from anymul.backends.opencl.codegen.elements import parts
+from anymul.backends.opencl.codegen.program import Pass
 from anymul.backends.opencl.hardware import Hardware
-from anymul.backends.opencl.runtime import Pass
 from anymul.core.problem import Problem
 
 _MIRROR = """
 KERNEL(MIRROR_GROUP) mirror(PARAMETERS) {
     Problem p = PROBLEM;
     counter index = get_global_id(0);
-    const long left = take(&index, CEILING(p.n, MIRROR_SIDE)) * MIRROR_SIDE;
-    const long top = take(&index, CEILING(p.n, MIRROR_SIDE)) * MIRROR_SIDE;
+    const long left = next_coordinate(&index, CEILING(p.n, MIRROR_SIDE)) * MIRROR_SIDE;
+    const long top = next_coordinate(&index, CEILING(p.n, MIRROR_SIDE)) * MIRROR_SIDE;
     if (index >= p.count || left > top) return;
     select_matrix(&p, index);
     for (long row = top; row < MIN(top + MIRROR_SIDE, p.n); row++)
@@ -25,7 +25,7 @@ KERNEL(MIRROR_GROUP) mirror(PARAMETERS) {
 
 
 def mirroring(problem: Problem, hardware: Hardware) -> Pass:
-    # A work-item reads across the lines of C, so it copies a square that uses them whole.
+    # A work-item reads down the columns of C, so it copies a block that uses whole cache lines.
     side, group = 16 if hardware.is_cpu else 4, hardware.group_size(128)
     constants = {
         "UPPER_ONLY": 1,
@@ -41,7 +41,7 @@ def mirror_seconds(problem: Problem, hardware: Hardware) -> float:
 
 
 def is_worth_mirroring(problem: Problem, hardware: Hardware) -> bool:
-    """Either way gives the same bits, since exchanging the operands changes none."""
+    """Whether to compute one triangle and mirror it. Either way gives the same bits."""
     if not problem.symmetric:
         return False
     saved = problem.operations / 2 / hardware.peak(problem.dtype)

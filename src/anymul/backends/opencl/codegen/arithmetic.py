@@ -1,42 +1,42 @@
-"""How operands are multiplied and summed, for each kind of dtype.
+"""Generates the multiply-add and the addition for each kind of dtype.
 
-An operand is one or more vectors, its `values`, and so is a running sum, its `sums`. Kernels see only
-these two types, so one main loop serves floats, integers, bool, complex numbers and residues.
+Kernels see two types, each made of one or more vectors: a `fragment` of an operand, and an `accumulator`.
+So one main loop serves floats, integers, bool, complex numbers and integers modulo a number.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from anymul.backends.opencl.elements import c_type, convert
+from anymul.backends.opencl.codegen.elements import c_type, convert
 from anymul.core import dtypes
 from anymul.core.dtypes import DType
 from anymul.core.problem import Problem, View
 
-_LIMB_BITS = 27  # a run of 256 k, with up to three products each, then stays below 2^64
+_LIMB_BITS = 27  # 256 k between promotions, with up to three products each, then stay below 2^64
 
 
 class Arithmetic:
     """Real floats, and the base of the other kinds."""
 
-    value_parts = sum_parts = 1
+    fragment_parts = acc_parts = 1
     products: Sequence[str] = ("sum.part[0] += a.part[0] * b.part[0];",)
     functions = ""
 
     def __init__(self, dtype: DType) -> None:
         self.dtype = dtype
-        self.value = self.sum = dtype.accumulator.real  # the types of one lane of a part
+        self.fragment = self.sum = dtype.accumulator.real  # the types of one lane of a part
 
     def __str__(self) -> str:
         return f"native {self.dtype.accumulator} arithmetic"
 
     @property
-    def value_bytes(self) -> int:
-        return self.value_parts * self.value.itemsize
+    def fragment_bytes(self) -> int:
+        return self.fragment_parts * self.fragment.itemsize
 
     @property
-    def sum_bytes(self) -> int:
-        return self.sum_parts * self.sum.itemsize
+    def acc_bytes(self) -> int:
+        return self.acc_parts * self.sum.itemsize
 
     @property
     def cost(self) -> float:
@@ -44,12 +44,12 @@ class Arithmetic:
         return len(self.products) * self.sum.itemsize / 4
 
     def operand(self, stored: Sequence[str], view: View) -> list[str]:
-        """The parts of `values`, given the parts of an operand as they are stored."""
-        return [convert(convert(part, view.dtype, self.dtype), self.dtype, self.value) for part in stored]
+        """The parts of `fragment`, given the parts of an operand as they are stored."""
+        return [convert(convert(part, view.dtype, self.dtype), self.dtype, self.fragment) for part in stored]
 
-    def merging(self) -> list[str]:
-        """Statements that add the sums `y` to `x`."""
-        return [f"x.part[{part}] += y.part[{part}];" for part in range(self.sum_parts)]
+    def addition(self) -> list[str]:
+        """Return statements that add the accumulator `y` to `x`."""
+        return [f"x.part[{part}] += y.part[{part}];" for part in range(self.acc_parts)]
 
     def result(self) -> tuple[list[str], DType]:
         """The parts of the finished `sum`, and their type."""
@@ -58,34 +58,34 @@ class Arithmetic:
     def source(self) -> str:
         newline = "\n    "
         return f"""
-#define VALUE_PARTS {self.value_parts}
-#define SUM_PARTS {self.sum_parts}
-typedef {c_type(self.value)} value_lane;
-typedef {c_type(self.value)}N value_part;
-typedef {c_type(self.sum)} sum_lane;
-typedef {c_type(self.sum)}N sum_part;
-typedef struct {{ value_part part[VALUE_PARTS]; }} values;
-typedef struct {{ sum_part part[SUM_PARTS]; }} sums;
+#define FRAGMENT_PARTS {self.fragment_parts}
+#define ACC_PARTS {self.acc_parts}
+typedef {c_type(self.fragment)} fragment_lane;
+typedef {c_type(self.fragment)}N fragment_part;
+typedef {c_type(self.sum)} acc_lane;
+typedef {c_type(self.sum)}N acc_part;
+typedef struct {{ fragment_part part[FRAGMENT_PARTS]; }} fragment;
+typedef struct {{ acc_part part[ACC_PARTS]; }} accumulator;
 
-INLINE sums zero(void) {{
-    sums sum;
-    EACH(part, SUM_PARTS) sum.part[part] = 0;
+INLINE accumulator zero(void) {{
+    accumulator sum;
+    EACH(part, ACC_PARTS) sum.part[part] = 0;
     return sum;
 }}
-INLINE sums multiply_add(sums sum, values a, values b) {{
+INLINE accumulator multiply_add(accumulator sum, fragment a, fragment b) {{
     {newline.join(self.products)}
     return sum;
 }}
-INLINE sums add(sums x, sums y) {{
-    {newline.join(self.merging())}
+INLINE accumulator add(accumulator x, accumulator y) {{
+    {newline.join(self.addition())}
     return x;
 }}{self.functions}"""
 
 
 class Complex(Arithmetic):
-    """The two imaginary products are summed apart, so that exchanging the operands changes no bit."""
+    """Four real products. The two imaginary ones are summed apart, so exchanging operands changes no bit."""
 
-    value_parts, sum_parts = 2, 3
+    fragment_parts, acc_parts = 2, 3
     products = (
         "sum.part[0] += a.part[0] * b.part[0];",
         "sum.part[0] -= a.part[1] * b.part[1];",
@@ -94,7 +94,7 @@ class Complex(Arithmetic):
     )
 
     def operand(self, stored: Sequence[str], view: View) -> list[str]:
-        real, imaginary, *_ = *super().operand(stored, view), "(value_part)0"
+        real, imaginary, *_ = *super().operand(stored, view), "(fragment_part)0"
         return [real, f"-{imaginary}" if view.conjugate else imaginary]
 
     def result(self) -> tuple[list[str], DType]:
@@ -102,14 +102,14 @@ class Complex(Arithmetic):
 
 
 class Integer(Arithmetic):
-    """Unsigned, because C leaves signed overflow undefined. The low bits are the same."""
+    """Wrapping integers, held as unsigned because C leaves signed overflow undefined."""
 
     def __init__(self, dtype: DType) -> None:
         self.dtype = dtype
-        self.value = self.sum = dtypes.uint64 if dtype.itemsize == 8 else dtypes.uint32
+        self.fragment = self.sum = dtypes.uint64 if dtype.itemsize == 8 else dtypes.uint32
 
     def operand(self, stored: Sequence[str], view: View) -> list[str]:
-        return [convert(stored[0], view.dtype, self.value)]
+        return [convert(stored[0], view.dtype, self.fragment)]
 
     def result(self) -> tuple[list[str], DType]:
         return [convert("sum.part[0]", self.sum, self.dtype)], self.dtype
@@ -118,20 +118,20 @@ class Integer(Arithmetic):
 class Boolean(Integer):
     products = ("sum.part[0] |= a.part[0] & b.part[0];",)
 
-    def merging(self) -> list[str]:
+    def addition(self) -> list[str]:
         return ["x.part[0] |= y.part[0];"]
 
 
 class Modular(Arithmetic):
-    """Residues are cut into limbs and multiplied long-hand. Only the finished sum is reduced."""
+    """Integers modulo a number, cut into limbs for schoolbook multiplication and reduced once at the end."""
 
     def __init__(self, dtype: DType, modulus: int) -> None:
         self.dtype, self.modulus = dtype, modulus
-        self.value, self.sum = dtypes.uint32, dtypes.uint64
+        self.fragment, self.sum = dtypes.uint32, dtypes.uint64
         width = (modulus - 1).bit_length()
-        limbs = self.value_parts = -(-width // _LIMB_BITS)
+        limbs = self.fragment_parts = -(-width // _LIMB_BITS)
         self.bits = -(-width // limbs)
-        self.sum_parts = 2 * limbs  # the last takes only carries
+        self.acc_parts = 2 * limbs  # the last takes only carries
         self.products = [
             f"sum.part[{i + j}] += convert_ulongN(a.part[{i}]) * convert_ulongN(b.part[{j}]);"
             for i in range(limbs)
@@ -146,10 +146,10 @@ INLINE ulongN residue_of_unsigned(ulongN x) {{ return x % MODULUS; }}
 INLINE ulongN residue_of_signed(longN x) {{
     return reduced_once(as_ulongN(x % (long)MODULUS) + MODULUS);
 }}
-INLINE ulongN residue_of_sum(sums sum) {{
+INLINE ulongN residue_of_sum(accumulator sum) {{
     sum = add(sum, zero());
-    ulongN residue = sum.part[SUM_PARTS - 1] % MODULUS;
-    for (int part = SUM_PARTS - 2; part >= 0; part--) {{
+    ulongN residue = sum.part[ACC_PARTS - 1] % MODULUS;
+    for (int part = ACC_PARTS - 2; part >= 0; part--) {{
         for (int bit = 0; bit < LIMB_BITS; bit++) residue = reduced_once(residue << 1);
         residue = reduced_once(residue + reduced_once(sum.part[part]));
     }}
@@ -157,19 +157,21 @@ INLINE ulongN residue_of_sum(sums sum) {{
 }}"""
 
     def __str__(self) -> str:
-        return f"residues in {self.value_parts} limbs of {self.bits} bits"
+        return f"residues in {self.fragment_parts} limbs of {self.bits} bits"
 
     def operand(self, stored: Sequence[str], view: View) -> list[str]:
         kind, wide = ("signed", dtypes.int64) if view.dtype.kind == "i" else ("unsigned", dtypes.uint64)
         residue = f"residue_of_{kind}({convert(stored[0], view.dtype, wide)})"
-        return [f"convert_uintN({residue} >> {i * self.bits} & LIMB_MASK)" for i in range(self.value_parts)]
+        return [
+            f"convert_uintN({residue} >> {i * self.bits} & LIMB_MASK)" for i in range(self.fragment_parts)
+        ]
 
-    def merging(self) -> list[str]:
+    def addition(self) -> list[str]:
         carries = [
             f"x.part[{part + 1}] += x.part[{part}] >> {self.bits}, x.part[{part}] &= {2**self.bits - 1}UL;"
-            for part in range(self.sum_parts - 1)
+            for part in range(self.acc_parts - 1)
         ]
-        return super().merging() + carries
+        return super().addition() + carries
 
     def result(self) -> tuple[list[str], DType]:
         return ["residue_of_sum(sum)"], self.sum

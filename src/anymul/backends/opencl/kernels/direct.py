@@ -6,11 +6,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from anymul.backends.base import ceil_div, power_of_two
-from anymul.backends.opencl.arithmetic import Arithmetic
-from anymul.backends.opencl.costs import Costs, Work
-from anymul.backends.opencl.family import Config, Family, Layout
-from anymul.backends.opencl.splits import split_depth
+from anymul.backends.opencl.codegen.arithmetic import Arithmetic
+from anymul.backends.opencl.kernels.base import Config, KernelSpec, OpenCLKernel
+from anymul.backends.opencl.kernels.costs import CACHE_LINE_BYTES, L2_BYTES, WARP, CostModel, ItemCost
+from anymul.backends.opencl.kernels.split_k import slice_depth
 from anymul.core.problem import Problem
+
+_MASK_CYCLES = 0.5
+_GPU_FAR_SLOWDOWN = 1.25  # where B does not stay in the cache
+_GPU_SCATTER_SLOWDOWN = 1.35  # where neighbouring work-items take different split-K slices
+_GPU_STEPS_PER_WAIT = 2.3
+_PREFETCHED_ROWS = 16  # a CPU's prefetchers follow no more streams than this
+_FAR_SLOWDOWN, _FAR_STRIP_SLOWDOWN, _NARROW_STRIP_PENALTY = 1.25, 1.3, 0.5  # they follow narrow strips badly
+_L3_BYTES = 2**24
+_MAIN_MEMORY_SLOWDOWN = 1.4  # with many products between them, few loads from main memory overlap
+_TALL_SLOWDOWN, _LARGE_SLOWDOWN = 1.2, 1.12  # such tiles run short of address registers
 
 TILE = """
 #define COLUMNS (VECTORS * WIDTH)
@@ -20,19 +30,19 @@ TILE = """
 // Add the products for k from `start` to `end`. Rows past the edge repeat the last, and are never stored.
 // The last vector lies `back` columns before its place.
 INLINE void accumulate(const Problem *p, OPERANDS const a_lane *a, OPERANDS const b_lane *b, long start,
-                       long end, int rows, int columns, int back, sums total[ROWS][VECTORS]) {
-    for (; start < end; start += p->run) {
-        sums tile[ROWS][VECTORS];
+                       long end, int rows, int columns, int back, accumulator total[ROWS][VECTORS]) {
+    for (; start < end; start += p->interval) {
+        accumulator tile[ROWS][VECTORS];
         FOR_TILE tile[i][j] = zero();
-        const int depth = MIN(end - start, p->run);
+        const int depth = MIN(end - start, p->interval);
         UNROLL_K for (int k = 0; k < depth; k++) {
             OPERANDS const a_lane *a_column = a + (start + k) * p->a.column;
             OPERANDS const b_lane *b_row = b + (start + k) * p->b.row;
-            values right[VECTORS];
+            fragment right[VECTORS];
             EACH(j, VECTORS)
                 right[j] = read_b(p, b_row + COLUMN(j) * p->b.column, ACROSS, LANES(j * WIDTH, columns));
             EACH(i, ROWS) {
-                const values left = read_a(p, a_column + MIN(i, rows - 1) * p->a.row, REPEATED, WIDTH);
+                const fragment left = read_a(p, a_column + MIN(i, rows - 1) * p->a.row, REPEATED, WIDTH);
                 EACH(j, VECTORS) tile[i][j] = multiply_add(tile[i][j], left, right[j]);
             }
         }
@@ -47,15 +57,16 @@ INLINE void multiply_tile(const Problem *p, OPERANDS const a_lane *a, OPERANDS c
     const int back = OVERLAPS && VECTORS > 1 && inside > COLUMNS - WIDTH ? COLUMNS - inside : 0;
     const int columns = inside + back;
     a += row * p->a.row, b += column * p->b.column;
-    sums total[ROWS][VECTORS];
+    accumulator total[ROWS][VECTORS];
     FOR_TILE total[i][j] = zero();
     // The same call twice, so that the compiler drops the masks from the first.
     if (columns == COLUMNS) accumulate(p, a, b, start, end, rows, COLUMNS, back, total);
     else accumulate(p, a, b, start, end, rows, columns, 0, total);
-    UNROLL_STORES for (int cell = 0; cell < ROWS * VECTORS; cell++) {
-        const int i = cell / VECTORS, j = cell % VECTORS * WIDTH;
+    UNROLL_STORES for (int element = 0; element < ROWS * VECTORS; element++) {
+        const int i = element / VECTORS, j = element % VECTORS * WIDTH;
         if (i < rows && j < columns)
-            deliver(p, slice, row + i, column + COLUMN(j / WIDTH), LANES(j, columns), total[i][j / WIDTH]);
+            store_vector(p, slice, row + i, column + COLUMN(j / WIDTH), LANES(j, columns),
+                         total[i][j / WIDTH]);
     }
 }"""
 
@@ -63,28 +74,28 @@ _KERNEL = """
 KERNEL(GROUP) multiply(PARAMETERS) {
     Problem p = PROBLEM;
     counter index = get_global_id(0);
-    const long column = take(&index, CEILING(p.n, COLUMNS)) * COLUMNS;
-    const long row = take(&index, CEILING(p.m, ROWS)) * ROWS;
-    const long slice = index, start = take(&index, SPLITS) * SPLIT_DEPTH;
+    const long column = next_coordinate(&index, CEILING(p.n, COLUMNS)) * COLUMNS;
+    const long row = next_coordinate(&index, CEILING(p.m, ROWS)) * ROWS;
+    const long slice = index, start = next_coordinate(&index, SPLITS) * SLICE_DEPTH;
     if (index >= p.count) return;
     select_matrix(&p, index);
-    multiply_tile(&p, p.a.data, p.b.data, slice, row, column, start, MIN(start + SPLIT_DEPTH, p.k));
+    multiply_tile(&p, p.a.data, p.b.data, slice, row, column, start, MIN(start + SLICE_DEPTH, p.k));
 }"""
 
 
 @dataclass(frozen=True, kw_only=True)
 class DirectConfig(Config):
-    rows: int
-    vectors: int
-    group: int
+    rows: int  # of the register tile
+    vectors: int  # across the register tile
+    group: int  # work-items in a work-group
 
 
-class Direct(Family[DirectConfig]):
+class Direct(OpenCLKernel[DirectConfig]):
     name = "direct"
     setup_cycles = 60  # to find a work-item's tile, by division
     looping_cycles = 3  # for each vector of results, which a CPU writes in a loop
 
-    def shapes(self, problem: Problem, arithmetic: Arithmetic) -> Iterator[DirectConfig]:
+    def tilings(self, problem: Problem, arithmetic: Arithmetic) -> Iterator[DirectConfig]:
         hardware, widest = self.hardware, self.widest(arithmetic)
         group = self.hardware.group_size(4 if hardware.is_cpu else 128)
         for width in {1, min(widest, power_of_two(problem.n))}:
@@ -94,8 +105,8 @@ class Direct(Family[DirectConfig]):
                     if rows * vectors == 1 or (is_filled and self.fits(rows * vectors, width, arithmetic)):
                         yield DirectConfig(width=width, rows=rows, vectors=vectors, group=group)
 
-    def layout(self, problem: Problem, config: DirectConfig) -> Layout:
-        return Layout(tiles(problem, config), config.group, self.constants(problem, config))
+    def spec(self, problem: Problem, config: DirectConfig) -> KernelSpec:
+        return KernelSpec(tiles(problem, config), config.group, self.constants(problem, config))
 
     def constants(self, problem: Problem, config: DirectConfig) -> dict[str, object]:
         is_cpu = self.hardware.is_cpu
@@ -110,45 +121,50 @@ class Direct(Family[DirectConfig]):
     def text(self, config: DirectConfig) -> str:
         return TILE + _KERNEL
 
-    def work(self, problem: Problem, config: DirectConfig, costs: Costs) -> Work:
-        a, b, depth = problem.a, problem.b, split_depth(problem, config.splits)
-        cells, columns = config.rows * config.vectors, config.vectors * config.width
+    def item_cost(self, problem: Problem, config: DirectConfig, costs: CostModel) -> ItemCost:
+        a, b, depth = problem.a, problem.b, slice_depth(problem, config.splits)
+        elements, columns = config.rows * config.vectors, config.vectors * config.width
         across, down = ceil_div(problem.n, columns), ceil_div(problem.m, config.rows)
-        matrices = max(32 / (across * down), 1)  # among adjacent work-items
-        from_a = costs.read(a, None, max(32 / across, 1), config.rows * a.row_stride or problem.k)
-        from_b = costs.read(b, "column", min(across, 32) * matrices, columns * b.column_stride or problem.k)
+        matrices = max(WARP / (across * down), 1)  # among adjacent work-items
+        from_a = costs.read(a, None, max(WARP / across, 1), config.rows * a.row_stride or problem.k)
+        from_b = costs.read(b, "column", min(across, WARP) * matrices, columns * b.column_stride or problem.k)
         edge, is_cpu = problem.n % columns, self.hardware.is_cpu
         is_masked = edge and not (is_cpu and edge > max(columns - config.width, config.width))
-        reading = config.rows * from_a + config.vectors * (from_b + 0.5 * bool(is_masked) / across)
+        reading = config.rows * from_a + config.vectors * (from_b + _MASK_CYCLES * bool(is_masked) / across)
         if across > 1 or down > 1:
-            b_bytes = max(columns * b.dtype.itemsize, 64 if across > 1 else 0)
+            b_bytes = max(columns * b.dtype.itemsize, CACHE_LINE_BYTES if across > 1 else 0)
             reading += costs.reread(b_bytes, depth * problem.n * b.dtype.itemsize)
         if not a.row_major:
-            reading += costs.reread(64, a.nbytes)  # a new line for each k
+            reading += costs.reread(CACHE_LINE_BYTES, a.nbytes)  # a new line for each k
         writing = costs.write(problem, row_spread(problem, config))
         writing += self.looping_cycles * is_cpu
-        cycles = self.setup_cycles + depth * costs.step(cells, reading) + cells * writing
+        cycles = self.setup_cycles + depth * costs.step(elements, reading) + elements * writing
         # Loads from beyond the second level of cache also stall the products.
-        is_far = depth * problem.n * b.dtype.itemsize > 2**19
+        is_far = depth * problem.n * b.dtype.itemsize > L2_BYTES
         if not is_cpu:
-            scattering = 1.35 if config.splits > 1 and matrices > 1 else 1  # neighbours take other splits
-            return Work(cycles * (1 + 0.25 * is_far) * scattering, depth / 2.3 * scattering, sums=2 * cells)
-        if is_far and depth > 16:  # the prefetchers follow no more rows than that, and narrow strips badly
-            cycles *= 1.25 if across == 1 else 1.3 + 0.5 / config.vectors
-            if across > 1 and problem.m > 4 and b.nbytes > 2**24:
-                cycles *= 1.4  # with so many products between them, few loads from main memory overlap
-        # A tall tile runs short of address registers.
-        return Work(cycles * (1.2 if config.rows > 6 else 1.12 if config.rows > 4 and cells > 18 else 1))
+            scattering = _GPU_SCATTER_SLOWDOWN if config.splits > 1 and matrices > 1 else 1
+            cycles *= _GPU_FAR_SLOWDOWN if is_far else 1
+            return ItemCost(cycles * scattering, depth / _GPU_STEPS_PER_WAIT * scattering, 2 * elements)
+        if is_far and depth > _PREFETCHED_ROWS:
+            in_strips = _FAR_STRIP_SLOWDOWN + _NARROW_STRIP_PENALTY / config.vectors
+            cycles *= _FAR_SLOWDOWN if across == 1 else in_strips
+            if across > 1 and problem.m > 4 and b.nbytes > _L3_BYTES:
+                cycles *= _MAIN_MEMORY_SLOWDOWN
+        is_large = config.rows > 4 and elements > 18
+        return ItemCost(cycles * (_TALL_SLOWDOWN if config.rows > 6 else _LARGE_SLOWDOWN if is_large else 1))
 
 
 def tiles(problem: Problem, config: DirectConfig) -> int:
+    """Return the number of register tiles in the whole batch."""
     return (
         problem.count * ceil_div(problem.m, config.rows) * ceil_div(problem.n, config.vectors * config.width)
     )
 
 
 def row_spread(problem: Problem, config: DirectConfig) -> int:
-    """How many elements apart adjacent work-items write, on average."""
+    """Return how many elements apart adjacent work-items write, on average."""
     return (
-        config.rows * problem.n // ceil_div(problem.n, config.vectors * config.width) if problem.n < 32 else 0
+        config.rows * problem.n // ceil_div(problem.n, config.vectors * config.width)
+        if problem.n < WARP
+        else 0
     )

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
 from anymul.backends.base import ceil_div
-from anymul.backends.opencl.compiler import load
+from anymul.backends.opencl.codegen.program import Pass
+from anymul.backends.opencl.runtime.compiler import load
 
 _launching = threading.Lock()  # a kernel object holds its arguments until it is enqueued
 _UNORDERED = cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
@@ -22,7 +23,7 @@ _in_use: deque[tuple[cl.Event, object]] = deque()
 
 @dataclass(slots=True)
 class Location:
-    """An address: OpenCL has buffers where others have pointers. `events` write to the array there."""
+    """An address on the device: a buffer and an offset, with the `events` that write to the array there."""
 
     buffer: Any
     offset: int = 0
@@ -41,17 +42,6 @@ class out_of_memory:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, cl.MemoryError):
             raise MemoryError(f"the OpenCL device is out of memory: {error}") from error
-
-
-class Pass(NamedTuple):
-    """A kernel of a program, with its one-dimensional grid."""
-
-    name: str
-    items: int  # rounded up to whole groups
-    group_size: int
-    text: str
-    constants: Mapping[str, object]  # become macros
-    sizes: Mapping[str, int] = {}  # become fields of `Problem`
 
 
 class Launcher:
@@ -91,7 +81,7 @@ class Launcher:
         c.events[:superseded] = waits
 
     def _find_kernels(self, context: cl.Context, device: cl.Device, *kinds: type | None) -> list[cl.Kernel]:
-        """`kinds` holds the class of each array's memory, and None for each scalar."""
+        """Return each pass's kernel. `kinds` has each array's class of memory, and None for a scalar."""
         types: list[Any] = [np.int64] * len(self._sizes)
         for kind in kinds:
             types += [None, np.int64] if kind else [self._scalar_type]
@@ -100,7 +90,10 @@ class Launcher:
 
 
 def _hold(memory: object, until: cl.Event) -> None:
-    """A pool reuses a block as soon as its array is dropped, which only a queue in order makes safe."""
+    """Keep memory alive until an event completes.
+
+    A pool reuses a block as soon as its array is dropped, which is safe only on an in-order queue.
+    """
     while _in_use and _in_use[0][0].command_execution_status <= cl.command_execution_status.COMPLETE:
         _in_use.popleft()
     _in_use.append((until, memory))
@@ -108,8 +101,10 @@ def _hold(memory: object, until: cl.Event) -> None:
 
 @lru_cache(maxsize=512)
 def _kernel(program: cl.Program, name: str, types: tuple[Any, ...], kinds: Hashable) -> cl.Kernel:
-    """Each mix of `kinds` gets an object of its own: once an argument has held shared virtual memory,
-    NVIDIA's driver refuses to launch with a buffer in its place."""
+    """Return a kernel object, a separate one for each mix of `kinds`.
+
+    Once an argument has held shared virtual memory, NVIDIA's driver refuses a buffer in its place.
+    """
     kernel = cl.Kernel(program, name)
     kernel.set_scalar_arg_dtypes(types)
     return kernel

@@ -1,25 +1,24 @@
-"""A program's whole text: its passes, after the definitions that tie them to one kind of problem.
+"""Assembles a program's source: the definitions for one kind of problem, and then its passes.
 
 A kernel is declared with `PARAMETERS`, and starts with `Problem p = PROBLEM`. Beside the functions of
 `access` and `arithmetic`, it may then use:
 
     p.m, p.n, p.k, p.count       the sizes, and whatever further ones its pass asked for
-    p.a.data, .row, .column      each array's first element and strides, in units of `a_lane`
+    p.a.data, .row, .column      each array's first element and strides, in compute_units of `a_lane`
     select_matrix(&p, index)     moves every array on to one matrix of the batch
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from anymul.backends.opencl import elements
-from anymul.backends.opencl.access import Access, unit_axis
-from anymul.backends.opencl.elements import c_type, parts
-from anymul.backends.opencl.runtime import Pass
+from anymul.backends.opencl.codegen import elements
+from anymul.backends.opencl.codegen.access import Access, unit_axis
+from anymul.backends.opencl.codegen.elements import c_type, parts
 from anymul.core import dtypes
 from anymul.core.dtypes import DType
 from anymul.core.problem import Problem
@@ -48,11 +47,11 @@ _COMMON = """
 #else
 #define PREFETCH(at) prefetch(at, 1)
 #endif
-// Whether cells from row `top` on, and before column `end`, are left to a pass that mirrors the rest.
+// Whether elements from row `top` on, and before column `end`, are left to a pass that mirrors the rest.
 #define IS_SKIPPED(top, end) (UPPER_ONLY && (top) >= (end))
 enum { ACROSS, DOWN, REPEATED };
-// The last digit of `index` in the base `length`, which is then removed from it.
-INLINE long take(counter *index, long length) {
+// Unravel a flat index: return its coordinate along an axis of `length`, and divide that axis out.
+INLINE long next_coordinate(counter *index, long length) {
     const counter digit = *index % (counter)length;
     *index /= (counter)length;
     return digit;
@@ -68,6 +67,17 @@ def types_of(problem: Problem) -> set[DType]:
     return {dtype.real for dtype in (problem.dtype, *program, *(view.dtype for view in problem.views))}
 
 
+class Pass(NamedTuple):
+    """One `kernel` function of a program, with its one-dimensional NDRange."""
+
+    name: str
+    items: int  # work-items, which the launch rounds up to whole work-groups
+    group_size: int
+    text: str
+    constants: Mapping[str, object]  # become macros
+    sizes: Mapping[str, int] = {}  # become fields of `Problem`
+
+
 class Sizes(NamedTuple):
     """The integer fields of `Problem`."""
 
@@ -76,7 +86,9 @@ class Sizes(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Program:
+class ProgramSource:
+    """The text of an OpenCL program, and the integers that its passes take at launch."""
+
     access: Access
     passes: Sequence[Pass]
     fixed: Collection[str]  # the sizes to compile in, such as "k" or "a.row"
@@ -87,7 +99,7 @@ class Program:
 
     @property
     def _axes(self) -> range:
-        """A single matrix counts as a batch of one, and shares its kernel."""
+        """The batch axes. A single matrix counts as a batch of one, so that they share a program."""
         return range(max(len(self.problem.batch), 1))
 
     @cached_property
@@ -105,7 +117,7 @@ class Program:
                 fixed.add(f"{name}.{unit}")
             sizes |= {f"{name}.{axis}": stride * parts(view.dtype) for axis, stride in strides.items()}
         if self.access.overreads:
-            sizes |= {f"{name}_reach": self.access.arrays[name].span[1] for name in "ab"}
+            sizes |= {f"{name}_span": self.access.arrays[name].span[1] for name in "ab"}
         beyond = tuple(f"batch{axis}" for axis in self._axes[_VARIABLE_BATCH_AXES:])
         fixed |= {name for name in sizes if name.endswith(beyond)}
         return Sizes(
@@ -116,11 +128,11 @@ class Program:
     def source(self) -> str:
         used, width = types_of(self.problem), self.access.width
         # A GPU divides 32-bit numbers several times faster.
-        is_short = all(step.items + step.group_size < 2**31 for step in self.passes)
+        fits_32_bits = all(step.items + step.group_size < 2**31 for step in self.passes)
         constants: dict[str, object] = {
             "WIDTH": width,
             "UPPER_ONLY": 0,
-            "counter": "uint" if is_short else "ulong",
+            "counter": "uint" if fits_32_bits else "ulong",
         }
         constants |= {name: value for step in self.passes for name, value in step.constants.items()}
         pieces = [
@@ -143,7 +155,7 @@ class Program:
         lanes = {name: c_type(view.dtype) for name, view in self.access.arrays.items()}
         pointers = [(name, f"{name}.data", f"{name}_lane") for name in lanes]
         if "splits" in variable:
-            pointers.insert(3, ("scratch", "scratch", "sum_lane"))
+            pointers.insert(3, ("scratch", "scratch", "acc_lane"))
         scalars = {f"scalar{i}": c_type(program.dtype) for i in range(program.scalars)} if program else {}
 
         parameters = [f"long {_parameter(name)}" for name in variable]
@@ -155,16 +167,16 @@ class Program:
         }
 
         ends = ["a", "b"] * self.access.overreads
-        values |= {f"{x}_end": f"{x}_buffer + {x}_offset + {_parameter(x + '_reach')}" for x in ends}
+        values |= {f"{x}_end": f"{x}_buffer + {x}_offset + {_parameter(x + '_span')}" for x in ends}
 
         batch = ", ".join(f"batch{axis}" for axis in self._axes)
         fields = [f"long {', '.join(name for name in (*variable, *fixed) if '.' not in name)};"]
         fields += [f"struct {{ global {x}_lane *data; long row, column, {batch}; }} {x};" for x in lanes]
-        fields += ["global sum_lane *scratch;", *(f"{lane} {name};" for name, lane in scalars.items())]
+        fields += ["global acc_lane *scratch;", *(f"{lane} {name};" for name, lane in scalars.items())]
         fields += [f"global char *{x}_end;" for x in ends]
         moves = []
         for axis in reversed(self._axes):
-            moves.append(f"at = take(&index, p->batch{axis});" if axis else "at = index;")
+            moves.append(f"at = next_coordinate(&index, p->batch{axis});" if axis else "at = index;")
             moves += [f"p->{name}.data += at * p->{name}.batch{axis};" for name in lanes]
         newline, next_item = "\n    ", ", \\\n    "
         return f"""

@@ -5,30 +5,32 @@ from __future__ import annotations
 from typing import Any
 
 from anymul.backends.base import Kernel, Launch
-from anymul.backends.opencl.runtime import Location
+from anymul.backends.opencl.runtime.launcher import Location
 from anymul.core import dtypes
 from anymul.core.epilogue.program import Program, Step
+from anymul.core.operands import arguments
 from anymul.core.problem import Problem, View
 
 
 def build(kernel: Kernel[Any], source: View, target: View) -> Launch:
-    """`launch(queue, source, target)` for views of one shape. It casts as NumPy's `astype` does."""
+    """Return `launch(queue, source, target)` for views of one shape, which casts as NumPy's `astype` does."""
     source, target = (
         view.with_axes([(1, 0)] * (2 - len(view.shape)) + view.axes()) for view in (source, target)
     )
-    # The factors are one byte of the source, repeated. Their product is never used.
+    # The operands are one byte of the source, repeated. Their product is never used.
     a, b = (View(dtypes.uint8, target.resized(k, 1).shape, (0,) * len(target.shape)) for k in (-1, -2))
     problem = Problem(a, b, target, dtypes.uint8, epilogue=_returning(source, target), extras=(source,))
     config = min(kernel.candidates(problem), key=lambda config: kernel.estimate(problem, config))
     product = kernel.build(problem, config)
 
     def launch(queue: Any, values: Location, out: Location) -> None:
-        product(queue, values, values, out, None, values)
+        product(queue, *arguments((values, values, out, values)))
 
     return launch
 
 
 def _returning(source: View, target: View) -> Program:
+    """Return the epilogue that ignores the product and gives its first array."""
     dtype = source.dtype
     wide = (
         (dtypes.uint64 if dtype is dtypes.uint64 else dtypes.int64)

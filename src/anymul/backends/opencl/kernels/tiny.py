@@ -9,16 +9,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from anymul.backends.base import ceil_div, power_of_two, require
-from anymul.backends.opencl.arithmetic import Arithmetic
-from anymul.backends.opencl.costs import Costs, Work
-from anymul.backends.opencl.direct import TILE, Direct, DirectConfig, row_spread, tiles
-from anymul.backends.opencl.elements import parts
-from anymul.backends.opencl.family import Layout
+from anymul.backends.opencl.codegen.arithmetic import Arithmetic
+from anymul.backends.opencl.codegen.elements import parts
+from anymul.backends.opencl.kernels.base import KernelSpec
+from anymul.backends.opencl.kernels.costs import CostModel, ItemCost
+from anymul.backends.opencl.kernels.direct import TILE, Direct, DirectConfig, row_spread, tiles
 from anymul.core.problem import Problem, View
 
 _LARGEST = 32
 _LARGEST_STAGED = 64
 _STAGE_BYTES = 24 * 1024  # several groups must fit in a unit, so that one copies while another multiplies
+_REGISTER_GATHER_GAIN = 0.65  # with its strides compiled in, a CPU gathers a vector in registers
+_STEPS_PER_WAIT, _STAGED_WAITS = 12, 1.3
+_STAGE_SLOTS, _LOCAL_READ_SLOTS = 14, 1.4  # for an element
 
 _STAGED = """
 // Every load is issued before the first store waits for one.
@@ -42,8 +45,8 @@ KERNEL(GROUP) multiply(PARAMETERS) {
     barrier(CLK_LOCAL_MEM_FENCE);
 
     counter index = item;
-    const int column = take(&index, CEILING(p.n, COLUMNS)) * COLUMNS;
-    const int row = take(&index, CEILING(p.m, ROWS)) * ROWS;
+    const int column = next_coordinate(&index, CEILING(p.n, COLUMNS)) * COLUMNS;
+    const int row = next_coordinate(&index, CEILING(p.m, ROWS)) * ROWS;
     if (index < matrices) {
         select_matrix(&p, first + index);
         const int a_start = index * (int)p.a.batch0, b_start = index * (int)p.b.batch0;
@@ -67,7 +70,7 @@ class Tiny(Direct):
         )
         return (False, True) if problem.n < problem.m and problem.a.column_major else (False,)
 
-    def shapes(self, problem: Problem, arithmetic: Arithmetic) -> Iterator[TinyConfig]:
+    def tilings(self, problem: Problem, arithmetic: Arithmetic) -> Iterator[TinyConfig]:
         for config in self._tiles(problem, arithmetic):
             if _is_tiny(problem):
                 yield config
@@ -102,38 +105,42 @@ class Tiny(Direct):
         copies = sum(_copy_bytes(view, matrices) for view in (problem.a, problem.b))
         return matrices > 0 and copies <= min(_STAGE_BYTES, self.hardware.local_bytes, 192 * config.group)
 
-    def layout(self, problem: Problem, config: DirectConfig) -> Layout:
+    def spec(self, problem: Problem, config: DirectConfig) -> KernelSpec:
         constants = self.constants(problem, config)
         constants |= {"UNROLL_STORES": "UNROLL"}
         if problem.k * config.rows * config.vectors <= 128:
             constants |= {"UNROLL_K": "UNROLL"}
         largest = _LARGEST_STAGED if _is_staged(config) else _LARGEST
-        fixed = ["k", "run", *(name for name in "mn" if getattr(problem, name) <= largest)]
+        fixed = ["k", "interval", *(name for name in "mn" if getattr(problem, name) <= largest)]
         for name, view in zip("abc", problem.views, strict=False):
             strides = zip(("column", "row", "batch0"), reversed(view.strides), strict=False)
             fixed += [f"{name}.{axis}" for axis, stride in strides if abs(stride) <= largest**2]
         if not _is_staged(config):
-            return Layout(tiles(problem, config), config.group, constants, fixed=fixed)
+            return KernelSpec(tiles(problem, config), config.group, constants, fixed=fixed)
         matrices = constants["MATRICES"] = _matrices(problem, config)
         for name, view in (("A", problem.a), ("B", problem.b)):
             constants[f"{name}_COPY"] = _copy_bytes(view, matrices) * parts(view.dtype) // view.dtype.itemsize
         items = ceil_div(problem.count, matrices) * config.group
-        return Layout(items, config.group, constants, fixed=fixed, operand_space="local")
+        return KernelSpec(items, config.group, constants, fixed=fixed, operand_space="local")
 
-    def work(self, problem: Problem, config: DirectConfig, costs: Costs) -> Work:
-        work = super().work(problem, config, costs)
+    def item_cost(self, problem: Problem, config: DirectConfig, costs: CostModel) -> ItemCost:
+        item = super().item_cost(problem, config, costs)
         if not _is_staged(config):
-            # With its strides compiled in, a CPU gathers a vector in registers.
             gathers = self.hardware.is_cpu and not problem.b.row_major
-            return work._replace(cycles=work.cycles * (0.65 if gathers else 1), waits=1 + problem.k / 12)
-        cells, matrices = config.rows * config.vectors, _matrices(problem, config)
-        copying = 14 * matrices * problem.k * (problem.m + problem.n) / config.group
+            return item._replace(
+                cycles=item.cycles * (_REGISTER_GATHER_GAIN if gathers else 1),
+                waits=1 + problem.k / _STEPS_PER_WAIT,
+            )
+        elements, matrices = config.rows * config.vectors, _matrices(problem, config)
+        copying = _STAGE_SLOTS * matrices * problem.k * (problem.m + problem.n) / config.group
         # Matrices whose size is a multiple of the 32 banks collide in them.
         conflicts = 2 if problem.k * problem.m % 16 == 0 else 1
-        step = costs.step(cells, 1.4 * conflicts * (config.rows + config.vectors * config.width))
-        return work._replace(
-            cycles=copying + problem.k * step + cells * costs.write(problem, row_spread(problem, config)),
-            waits=1.3,
+        step = costs.step(
+            elements, _LOCAL_READ_SLOTS * conflicts * (config.rows + config.vectors * config.width)
+        )
+        return item._replace(
+            cycles=copying + problem.k * step + elements * costs.write(problem, row_spread(problem, config)),
+            waits=_STAGED_WAITS,
         )
 
     def text(self, config: DirectConfig) -> str:
@@ -149,7 +156,7 @@ def _is_staged(config: DirectConfig) -> bool:
 
 
 def _matrices(problem: Problem, config: DirectConfig) -> int:
-    """How many matrices one group multiplies."""
+    """Return how many matrices one group multiplies."""
     return config.group // (tiles(problem, config) // problem.count)
 
 

@@ -1,0 +1,1 @@
+"""Generates the OpenCL C that all kernels share: types, loads, arithmetic and the epilogue store."""

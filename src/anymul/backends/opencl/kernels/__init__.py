@@ -1,0 +1,1 @@
+"""The kernels, each with its OpenCL C, its configs and its cost model."""

@@ -1,0 +1,1 @@
+"""Compiles programs and enqueues them, through PyOpenCL."""
