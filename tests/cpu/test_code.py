@@ -65,7 +65,7 @@ def test_code_for_another_processor_is_never_run():
     view, kernel = dense(dtypes.float32, (4, 4)), CpuDevice(name).kernels[0]
     problem = Problem(view, view, view, dtypes.float32)
     with pytest.raises(Unavailable, match=name):
-        kernel.build(problem, next(iter(kernel.candidates(problem))))
+        kernel.build(problem, next(iter(kernel.legal_configs(problem))))
 
 
 def test_the_environment_chooses_the_instruction_set(monkeypatch):

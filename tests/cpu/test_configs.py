@@ -29,7 +29,7 @@ def problem_of(a, b, symmetric=False):
 def offers(device, problem):
     for kernel in device.kernels:
         try:
-            yield from ((kernel, config) for config in kernel.candidates(problem))
+            yield from ((kernel, config) for config in kernel.legal_configs(problem))
         except Unsupported:
             continue
 
@@ -127,7 +127,7 @@ def test_the_general_kernel_has_a_config_for_every_size(name):
     for dtype in (dtypes.int64, dtypes.float32, dtypes.complex128):
         for m, n, k in itertools.product((1, 3, 300, 5000), repeat=3):
             views = (dense(dtype, shape) for shape in ((m, k), (k, n), (m, n)))
-            assert kernel.candidates(Problem(*views, dtype)), (dtype, m, n, k)
+            assert kernel.legal_configs(Problem(*views, dtype)), (dtype, m, n, k)
 
 
 @pytest.mark.parametrize("dtype", [dtypes.int8, dtypes.int16, dtypes.bfloat16, dtypes.float32], ids=str)

@@ -1,10 +1,11 @@
-"""Residue arithmetic: a wide integer product as int8 products modulo coprime numbers, and the way back.
+"""CRT bases: a wide integer product as int8 products modulo coprime numbers, and the way back.
 
 Let `y[i]` be congruent to `x * inverses[i]` modulo `moduli[i]`. By the Chinese remainder theorem
 
     x = sum(y[i] * cofactors[i]) - q * product,    where q = round(sum(y[i] / moduli[i])),
 
 as long as `|x|` is less than half the product. The inverses can be folded into one operand's residues.
+This is the integer core of Ozaki scheme II (Ozaki, Uchino and Imamura, 2025).
 """
 
 from __future__ import annotations
@@ -46,19 +47,19 @@ class Basis:
 
     @property
     def inverses(self) -> tuple[int, ...]:
-        """Of each cofactor, modulo its modulus."""
+        """The inverse of each cofactor, modulo its modulus."""
         return tuple(pow(cofactor, -1, m) for cofactor, m in zip(self.cofactors, self.moduli, strict=True))
 
 
 @cache
 def basis_for(magnitude: int) -> Basis:
-    """The fewest moduli that rebuild every integer from `-magnitude` to `magnitude`."""
+    """Return the fewest moduli that rebuild every integer from `-magnitude` to `magnitude`."""
     bases = (Basis(MODULI[:count]) for count in range(1, len(MODULI) + 1))
     return next(basis for basis in bases if basis.capacity >= magnitude)
 
 
 def basis_modulo(modulus: int, k: int) -> Basis:
-    """For sums of `k` products of the residues modulo `modulus` that are nearest to zero.
+    """Return the basis for sums of `k` products of the residues modulo `modulus` that are nearest to zero.
 
     A modulus that fits a byte is its own basis: the rebuilt sum is then only congruent, which is enough.
     """

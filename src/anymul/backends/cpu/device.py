@@ -14,7 +14,7 @@ from llvmlite import binding as llvm
 from anymul.backends.base import Buffer, Device
 from anymul.backends.cpu import isa
 from anymul.backends.cpu.codegen.memory import CACHE_LINE
-from anymul.backends.cpu.codegen.primitives import ladder
+from anymul.backends.cpu.codegen.primitives import fallback_order
 from anymul.backends.cpu.kernels.blocked.kernel import Blocked
 from anymul.backends.cpu.kernels.dot import Dot
 from anymul.backends.cpu.kernels.modular.crt import Modular
@@ -54,8 +54,8 @@ class CpuDevice(Device):
 
     def peak(self, dtype: DType) -> float:
         view = dense(dtype, (1, 1))
-        primitive = ladder(self.isa, Problem(view, view, view, dtype))[0]
-        products = self.isa.vector_bytes // primitive.cell.real.itemsize * primitive.group
+        primitive = fallback_order(self.isa, Problem(view, view, view, dtype))[0]
+        products = self.isa.vector_bytes // primitive.packed.real.itemsize * primitive.group
         return 2 * products / primitive.cycles * CLOCK * get_num_threads()
 
     def allocate(self, nbytes: int) -> Buffer:

@@ -57,7 +57,7 @@ class InstructionSet:
         return ("false-deps-mullq",) if self.has("avx512dq") and not self.is_amd else ()
 
     def has(self, feature: str) -> bool:
-        return feature in self.features
+        return feature in self.features or (feature == "sse2" and self.is_x86)
 
     def masks(self, itemsize: int) -> bool:
         """Whether one instruction loads some of a vector's elements and leaves the rest untouched."""

@@ -25,16 +25,16 @@ def _l2_bytes() -> int:
 L2_BYTES = _l2_bytes()
 
 
-def shared_seconds(cycles: float, parallelism: int = CORES) -> float:
-    """The time for work that up to `parallelism` cores can share."""
+def parallel_seconds(cycles: float, parallelism: int = CORES) -> float:
+    """Return the time for work that up to `parallelism` cores can share."""
     return min(cycles, cycles / min(parallelism, CORES) + _HANDOVER_CYCLES) / CLOCK
 
 
 def overlapped(computing: float, moving: float) -> float:
-    """The cycles for arithmetic and memory traffic that mostly hide each other."""
+    """Return the cycles for arithmetic and memory traffic that mostly hide each other."""
     return max(computing, moving) + 0.2 * min(computing, moving)
 
 
 def memory_cycles(moved: float, footprint: float) -> float:
-    """The time to move bytes that belong to a working set of `footprint` bytes."""
+    """Return the cycles to move bytes that belong to a working set of `footprint` bytes."""
     return moved / (48 if footprint <= L2_BYTES else 20 if footprint <= L3_BYTES else MEMORY_BYTES_PER_CYCLE)

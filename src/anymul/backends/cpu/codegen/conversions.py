@@ -45,6 +45,7 @@ _FORMATS = {
 
 
 def convert(value: Value, dtype: DType) -> Value:
+    """Return the value as another type."""
     if value.dtype is bool_:  # any byte but 0 is true
         value = ir.minimum(value.view(uint8), 1)
     if value.dtype is dtype:
@@ -64,7 +65,7 @@ def convert(value: Value, dtype: DType) -> Value:
 
 
 def convert_operand(value: Value, dtype: DType, wanted: DType) -> Value:
-    """An operand of a product in `dtype`, as the type `wanted` that the multiplier takes."""
+    """Convert an operand to the product's `dtype`, and then to the type `wanted` by the multiplier."""
     return convert(value if dtype.holds(value.dtype) else convert(value, dtype), wanted)
 
 
@@ -77,6 +78,7 @@ def _halves(lanes: int) -> llvm.Type:
 
 
 def _widen(value: Value) -> Value:
+    """Return a narrow float as a float32."""
     dtype, emit = value.dtype, ir.builder.get()
     if _converts_halves(dtype):
         halves = emit.bitcast(value.ref, _halves(value.lanes))
@@ -95,7 +97,7 @@ def _widen(value: Value) -> Value:
 
 
 def _narrow(value: Value, dtype: DType) -> Value:
-    """A float32, rounded to the nearest even value of a narrower type."""
+    """Round a float32 to the nearest value of a narrower type, ties to even."""
     if _converts_halves(dtype):
         emit = ir.builder.get()
         halves = emit.fptrunc(value.ref, _halves(value.lanes))
@@ -119,7 +121,7 @@ def _narrow(value: Value, dtype: DType) -> Value:
 
 
 def _round_to_odd(value: Value) -> Value:
-    """A float32 that remembers in its last bit whether it is inexact, so that rounding it again is right."""
+    """Return a float32 whose last bit is set if it is inexact, so that rounding it again is right."""
     nearest = value.cast(float32)
     back = nearest.cast(float64)
     went_up = ir.intrinsic("fabs", back) > ir.intrinsic("fabs", value)

@@ -18,7 +18,7 @@ _LN2_HEAD, _LN2_TAIL = 355 / 512, -2.1219444005469058e-4  # the head times any e
 
 
 def _polynomial(x: Value, coefficients: list[float]) -> Value:
-    """By Horner's rule; the constant term comes first."""
+    """Evaluate a polynomial by Horner's rule. The constant term comes first."""
     result = x.match(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         result = multiply_add(result, x, coefficient)
@@ -26,7 +26,7 @@ def _polynomial(x: Value, coefficients: list[float]) -> Value:
 
 
 def _clamp(x: Value, low: float, high: float) -> Value:
-    """NaN stays NaN."""
+    """Limit `x` to a range. NaN stays NaN."""
     return select(x < low, low, select(x > high, high, x))
 
 
@@ -35,7 +35,7 @@ def _power_of_two(exponent: Value, dtype: DType) -> Value:
 
 
 def _split_exponential(x: Value) -> tuple[Value, Value]:
-    """An integer n and a small f for which exp(x) = 2^n (1 + f)."""
+    """Return an integer n and a small f for which exp(x) = 2^n (1 + f)."""
     bits = _BITS[x.dtype]
     anchor = x.match(1.5 * 2.0 ** (x.dtype.digits - 1))  # adding it rounds to an integer, in the last bits
     anchored = multiply_add(x, 1 / math.log(2), anchor)
@@ -46,7 +46,7 @@ def _split_exponential(x: Value) -> tuple[Value, Value]:
 
 
 def _exp(x: Value) -> Value:
-    """A product that underflows is slow, so a result of zero is not computed."""
+    """Return exp(x). A result of zero is selected, since a product that underflows is slow."""
     vanishes, highest = x < -math.log(2) * (_BIAS[x.dtype] + x.dtype.digits), _BIAS[x.dtype]
     n, fraction = _split_exponential(select(vanishes, 0, select(x > highest, highest, x)))
     # Two factors reach the subnormals and infinity, which one exponent field cannot.

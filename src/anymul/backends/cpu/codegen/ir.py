@@ -31,7 +31,7 @@ def unsigned(itemsize: int) -> DType:
 
 @cache
 def llvm_type(dtype: DType, lanes: int = 1) -> llvm.Type:
-    """Complex values are interleaved reals, and floats narrower than float32 are their bits."""
+    """Return LLVM's type. Complex values are interleaved reals, and floats narrower than float32 are bits."""
     special = {float32: llvm.FloatType(), float64: llvm.DoubleType(), MASK: llvm.IntType(1)}
     scalar = special.get(dtype.real) or llvm.IntType(8 * dtype.itemsize)
     count = lanes * parts_of(dtype)
@@ -39,7 +39,7 @@ def llvm_type(dtype: DType, lanes: int = 1) -> llvm.Type:
 
 
 def constant(numbers: float | Sequence[float], dtype: DType = int64, lanes: int = 1) -> Value:
-    """One number in every lane and part, or a number for each."""
+    """Return a constant with one number in every lane and part, or with a number for each."""
     number = float if dtype.real in (float32, float64) else int
     each = numbers if isinstance(numbers, Sequence) else [numbers] * (lanes * parts_of(dtype))
     return Value(_literal(dtype.real, tuple(repr(number(x)) for x in each)), dtype, lanes)
@@ -47,7 +47,7 @@ def constant(numbers: float | Sequence[float], dtype: DType = int64, lanes: int 
 
 @cache
 def _literal(dtype: DType, numbers: tuple[str, ...]) -> llvm.Constant:
-    """Vectors are slow to make and to print. The key is text so that it tells -0.0 from 0.0."""
+    """Return LLVM's constant, cached since vectors are slow to make. Text as a key tells -0.0 from 0.0."""
     scalar = llvm_type(dtype)
     if len(numbers) == 1:
         return scalar((int if isinstance(scalar, llvm.IntType) else float)(numbers[0]))
@@ -178,7 +178,7 @@ def interleave(real: Value, imaginary: Value) -> Value:
 
 
 def concatenate(values: Sequence[Value]) -> Value:
-    """Equal vectors, a power of two of them, end to end."""
+    """Join equal vectors, a power of two of them, end to end."""
     if len(values) == 1:
         return values[0]
     first, second = concatenate(values[: len(values) // 2]), concatenate(values[len(values) // 2 :])
@@ -210,19 +210,19 @@ def call(name: str, returns: llvm.Type | None, *arguments: Any) -> Any:
 
 
 def suffix(dtype: DType, lanes: int) -> str:
-    """How an overloaded intrinsic's name spells a type."""
+    """Return a type as an overloaded intrinsic's name spells it."""
     count, scalar = lanes * parts_of(dtype), llvm_type(dtype.real).intrinsic_name
     return scalar if count == 1 else f"v{count}{scalar}"
 
 
 def intrinsic(name: str, first: Value, *rest: Value | float) -> Value:
-    """One of LLVM's lane-by-lane intrinsics."""
+    """Call one of LLVM's lane-by-lane intrinsics."""
     full_name = f"llvm.{name}.{suffix(first.dtype, first.lanes)}"
     return first.like(call(full_name, first.ref.type, first, *map(first.match, rest)))
 
 
-def finish_before_next_load(vectors: Sequence[Value]) -> None:
-    """An order for the compiler alone: no instruction is emitted."""
+def scheduling_barrier(vectors: Sequence[Value]) -> None:
+    """Make the compiler compute these vectors before the next load. No instruction is emitted."""
     whole_registers = vectors[0].lanes * vectors[0].dtype.itemsize >= 16
     if not whole_registers or not (target.get().is_x86 or target.get().is_arm):  # no constraint would fit
         return

@@ -23,16 +23,17 @@ class Strided(Protocol):
 
 
 def is_short(stride: Index) -> TypeGuard[int]:
+    """Return whether elements this far apart are loaded as whole vectors."""
     return isinstance(stride, int) and abs(stride) <= _FARTHEST
 
 
-def runs_down(matrix: Strided) -> bool:
-    """Whether vectors are quick to read along its columns, and only so."""
+def prefers_columns(matrix: Strided) -> bool:
+    """Return whether vectors are quick to read down its columns, and not along its rows."""
     return is_short(matrix.row_stride) and not is_short(matrix.column_stride)
 
 
 def reading_cycles(isa: InstructionSet, view: View, lanes: int, count: int) -> float:
-    """To read a vector with `count` elements of one of its rows from the L1 cache."""
+    """Return the cycles to read a vector with `count` elements of one of its rows from the L1 cache."""
     if view.row_major and (count >= lanes or isa.masks(view.dtype.itemsize)):
         return 1
     if view.row_major and isa.is_x86:
@@ -43,18 +44,19 @@ def reading_cycles(isa: InstructionSet, view: View, lanes: int, count: int) -> f
 
 
 def writing_cycles(isa: InstructionSet, view: View, lanes: int) -> float:
+    """Return the cycles to store a vector in one of its rows."""
     if view.row_major:
         return 1
     return 2 * abs(view.column_stride) if stores_spaced(isa, view.column_stride, lanes) else 2 * lanes
 
 
 def stores_spaced(isa: InstructionSet, stride: Index, lanes: int) -> bool:
-    """Whether masked stores, each of several elements, write a vector at this stride."""
+    """Return whether masked stores, each of several elements, write a vector at this stride."""
     return isa.masks_stores and is_short(stride) and 0 < 2 * abs(stride) <= lanes
 
 
-class Layout(NamedTuple):
-    """What code is specialised to, of a view. A stride that is None is given at run time."""
+class StaticView(NamedTuple):
+    """The part of a view that code is specialised to. A stride that is None is given at run time."""
 
     dtype: DType
     conjugate: bool
@@ -62,19 +64,20 @@ class Layout(NamedTuple):
     column_stride: int | None
 
     @staticmethod
-    def of(view: View) -> Layout:
-        """Only the strides that let vectors be read quickly, so that other sizes share the code."""
+    def of(view: View) -> StaticView:
+        """Keep only the strides that let vectors be read quickly, so that other sizes share the code."""
         if view.row_major:
-            return Layout(view.dtype, view.conjugate, None, 1)
+            return StaticView(view.dtype, view.conjugate, None, 1)
         strides = (1 if view.column_major else view.row_stride, view.column_stride)
-        return Layout(view.dtype, view.conjugate, *(each if is_short(each) else None for each in strides))
+        return StaticView(view.dtype, view.conjugate, *(each if is_short(each) else None for each in strides))
 
     @staticmethod
-    def exactly(view: View) -> Layout:
-        return Layout(
+    def exactly(view: View) -> StaticView:
+        """Keep both strides."""
+        return StaticView(
             view.dtype, view.conjugate, view.row_stride, 1 if view.row_major else view.column_stride
         )
 
     @property
-    def T(self) -> Layout:
+    def T(self) -> StaticView:
         return self._replace(row_stride=self.column_stride, column_stride=self.row_stride)

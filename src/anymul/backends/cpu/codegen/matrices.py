@@ -19,12 +19,15 @@ def _is(number: Index, known: int) -> bool:
 
 @dataclass(frozen=True)
 class Matrix:
-    """A `count` is how many of a vector's lanes lie inside the matrix. It may be negative or too large."""
+    """A strided matrix in generated code.
+
+    A `count` is how many of a vector's lanes lie inside the matrix. It may be negative or too large.
+    """
 
     start: Pointer
     row_stride: Index
     column_stride: Index = 1
-    layer_stride: Index = 0  # along the innermost axis of the batch
+    batch_stride: Index = 0  # along the innermost axis of the batch
     conjugate: bool = False
 
     @property
@@ -39,11 +42,11 @@ class Matrix:
     def T(self) -> Matrix:
         return replace(self, row_stride=self.column_stride, column_stride=self.row_stride)
 
-    def at(self, row: Index = 0, column: Index = 0, layer: Index = 0) -> Matrix:
-        """The matrix that starts at that cell."""
+    def at(self, row: Index = 0, column: Index = 0, batch: Index = 0) -> Matrix:
+        """Return the matrix that starts at that element."""
         start = self.start
         for index, stride in (
-            (layer, self.layer_stride),
+            (batch, self.batch_stride),
             (row, self.row_stride),
             (column, self.column_stride),
         ):
@@ -52,7 +55,7 @@ class Matrix:
         return replace(self, start=start)
 
     def part(self, part: int) -> Value:
-        """The real or the imaginary part of the first cell."""
+        """Load the real or the imaginary part of the first element."""
         if part and not self.dtype.is_complex:
             return constant(0, self.dtype)
         value = self.start.view(self.dtype.real)[part]
@@ -62,7 +65,7 @@ class Matrix:
         return self.at(row).part(part)
 
     def read(self, lanes: int, count: Index | None = None) -> Value:
-        """The start of the first row, padded with zeros."""
+        """Load the start of the first row, padded with zeros."""
         if isinstance(count, int | None):
             values = self._read_known(lanes, lanes if count is None else min(count, lanes))
         elif self._is_masked(lanes):
@@ -74,13 +77,14 @@ class Matrix:
         return self._conjugated(values)
 
     def reader(self, lanes: int, count: Index | None) -> Reader:
-        """`read` for matrices like this one, with the mask made ahead of a loop."""
+        """Return a `read` for matrices like this one, whose mask is made once, ahead of a loop."""
         if not (isinstance(count, Value) and self._is_masked(lanes)):
             return lambda matrix: matrix.read(lanes, count)
         mask = self.start.mask(count, lanes)
         return lambda matrix: self._conjugated(matrix.start.load_masked(mask))
 
     def write(self, values: Value, count: Index) -> None:
+        """Store the first `count` lanes at the start of the first row."""
         values, lanes = self._conjugated(values), values.lanes
         masked = self._is_masked(lanes) and ir.target.get().masks_stores
         # Given a constant mask of one lane, LLVM 22 forgets to narrow an integer and stores too many bytes.
@@ -121,7 +125,7 @@ class Matrix:
         )
 
     def _windows(self, lanes: int) -> Iterator[tuple[Pointer, dict[int, int]]]:
-        """Vectors of memory that cover `lanes` elements and reach no farther, with each one's lanes in it."""
+        """Yield the contiguous vectors that just cover `lanes` spaced elements, with each lane's place."""
         assert isinstance(self.column_stride, int)
         offsets = range(0, lanes * self.column_stride, self.column_stride)
         end = max(offsets) + 1
@@ -146,7 +150,7 @@ class Matrix:
             )
 
     def _read_part(self, lanes: int, count: Value) -> Value:
-        """Without a masked load. On x86 the rest of the page can be read, and then dropped."""
+        """Load part of a vector without a mask. On x86 the rest of the page can be read, and then dropped."""
         if not (self.row_major and ir.target.get().is_x86) or lanes == 1:
             return self._read_singly(lanes, count)
         in_page = (self.start.address & (PAGE - 1)) <= PAGE - lanes * self.dtype.itemsize

@@ -52,7 +52,7 @@ class Pointer:
         builder.get().store(value.ref, self.ref, align=self.dtype.real.itemsize)
 
     def load_masked(self, mask: Value) -> Value:
-        """A vector whose other lanes are zero, and are not read."""
+        """Load the lanes that the mask names. The others are zero, and are not read."""
         lanes = mask.lanes // ir.parts_of(self.dtype)
         zero = constant(0, self.dtype, lanes)
         name = f"llvm.masked.load.{ir.suffix(self.dtype, lanes)}.p0"
@@ -63,7 +63,7 @@ class Pointer:
         ir.call(name, None, value, self, constant(1, int32), mask)
 
     def mask(self, count: Index, lanes: int) -> Value:
-        """Which of the `lanes` elements are among the first `count`."""
+        """Return the mask of the first `count` of `lanes` elements."""
         positions = [lane for lane in range(lanes) for _ in range(ir.parts_of(self.dtype))]
         if isinstance(count, int):
             return constant([position < count for position in positions], ir.MASK, len(positions))
@@ -82,7 +82,7 @@ class Pointer:
         ir.call("llvm.prefetch.p0", None, self, *(constant(flag, int32) for flag in (0, 4 - level, 1)))
 
     def load_shared(self) -> Value:
-        """A word that other threads write."""
+        """Load, with acquire order, a word that other threads write."""
         word = builder.get().load_atomic(self.ref, "acquire", 8, typ=llvm_type(int64))
         return Value(word, int64)
 
@@ -91,13 +91,13 @@ class Pointer:
         return Value(builder.get().atomic_rmw(operation, self.ref, ir.lift(operand).ref, "seq_cst"), int64)
 
     def replace_shared(self, expected: Index, new: Index) -> Value:
-        """Whether the word was `expected`, in which case it is now `new`."""
+        """Compare and swap: store `new` if the word is `expected`, and return whether it was."""
         outcome = builder.get().cmpxchg(self.ref, ir.lift(expected).ref, ir.lift(new).ref, "seq_cst")
         return Value(builder.get().extract_value(outcome, 1), ir.MASK)
 
 
 def stack(dtype: DType, count: Index = 1) -> Pointer:
-    """Uninitialised memory that lasts until the function returns."""
+    """Allocate uninitialised memory that lasts until the function returns."""
     emit = builder.get()
     if isinstance(count, Value):
         slot = emit.alloca(llvm_type(dtype), count.ref)

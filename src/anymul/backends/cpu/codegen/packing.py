@@ -1,4 +1,4 @@
-"""Copying a block of an operand, of any type and strides, into the cells that a primitive multiplies."""
+"""Packing: copying a block of an operand, of any type and strides, into a primitive's format."""
 
 from __future__ import annotations
 
@@ -19,21 +19,25 @@ _ROWS_AHEAD = 8  # the hardware's prefetcher does not follow a walk from one sho
 
 
 @dataclass(frozen=True)
-class Panels:
-    """Strips of `width` lines, one after another. In a strip, the cells of one k lie side by side."""
+class MicroPanels:
+    """A packed block: micro-panels of `width` rows of A (MR) or columns of B (NR), one after another.
+
+    micro-panel 0                          micro-panel 1
+    | k=0: width lanes | k=1 | ... | spare | k=0 | k=1 | ... | spare |
+    """
 
     start: Pointer
     width: int
-    depth: Index  # each has one more row of cells, for whole-vector stores to run into
+    depth: Index  # KC; each has a spare k-step, for whole-vector stores to run into
 
-    def holding(self, line: Index) -> Matrix:
-        """The strip that starts at `line`, with K down its rows."""
-        return Matrix(self.start + line * (self.depth + 1), self.width)
+    def holding(self, row: Index) -> Matrix:
+        """Return the micro-panel that starts at that row of the source, with K down its rows."""
+        return Matrix(self.start + row * (self.depth + 1), self.width)
 
 
 @dataclass(frozen=True)
 class Packer:
-    """Each method takes a `source` of `lines` rows and `span` columns of K, and pads it with zeros."""
+    """Packs A, or B transposed: a `source` of `extent` by `span` (of K), padded with zeros."""
 
     task: Task
     primitive: Primitive
@@ -50,59 +54,59 @@ class Packer:
         if self.primitive.limits[self.side]:
             self.task.abandon_if(encode.misfit())
 
-    def to_rows(self, source: Matrix, lines: Value, span: Value, target: Matrix, padded_lines: Index) -> None:
-        """Convert, and keep K along the rows."""
+    def to_rows(self, source: Matrix, extent: Value, span: Value, target: Matrix, padded_rows: Index) -> None:
+        """Pack a source with K along the target's rows."""
         group = self.primitive.group
         elements = min(self._lanes * group, max(group, ir.target.get().vector_bytes))
         encode = self._encoder(source, elements)
 
-        def copy(line: Value, step: Value, count: Value | None) -> None:
-            piece = source.at(line, step * group)
+        def copy(row: Value, step: Value, count: Value | None) -> None:
+            piece = source.at(row, step * group)
             if source.row_major:
                 prefetch_span(piece.at(_ROWS_AHEAD).start, elements)
-            target.at(line, step).start.store(self.primitive.cells(encode(piece.read(elements, count))))
+            target.at(row, step).start.store(self.primitive.as_packed(encode(piece.read(elements, count))))
 
         steps, stride = (span + (group - 1)) // group, elements // group
-        with loop(padded_lines) as line:
-            length = ir.select(line < lines, span, 0)
+        with loop(padded_rows) as row:
+            length = ir.select(row < extent, span, 0)
             whole = length // elements * stride
             with loop(whole, stride) as step:
-                copy(line, step, None)
+                copy(row, step, None)
             with loop(steps, stride, start=whole) as step:
-                copy(line, step, length - step * group)
+                copy(row, step, length - step * group)
         self._check(encode)
 
-    def to_panels(self, source: Matrix, lines: Value, span: Value, target: Panels) -> None:
-        """For a source whose lines lie side by side, as the panels' do."""
+    def to_panels(self, source: Matrix, extent: Value, span: Value, target: MicroPanels) -> None:
+        """Pack a source that is contiguous across K into micro-panels, which needs no transpose."""
         group, width, rows = self.primitive.group, target.width, source.T
         lanes = self._lanes if width % self._lanes == 0 else power_of_two(width)
-        encode, whole, offsets = self._encoder(source, lanes), lines // width * width, range(0, width, lanes)
+        encode, whole, offsets = self._encoder(source, lanes), extent // width * width, range(0, width, lanes)
 
         def copy(step: Value, first: Value, offset: Index, height: Index, read: Reader) -> None:
             words = self._words(rows.at(step * group, first + offset), height, read, encode, lanes)
-            target.holding(first).at(step, offset).start.store(self.primitive.cells(words))
+            target.holding(first).at(step, offset).start.store(self.primitive.as_packed(words))
 
         # Whole groups are unrolled, where that takes little code. One plain loop takes all the rest.
         unrolled = span // group if is_short(source.row_stride) and group <= 4 else 0
         if isinstance(unrolled, Value):
             inner = [rows.reader(lanes, width - offset) for offset in offsets]
-            last = [rows.reader(lanes, lines - whole - offset) for offset in offsets]
+            last = [rows.reader(lanes, extent - whole - offset) for offset in offsets]
             with loop(unrolled) as step:
                 with loop(whole, width) as first:
                     for offset, read in zip(offsets, inner, strict=True):
                         copy(step, first, offset, group, read)
-                with when(whole < lines):
+                with when(whole < extent):
                     for offset, read in zip(offsets, last, strict=True):
                         copy(step, whole, offset, group, read)
         if group > 1 or not isinstance(unrolled, Value):
             steps = loop((span + (group - 1)) // group, start=unrolled)
-            with steps as step, loop(lines, width) as first, loop(width, lanes) as lane:
+            with steps as step, loop(extent, width) as first, loop(width, lanes) as lane:
                 height = ir.minimum(span - step * group, group)
-                copy(step, first, lane, height, rows.reader(lanes, lines - first - lane))
+                copy(step, first, lane, height, rows.reader(lanes, extent - first - lane))
         self._check(encode)
 
     def _words(self, rows: Matrix, height: Index, read: Reader, encode: Encoder, lanes: int) -> Value:
-        """Lane by lane, a group of the rows as one word, the first in its lowest bits."""
+        """Return a group of rows as one word in each lane, the first row in its lowest bits."""
         group = self.primitive.group
 
         def member(index: Index) -> Value:
@@ -118,19 +122,21 @@ class Packer:
             words.value |= member(index).cast(uint32) << shift.broadcast(lanes)
         return words.value
 
-    def transposing(self, source: Matrix, lines: Value, span: Value, target: Panels, buffer: Matrix) -> None:
-        """For a source with K along its rows. They pass through `buffer`, a vector's worth at a time."""
+    def transposing(
+        self, source: Matrix, extent: Value, span: Value, target: MicroPanels, buffer: Matrix
+    ) -> None:
+        """Pack a source that is contiguous along K into micro-panels, by way of `buffer`."""
         lanes, group = self._lanes, self.primitive.group
-        with loop(lines, target.width) as first, loop(target.width, lanes) as offset:
-            self.to_rows(source.at(first + offset), lines - first - offset, span, buffer, lanes)
+        with loop(extent, target.width) as first, loop(target.width, lanes) as offset:
+            self.to_rows(source.at(first + offset), extent - first - offset, span, buffer, lanes)
             with loop((span + (group - 1)) // group, lanes) as step:
                 rows, columns = buffer.at(0, step), target.holding(first).at(step, offset)
-                for k, vector in enumerate(transpose([rows.at(line).read(lanes) for line in range(lanes)])):
+                for k, vector in enumerate(transpose([rows.at(row).read(lanes) for row in range(lanes)])):
                     columns.at(k).start.store(vector)
 
 
 def transpose(vectors: list[Value]) -> list[Value]:
-    """Of a square. Every round uses the same two shuffles, which interleave halves."""
+    """Return the transpose of a square. Every round uses the same two shuffles, which interleave halves."""
     lanes, half = len(vectors), len(vectors) // 2
     for _ in range(half.bit_length()):
         vectors = [

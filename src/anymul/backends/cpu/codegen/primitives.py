@@ -1,13 +1,14 @@
-"""The multiply instructions. A dtype is one of these and a rule for packing, never another kernel."""
+"""The ways to multiply and accumulate. A dtype is one of these and a rule for packing, not a kernel."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 
-from anymul.backends.cpu.codegen import ir
+from anymul.backends.cpu.codegen import instructions, ir
 from anymul.backends.cpu.codegen.conversions import convert, convert_operand
+from anymul.backends.cpu.codegen.instructions import Instruction
 from anymul.backends.cpu.codegen.ir import Value
 from anymul.backends.cpu.codegen.memory import Variable
 from anymul.backends.cpu.isa import InstructionSet
@@ -23,69 +24,82 @@ _LOW_HALF = 2**32 - 1
 
 @dataclass(frozen=True)
 class Primitive:
-    """`sums += a * b` on vectors of cells. A cell holds `group` elements that are neighbours along K."""
+    """One way to compute `accumulator += a * b` on vectors.
+
+    A lane of an operand holds `group` elements that are neighbours along K. One such group is a k-step.
+    """
 
     name: str
     element: DType
-    sums: DType
+    accumulator: DType
     group: int = 1
-    intrinsic: str = ""  # LLVM's name for it, unless it is plain arithmetic
+    instruction: Instruction | None = None  # None for LLVM's ordinary arithmetic
     cycles: float = 0.5  # for a vector
     limits: tuple[Range | None, Range | None] = (None, None)  # what each operand must be checked against
-    offset: int = 0  # added to the left operand, where the instruction takes it as unsigned
-    longest_chain: int = 1 << 30  # cells that can be summed before the sums might overflow
+    offset: int = 0  # added to A, where the instruction takes it as unsigned
+    longest_chain: int = 1 << 30  # k-steps that can be summed before the accumulator might overflow
     by_halves: bool = False  # 64-bit products are made of 32-bit ones
 
-    @property
-    def cell(self) -> DType:
-        return self.sums if self.group == 1 else int32
+    @staticmethod
+    def of(instruction: Instruction) -> Primitive:
+        element, accumulator = instruction.element, instruction.accumulator
+        group = accumulator.itemsize // element.itemsize
+        return Primitive(element.name, element, accumulator, group, instruction, instruction.cycles)
 
-    @property
+    @cached_property
+    def packed(self) -> DType:
+        """The type of one lane of a packed operand."""
+        return self.accumulator if self.group == 1 else int32
+
+    @cached_property
     def parts(self) -> int:
-        """The sums that are kept for each cell of the result, until `join` makes them one."""
-        return 2 if self.by_halves else ir.parts_of(self.sums)
+        """The number of accumulators for each element of the result, which `combine` makes one."""
+        return 2 if self.by_halves else ir.parts_of(self.accumulator)
 
     @property
     def is_guarded(self) -> bool:
+        """Whether packing must check that the values fit."""
         return any(self.limits)
 
     @property
     def needs_spare(self) -> bool:
-        """Whether the product passes through a register of its own on the way to the sums."""
+        """Whether the product passes through a register of its own on the way to the accumulator."""
         return self.cycles > 0.5
 
     def lanes(self, isa: InstructionSet) -> int:
-        return isa.vector_bytes // self.cell.itemsize
+        return isa.vector_bytes // self.packed.itemsize
 
-    def cells(self, words: Value) -> Value:
-        """From words that hold a group's elements in order."""
+    def as_packed(self, words: Value) -> Value:
+        """Return words that hold a group's elements in order, as the instruction wants them."""
         if self.element is bfloat16:
             # The instruction adds a pair's second product first. Exchanged, they give float32's very bits.
             return ir.intrinsic("fshl", words.view(int32), words.view(int32), 16)
-        return words.view(self.cell)
+        return words.view(self.packed)
 
     def multiply_add(self, sums: Value, a: Value, b: Value, part: int) -> Value:
+        """Return `sums + a * b`, for one of the `parts`."""
+        if instruction := self.instruction:
+            name = "llvm." + instruction.intrinsic.format(bits=8 * ir.target.get().vector_bytes)
+            operands = a.view(instruction.operands), b.view(instruction.operands)
+            if instruction.accumulates:
+                return sums.like(ir.call(name, sums.ref.type, sums, *operands))
+            return sums + sums.like(ir.call(name, sums.ref.type, *operands))
         if self.element is bool_:
             return sums | (a & b)
         if self.by_halves and part:  # each low half times the other's high half
             return (sums.view(int32) + _exchange_pairs(a.view(int32)) * b.view(int32)).view(int64)
         if self.by_halves:
             return sums + (a & _LOW_HALF) * (b & _LOW_HALF)
-        if self.intrinsic.endswith(("pmadd.wd", "pmaddw.d.512")):
-            return sums + sums.like(ir.call(self.intrinsic, sums.ref.type, a.view(int16), b.view(int16)))
-        if "sdot" in self.intrinsic:
-            a, b = a.view(int8), b.view(int8)
-        if self.intrinsic:
-            return sums.like(ir.call(self.intrinsic, sums.ref.type, sums, a, b))
-        if self.element is not self.sums:  # LLVM sees a widening multiply in this
+        if self.element is not self.accumulator:  # LLVM sees a widening multiply in this
             a, b = (a << 32) >> 32, (b << 32) >> 32
         return ir.multiply_add(a, b, sums)
 
-    def join(self, first: Value, second: Value) -> Value:
+    def combine(self, first: Value, second: Value) -> Value:
+        """Return the sums that the accumulators of two `parts` stand for."""
         if self.by_halves:
             return first + (second << 32) + (second & ~_LOW_HALF)
         signs = ir.constant([-1, 1] * (first.lanes // 2), first.dtype, first.lanes)
-        return ir.multiply_add(_exchange_pairs(second), signs, first).view(self.sums)
+        return ir.multiply_add(_exchange_pairs(second), signs, first).view(self.accumulator)
 
 
 def _exchange_pairs(vector: Value) -> Value:
@@ -93,7 +107,7 @@ def _exchange_pairs(vector: Value) -> Value:
 
 
 class Encoder:
-    """Turns vectors of one operand into a primitive's elements, and notes any value that does not fit."""
+    """Converts vectors of one operand to a primitive's elements, and tracks whether any does not fit."""
 
     def __init__(self, primitive: Primitive, side: int, dtype: DType, source: DType, lanes: int) -> None:
         self._primitive, self._dtype = primitive, dtype
@@ -114,18 +128,19 @@ class Encoder:
         else:
             values = convert_operand(values, self._dtype, primitive.element)
         if primitive.group == 1:
-            return convert(values, primitive.cell)
+            return convert(values, primitive.packed)
         bits = values.view(ir.unsigned(values.dtype.itemsize)) + self._offset
         return bits.differs(0) if primitive.element is bool_ else bits
 
     def misfit(self) -> Value:
+        """Return whether any value so far was outside the primitive's limits."""
         if not self._limits:
             return ir.constant(0, ir.MASK)
         return (self._farthest.value > self._limits[1] - self._limits[0]).any()
 
 
 def _effective(source: DType, dtype: DType) -> DType:
-    """The narrowest type known to hold an operand once it is converted to `dtype`."""
+    """Return the narrowest type known to hold an operand once it is converted to `dtype`."""
     return source if dtype.holds(source) else dtype
 
 
@@ -134,7 +149,7 @@ def _range(dtype: DType) -> Range:
 
 
 def _guarded(primitive: Primitive, dtype: DType, sources: tuple[DType, DType], *ranges: Range) -> Primitive:
-    """An integer primitive that is exact within `ranges`, with a check for each operand that needs one."""
+    """Return an integer primitive that is exact within `ranges`, with limits where an operand needs them."""
     if dtype.itemsize <= primitive.element.itemsize:  # the result wraps as the elements do
         return replace(primitive, offset=0)
 
@@ -150,8 +165,8 @@ def _guarded(primitive: Primitive, dtype: DType, sources: tuple[DType, DType], *
 
 
 @cache
-def plain(isa: InstructionSet, dtype: DType) -> Primitive:
-    """The arithmetic of the type that a product is summed in, which takes any values."""
+def native(isa: InstructionSet, dtype: DType) -> Primitive:
+    """Return the arithmetic of the accumulator's own type, which takes any values."""
     sums = dtype.accumulator
     fast = isa.is_amd  # which multiplies integers as fast as floats
     cycles = {int32: 0.55 if fast else 1.5, int64: 0.6 if fast else 2.5}.get(sums, 0.5)
@@ -159,35 +174,28 @@ def plain(isa: InstructionSet, dtype: DType) -> Primitive:
 
 
 @cache
-def unpacked(isa: InstructionSet, dtype: DType) -> Primitive:
-    """For operands that are read in place: a lane for each element, as narrow as the result allows."""
+def for_unpacked(isa: InstructionSet, dtype: DType) -> Primitive:
+    """Return the primitive for operands read in place: a lane for each element, as narrow as can be."""
     if dtype is bool_:
         return Primitive("bytes", bool_, uint8)
     if dtype.is_exact and dtype.itemsize <= 2:
         return Primitive("int16", int16, int16, cycles=0.55 if isa.is_amd else 1)
-    return plain(isa, dtype)
+    return native(isa, dtype)
 
 
 def _integer_primitives(isa: InstructionSet, dtype: DType, sources: tuple[DType, DType]) -> list[Primitive]:
-    found, bits, wide = [], 8 * isa.vector_bytes, dtype.itemsize == 8
-    vnni = isa.has("avx512vnni") or isa.has("avxvnni")
-    if vnni:
+    found, wide = [], dtype.itemsize == 8
+    if instruction := instructions.best(isa, int8):
         signed = sources[0].kind == "i"
-        quads = Primitive("int8", int8, int32, 4, f"llvm.x86.avx512.vpdpbusd.{bits}", offset=128 * signed)
-        found.append(_guarded(quads, dtype, sources, _range(int8 if signed else uint8), _range(int8)))
-    elif isa.has("dotprod"):
-        quads = Primitive("int8", int8, int32, 4, "llvm.aarch64.neon.sdot.v4i32.v16i8")
-        found.append(_guarded(quads, dtype, sources, _range(int8), _range(int8)))
-    if isa.is_x86:
-        names = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}
-        name = f"avx512.vpdpwssd.{bits}" if vnni else names[bits]
-        pairs = Primitive("int16", int16, int32, 2, f"llvm.x86.{name}", cycles=0.5 if vnni else 0.8)
-        # For a 64-bit result the 32-bit sums must not wrap: 256 products of 12-bit values cannot.
-        allowed = (-2048, 2047) if wide else _range(int16)
-        found.append(
-            _guarded(replace(pairs, longest_chain=128) if wide else pairs, dtype, sources, allowed, allowed)
-        )
-    if wide and plain(isa, int64).cycles > 1:
+        quads = replace(Primitive.of(instruction), offset=128 * (signed and instruction.unsigned_left))
+        left = uint8 if instruction.unsigned_left and not signed else int8
+        found.append(_guarded(quads, dtype, sources, _range(left), _range(int8)))
+    if instruction := instructions.best(isa, int16):
+        pairs, allowed = Primitive.of(instruction), _range(int16)
+        if wide:  # then the 32-bit sums must not wrap: 256 products of 12-bit values cannot
+            pairs, allowed = replace(pairs, longest_chain=128), (-2048, 2047)
+        found.append(_guarded(pairs, dtype, sources, allowed, allowed))
+    if wide and native(isa, int64).cycles > 1:
         found.append(
             _guarded(Primitive("int32", int32, int64, cycles=1), dtype, sources, _range(int32), _range(int32))
         )
@@ -196,23 +204,24 @@ def _integer_primitives(isa: InstructionSet, dtype: DType, sources: tuple[DType,
     return found
 
 
-def ladder(isa: InstructionSet, problem: Problem) -> Sequence[Primitive]:
-    """The primitives to try, fastest first. Only the last takes every value of the operands' types."""
+def fallback_order(isa: InstructionSet, problem: Problem) -> Sequence[Primitive]:
+    """Return the primitives to try, fastest first. Only the last takes every value of the operands' types."""
     dtype = problem.dtype
-    return _ladder(isa, dtype, (_effective(problem.a.dtype, dtype), _effective(problem.b.dtype, dtype)))
+    return _fallback_order(
+        isa, dtype, (_effective(problem.a.dtype, dtype), _effective(problem.b.dtype, dtype))
+    )
 
 
 @cache
-def _ladder(isa: InstructionSet, dtype: DType, sources: tuple[DType, DType]) -> Sequence[Primitive]:
-    found = []
+def _fallback_order(isa: InstructionSet, dtype: DType, sources: tuple[DType, DType]) -> Sequence[Primitive]:
+    found, dot = [], instructions.best(isa, bfloat16)
     if dtype is bool_:
         found = [Primitive("bits", bool_, int32, 32, cycles=0.5 if isa.has("avx512f") else 0.7)]
     elif dtype.is_exact:
         found = _integer_primitives(isa, dtype, sources)
-    elif isa.has("avx512bf16") and dtype.accumulator is float32 and all(map(bfloat16.holds, sources)):
+    elif dot and dtype.accumulator is float32 and all(map(bfloat16.holds, sources)):
         check = (0, _range(uint16)[1] + 1 - 2 * _SMALLEST_BFLOAT16)
         left, right = (check if source is bfloat16 else None for source in sources)
-        name = "llvm.x86.avx512bf16.dpbf16ps.512"
-        found = [Primitive("bfloat16", bfloat16, float32, 2, name, limits=(left, right))]
-    found.append(plain(isa, dtype))
+        found = [replace(Primitive.of(dot), limits=(left, right))]
+    found.append(native(isa, dtype))
     return found[: 1 + next(index for index, each in enumerate(found) if not each.is_guarded)]

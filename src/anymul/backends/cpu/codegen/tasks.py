@@ -1,4 +1,4 @@
-"""A task as its generator sees it: one block of each matrix, and the way to finish a cell of the result."""
+"""A task as its generator sees it: one block of each matrix, and the epilogue store."""
 
 from __future__ import annotations
 
@@ -14,41 +14,43 @@ from anymul.backends.cpu.codegen.control import function, leave, when
 from anymul.backends.cpu.codegen.conversions import convert
 from anymul.backends.cpu.codegen.functions import OPERATIONS
 from anymul.backends.cpu.codegen.ir import Index, Value
-from anymul.backends.cpu.codegen.layouts import Layout
+from anymul.backends.cpu.codegen.layouts import StaticView
 from anymul.backends.cpu.codegen.matrices import Matrix
 from anymul.backends.cpu.codegen.memory import Pointer
 from anymul.core.dtypes import DType, bool_, float64, int32, int64
 from anymul.core.epilogue.program import Program, Step
 from anymul.core.problem import Problem, View
 
-STRIDES = 3  # each view's row, column and layer strides lead a task's constants
-# An epilogue that abandons its job at the first cell that is false.
+STRIDES = 3  # each view's row, column and batch strides lead a task's constants
+# An epilogue that abandons its job at the first element that is false.
 ALL_TRUE = Program(int32, (Step("sum", (0,)), Step("expect_true", (0,))), outputs=(1,), scalars=0)
 
 
 class Signature(NamedTuple):
-    """What code is specialised to, of a problem."""
+    """The part of a problem that generated code is specialised to."""
 
     dtype: DType
-    layouts: tuple[Layout, ...]
+    views: tuple[StaticView, ...]
     epilogue: Program | None = None
 
     @staticmethod
-    def of(problem: Problem, layout: Callable[[View], Layout] = Layout.of) -> Signature:
-        return Signature(problem.dtype, tuple(map(layout, problem.views)), problem.epilogue)
+    def of(problem: Problem, static: Callable[[View], StaticView] = StaticView.of) -> Signature:
+        return Signature(problem.dtype, tuple(map(static, problem.views)), problem.epilogue)
 
 
 class Task:
+    """The arguments of a generated task, which the scheduler calls once for each block of a job's grid."""
+
     def __init__(self, signature: Signature, parameters: list[Pointer]) -> None:
         words, self._ranges, constants, self.workspace, self._status = parameters
         self.dtype, self._epilogue = signature.dtype, signature.epilogue
         matrices = []
-        for index, layout in enumerate(signature.layouts):
+        for index, view in enumerate(signature.views):
             strides = constants + STRIDES * index
-            row_stride = strides[0] if layout.row_stride is None else layout.row_stride
-            column_stride = strides[1] if layout.column_stride is None else layout.column_stride
-            start = Pointer.at(words[index], layout.dtype)
-            matrices.append(Matrix(start, row_stride, column_stride, strides[2], layout.conjugate))
+            row_stride = strides[0] if view.row_stride is None else view.row_stride
+            column_stride = strides[1] if view.column_stride is None else view.column_stride
+            start = Pointer.at(words[index], view.dtype)
+            matrices.append(Matrix(start, row_stride, column_stride, strides[2], view.conjugate))
         self.a, self.b, self.c, *self.extras = matrices
         self._scalars = [] if not self._epilogue else _scalars(self._epilogue, words + len(matrices))
         self.constants = constants + STRIDES * len(matrices)
@@ -59,16 +61,17 @@ class Task:
 
     @property
     def T(self) -> Task:
-        """The task that finishes the transpose of its result."""
+        """The same task with C and the epilogue's arrays transposed."""
         turned = copy.copy(self)
         turned.c, *turned.extras = (matrix.T for matrix in (self.c, *self.extras))
         return turned
 
     def start(self, axis: int) -> Value:
-        """Where along an axis of the job this task's block begins."""
+        """Return where this task's block begins along an axis of the job."""
         return self._ranges[2 * axis]
 
     def extent(self, axis: int) -> Value:
+        """Return the length of this task's block along an axis of the job."""
         return self._ranges[2 * axis + 1]
 
     def abandon_if(self, condition: Value) -> None:
@@ -82,17 +85,17 @@ class Task:
             leave()
 
     def add(self, x: Value, y: Value) -> Value:
-        """Join the sums of stretches of K. Counts of true products are not added, since they could wrap."""
+        """Add partial sums. Those of a bool product are joined by `or`, since a count could wrap."""
         return x | y if self.dtype is bool_ else x + y
 
-    def finish(self, sums: Value, count: Index, row: Index, column: Index, layer: Index = 0) -> None:
-        """Pass `count` sums of a row through the epilogue, into the result."""
+    def store(self, sums: Value, count: Index, row: Index, column: Index, batch: Index = 0) -> None:
+        """Apply the epilogue to `count` sums of a row, and store them in C."""
         if program := self._epilogue:
-            extras = [extra.at(row, column, layer) for extra in self.extras]
+            extras = [extra.at(row, column, batch) for extra in self.extras]
             sums = self._evaluate(
                 program, convert(sums, self.dtype) if self.dtype.is_exact else sums, extras, count
             )
-        self.c.at(row, column, layer).write(convert(sums, self.c.dtype), count)
+        self.c.at(row, column, batch).write(convert(sums, self.c.dtype), count)
 
     def _evaluate(self, program: Program, sums: Value, extras: list[Matrix], count: Index) -> Value:
         dtype, lanes = program.dtype, sums.lanes
@@ -123,7 +126,7 @@ class Task:
 
 
 def _scalars(program: Program, words: Pointer) -> list[Value]:
-    """Read once, since the compiler cannot know that no store changes them."""
+    """Load the epilogue's numbers, once: the compiler cannot know that no store changes them."""
     given = words.view(int64 if program.dtype.is_exact else float64)
     return [given[index].cast(program.dtype) for index in range(program.scalars)]
 

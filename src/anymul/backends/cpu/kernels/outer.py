@@ -1,4 +1,4 @@
-"""Sums of a few outer products. Storing the result is most of the work, so it is written row by row."""
+"""GER and rank-k updates with K up to 8. Storing C is most of the work, so it is written row by row."""
 
 from __future__ import annotations
 
@@ -16,16 +16,16 @@ from anymul.backends.cpu.codegen.conversions import convert_operand
 from anymul.backends.cpu.codegen.ir import Index, Value
 from anymul.backends.cpu.codegen.layouts import reading_cycles, writing_cycles
 from anymul.backends.cpu.codegen.matrices import Matrix
-from anymul.backends.cpu.codegen.microkernel import Tile
+from anymul.backends.cpu.codegen.microkernel import MicroTile
 from anymul.backends.cpu.codegen.packing import Packer
-from anymul.backends.cpu.codegen.primitives import Primitive, unpacked
+from anymul.backends.cpu.codegen.primitives import Primitive, for_unpacked
 from anymul.backends.cpu.codegen.tasks import Signature, define_task
 from anymul.backends.cpu.kernels.base import (
     COLUMNS,
     CYCLES_WORTH_A_COMPILE,
     ROWS,
-    ProductConfig,
-    ProductKernel,
+    CpuConfig,
+    CpuKernel,
     grid,
 )
 from anymul.backends.cpu.machine import L1_BYTES, L3_BYTES, memory_cycles, overlapped
@@ -38,12 +38,12 @@ _Left = list[list[list[Value]]]  # by k, row and part, each in every lane
 
 
 @dataclass(frozen=True)
-class OuterConfig(ProductConfig):
+class OuterConfig(CpuConfig):
     rows: int  # of the left operand, which stay in registers
     pack_right: bool
 
 
-class _Shape(NamedTuple):
+class _Variant(NamedTuple):
     primitive: Primitive
     rows: int
     k: int
@@ -51,12 +51,12 @@ class _Shape(NamedTuple):
     prefetch: bool  # the next rows of the result
 
 
-class Outer(ProductKernel[OuterConfig]):
+class Outer(CpuKernel[OuterConfig]):
     name = "outer"
 
-    def configs(self, problem: Problem) -> Iterator[OuterConfig]:
+    def candidates(self, problem: Problem) -> Iterator[OuterConfig]:
         require(problem.k <= _DEEPEST, f"K must be at most {_DEEPEST}")
-        fitting = (self.isa.registers - 2) // (unpacked(self.isa, problem.dtype).parts * (problem.k + 1))
+        fitting = (self.isa.registers - 2) // (for_unpacked(self.isa, problem.dtype).parts * (problem.k + 1))
         if (
             problem.k == 1 and problem.c.nbytes > L3_BYTES // 2
         ):  # memory takes a single stream of stores fastest
@@ -67,16 +67,16 @@ class Outer(ProductKernel[OuterConfig]):
                     yield OuterConfig(rows, pack_right, transposed=transposed)
 
     def cost(self, problem: Problem, config: OuterConfig) -> tuple[float, int]:
-        primitive, (_, b, c, *_), rows = unpacked(self.isa, problem.dtype), problem.views, config.rows
+        primitive, (_, b, c, *_), rows = for_unpacked(self.isa, problem.dtype), problem.views, config.rows
         lanes = primitive.lanes(self.isa)
         vectors, rest = ceil_div(problem.n, lanes), problem.n % lanes
-        reading = reading_cycles(self.isa, b, lanes, lanes) + 0.5 * (b.dtype is not primitive.cell)
+        reading = reading_cycles(self.isa, b, lanes, lanes) + 0.5 * (b.dtype is not primitive.packed)
         step = max(
             rows * primitive.parts * primitive.cycles,
             problem.k / 6,
             0.8 if config.pack_right else 1.1 * reading,
         )
-        storing = writing_cycles(self.isa, c, lanes) + 1.5 * (c.dtype.itemsize < primitive.cell.itemsize)
+        storing = writing_cycles(self.isa, c, lanes) + 1.5 * (c.dtype.itemsize < primitive.packed.itemsize)
         sweep = 12 + 0.7 * rows * problem.k + vectors * (problem.k * step + 0.5 * rows * storing)
         if not (c.row_major and self.isa.masks_stores):
             sweep += 1.5 * rows * rest
@@ -88,51 +88,55 @@ class Outer(ProductKernel[OuterConfig]):
         return CYCLES_WORTH_A_COMPILE + overlapped(computing, moving), problem.count * problem.m * vectors
 
     def attempts(self, problem: Problem, config: OuterConfig) -> Sequence[Job]:
-        primitive, (cycles, _) = unpacked(self.isa, problem.dtype), self.cost(problem, config)
+        primitive, (cycles, _) = for_unpacked(self.isa, problem.dtype), self.cost(problem, config)
         pieces, lanes = ceil_div(task_count(cycles), problem.count), primitive.lanes(self.isa)
         # A task's share of the right operand stays in the L1 cache, and has enough rows to repay reading it.
-        right_bytes = problem.k * problem.n * primitive.cell.itemsize
+        right_bytes = problem.k * problem.n * primitive.packed.itemsize
         across = max(ceil_div(right_bytes, 3 * L1_BYTES // 4), pieces // ceil_div(problem.m, 16))
         width = round_up(ceil_div(problem.n, across), lanes)
         height = round_up(ceil_div(problem.m, ceil_div(pieces, ceil_div(problem.n, width))), config.rows)
         prefetch = problem.c.row_major and problem.c.nbytes > L3_BYTES // 4
-        shape = _Shape(primitive, config.rows, problem.k, config.pack_right, prefetch)
-        code = Code(self.isa, _generate, (Signature.of(problem), shape))
+        variant = _Variant(primitive, config.rows, problem.k, config.pack_right, prefetch)
+        code = Code(self.isa, _generate, (Signature.of(problem), variant))
         return [Job(code, problem.views, grid(problem, config, height, width), cycles, problem.epilogue)]
 
 
-def _generate(module: Module, name: str, signature: Signature, shape: _Shape) -> None:
-    primitive, lanes, cell = shape.primitive, shape.primitive.lanes(ir.target.get()), shape.primitive.cell
+def _generate(module: Module, name: str, signature: Signature, variant: _Variant) -> None:
+    primitive, lanes, packed = (
+        variant.primitive,
+        variant.primitive.lanes(ir.target.get()),
+        variant.primitive.packed,
+    )
     with define_task(module, name, signature) as task:
         m, n, right = task.extent(ROWS), task.extent(COLUMNS), task.b
         whole = n & -lanes
-        if shape.pack_right:
-            right = Matrix(task.workspace.view(cell), whole + lanes)
-            Packer(task, primitive, 1).to_rows(task.b, ir.constant(shape.k), n, right, shape.k)
+        if variant.pack_right:
+            right = Matrix(task.workspace.view(packed), whole + lanes)
+            Packer(task, primitive, 1).to_rows(task.b, ir.constant(variant.k), n, right, variant.k)
 
         def spread(row: Value, k: int) -> list[Value]:
             parts = (task.a.at(row, k).part(part) for part in range(primitive.parts))
             return [
-                convert_operand(x, task.dtype.real, cell.real).broadcast(lanes * primitive.parts)
+                convert_operand(x, task.dtype.real, packed.real).broadcast(lanes * primitive.parts)
                 for x in parts
             ]
 
         def multiply(rows: list[Value], left: _Left, column: Value, count: Index) -> None:
-            tile = Tile(primitive, len(rows), 1, lanes)
-            for k in range(shape.k):
-                if shape.pack_right:
+            tile = MicroTile(primitive, len(rows), 1, lanes)
+            for k in range(variant.k):
+                if variant.pack_right:
                     vector = right.at(k, column).read(lanes)
                 else:
-                    vector = convert_operand(right.at(k, column).read(lanes, count), task.dtype, cell)
+                    vector = convert_operand(right.at(k, column).read(lanes, count), task.dtype, packed)
                 tile.step(partial(_pick, left[k]), [vector])
             for row, (sums,) in zip(rows, tile.sums(), strict=True):
-                task.finish(sums, count, row, column)
-                if shape.prefetch:
-                    task.c.at(row + shape.rows, column).start.prefetch()
+                task.store(sums, count, row, column)
+                if variant.prefetch:
+                    task.c.at(row + variant.rows, column).start.prefetch()
 
-        with loop(m, shape.rows) as top:
-            rows = [ir.minimum(top + index, m - 1) for index in range(shape.rows)]  # the last may repeat
-            left = [[spread(row, k) for row in rows] for k in range(shape.k)]
+        with loop(m, variant.rows) as top:
+            rows = [ir.minimum(top + index, m - 1) for index in range(variant.rows)]  # the last may repeat
+            left = [[spread(row, k) for row in rows] for k in range(variant.k)]
             with loop(whole, lanes) as column:
                 multiply(rows, left, column, lanes)
             with when(whole < n):

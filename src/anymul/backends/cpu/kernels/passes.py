@@ -1,4 +1,4 @@
-"""Passes over the cells of a result: joining the splits of K, and mirroring a triangle."""
+"""Elementwise passes over a result: the split-K reduction, and SYRK's mirror."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from anymul.backends.base import round_up
 from anymul.backends.cpu.codegen import ir
 from anymul.backends.cpu.codegen.control import either, loop
 from anymul.backends.cpu.codegen.ir import Value
-from anymul.backends.cpu.codegen.layouts import Layout
+from anymul.backends.cpu.codegen.layouts import StaticView
 from anymul.backends.cpu.codegen.memory import Variable
 from anymul.backends.cpu.codegen.packing import transpose
 from anymul.backends.cpu.codegen.tasks import Signature, Task, define_task
@@ -25,65 +25,65 @@ from anymul.core.problem import Problem, View
 
 _COLUMNS, _ROWS = range(2)
 _CYCLES_PER_TASK = 30_000
-_SPLITS_PER_CHAIN = 32
+_SLICES_PER_CHAIN = 32
 _SQUARE = 16
 
 
-def cell_job(
-    code: Code, views: tuple[View, ...], cycles_per_cell: float, widest: int = 4096, step: int = 1
+def elementwise_job(
+    code: Code, views: tuple[View, ...], cycles_per_element: float, widest: int = 4096, step: int = 1
 ) -> Job:
-    """A job over views of one shape, whose tasks take a multiple of `step` rows."""
-    c, cells = views[2], max(64, int(_CYCLES_PER_TASK / cycles_per_cell))
-    width = min(c.columns, widest, cells // 64 * 64)
+    """Return a job over views of one shape, whose tasks take a multiple of `step` rows."""
+    c, elements = views[2], max(64, int(_CYCLES_PER_TASK / cycles_per_element))
+    width = min(c.columns, widest, elements // 64 * 64)
     axes = [
         Axis.along(c.columns, width, [view.column_stride for view in views]),
-        Axis.along(c.rows, round_up(cells // width, step), [view.row_stride for view in views]),
+        Axis.along(c.rows, round_up(elements // width, step), [view.row_stride for view in views]),
     ]
-    return Job(code, views, axes + batch_axes(views), math.prod(c.shape) * cycles_per_cell)
+    return Job(code, views, axes + batch_axes(views), math.prod(c.shape) * cycles_per_element)
 
 
 @contextmanager
 def each_vector(task: Task, lanes: int) -> Iterator[tuple[Value, Value, Value]]:
-    """The row, the column and the count of cells left in the row, for each vector of a cell job's block."""
+    """Loop over an elementwise task's vectors, giving each one's row, column and elements left in its row."""
     columns = task.extent(_COLUMNS)
     with loop(task.extent(_ROWS)) as row, loop(columns, lanes) as column:
         yield row, column, columns - column
 
 
-def join_job(isa: InstructionSet, problem: Problem, partial: View, splits: int, jump: int) -> Job:
-    """Add the partial sums, which lie `jump` elements apart, in a fixed order, and finish them."""
+def reduction_job(isa: InstructionSet, problem: Problem, partial: View, slices: int, jump: int) -> Job:
+    """Return the job that adds split-K's slices, `jump` elements apart, in a fixed order and stores them."""
     views = (partial, partial, *problem.views[2:])
-    signature = Signature(problem.dtype, tuple(map(Layout.of, views)), problem.epilogue)
-    job = cell_job(Code(isa, _join, (signature,)), views, 0.5 + splits * partial.dtype.itemsize / 16)
-    return replace(job, epilogue=problem.epilogue, constants=(splits, jump))
+    signature = Signature(problem.dtype, tuple(map(StaticView.of, views)), problem.epilogue)
+    job = elementwise_job(Code(isa, _reduce, (signature,)), views, 0.5 + slices * partial.dtype.itemsize / 16)
+    return replace(job, epilogue=problem.epilogue, constants=(slices, jump))
 
 
-def _join(module: Module, name: str, signature: Signature) -> None:
+def _reduce(module: Module, name: str, signature: Signature) -> None:
     with define_task(module, name, signature) as task:
-        dtype, splits = task.a.dtype, task.constants[0]
+        dtype, slices = task.a.dtype, task.constants[0]
         lanes = ir.target.get().vector_bytes // dtype.itemsize
         zero = ir.constant(0, {float32: float64, complex64: complex128}.get(dtype, dtype), lanes)
-        partial = replace(task.a, layer_stride=task.constants[1])
+        partial = replace(task.a, batch_stride=task.constants[1])
         with each_vector(task, lanes) as (row, column, count):
             total = Variable(zero)
-            with loop(splits, _SPLITS_PER_CHAIN) as first:
+            with loop(slices, _SLICES_PER_CHAIN) as first:
                 chain = Variable(zero)
-                with loop(ir.minimum(first + _SPLITS_PER_CHAIN, splits), start=first) as split:
-                    sums = partial.at(row, column, split).read(lanes, count)
+                with loop(ir.minimum(first + _SLICES_PER_CHAIN, slices), start=first) as index:
+                    sums = partial.at(row, column, index).read(lanes, count)
                     chain.value = task.add(chain.value, sums.cast(zero.dtype))
                 total.value = task.add(total.value, chain.value)
-            task.finish(total.value.cast(dtype), count, row, column)
+            task.store(total.value.cast(dtype), count, row, column)
 
 
 def mirror_job(isa: InstructionSet, c: View) -> Job:
-    """Copy the lower triangle to the upper. Launch it with the address of `c` for all three views."""
+    """Return the job that copies the lower triangle to the upper. All three of its views are of `c`."""
     views = (c.T, c.T, c)
-    signature = Signature(c.dtype, tuple(map(Layout.of, views)))
-    return cell_job(Code(isa, _mirror, (signature,)), views, 1.0, widest=256, step=_SQUARE)
+    signature = Signature(c.dtype, tuple(map(StaticView.of, views)))
+    return elementwise_job(Code(isa, _mirror, (signature,)), views, 1.0, widest=256, step=_SQUARE)
 
 
 def _mirror(module: Module, name: str, signature: Signature) -> None:
-    """Whole squares above the diagonal are transposed in registers, and the rest is copied row by row."""
+    """Generate the mirror: squares above the diagonal are transposed in registers, the rest row by row."""
     with define_task(module, name, signature) as task:
         lanes = min(_SQUARE, ir.target.get().vector_bytes // task.c.dtype.itemsize)
         rows, columns = task.extent(_ROWS), task.extent(_COLUMNS)
@@ -93,9 +93,9 @@ def _mirror(module: Module, name: str, signature: Signature) -> None:
             whole = (bottom - top).equals(lanes) & (right - left).equals(lanes) & (left >= diagonal + bottom)
             with either(whole) as (square, ragged):
                 with square:
-                    lines = [task.a.T.at(left + line, top).read(lanes) for line in range(lanes)]
-                    for line, values in enumerate(transpose(lines)):
-                        task.c.at(top + line, left).write(values, lanes)
+                    vectors = [task.a.T.at(left + i, top).read(lanes) for i in range(lanes)]
+                    for i, values in enumerate(transpose(vectors)):
+                        task.c.at(top + i, left).write(values, lanes)
                 with ragged, loop(ir.minimum(bottom, right - diagonal - 1), start=top) as row:
                     first = ir.maximum(diagonal + row + 1, left)
                     task.c.at(row, first).write(

@@ -1,4 +1,4 @@
-"""A few rows times a large row-major operand, which is read in place, once, a few rows at a time."""
+"""GEMV and skinny GEMM as AXPYs: a few rows of A times a row-major B, which is read once, in place."""
 
 from __future__ import annotations
 
@@ -17,23 +17,24 @@ from anymul.backends.cpu.codegen.ir import Index, Value, parts_of
 from anymul.backends.cpu.codegen.layouts import is_short, reading_cycles, writing_cycles
 from anymul.backends.cpu.codegen.matrices import Matrix, Reader
 from anymul.backends.cpu.codegen.memory import PAGE, prefetch_span
-from anymul.backends.cpu.codegen.microkernel import Tile
+from anymul.backends.cpu.codegen.microkernel import MicroTile
 from anymul.backends.cpu.codegen.packing import Packer
-from anymul.backends.cpu.codegen.primitives import Primitive, unpacked
+from anymul.backends.cpu.codegen.primitives import Primitive, for_unpacked
 from anymul.backends.cpu.codegen.tasks import Signature, Task, define_task
 from anymul.backends.cpu.kernels.base import (
     COLUMNS,
     DEPTH,
     ROWS,
-    ProductConfig,
-    ProductKernel,
+    CpuConfig,
+    CpuKernel,
     grid,
+    k_slices,
     splits_near,
-    splits_of,
 )
 from anymul.backends.cpu.machine import L1_BYTES, L2_BYTES, L3_BYTES, memory_cycles, overlapped
 from anymul.backends.cpu.runtime.compiler import Code
 from anymul.backends.cpu.runtime.jobs import Job, useful_threads
+from anymul.backends.decomposition import oriented
 from anymul.core.problem import Problem
 
 _MOST_ROWS = 32
@@ -46,14 +47,14 @@ _SUMS_BYTES = min(L2_BYTES // 2, 1 << 20)
 
 
 @dataclass(frozen=True)
-class StreamConfig(ProductConfig):
+class StreamConfig(CpuConfig):
     rows: int  # of the tile in registers
     vectors: int
     depth: int  # rows of the right operand that are read side by side
     prefetch: bool  # in software, or else by unrolling so that the hardware sees each row as a stream
 
 
-class _Shape(NamedTuple):
+class _Variant(NamedTuple):
     primitive: Primitive
     rows: int
     vectors: int
@@ -62,12 +63,12 @@ class _Shape(NamedTuple):
     prefetch: bool
 
 
-class Stream(ProductKernel[StreamConfig]):
+class Stream(CpuKernel[StreamConfig]):
     name = "stream"
 
-    def configs(self, problem: Problem) -> Iterator[StreamConfig]:
+    def candidates(self, problem: Problem) -> Iterator[StreamConfig]:
         transposed, parts = problem.m > problem.n, parts_of(problem.dtype)
-        problem = problem.transposed() if transposed else problem
+        problem = oriented(problem, transposed)
         require(problem.m <= _MOST_ROWS, f"M or N must be at most {_MOST_ROWS}")
         require(is_short(problem.b.column_stride), "the larger operand must run across K")
         for (rows, vectors), depth, prefetch in itertools.product(
@@ -80,7 +81,7 @@ class Stream(ProductKernel[StreamConfig]):
                     )
 
     def cost(self, problem: Problem, config: StreamConfig) -> tuple[float, int]:
-        lanes, splits = unpacked(self.isa, problem.dtype).lanes(self.isa), splits_of(problem, config)
+        lanes, splits = for_unpacked(self.isa, problem.dtype).lanes(self.isa), k_slices(problem, config)
         whole = problem.n // (config.vectors * lanes)
         sweeping = ceil_div(problem.m, config.rows) * self._sweeping_cycles(problem, config)
         converting = problem.m * problem.k * (0.2 if problem.a.row_major else 0.75)
@@ -90,13 +91,13 @@ class Stream(ProductKernel[StreamConfig]):
         return overlapped(computing, moving), problem.count * splits * ceil_div(whole + 1, 8)
 
     def _sweeping_cycles(self, problem: Problem, config: StreamConfig) -> float:
-        """For one tile's rows. Past the last whole tile, the vectors are taken singly."""
-        primitive, vectors, b = unpacked(self.isa, problem.dtype), config.vectors, problem.b
+        """Return the cycles for one tile's rows. Past the last whole tile, vectors are taken singly."""
+        primitive, vectors, b = for_unpacked(self.isa, problem.dtype), config.vectors, problem.b
         lanes, rows = primitive.lanes(self.isa), config.rows * primitive.parts
         whole, rest = divmod(problem.n, vectors * lanes)
         singles = ceil_div(rest, lanes)
         load = 1.1 * reading_cycles(self.isa, b, lanes, lanes)
-        load += 0.3 * (b.dtype is not primitive.cell) + 1.5 * config.prefetch
+        load += 0.3 * (b.dtype is not primitive.packed) + 1.5 * config.prefetch
         step = whole * (max(rows * vectors * primitive.cycles, load * vectors) + 0.1 * (rows + vectors))
         if rest:
             step += (
@@ -106,21 +107,21 @@ class Stream(ProductKernel[StreamConfig]):
         return problem.k * step + ceil_div(problem.k, config.depth) * sweep
 
     def attempts(self, problem: Problem, config: StreamConfig) -> Sequence[Job]:
-        primitive, (cycles, _) = unpacked(self.isa, problem.dtype), self.cost(problem, config)
+        primitive, (cycles, _) = for_unpacked(self.isa, problem.dtype), self.cost(problem, config)
         # The longer the runs of a row the better, as long as the sums stay in the L2 cache.
-        sums_bytes = round_up(problem.m, config.rows) * problem.n * primitive.cell.itemsize
-        for_threads = ceil_div(useful_threads(cycles), problem.count * splits_of(problem, config))
+        sums_bytes = round_up(problem.m, config.rows) * problem.n * primitive.packed.itemsize
+        for_threads = ceil_div(useful_threads(cycles), problem.count * k_slices(problem, config))
         room = L1_BYTES // 2 if problem.k <= _SHALLOW else _SUMS_BYTES
         parts = max(for_threads, ceil_div(sums_bytes, room))
         lanes = min(primitive.lanes(self.isa), power_of_two(max(4, problem.n)))
         width = round_up(ceil_div(problem.n, parts), config.vectors * lanes)
-        shape = _Shape(primitive, config.rows, config.vectors, lanes, config.depth, config.prefetch)
-        code = Code(self.isa, _generate, (Signature.of(problem), shape))
+        variant = _Variant(primitive, config.rows, config.vectors, lanes, config.depth, config.prefetch)
+        code = Code(self.isa, _generate, (Signature.of(problem), variant))
         return [Job(code, problem.views, grid(problem, config, problem.m, width), cycles, problem.epilogue)]
 
 
 def _slowness(problem: Problem, config: StreamConfig, narrow: bool) -> float:
-    """How much longer than at best the right operand takes to arrive."""
+    """Return how many times longer than at best B takes to arrive."""
     if problem.nbytes <= L2_BYTES:
         return 1
     if narrow:
@@ -134,42 +135,42 @@ def _slowness(problem: Problem, config: StreamConfig, narrow: bool) -> float:
     return slowness
 
 
-def _generate(module: Module, name: str, signature: Signature, shape: _Shape) -> None:
-    lanes, cell = shape.lanes, shape.primitive.cell
+def _generate(module: Module, name: str, signature: Signature, variant: _Variant) -> None:
+    lanes, packed = variant.lanes, variant.primitive.packed
     with define_task(module, name, signature) as task:
         m, n, k = map(task.extent, (ROWS, COLUMNS, DEPTH))
-        height = (m + (shape.rows - 1)) // shape.rows * shape.rows
-        left = Matrix(task.workspace.view(cell), _PACKED_STRIDE)
+        height = (m + (variant.rows - 1)) // variant.rows * variant.rows
+        left = Matrix(task.workspace.view(packed), _PACKED_STRIDE)
         # An odd number of vectors keeps the rows out of each other's cache sets.
         sums = Matrix(left.start + _SUMS_START, ((n + (lanes - 1)) // lanes | 1) * lanes)
         with loop(height * sums.row_stride, lanes) as index:
-            (sums.start + index).store(ir.constant(0, cell, lanes))
+            (sums.start + index).store(ir.constant(0, packed, lanes))
         with loop(k, _PACKED) as begin:
             task.leave_if_stopped()
             span = ir.minimum(k - begin, _PACKED)
-            Packer(task, shape.primitive, 0).to_rows(task.a.at(0, begin), m, span, left, height)
-            with loop(span, shape.depth) as step, loop(height, shape.rows) as row:
-                steps = ir.minimum(span - step, shape.depth)
-                _sweep(task, shape, left.at(row, step), task.b.at(begin + step), sums.at(row), steps)
+            Packer(task, variant.primitive, 0).to_rows(task.a.at(0, begin), m, span, left, height)
+            with loop(span, variant.depth) as step, loop(height, variant.rows) as row:
+                steps = ir.minimum(span - step, variant.depth)
+                _sweep(task, variant, left.at(row, step), task.b.at(begin + step), sums.at(row), steps)
         with loop(m) as row, loop(n, lanes) as column:
-            task.finish(sums.at(row, column).read(lanes), n - column, row, column)
+            task.store(sums.at(row, column).read(lanes), n - column, row, column)
 
 
-def _sweep(task: Task, shape: _Shape, left: Matrix, right: Matrix, sums: Matrix, steps: Value) -> None:
-    """Add the product of a tile's rows with `steps` rows on the right, from one end of them to the other."""
-    primitive, lanes, n = shape.primitive, shape.lanes, task.extent(COLUMNS)
-    width = shape.vectors * lanes
+def _sweep(task: Task, variant: _Variant, left: Matrix, right: Matrix, sums: Matrix, steps: Value) -> None:
+    """Add the product of a tile's rows of A with `steps` rows of B, from one end of them to the other."""
+    primitive, lanes, n = variant.primitive, variant.lanes, task.extent(COLUMNS)
+    width = variant.vectors * lanes
 
     # Rows whole pages apart queue for one bank of memory, unless each is fetched at a column of its own.
     stagger = ir.select((ir.lift(right.row_stride) * right.dtype.itemsize % PAGE).equals(0), -3 * lanes, 0)
 
     def multiply(column: Value, readers: list[Reader], steps: Index) -> None:
-        tile, strip = Tile(primitive, shape.rows, len(readers), lanes), right.at(0, column)
+        tile, strip = MicroTile(primitive, variant.rows, len(readers), lanes), right.at(0, column)
         for k in each(steps):
-            if shape.prefetch:
-                prefetch_span(strip.at(k + shape.depth, k * stagger).start, len(readers) * lanes)
+            if variant.prefetch:
+                prefetch_span(strip.at(k + variant.depth, k * stagger).start, len(readers) * lanes)
             values = [read(strip.at(k, index * lanes)) for index, read in enumerate(readers)]
-            values = [convert_operand(vector, task.dtype, primitive.cell) for vector in values]
+            values = [convert_operand(vector, task.dtype, primitive.packed) for vector in values]
             tile.step(left.at(0, k).part_of_row, values)
         for row, values in enumerate(tile.sums()):
             for vector, value in enumerate(values):
@@ -177,8 +178,8 @@ def _sweep(task: Task, shape: _Shape, left: Matrix, right: Matrix, sums: Matrix,
                 total.store(task.add(total.load(lanes), value))
 
     # AMD's stride prefetcher would run down the columns, but it ignores masked loads.
-    count = n if shape.prefetch and ir.target.get().has("avx512f") else None
-    readers = [right.reader(lanes, count)] * shape.vectors
+    count = n if variant.prefetch and ir.target.get().has("avx512f") else None
+    readers = [right.reader(lanes, count)] * variant.vectors
     whole = n // width * width
 
     def across(steps: Index) -> None:
@@ -187,11 +188,11 @@ def _sweep(task: Task, shape: _Shape, left: Matrix, right: Matrix, sums: Matrix,
         with loop(n, lanes, start=whole) as column:
             multiply(column, [right.reader(lanes, n - column)], steps)
 
-    if shape.prefetch:
+    if variant.prefetch:
         across(steps)
         return
-    with either(steps.equals(shape.depth)) as (unrolled, rolled):
+    with either(steps.equals(variant.depth)) as (unrolled, rolled):
         with unrolled:
-            across(shape.depth)
+            across(variant.depth)
         with rolled:
             across(steps)

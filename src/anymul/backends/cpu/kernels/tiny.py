@@ -1,4 +1,4 @@
-"""Stacks of tiny matrices, in code that is specialised to their shape and strides."""
+"""Batched GEMM of tiny matrices, in code that is specialised to their shape and strides."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ from anymul.backends.cpu.codegen import ir
 from anymul.backends.cpu.codegen.control import each, loop
 from anymul.backends.cpu.codegen.conversions import convert_operand
 from anymul.backends.cpu.codegen.ir import Index, Value, parts_of
-from anymul.backends.cpu.codegen.layouts import Layout
+from anymul.backends.cpu.codegen.layouts import StaticView
 from anymul.backends.cpu.codegen.matrices import Matrix
-from anymul.backends.cpu.codegen.microkernel import Tile
-from anymul.backends.cpu.codegen.primitives import Primitive, plain
+from anymul.backends.cpu.codegen.microkernel import MicroTile
+from anymul.backends.cpu.codegen.primitives import Primitive, native
 from anymul.backends.cpu.codegen.tasks import Signature, Task, define_task
-from anymul.backends.cpu.kernels.base import CYCLES_WORTH_A_COMPILE, ProductConfig, ProductKernel
+from anymul.backends.cpu.kernels.base import CYCLES_WORTH_A_COMPILE, CpuConfig, CpuKernel
 from anymul.backends.cpu.machine import memory_cycles, overlapped
 from anymul.backends.cpu.runtime.compiler import Code
 from anymul.backends.cpu.runtime.jobs import Job, batch_axes, task_count
@@ -31,12 +31,12 @@ _UNROLLED = 128  # multiplications
 
 
 @dataclass(frozen=True)
-class TinyConfig(ProductConfig):
+class TinyConfig(CpuConfig):
     rows: int  # of the tile in registers
     stacked_rows: bool  # each row of a tall left operand counts as a matrix of the stack
 
 
-class _Shape(NamedTuple):
+class _Variant(NamedTuple):
     m: int
     n: int
     k: int
@@ -46,6 +46,8 @@ class _Shape(NamedTuple):
 
 
 def _rows_as_stack(problem: Problem) -> Problem:
+    """Return the problem with each row of A as a matrix of the batch."""
+
     def lifted(view: View) -> View:
         return view.with_axes([*view.axes()[:-1], (1, 0), view.axes()[-1]])
 
@@ -53,11 +55,11 @@ def _rows_as_stack(problem: Problem) -> Problem:
     return problem.with_views(lifted(problem.a), b, lifted)
 
 
-class Tiny(ProductKernel[TinyConfig]):
+class Tiny(CpuKernel[TinyConfig]):
     name = "tiny"
 
-    def configs(self, problem: Problem) -> Iterator[TinyConfig]:
-        lanes = plain(self.isa, problem.dtype).lanes(self.isa)
+    def candidates(self, problem: Problem) -> Iterator[TinyConfig]:
+        lanes = native(self.isa, problem.dtype).lanes(self.isa)
         widest = min(_LARGEST, _MOST_VECTORS * lanes)
         require(problem.k <= _DEEPEST, f"K must be at most {_DEEPEST}")
         require(min(problem.m, problem.n) <= widest, f"M or N must be at most {widest}")
@@ -74,16 +76,18 @@ class Tiny(ProductKernel[TinyConfig]):
 
     def cost(self, problem: Problem, config: TinyConfig) -> tuple[float, int]:
         problem = _rows_as_stack(problem) if config.stacked_rows else problem
-        primitive, shape = plain(self.isa, problem.dtype), self._shape(problem, config)
-        rows, vectors = config.rows * parts_of(problem.dtype), ceil_div(shape.n, shape.lanes)
+        primitive, variant = native(self.isa, problem.dtype), self._variant(problem, config)
+        rows, vectors = config.rows * parts_of(problem.dtype), ceil_div(variant.n, variant.lanes)
         left = rows * (1.3 if problem.a.dtype.itemsize < 4 else 0.5)
         right = (
-            (not shape.keeps_right) * vectors * (1 if problem.b.row_major else min(shape.n, shape.lanes) / 2)
+            (not variant.keeps_right)
+            * vectors
+            * (1 if problem.b.row_major else min(variant.n, variant.lanes) / 2)
         )
-        storing = config.rows * (0.6 * vectors if problem.c.row_major else 4 + shape.n)
-        tile = 1 + shape.k * max(rows * vectors * primitive.cycles, left + right, 0.5) + storing
+        storing = config.rows * (0.6 * vectors if problem.c.row_major else 4 + variant.n)
+        tile = 1 + variant.k * max(rows * vectors * primitive.cycles, left + right, 0.5) + storing
         stacks = math.prod(problem.batch[:-1])
-        computing = problem.count * ceil_div(shape.m, config.rows) * tile + 100 * stacks
+        computing = problem.count * ceil_div(variant.m, config.rows) * tile + 100 * stacks
         moving = memory_cycles(problem.nbytes, problem.nbytes)
         return CYCLES_WORTH_A_COMPILE + overlapped(computing, moving), problem.count
 
@@ -95,39 +99,41 @@ class Tiny(ProductKernel[TinyConfig]):
             problem.views, ceil_div(stack, ceil_div(task_count(cycles), problem.count // stack))
         )
         arguments = (
-            Signature.of(problem, Layout.exactly),
-            plain(self.isa, problem.dtype),
-            self._shape(problem, config),
+            Signature.of(problem, StaticView.exactly),
+            native(self.isa, problem.dtype),
+            self._variant(problem, config),
         )
         return [Job(Code(self.isa, _generate, arguments), problem.views, axes, cycles, problem.epilogue)]
 
-    def _shape(self, problem: Problem, config: TinyConfig) -> _Shape:
-        lanes = min(power_of_two(problem.n), plain(self.isa, problem.dtype).lanes(self.isa))
+    def _variant(self, problem: Problem, config: TinyConfig) -> _Variant:
+        lanes = min(power_of_two(problem.n), native(self.isa, problem.dtype).lanes(self.isa))
         fits = problem.k * ceil_div(problem.n, lanes) <= self.isa.registers - 6
         keeps_right = config.stacked_rows and fits
-        return _Shape(problem.m, problem.n, problem.k, min(config.rows, problem.m), lanes, keeps_right)
+        return _Variant(problem.m, problem.n, problem.k, min(config.rows, problem.m), lanes, keeps_right)
 
 
-def _generate(module: Module, name: str, signature: Signature, primitive: Primitive, shape: _Shape) -> None:
-    m, n, depth, rows, lanes, keeps_right = shape
+def _generate(
+    module: Module, name: str, signature: Signature, primitive: Primitive, variant: _Variant
+) -> None:
+    m, n, depth, rows, lanes, keeps_right = variant
     columns = range(0, n, lanes)
     with define_task(module, name, signature) as task:
 
-        def right(k: Index, layer: Index = 0) -> list[Value]:
-            vectors = (task.b.at(k, column, layer).read(lanes, n - column) for column in columns)
-            return [convert_operand(vector, task.dtype, primitive.cell) for vector in vectors]
+        def right(k: Index, batch: Index = 0) -> list[Value]:
+            vectors = (task.b.at(k, column, batch).read(lanes, n - column) for column in columns)
+            return [convert_operand(vector, task.dtype, primitive.packed) for vector in vectors]
 
         kept = [right(k) for k in range(depth * keeps_right)]
-        with loop(task.extent(0)) as layer, loop(m, rows) as next_row:
+        with loop(task.extent(0)) as batch, loop(m, rows) as next_row:
             top = ir.minimum(next_row, m - rows) if m > rows else 0  # the last tile overlaps the one before
-            tile = Tile(primitive, rows, len(columns), lanes)
+            tile = MicroTile(primitive, rows, len(columns), lanes)
             unrolled = kept or rows * len(columns) * depth <= _UNROLLED
             for k in each(depth if unrolled else ir.constant(depth)):
-                vectors = kept[k] if kept and isinstance(k, int) else right(k, layer)
-                tile.step(partial(_left, task, task.a.at(top, k, layer)), vectors)
-            for row, line in enumerate(tile.sums()):
-                for column, sums in zip(columns, line, strict=True):
-                    task.finish(sums, n - column, top + row, column, layer)
+                vectors = kept[k] if kept and isinstance(k, int) else right(k, batch)
+                tile.step(partial(_left, task, task.a.at(top, k, batch)), vectors)
+            for row, row_sums in enumerate(tile.sums()):
+                for column, sums in zip(columns, row_sums, strict=True):
+                    task.store(sums, n - column, top + row, column, batch)
 
 
 def _left(task: Task, column: Matrix, row: int, part: int) -> Value:

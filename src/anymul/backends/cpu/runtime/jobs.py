@@ -32,7 +32,10 @@ _METH_FASTCALL = 0x80
 
 
 def useful_threads(cycles: float, available: int | None = None) -> int:
-    """By default of as many as a launch may find, so that it suits a later `set_num_threads` too."""
+    """Return how many of the `available` threads this much work can keep busy.
+
+    By default all that a launch may find are available, so that it suits a later `set_num_threads` too.
+    """
     available = available or max(threads.get_num_threads(), threads.default_threads())
     return max(1, min(available, int(cycles / _CYCLES_PER_THREAD)))
 
@@ -53,18 +56,18 @@ class Axis(NamedTuple):
         return ceil_div(self.length, self.step)
 
 
-def batch_axes(views: Sequence[View], layers: int = 1) -> list[Axis]:
-    """Innermost first, and at least one. A task takes `layers` matrices along that one."""
+def batch_axes(views: Sequence[View], matrices: int = 1) -> list[Axis]:
+    """Return the batch's axes, innermost first and at least one. A task takes `matrices` along that one."""
     lengths = reversed(views[2].shape[:-2] or (1,))
     strides = zip(*(reversed(view.batch_strides or (0,)) for view in views), strict=True)
     return [
-        Axis.along(length, 1 if axis else layers, each)
+        Axis.along(length, 1 if axis else matrices, each)
         for axis, (length, each) in enumerate(zip(lengths, strides, strict=True))
     ]
 
 
 def task_count(cycles: float) -> int:
-    """Into how many equal tasks to cut work that loses nothing by being cut."""
+    """Return into how many equal tasks to cut work that loses nothing by being cut."""
     return round_up(int(cycles / _CYCLES_PER_TASK) + 1, useful_threads(cycles))
 
 
@@ -82,7 +85,7 @@ class Job:
         Code(BASELINE, scheduler.generate).binary()
 
     def launcher(self) -> Launch:
-        """Its result is 0 unless a task abandoned the job."""
+        """Return the job's launch, whose result is 0 unless a task abandoned the job."""
         new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
         launch = new_builtin(("PyCFunction_NewEx", ctypes.pythonapi))(_scheduler(), self._table(), None)
         return partial(_interruptibly, launch) if self.cycles > _CYCLES_UNINTERRUPTED else launch

@@ -15,6 +15,7 @@ from anymul.backends.cpu.codegen.control import either, function, leave, loop, w
 from anymul.backends.cpu.codegen.ir import POINTER, Index, Value, constant, llvm_type
 from anymul.backends.cpu.codegen.memory import CACHE_LINE, Pointer, Variable, prefetch_span, stack
 from anymul.core.dtypes import float64, int32, int64
+from anymul.core.operands import Slot
 
 WORKSPACE_BYTES = 8 << 20  # each thread's packing memory
 RECORD_WORDS = 16  # two cache lines, so that neighbours in the pool do not disturb each other
@@ -74,10 +75,12 @@ def _api(name: str, *arguments: object) -> Value:
 
 
 def _parse(job: Pointer, arguments: Pointer) -> Pointer:
+    """Convert the launch's Python arguments to words, and return the call's record."""
     call = stack(int64, job[Header.WORDS] + _Call.WORDS)
     words = call + _Call.WORDS
     with loop(job[Header.WORDS]) as index:
-        argument = arguments[index + ir.select(index < 3, 1, 2)]  # neither the stream nor the scratch
+        # Neither the stream nor the scratch becomes a word.
+        argument = arguments[index + ir.select(index < Slot.SCRATCH, 1, 2)]
         with either(index < job[Header.INTEGERS]) as (integer, real):
             with integer:
                 words[index] = _api("PyLong_AsUnsignedLongLongMask", argument)
@@ -93,7 +96,7 @@ def _parse(job: Pointer, arguments: Pointer) -> Pointer:
 
 
 def _run(job: Pointer, call: Pointer) -> None:
-    """A caller that finds the pool busy works alone, in memory of its own."""
+    """Generate the caller's side of a job. One that finds the pool busy works alone, in memory of its own."""
     pool = _follow(job, Header.POOL)
     caller, workers = pool + RECORD_WORDS, pool + 2 * RECORD_WORDS
     holds_pool = (pool + Pool.BUSY).replace_shared(0, 1)
@@ -141,7 +144,7 @@ def _run(job: Pointer, call: Pointer) -> None:
 
 
 def _start_worker(pool: Pointer, worker: Pointer) -> None:
-    """If the system refuses a thread, the job runs on those that there are."""
+    """Start a worker. If the system refuses a thread, the job runs on those that there are."""
     worker[Thread.STATE], worker[Thread.RANK] = _IDLE, pool[Pool.WORKERS] + 1
     for lock in (Thread.OFFERED, Thread.FINISHED):
         with when(worker[lock].equals(0)):
@@ -171,7 +174,7 @@ def _work(thread: Pointer) -> None:
 
 
 def _save_float_mode(word: Pointer) -> None:
-    """Workers round and flush subnormals as their caller does, or the bits would depend on who ran a task."""
+    """Save the caller's rounding and flushing modes for the workers, or bits would depend on the thread."""
     if ir.target.get().is_x86:
         ir.call("llvm.x86.sse.stmxcsr", None, word)
     elif ir.target.get().is_arm:

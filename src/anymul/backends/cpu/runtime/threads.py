@@ -20,7 +20,7 @@ _HUGE_PAGE = 2 << 20
 
 
 def _cpu_quotas(root: Path, membership: Path) -> Iterator[float]:
-    """The cores that each control group around this process allows it, in either version of cgroups."""
+    """Yield the cores that each control group around this process allows it, in cgroups v1 or v2."""
     with contextlib.suppress(OSError):
         for line in membership.read_text().splitlines():
             _, controllers, path = line.split(":", 2)
@@ -53,7 +53,7 @@ def default_threads() -> int:
 
 
 def _immortal(nbytes: int, alignment: int) -> np.ndarray:
-    """Zeroed words that outlive the interpreter, as the workers do. NumPy asks for huge pages for them."""
+    """Return zeroed words that outlive the interpreter, as the workers do. NumPy asks for huge pages."""
     memory = np.zeros(nbytes + alignment, np.uint8)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(memory))
     return memory[-memory.ctypes.data % alignment :][:nbytes].view(np.int64)
@@ -74,7 +74,7 @@ def set_num_threads(n: int) -> None:
 
 
 def get_num_threads() -> int:
-    """The most threads that a CPU product uses."""
+    """Return the most threads that a CPU product uses."""
     if not _pool[Pool.LIMIT]:
         set_num_threads(default_threads())
     return int(_pool[Pool.LIMIT])
@@ -86,7 +86,7 @@ def pool_address() -> int:
 
 
 def _forget_workers() -> None:
-    """A forked child has none of its parent's threads. The scheduler starts new ones when it needs them."""
+    """Empty the pool in a forked child, which has none of its parent's threads. New ones start on demand."""
     _pool[[Pool.BUSY, Pool.WORKERS]] = 0
     _threads[:, [Thread.OFFERED, Thread.FINISHED]] = 0
 

@@ -1,4 +1,4 @@
-"""What the tiles of a blocked product fetch for those that come after them."""
+"""Software prefetching in the blocked GEMM: each tile fetches some of what later tiles will read."""
 
 from __future__ import annotations
 
@@ -16,17 +16,17 @@ _ROTATION = 8  # at least the rows of any tile
 
 
 def fetch_results(task: Task, row: Value, column: Value, rows: int, width: int) -> None:
-    """The cells that a tile is finished with, and into."""
+    """Prefetch a tile's elements of C and of the epilogue's arrays."""
     with loop(rows) as index:
-        for cells in (each for each in (task.c, *task.extras) if each.row_major):
-            prefetch_span(cells.at(row + index, column).start, width + 1)
+        for matrix in (each for each in (task.c, *task.extras) if each.row_major):
+            prefetch_span(matrix.at(row + index, column).start, width + 1)
 
 
-class NextInStack:
-    """A small matrix is over before the hardware's prefetcher has caught up, so tiles fetch the next one."""
+class NextMatrix:
+    """Prefetches the batch's next matrix, since a small one ends before the hardware's prefetcher starts."""
 
     def __init__(self, matrix: Matrix, share: Value) -> None:
-        self._start, self._share, self._fetched = matrix.at(layer=1).start.view(uint8), share, Variable(0)
+        self._start, self._share, self._fetched = matrix.at(batch=1).start.view(uint8), share, Variable(0)
 
     def fetch_share(self) -> None:
         with loop(self._fetched.value + self._share, CACHE_LINE, start=self._fetched.value) as offset:
@@ -35,7 +35,7 @@ class NextInStack:
 
 
 class NextBlock:
-    """The right operand's next block, handed out a few rows at a time as they lie in memory."""
+    """Hands out B's next block for prefetching, a few rows at a time as they lie in memory."""
 
     def __init__(self, block: Matrix, depth: Value, width: Value) -> None:
         self._block, self._rows, self._length = block, depth, width
@@ -53,18 +53,18 @@ class NextBlock:
 
 
 def step_fetcher(
-    next_rows: Matrix, next_block: NextBlock | None, strip: Value, steps: Value, group: int, idle: Pointer
+    next_rows: Matrix, next_block: NextBlock | None, panel: Value, steps: Value, group: int, idle: Pointer
 ) -> Callable[[Value], None]:
-    """What a tile fetches at each step: a piece of one of a few rows, which the steps take in rotation.
+    """Return a function that prefetches, at each k-step, a piece of one of a few rows taken in rotation.
 
-    Tiles of the first strips fetch the left operand's next rows, and the others the next right block.
+    Tiles of the first micro-panels fetch A's next rows, and the others B's next block.
     With nothing left to fetch they ask for `idle`, which is in the cache.
     """
     if not (next_rows.row_major or next_block):
         return lambda step: None
     step_bytes = next_rows.dtype.itemsize * group
     steps_per_line = CACHE_LINE // step_bytes
-    turn, start, stride = strip * steps_per_line, Variable(idle.address), Variable(0)
+    turn, start, stride = panel * steps_per_line, Variable(idle.address), Variable(0)
 
     def fetch(rows: Matrix) -> None:
         start.value, stride.value = rows.start.address, ir.lift(rows.row_stride) * rows.dtype.itemsize
@@ -77,7 +77,7 @@ def step_fetcher(
                 next_block.take(steps * step_bytes, fetch)
     rotation = stack(int64, _ROTATION)
     for index in range(_ROTATION):
-        # Where a cache line lasts less than a rotation, each strip asks for the lines that others miss.
+        # Where a cache line lasts less than a rotation, each panel asks for the lines that others miss.
         slot = (turn + index) & (_ROTATION - 1) if steps_per_line < _ROTATION else index
         rotation[slot] = start.value + stride.value * index
     return lambda step: (

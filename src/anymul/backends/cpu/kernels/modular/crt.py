@@ -1,4 +1,7 @@
-"""Exact products modulo any number: a stack of int8 products, one for each modulus of a residue basis."""
+"""Exact products modulo any number by the Chinese remainder theorem (CRT), as in Ozaki scheme II.
+
+A, B --split--> residues modulo each small modulus --batched int8 GEMM--> C's residues --rebuild--> C
+"""
 
 from __future__ import annotations
 
@@ -16,19 +19,20 @@ from anymul.backends.cpu.codegen import ir
 from anymul.backends.cpu.codegen.control import loop
 from anymul.backends.cpu.codegen.conversions import convert
 from anymul.backends.cpu.codegen.ir import Value, multiply_add, select
-from anymul.backends.cpu.codegen.layouts import Layout
+from anymul.backends.cpu.codegen.layouts import StaticView
 from anymul.backends.cpu.codegen.memory import CACHE_LINE, Variable
 from anymul.backends.cpu.codegen.tasks import Signature, define_task
 from anymul.backends.cpu.isa import InstructionSet
 from anymul.backends.cpu.kernels.blocked.blocking import BlockedConfig
 from anymul.backends.cpu.kernels.blocked.kernel import Blocked
 from anymul.backends.cpu.kernels.modular.remainders import nearest_remainder, non_negative, reduced
-from anymul.backends.cpu.kernels.passes import cell_job, each_vector
-from anymul.backends.cpu.machine import shared_seconds
+from anymul.backends.cpu.kernels.passes import each_vector, elementwise_job
+from anymul.backends.cpu.machine import parallel_seconds
 from anymul.backends.cpu.runtime.compiler import Code
 from anymul.backends.cpu.runtime.jobs import Job
 from anymul.core.dtypes import float64, int8, int32, int64
 from anymul.core.epilogue.program import Program, Step
+from anymul.core.operands import arguments
 from anymul.core.problem import Feature, Problem, View, dense
 from anymul.numerics import crt
 
@@ -37,7 +41,7 @@ _REDUCE = Program(
     float64,
     (
         Step("sum", (0,)),
-        Step("array", (0, 0)),  # the plane's modulus
+        Step("array", (0, 0)),  # this matrix's modulus
         Step("array", (1, 0)),  # its reciprocal
         Step("multiply", (0, 2)),
         Step("round", (3,)),
@@ -50,7 +54,7 @@ _REDUCE = Program(
 
 
 class Modular(Kernel[BlockedConfig]):
-    """Its configs are those of the int8 products."""
+    """The CRT kernel. Its configs are those of its int8 GEMM."""
 
     name = "modular"
     features = Feature.SYMMETRY | Feature.MODULUS
@@ -67,8 +71,8 @@ class Modular(Kernel[BlockedConfig]):
 
     def estimate(self, problem: Problem, config: BlockedConfig) -> float:
         passes = _passes(self.isa, problem)
-        cycles = 15_000 + passes.cycles_per_cell * sum(math.prod(view.shape) for view in passes.planes)
-        return self._inner.estimate(passes.product, config) + shared_seconds(cycles)
+        cycles = 15_000 + passes.cycles_per_element * sum(math.prod(view.shape) for view in passes.residues)
+        return self._inner.estimate(passes.product, config) + parallel_seconds(cycles)
 
     def scratch(self, problem: Problem, config: BlockedConfig) -> int:
         passes = _passes(self.isa, problem)
@@ -94,19 +98,19 @@ class Modular(Kernel[BlockedConfig]):
 
         def launch(stream: None, a: int, b: int, c: int, scratch: int) -> None:
             left, right, sums, rest = (scratch + offset for offset in passes.offsets)
-            split_left(stream, a, a, left, None)
-            split_right(stream, b, b, right, None)
-            multiply(stream, left, right, sums, rest, *(row.ctypes.data for row in moduli))
-            rebuild(stream, sums, sums, c, None)
+            split_left(stream, *arguments((a, a, left)))
+            split_right(stream, *arguments((b, b, right)))
+            multiply(stream, *arguments((left, right, sums, *(row.ctypes.data for row in moduli)), rest))
+            rebuild(stream, *arguments((sums, sums, c)))
 
         return launch
 
 
-def _plane_of(view: View) -> View:
-    """Bytes in the view's order, with broadcast axes left unexpanded."""
+def _residues_of(view: View) -> View:
+    """Return the view of one modulus's residues: bytes in the view's order, broadcast axes unexpanded."""
     shape, rank = tuple(n if stride else 1 for n, stride in view.axes()), len(view.shape)
-    plane = dense(int8, shape, None if view.row_major else (*range(rank - 2), rank - 1, rank - 2))
-    return plane.with_axes(plane.axes())
+    residues = dense(int8, shape, None if view.row_major else (*range(rank - 2), rank - 1, rank - 2))
+    return residues.with_axes(residues.axes())
 
 
 def _words(*numbers: float) -> tuple[int, ...]:
@@ -114,28 +118,28 @@ def _words(*numbers: float) -> tuple[int, ...]:
 
 
 class _Passes:
-    """The planes of `a`, `b` and `c` in the scratch memory, and the jobs that pass between them."""
+    """The residues of A, B and C in the scratch memory, and the jobs that pass between them."""
 
     def __init__(self, isa: InstructionSet, problem: Problem) -> None:
         assert problem.modulus
         self.isa, self.problem, self.modulus = isa, problem, problem.modulus
         self.basis = crt.basis_modulo(problem.modulus, problem.k)
-        self.planes = list(map(_plane_of, problem.views))
-        # The odd cache line keeps the planes out of each other's sets.
-        self.strides = [round_up(plane.nbytes, CACHE_LINE) + CACHE_LINE for plane in self.planes]
+        self.residues = list(map(_residues_of, problem.views))
+        # The odd cache line keeps the matrices out of each other's sets.
+        self.strides = [round_up(residues.nbytes, CACHE_LINE) + CACHE_LINE for residues in self.residues]
         self.offsets = [len(self.basis.moduli) * sum(self.strides[:index]) for index in range(4)]
-        self.cycles_per_cell = 1 + len(self.basis.moduli) * 48 / isa.vector_bytes
+        self.cycles_per_element = 1 + len(self.basis.moduli) * 48 / isa.vector_bytes
 
     @cached_property
     def product(self) -> Problem:
         count = len(self.basis.moduli)
         a, b, c = (
-            plane.with_axes([(count, stride), *zip(view.shape, plane.strides, strict=True)])
-            for plane, stride, view in zip(self.planes, self.strides, self.problem.views, strict=True)
+            residues.with_axes([(count, stride), *zip(view.shape, residues.strides, strict=True)])
+            for residues, stride, view in zip(self.residues, self.strides, self.problem.views, strict=True)
         )
-        per_plane = View(float64, c.shape, (1, *[0] * (len(c.shape) - 1)))
+        per_modulus = View(float64, c.shape, (1, *[0] * (len(c.shape) - 1)))
         dtype = int32 if self.problem.k < _INT32_DEPTH else int64
-        return Problem(a, b, c, dtype, epilogue=_REDUCE, extras=(per_plane, per_plane))
+        return Problem(a, b, c, dtype, epilogue=_REDUCE, extras=(per_modulus, per_modulus))
 
     @property
     def jobs(self) -> list[Job]:
@@ -156,57 +160,60 @@ class _Passes:
         return [self._job(index, table) for index, table in enumerate(tables)]
 
     def _job(self, index: int, table: list[int]) -> Job:
-        plane, view = self.planes[index], self.problem.views[index]
-        view = replace(view, shape=plane.shape)
+        residues, view = self.residues[index], self.problem.views[index]
+        view = replace(view, shape=residues.shape)
         if not view.row_major:
-            plane, view = plane.T, view.T
-        views, generate = ((plane, plane, view), _rebuild) if index == 2 else ((view, view, plane), _split)
-        code = Code(self.isa, generate, (Signature(int64, tuple(map(Layout.of, views))),))
+            residues, view = residues.T, view.T
+        views, generate = (
+            ((residues, residues, view), _rebuild) if index == 2 else ((view, view, residues), _split)
+        )
+        code = Code(self.isa, generate, (Signature(int64, tuple(map(StaticView.of, views))),))
         constants = (self.modulus, len(self.basis.moduli), self.strides[index], *table)
-        return replace(cell_job(code, views, self.cycles_per_cell), constants=constants)
+        return replace(elementwise_job(code, views, self.cycles_per_element), constants=constants)
 
 
 _passes = lru_cache(maxsize=8)(_Passes)  # planning asks for them once for each config
 
 
 def _split(module: Module, name: str, signature: Signature) -> None:
+    """Generate the pass from an operand to its residues, each times a factor from the table."""
     with define_task(module, name, signature) as task:
         lanes = ir.target.get().vector_bytes // 2
-        modulus, planes, table = task.constants[0], task.constants[1], (task.constants + 3).view(float64)
-        target = replace(task.c, layer_stride=task.constants[2])
+        modulus, moduli, table = task.constants[0], task.constants[1], (task.constants + 3).view(float64)
+        target = replace(task.c, batch_stride=task.constants[2])
         with each_vector(task, lanes) as (row, column, count):
             values, p = reduced(task.a.at(row, column).read(lanes, count), modulus), modulus.broadcast(lanes)
             values = select(values > p >> 1, values - p, values)
             low = values.cast(int32)
             low, high = low.cast(float64), ((values - low.cast(int64)) >> 32).cast(int32).cast(float64)
-            with loop(planes) as plane:
+            with loop(moduli) as index:
                 m, reciprocal, low_weight, high_weight = (
-                    table[4 * plane + i].broadcast(lanes) for i in range(4)
+                    table[4 * index + i].broadcast(lanes) for i in range(4)
                 )
                 congruent = multiply_add(high, high_weight, low * low_weight)
                 residue = multiply_add(ir.intrinsic("rint", congruent * reciprocal), -m, congruent)
-                target.at(row, column, plane).write(convert(residue, int8), count)
+                target.at(row, column, index).write(convert(residue, int8), count)
 
 
 def _rebuild(module: Module, name: str, signature: Signature) -> None:
-    """The sum of weighted residues is formed modulo 2^64, and its quotient by the modulus in floats."""
+    """Generate the CRT reconstruction. The weighted sum is formed modulo 2^64, and its quotient in floats."""
     with define_task(module, name, signature) as task:
         lanes = ir.target.get().vector_bytes // 2
-        modulus, planes, table = task.constants[0], task.constants[1], task.constants + 3
-        source = replace(task.a, layer_stride=task.constants[2])
+        modulus, moduli, table = task.constants[0], task.constants[1], task.constants + 3
+        source = replace(task.a, batch_stride=task.constants[2])
         with each_vector(task, lanes) as (row, column, count):
-            total, quotient, turns = (
+            total, quotient, wraps = (
                 Variable(ir.constant(0, each, lanes)) for each in (int64, float64, float64)
             )
 
-            def add(multiple: Value, plane: Value) -> None:
-                weight, share, reciprocal = (table[3 * plane + i].broadcast(lanes) for i in range(3))
+            def add(multiple: Value, index: Value) -> None:
+                weight, share, reciprocal = (table[3 * index + i].broadcast(lanes) for i in range(3))
                 total.value += multiple.cast(int64) * weight
                 quotient.value = multiply_add(multiple.cast(float64), share.view(float64), quotient.value)
-                turns.value = multiply_add(multiple.cast(float64), reciprocal.view(float64), turns.value)
+                wraps.value = multiply_add(multiple.cast(float64), reciprocal.view(float64), wraps.value)
 
-            with loop(planes) as plane:
-                add(source.at(row, column, plane).read(lanes, count).cast(int32), plane)
-            add(ir.intrinsic("rint", turns.value).cast(int32), planes)
+            with loop(moduli) as index:
+                add(source.at(row, column, index).read(lanes, count).cast(int32), index)
+            add(ir.intrinsic("rint", wraps.value).cast(int32), moduli)
             remainder = nearest_remainder(total.value, quotient.value, modulus)
-            task.finish(non_negative(remainder, modulus), count, row, column)
+            task.store(non_negative(remainder, modulus), count, row, column)

@@ -1,4 +1,4 @@
-"""Products modulo a number that are too thin or small to repay the passes of residue arithmetic."""
+"""Products modulo a number that are too thin or small to repay the CRT's passes."""
 
 from __future__ import annotations
 
@@ -7,37 +7,38 @@ from dataclasses import dataclass
 
 from llvmlite.ir import Module
 
-from anymul.backends.base import ceil_div, power_of_two, round_up
+from anymul.backends.base import ceil_div, power_of_two, require, round_up
 from anymul.backends.cpu.codegen import ir
 from anymul.backends.cpu.codegen.control import loop
 from anymul.backends.cpu.codegen.conversions import convert
 from anymul.backends.cpu.codegen.ir import Value
-from anymul.backends.cpu.codegen.layouts import Layout
+from anymul.backends.cpu.codegen.layouts import StaticView
 from anymul.backends.cpu.codegen.memory import Variable, prefetch_span
-from anymul.backends.cpu.codegen.microkernel import sum_each
+from anymul.backends.cpu.codegen.microkernel import horizontal_sums
 from anymul.backends.cpu.codegen.tasks import Signature, Task, define_task
-from anymul.backends.cpu.kernels.base import COLUMNS, DEPTH, LAYERS, ROWS, ProductConfig, ProductKernel, grid
+from anymul.backends.cpu.kernels.base import BATCH, COLUMNS, DEPTH, ROWS, CpuConfig, CpuKernel, grid
 from anymul.backends.cpu.kernels.modular.remainders import nearest_remainder, non_negative, reduced
 from anymul.backends.cpu.machine import memory_cycles
 from anymul.backends.cpu.runtime.compiler import Code
 from anymul.backends.cpu.runtime.jobs import Job, task_count
 from anymul.core.dtypes import float64, int64, uint64
-from anymul.core.problem import Problem
+from anymul.core.problem import Feature, Problem
 
 _CHAIN = 256  # products after which the float sum's error is still far below the modulus
 _ROWS_AHEAD = 8
 
 
 @dataclass(frozen=True)
-class DirectConfig(ProductConfig):
+class DirectConfig(CpuConfig):
     along_k: bool  # vectors run along K, and else along the rows of the result
 
 
-class ModularDirect(ProductKernel[DirectConfig]):
+class ModularDirect(CpuKernel[DirectConfig]):
     name = "modular_direct"
-    takes_modulus = True
+    features = Feature.SYMMETRY | Feature.MODULUS
 
-    def configs(self, problem: Problem) -> Iterator[DirectConfig]:
+    def candidates(self, problem: Problem) -> Iterator[DirectConfig]:
+        require(problem.modulus, "it needs a modulus")
         yield DirectConfig(along_k=True, transposed=problem.m > problem.n)
         yield from (DirectConfig(along_k=False, transposed=transposed) for transposed in (False, True))
 
@@ -63,8 +64,8 @@ class ModularDirect(ProductKernel[DirectConfig]):
         parts = ceil_div(tasks, problem.count)
         width = round_up(ceil_div(problem.n, parts), 1 if config.along_k else lanes)
         height = ceil_div(problem.m, ceil_div(parts, ceil_div(problem.n, width)))
-        right = Layout.of(problem.b.T).T if config.along_k else Layout.of(problem.b)
-        signature = Signature(int64, (Layout.of(problem.a), right, Layout.of(problem.c)))
+        right = StaticView.of(problem.b.T).T if config.along_k else StaticView.of(problem.b)
+        signature = Signature(int64, (StaticView.of(problem.a), right, StaticView.of(problem.c)))
         code = Code(self.isa, _generate, (signature, config.along_k, lanes))
         axes = grid(problem, config, height, width, ceil_div(problem.count, tasks))
         return [Job(code, problem.views, axes, cycles, constants=(problem.modulus,))]
@@ -104,25 +105,25 @@ def _remainder(wrapped: Value, rough: Value, modulus: Value) -> Value:
 def _generate(module: Module, name: str, signature: Signature, along_k: bool, lanes: int) -> None:
     with define_task(module, name, signature) as task:
         n, modulus = task.extent(COLUMNS), task.constants[0]
-        with loop(task.extent(LAYERS)) as layer, loop(n, 1 if along_k else lanes) as column:
+        with loop(task.extent(BATCH)) as batch, loop(n, 1 if along_k else lanes) as column:
             count = 1 if along_k else n - column
             with loop(task.extent(ROWS)) as row:
-                low, high = _sums_of_halves(task, (row, column, layer), along_k, lanes)
+                low, high = _sums_of_halves(task, (row, column, batch), along_k, lanes)
                 wrapped = (high.wrapped.value << 32) + low.wrapped.value
                 rough = high.rough.value * 2.0**32 + low.rough.value
                 if along_k:
-                    wrapped, rough = sum_each([wrapped]), sum_each([rough])
-                task.finish(
-                    non_negative(_remainder(wrapped, rough, modulus), modulus), count, row, column, layer
+                    wrapped, rough = horizontal_sums([wrapped]), horizontal_sums([rough])
+                task.store(
+                    non_negative(_remainder(wrapped, rough, modulus), modulus), count, row, column, batch
                 )
 
 
 def _sums_of_halves(
-    task: Task, cell: tuple[Value, Value, Value], along_k: bool, lanes: int
+    task: Task, origin: tuple[Value, Value, Value], along_k: bool, lanes: int
 ) -> tuple[_Sum, _Sum]:
-    """The right operand's remainders times the low and the high 32 bits of the left operand."""
-    (row, column, layer), depth, modulus = cell, task.extent(DEPTH), task.constants[0]
-    a, b, step = task.a.at(row, 0, layer), task.b.at(0, column, layer), lanes if along_k else 1
+    """Return the sums of B's remainders times the low, and the high, 32 bits of A."""
+    (row, column, batch), depth, modulus = origin, task.extent(DEPTH), task.constants[0]
+    a, b, step = task.a.at(row, 0, batch), task.b.at(0, column, batch), lanes if along_k else 1
     low, high = _Sum(lanes), _Sum(lanes)
     with loop(depth, _CHAIN * step) as begin:
         task.leave_if_stopped()

@@ -15,12 +15,12 @@ def non_negative(values: Value, modulus: Value) -> Value:
 
 
 def nearest_remainder(wrapped: Value, quotient: Value, modulus: Value) -> Value:
-    """Of a number known modulo 2^64, given its quotient roughly. It may be negative."""
+    """Return the remainder, perhaps negative, of a number known modulo 2^64 given a rough quotient."""
     return wrapped - ir.intrinsic("rint", quotient).cast(int64) * modulus.broadcast(wrapped.lanes)
 
 
 def reduced(values: Value, modulus: Value) -> Value:
-    """Into the range from 0 up to the modulus. Only values far outside it pay for a division."""
+    """Return remainders from 0 up to the modulus. Only values far outside that range pay for a division."""
     wide, lanes = uint64 if values.dtype is uint64 else int64, values.lanes
     values, p = convert(values, wide), modulus.view(wide).broadcast(lanes)
     result = Variable(non_negative(values, modulus))
