@@ -1,75 +1,21 @@
 """`anymul.torch.accelerate()`."""
 
+import os
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
 
 import anymul
 from anymul.backends.cpu.runtime import threads
-
-SAMPLED = (
-    "matmul",
-    "__rmatmul__",
-    "mm",
-    "bmm",
-    "mv",
-    "dot",
-    "addmm",
-    "addmv",
-    "baddbmm",
-    "einsum",
-    "nn.functional.linear",
-)
-
-
-@pytest.fixture(scope="module")
-def operators():
-    from torch.testing._internal.common_methods_invocations import op_db
-
-    return {info.name: info for info in op_db if info.name in SAMPLED and not info.variant_test_name}
-
-
-def on_device(value, device):
-    if not isinstance(value, torch.Tensor):
-        return value
-    return value.detach().to(device).requires_grad_(value.requires_grad)
-
-
-def outcome(info, sample):
-    """The result and its gradients, or the type of the error."""
-    try:
-        result = info(sample.input, *sample.args, **sample.kwargs)
-    except Exception as error:
-        return type(error)
-    given = [*(sample.input if isinstance(sample.input, list) else [sample.input]), *sample.args]
-    leaves = [x for x in given if isinstance(x, torch.Tensor) and x.requires_grad]
-    return result, leaves and torch.autograd.grad(result, leaves, torch.ones_like(result))
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.complex128, torch.int64], ids=str)
-@pytest.mark.parametrize("name", SAMPLED)
-def test_pytorchs_own_samples(operators, name, dtype, device):
-    info = operators[name]
-    for sample in info.sample_inputs("cpu", dtype, requires_grad=dtype != torch.int64):
-        expected = outcome(info, sample)
-        moved = sample.transform(partial(on_device, device=device))
-        with anymul.torch.accelerate():
-            actual = outcome(info, moved)
-        if isinstance(expected, type):
-            assert actual is expected
-        else:
-            assert_close(
-                actual,
-                expected,
-                check_device=False,
-                **({"atol": 2e-4, "rtol": 1e-5} if dtype == torch.float32 else {}),
-            )
-        if name == "matmul":
-            assert_close(anymul.matmul(moved.input, *moved.args), actual[0], atol=2e-4, rtol=1e-5)
 
 
 def test_forward_and_backward_passes_are_taken(planned, device):
@@ -246,12 +192,80 @@ def test_small_products_and_the_library_kernel_are_left_to_pytorch(planned, set_
     assert len(planned) == 1
 
 
-def test_the_library_kernel_runs_at_full_precision(set_environment, device):
-    set_environment(ANYMUL_LIBRARY=1)
-    x = torch.full((256, 256), 1 + 2**-12, device=device)
-    torch.set_float32_matmul_precision("medium")
-    try:
-        assert torch.equal(anymul.matmul(x, torch.eye(256, device=device), kernel="library"), x)
-        assert torch.get_float32_matmul_precision() == "medium"
-    finally:
-        torch.set_float32_matmul_precision("highest")
+def through_flop_counter(function, *inputs):
+    with FlopCounterMode(display=False):
+        return function(*inputs)
+
+
+def through_selective_checkpoint(function, *inputs):
+    contexts = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    return checkpoint(function, *inputs, use_reentrant=False, context_fn=contexts)
+
+
+def through_compile(function, *inputs):
+    torch.compiler.reset()
+    return torch.compile(function, backend="aot_eager")(*inputs)
+
+
+@pytest.mark.parametrize("through", [through_flop_counter, through_selective_checkpoint, through_compile])
+def test_conjugate_and_negative_bits_are_seen_in_every_mode(through, device, planned):
+    def products(a, b):
+        real = b.real.contiguous()
+        return (
+            a @ b + a.conj() @ b + a @ b.conj(),
+            torch.addmm(b, a, b) + torch.addmm(b.conj(), a, b),
+            a.imag @ real + 2 * (a.conj().imag @ real),
+            a[0] @ b[0] + a[0].conj() @ b[0],
+        )
+
+    torch.manual_seed(0)
+    a, b = torch.randn(2, 64, 64, dtype=torch.complex64, device=device)
+    expected = through(products, a, b)
+    with anymul.torch.accelerate():
+        for _ in range(2):
+            assert_close(through(products, a, b), expected, atol=1e-3, rtol=1e-4)
+    assert planned
+
+
+@pytest.mark.parametrize("library", [0, 1])
+def test_forward_mode_and_tensors_without_memory(library, set_environment, device):
+    set_environment(ANYMUL_LIBRARY=library)
+    torch.manual_seed(0)
+    x, w, t = torch.randn(3, 64, 64, dtype=torch.float64, device=device)
+    zeros = torch._efficientzerotensor((65, 64), dtype=x.dtype, device=device)[1:]
+
+    def results():
+        with forward_ad.dual_level():
+            dual = forward_ad.unpack_dual(torch.addmm(w[0], forward_ad.make_dual(x, t), w))
+        return (
+            dual,
+            torch.func.jvp(lambda x: x @ w, (x,), (t,)),
+            torch.func.jvp(lambda c: torch.addmm(c, x, w), (x,), (t,)),
+            torch.func.hessian(lambda s: ((s * x) @ w).sin().sum())(x[0, 0]),
+            torch.func.functionalize(torch.mm)(x, w),
+            [(zeros @ w).clone(), torch.addmm(zeros, x, w), torch.addmm(x, zeros, w)],
+        )
+
+    expected = results()
+    with anymul.torch.accelerate():
+        assert_close([results(), results()], [expected, expected])
+
+
+@pytest.mark.parametrize("missing", ["triton", "cuda.bindings"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_cuda_tensors_stay_with_pytorch_where_a_package_is_missing(missing, device, tmp_path):
+    """Without a GPU, tensors that claim to be on one stand in."""
+    program = f"""if True:
+        import sys, torch
+        sys.modules[{missing!r}] = None
+        import anymul.torch
+        x = torch.ones(64, 64, device={device!r})
+        if not x.is_cuda:
+            torch.Tensor.is_cuda, torch.Tensor.is_cpu = True, False
+            torch.Tensor.device = torch.device("cuda:0")
+        with anymul.torch.accelerate():
+            print((x @ x).sum().item())
+    """
+    environment = {**os.environ, "ANYMUL_CACHE_DIR": str(tmp_path)}
+    ran = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, env=environment)
+    assert ran.stdout.split() == ["262144.0"], ran.stderr

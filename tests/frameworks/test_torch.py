@@ -1,6 +1,7 @@
 """Autograd, autocast, transforms and compilers."""
 
 import io
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -10,11 +11,13 @@ from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 import anymul
 import anymul.torch
 from anymul import ops
 from anymul.api.affine import ACTIVATIONS
+from anymul.arrays.torch import signature
 
 
 @anymul.epilogue
@@ -279,3 +282,61 @@ def test_errors_are_the_same_with_gradients():
             call()
     with pytest.raises(TypeError, match="cast"):
         anymul.matmul(a, b, dtype=torch.int32)
+
+
+def test_an_epilogue_on_integers_follows_the_default_dtype():
+    a = torch.full((2, 2), 4097, dtype=torch.int32)
+    halved = anymul.epilogue(lambda acc: acc * 0.5 + 0.25)
+    try:
+        for default in (torch.float32, torch.float64, torch.float32):
+            torch.set_default_dtype(default)
+            assert_close(anymul.matmul(a, a, epilogue=halved), (a @ a) * 0.5 + 0.25, atol=0, rtol=0)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_a_new_shape_with_gradients_keeps_its_signature():
+    a, b, vector = tensors((2, 3), (5, 7), (3,), requires_grad=True)
+    assert signature(a) == signature(b) != signature(vector)
+    assert not isinstance(signature(a), tuple)
+    with torch.no_grad():
+        assert signature(a)[:-2] == signature(b.T)[:-2]
+        assert signature(b.T)[-2:] == ((7, 5), (1, 7))
+
+
+STORAGE_CALLS = {
+    "anymul": lambda a, b, c, out: anymul.gemm(a, b, c, out=out),
+    "accelerated": lambda a, b, c, out: (torch.addmm if a.ndim == 2 else torch.baddbmm)(c, a, b, out=out),
+}
+
+
+@pytest.mark.parametrize("way", ["anymul", "anymul in a mode", "accelerated", "handed back"])
+@pytest.mark.parametrize("shrunk", range(4), ids=["a", "b", "bias", "out"])
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_a_shrunken_storage_raises(way, shrunk, batch, device, set_environment):
+    set_environment(ANYMUL_LIBRARY=int(way == "handed back"))
+    call = STORAGE_CALLS["anymul" if "anymul" in way else "accelerated"]
+    given = [torch.ones(2, *batch, 8, 16, device=device)[1, ..., ::2] for _ in range(4)]
+    storage = given[shrunk].untyped_storage()
+    needed = storage.nbytes() - 4
+    contexts = {"anymul": nullcontext, "anymul in a mode": partial(FlopCounterMode, display=False)}
+    with contexts.get(way, anymul.torch.accelerate)():
+        storage.resize_(needed)
+        for _ in range(2):
+            assert (call(*given) == 9).all()
+        for size in (needed - 1, given[shrunk].nbytes, 4, 0):
+            storage.resize_(size)
+            with pytest.raises(RuntimeError, match="storage"):
+                call(*given)
+        storage.resize_(needed)
+        given[shrunk].fill_(1)
+        assert (call(*given) == 9).all()
+
+
+def test_a_storage_freed_before_the_backward_pass_raises():
+    x, weight = tensors((4, 8), (8, 8), requires_grad=True)
+    loss = anymul.matmul(x, weight).sum()
+    weight.untyped_storage().resize_(0)
+    for call in (loss.backward, lambda: anymul.matmul(x, weight)):
+        with pytest.raises(RuntimeError, match="storage"):
+            call()

@@ -120,6 +120,10 @@ class Library(ABC):
         """Whether `matmul` below is a fast path for this type."""
         return False
 
+    def lowers_precision(self, dtype: DType, device: Device) -> bool:
+        """Whether the library's settings now lower its precision, so that `matmul` must take a slower way."""
+        return False
+
     def matmul(self, a: Array, b: Array) -> Array:
         """The library's own product, at full precision."""
         raise Unsupported(f"{self.name} has no matrix product")

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Callable, Hashable
 
 import cupy
+from cupy._core import _routines_linalg  # the one private use: nothing public reports the compute type
 
 from anymul import backends
 from anymul.arrays.base import Array, ForeignDevice, Library
@@ -24,7 +26,7 @@ class CuPy(Library):
     @staticmethod
     def signature(array: Array) -> Hashable:
         data = array.data
-        return array.shape, array.strides, array.dtype, data.ptr % ALIGNMENT, data.device_id
+        return array.dtype, data.ptr % ALIGNMENT, data.device_id, array.shape, array.strides
 
     @staticmethod
     def address(array: Array) -> int:
@@ -77,9 +79,27 @@ class CuPy(Library):
     def multiplies(self, dtype: DType, device: Device) -> bool:
         return not device.kernels or not (dtype.is_exact or dtype in dtypes.EXTENDED)
 
+    def lowers_precision(self, dtype: DType, device: Device) -> bool:
+        return _lowers_precision(dtype)
+
     def matmul(self, a: Array, b: Array) -> Array:
+        dtype = dtypes.parse(a.dtype)
         with a.device:
+            if _lowers_precision(dtype):
+                wider = "complex128" if dtype.is_complex else "float64"
+                return cupy.matmul(a.astype(wider), b.astype(wider)).astype(a.dtype)
             return cupy.matmul(a, b)
+
+
+def _lowers_precision(dtype: DType) -> bool:
+    """Whether `CUPY_TF32`, or a compute type that was set by hand, narrows cuBLAS's arithmetic."""
+    if dtype not in (dtypes.float16, dtypes.float32, dtypes.complex64):
+        return False
+    if dtype is not dtypes.float16 and os.environ.get("NVIDIA_TF32_OVERRIDE") == "1":
+        return True
+    linalg = _routines_linalg
+    full = (linalg.COMPUTE_TYPE_DEFAULT, linalg.COMPUTE_TYPE_PEDANTIC, linalg.COMPUTE_TYPE_FP32)
+    return linalg.get_compute_type(dtype.numpy) not in full
 
 
 LIBRARY = CuPy()

@@ -3,125 +3,113 @@
 from __future__ import annotations
 
 import contextlib
-import threading
+import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch import get_default_dtype, is_grad_enabled
 from torch.autograd import forward_ad
 
 from anymul import backends
+from anymul.arrays import torch_matmul, torch_private
 from anymul.arrays.base import Array, ForeignDevice, Library
+from anymul.arrays.torch_private import (
+    any_autocast_enabled,
+    dispatch_mode_count,
+    in_dual_level,
+    in_pre_dispatch_mode,
+    is_jit_tracing,
+    transforms_active,
+)
 from anymul.backends.base import Device
 from anymul.core import dtypes, front_ends
 from anymul.core.dtypes import DType
 from anymul.core.problem import ALIGNMENT, View
 
-MAX_SHAPES = 8192
-MAX_KINDS_PER_SHAPE = 8
-
-_guards = torch._C._dynamo.guards  # the fast checks and allocators behind torch.compile's own code
-_grad_enabled = torch.is_grad_enabled
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-transforms_active = torch._C._are_functorch_transforms_active
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _foreign = cache(ForeignDevice)
-# A kind of plain tensor: its check, whether it requires grad, and its signatures if aligned and if not.
-# One that autocast would convert has none.
-Kind = tuple[Callable[[Array], bool], bool, str | None, str | None]
-_seen: dict[torch.Size, tuple[Kind, ...]] = {}
 
 
-class _Thread(threading.local):
-    wants_pytorch = False  # the `library` kernel is running, so `accelerate()` must stand aside
+def memory_signature(tensor: Array) -> tuple[Any, ...] | None:
+    """Return how a tensor lies in memory, or None if it is not a plain strided array with memory of its own.
 
-
-this_thread = _Thread()
-
-
-def signature(tensor: Array, recording: bool = True) -> Hashable:
-    """A plain tensor's layout and whether autograd follows it, or None if it is more than memory.
-
-    `recording` is false below autograd, where `requires_grad` has already been dealt with.
+    Raises if its storage has been shrunk, since a kernel would then run past the end.
     """
-    if _dispatch_modes():
+    if type(tensor) not in PLAIN_TYPES:
         return None
     try:
-        kinds = _seen[tensor.shape]
-    except (KeyError, TypeError, RuntimeError):  # a new shape, a symbolic one, or a nested tensor's
-        kinds = ()
-    for kind in kinds:
-        # One check covers the type, dtype, device, strides and dispatch keys, the thread's included,
-        # in a tenth of the time that reading them takes.
-        if kind[0](tensor):
-            break
-    else:
-        if not _is_plain(tensor):
-            return None
-        kind = _remember(tensor)
-    _, requires_grad, aligned, unaligned = kind
-    layout = unaligned if tensor.data_ptr() % ALIGNMENT else aligned
-    if recording and forward_ad._current_level >= 0 and _has_tangent(tensor):
+        address, capacity = tensor.data_ptr(), tensor.untyped_storage().nbytes()
+        shape, strides = tensor.shape, tensor.stride()
+    except RuntimeError:  # sparse, nested and oneDNN tensors, and the wrappers of `torch.func`
         return None
-    return (layout, "followed") if requires_grad and recording and layout and _grad_enabled() else layout
+    dtype, offset = tensor.dtype, tensor.storage_offset()
+    if len(strides) == 2:  # the usual rank, at a third of the general cost
+        last = offset + (shape[0] - 1) * strides[0] + (shape[1] - 1) * strides[1]
+    else:
+        last = offset + sum(map(operator.mul, shape, strides)) - sum(strides)
+    itemsize = dtype.itemsize
+    if last * itemsize + itemsize > capacity and 0 not in shape:
+        raise RuntimeError(
+            f"matmul: a tensor of shape {tuple(shape)} needs {(last + 1) * itemsize} bytes of storage "
+            f"and has {capacity}; its storage was freed or resized"
+        )
+    # Meta, zero and functional tensors have a storage whose address is null.
+    if address == offset * itemsize and (0 not in shape or tensor.is_meta):
+        return None
+    return (
+        dtype,
+        tensor.device,
+        address % ALIGNMENT == 0,
+        dtype.is_complex and tensor.is_conj(),
+        tensor.is_neg(),
+        get_default_dtype(),  # which an epilogue on integers may give its result
+        shape,
+        strides,
+    )
+
+
+def signature(tensor: Array) -> Hashable:
+    """Return `memory_signature` for a tensor that a kernel can take now.
+
+    One that autograd's reverse mode follows gets a string without its sizes. One that PyTorch must see for
+    any other reason gets None.
+    """
+    if dispatch_mode_count() or transforms_active() or is_jit_tracing() or in_pre_dispatch_mode():
+        return None
+    memory = memory_signature(tensor)
+    if memory is None or (any_autocast_enabled() and autocast_type(tensor)):
+        return None
+    if in_dual_level() and _has_tangent(tensor):
+        return None
+    if tensor.requires_grad and is_grad_enabled():
+        return _followed_signature(memory[:-2], len(memory[-1]))
+    return memory
+
+
+@cache
+def _followed_signature(properties: tuple[Any, ...], rank: int) -> str:
+    return f"requires grad: rank {rank}, {properties}"
 
 
 def is_followed(tensors: Sequence[Array]) -> bool:
     """Whether autograd, in either direction, or a `torch.func` transform follows one of the tensors."""
     return (
         transforms_active()
-        or (_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
-        or (forward_ad._current_level >= 0 and any(map(_has_tangent, tensors)))
+        or (is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
+        or (in_dual_level() and any(map(_has_tangent, tensors)))
     )
 
 
-def _is_plain(tensor: Array) -> bool:
-    """Whether the tensor is just memory, and no mode of PyTorch's wants to see what is done to it."""
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or is_exotic(tensor):
-        return False
-    if torch._C._is_tracing() or torch._C._dispatch_tls_is_dispatch_key_included(
-        torch.DispatchKey.PreDispatch
-    ):
-        return False
-    if transforms_active() or tensor.is_meta:
-        return False
-    try:
-        return bool(tensor.data_ptr()) or not tensor.numel()
-    except RuntimeError:  # a wrapper, which has no storage
-        return False
-
-
-def _remember(tensor: Array) -> Kind:
-    if len(_seen) >= MAX_SHAPES:
-        _seen.clear()
-    shape = tensor.shape
-    layout = f"{shape} {tensor.stride()} {tensor.dtype} {tensor.device} {tensor.is_conj()} {tensor.is_neg()}"
-    aligned, unaligned = (None, None) if autocast_type(tensor) else (f"{layout} aligned", layout)
-    kind = (checker(tensor), tensor.requires_grad, aligned, unaligned)
-    _seen[shape] = (kind, *_seen.get(shape, ()))[:MAX_KINDS_PER_SHAPE]
-    return kind
-
-
-def checker(*tensors: Array) -> Callable[..., bool]:
-    """A function that says whether other tensors differ from these in nothing but their addresses."""
-    return _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-
-
 def allocator_here(view: View, device: Device) -> Callable[[], Array]:
-    """For the CPU, or for the current GPU."""
-    empty = _guards._empty_strided_cuda if device.kind == "cuda" else _guards._empty_strided_cpu
-    return partial(empty, view.shape, view.strides, native(view.dtype))
+    """Return a function that allocates the view on the CPU, or on the current GPU."""
+    return partial(torch_private.empty_strided(device.kind), view.shape, view.strides, native(view.dtype))
 
 
 def may_not_be_current(device: Device) -> bool:
     return device.kind == "cuda" and torch.cuda.device_count() > 1
-
-
-def current_stream(device: Device) -> Callable[[], int | None]:
-    return (
-        partial(torch._C._cuda_getCurrentRawStream, device.index) if device.kind == "cuda" else lambda: None
-    )
 
 
 def is_exotic(tensor: Array) -> bool:
@@ -134,8 +122,8 @@ def _has_tangent(tensor: Array) -> bool:
 
 
 def autocast_type(tensor: Array) -> torch.dtype | None:
-    """The dtype in which autocast would multiply the tensor now, if it has a say."""
-    if not torch._C._is_any_autocast_enabled() or tensor.dtype not in _AUTOCAST_TYPES:
+    """Return the dtype to which autocast would convert the tensor now, if any."""
+    if not any_autocast_enabled() or tensor.dtype not in _AUTOCAST_TYPES:
         return None
     kind = "cuda" if tensor.is_cuda else tensor.device.type  # which takes ten times as long
     enabled = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
@@ -157,38 +145,23 @@ def _front_end() -> Any:
     return front_ends.load("torch")
 
 
-@contextlib.contextmanager
-def _at_full_precision(tensor: Array) -> Iterator[None]:
-    """Suspend `accelerate()`, and whichever of PyTorch's settings would lower this tensor's precision."""
-    settings = torch.backends.cuda.matmul if tensor.is_cuda else torch.backends.mkldnn.matmul
-    name, full = {
-        torch.float16: ("allow_fp16_reduced_precision_reduction", False),
-        torch.bfloat16: ("allow_bf16_reduced_precision_reduction", False),
-    }.get(tensor.dtype if tensor.is_cuda else None, ("fp32_precision", "ieee"))
-    before = getattr(settings, name)
-    with contextlib.ExitStack() as restore:
-        if before not in (full, "none"):
-            setattr(settings, name, full)
-            restore.callback(setattr, settings, name, before)
-        restore.callback(setattr, this_thread, "wants_pytorch", this_thread.wants_pytorch)
-        this_thread.wants_pytorch = True
-        yield
-
-
 class PyTorch(Library):
     name = "PyTorch"
     out_of_memory = RuntimeError  # only the CUDA allocator raises its subclass OutOfMemoryError
-    default_float = dtypes.float32
 
     signature = staticmethod(signature)  # type: ignore[assignment]
     address = staticmethod(torch.Tensor.data_ptr)
+
+    @property
+    def default_float(self) -> DType:  # type: ignore[override]
+        return parse(get_default_dtype())
 
     def owns(self, array: object) -> bool:
         return isinstance(array, torch.Tensor)
 
     def front_end(self, arrays: Sequence[Array]) -> Callable[..., Array] | None:
         tensors = [*filter(self.owns, arrays)]
-        if not all(map(signature, tensors)):
+        if not all(map(signature, tensors)) or any(map(is_exotic, tensors)):
             return _front_end().matmul
         return _front_end().for_one_kind() if is_followed(tensors) else None
 
@@ -234,10 +207,12 @@ class PyTorch(Library):
         allocate, index = allocator_here(view, device), device.index
         if not may_not_be_current(device):
             return lambda like: allocate()
-        return lambda like: allocate() if torch._C._cuda_getDevice() == index else dispatched(like)
+        return lambda like: allocate() if torch.cuda.current_device() == index else dispatched(like)
 
     def stream(self, device: Device) -> Callable[[Array], int | None]:
-        current = current_stream(device)
+        if device.kind != "cuda":
+            return lambda array: None
+        current = torch_private.raw_stream(device.index)
         return lambda array: current()
 
     def cast(self, array: Array, dtype: DType) -> Array:
@@ -266,9 +241,11 @@ class PyTorch(Library):
         halves_are_slow = device.kind == "cpu" and dtype in dtypes.HALVES and dtype not in device.unused_units
         return not device.kernels or not (dtype.is_exact or dtype in dtypes.FP8 or halves_are_slow)
 
+    def lowers_precision(self, dtype: DType, device: Device) -> bool:
+        return torch_matmul.lowers_precision(native(dtype), device.kind)
+
     def matmul(self, a: Array, b: Array) -> Array:
-        with _at_full_precision(a):
-            return torch.matmul(a, b)
+        return torch_matmul.at_full_precision(a, b)
 
 
 LIBRARY = PyTorch()

@@ -123,10 +123,25 @@ class Call:
             problem, device, options.kernel, library.name if library_can else None
         )
         if kernel is None:
-            return Plan(self._by_library(), selection.LIBRARY, reason, device, problem)
+            return Plan(self._by_library_or_own(problem, swapped), selection.LIBRARY, reason, device, problem)
         run, scratch = execution.kernel_run(library, device, problem, swapped, kernel, config, self.fresh)
         recipe = kernel.recipe(problem, config)
         return Plan(run, kernel.name, reason, device, problem, config, recipe, scratch, swapped)
+
+    def _by_library_or_own(self, problem: Problem, swapped: bool) -> Run:
+        """Return the library's run, which yields to anymul's kernel while settings lower its precision."""
+        library, device, product, by_library = self.library, self.device, self.product, self._by_library()
+        # In 16 bits the library's way round its settings costs little, and beats an unmeasured kernel.
+        if self.options.kernel or not device.kernels or (product.itemsize == 2 and not device.measured):
+            return by_library
+
+        @cache
+        def own() -> Run:
+            kernel, config, _ = selection.choose(problem, device)
+            assert kernel, "no library was offered"
+            return execution.kernel_run(library, device, problem, swapped, kernel, config, self.fresh)[0]
+
+        return lambda *given: (own() if library.lowers_precision(product, device) else by_library)(*given)
 
     def _by_library(self) -> Run:
         library, product = self.library, self.product

@@ -16,80 +16,65 @@ import torch
 from torch import Tensor
 
 from anymul.api.affine import scaling
-from anymul.arrays.torch import signature, this_thread
+from anymul.arrays import torch_private
+from anymul.arrays.torch import memory_signature
+from anymul.arrays.torch_matmul import this_thread
 from anymul.core.epilogue.tracing import Epilogue
-from anymul.core.problem import ALIGNMENT
 from anymul.dispatch import plan_cache
+from anymul.dispatch.plan import Plan
 from anymul.torch import routing
 from anymul.torch.routing import LEFT
-from anymul.torch.shortcuts import NONE, Route
 
 # Each operator, and the dimensions of its two operands. Those that add a third tensor take it first.
 PRODUCTS = {"mm": (2, 2), "bmm": (3, 3), "mv": (2, 1), "dot": (1, 1)}
 SUMS = {"addmm": (2, 2), "baddbmm": (3, 3), "addmv": (2, 1)}
 
-_routes = plan_cache.table()  # by the kind of call
-# By the address of `b` plus the size of `a`, so that a weight has one for the prompt and one for each token.
-_shortcuts = {name: plan_cache.table() for name in PRODUCTS | SUMS}
+_plans = plan_cache.table()
 
 
 def _kernel(operator: str, key: str) -> Callable[..., Tensor]:
-    """The replacement for one operator's kernel. PyTorch names only arguments that are not the default."""
-    name = operator.removesuffix(".out")
-    ranks, float32_precision = (PRODUCTS | SUMS)[name], routing.FLOAT32_PRECISIONS[key]
-    pytorch = torch.library.get_kernel(f"aten::{operator}", key).call_boxed
-    keys, shortcut_at = torch.DispatchKeySet(getattr(torch.DispatchKey, key)), _shortcuts[name].get
+    """Return the replacement for one operator's kernel under a dispatch key.
 
-    def routed(tensors: tuple[Tensor, ...], epilogue: Epilogue | None, named: dict[str, Any]) -> Tensor:
-        """It decides once for each kind of call."""
-        a, b, out, precision = *tensors[-2:], named.get("out"), float32_precision()
-        layouts = [signature(x, False) for x in (tensors if out is None else (*tensors, out))]
-        kind = (name, precision, bool(named), epilogue and epilogue.key, *layouts)
-        if not (route := _routes.get(kind)):
-            plan = routing.route(ranks, a, b, out, epilogue, precision) if all(layouts) else LEFT
-            plan_cache.keep(_routes, kind, route := Route(plan, a, b, all(layouts) and not named))
-        if shortcut := route.shortcut(tensors):
-            plan_cache.keep(_shortcuts[name], b.data_ptr() + a.numel(), shortcut)
-        if route.plan is LEFT:
-            return pytorch(keys, *tensors, **named)
-        return route.plan.run(a, b, out, epilogue)
+    It runs below autograd, autocast and every mode, so only the tensors' memory matters. PyTorch passes by
+    name only those arguments that differ from their defaults.
+    """
+    name = operator.removesuffix(".out")
+    ranks = (PRODUCTS | SUMS)[name]
+    pytorch = torch.library.get_kernel(f"aten::{operator}", key).call_boxed
+    keys = torch.DispatchKeySet(getattr(torch.DispatchKey, key))
+    float32_setting = torch_private.FLOAT32_SETTINGS[key.lower()]
+
+    def planned(
+        a: Tensor, b: Tensor, out: Tensor | None, epilogue: Epilogue | None, signatures: tuple[Any, ...]
+    ) -> Plan:
+        if out is not None:
+            signatures += (memory_signature(out),)
+        if not all(signatures) or this_thread.wants_pytorch:
+            return LEFT
+        call = (name, float32_setting(), epilogue and epilogue.key, signatures)
+        if (plan := _plans.get(call)) is None:
+            plan_cache.keep(_plans, call, plan := routing.route(ranks, a, b, out, epilogue))
+        return plan
 
     def product(a: Tensor, b: Tensor, **named: Any) -> Tensor:
-        if this_thread.wants_pytorch:
-            return pytorch(keys, a, b, **named)
-        left, right = a.data_ptr(), b.data_ptr()
-        is_alike, launch, stream, allocate = shortcut_at(right + a.numel(), NONE)
-        if named or left % ALIGNMENT or not is_alike(a, b):
-            return routed((a, b), None, named)
-        if launch is None:
-            return pytorch(keys, a, b)
-        launch(stream(), left, right, (out := allocate()).data_ptr(), None)
-        return out
+        out = named.get("out")
+        plan = planned(a, b, out, None, (memory_signature(a), memory_signature(b)))
+        return pytorch(keys, a, b, **named) if plan is LEFT else plan.run(a, b, out, None)
 
     def product_and_sum(c: Tensor, a: Tensor, b: Tensor, **named: Any) -> Tensor:
-        left, right, addend = a.data_ptr(), b.data_ptr(), c.data_ptr()
-        is_alike, launch, stream, allocate = shortcut_at(right + a.numel(), NONE)
-        if named or (left | addend) % ALIGNMENT or not is_alike(c, a, b):
-            return scaled_sum(c, a, b, named)
-        if launch is None:
-            return pytorch(keys, c, a, b)
-        launch(stream(), left, right, (out := allocate()).data_ptr(), None, addend)
-        return out
-
-    def scaled_sum(c: Tensor, a: Tensor, b: Tensor, named: dict[str, Any]) -> Tensor:
+        out, signatures = named.get("out"), (memory_signature(a), memory_signature(b), memory_signature(c))
         factors = routing.factors(c, a, b, named.get("alpha", 1), named.get("beta", 1)) if named else (1, 1)
-        return routed((c, a, b), scaling(c, *factors), named) if factors else pytorch(keys, c, a, b, **named)
+        if factors:
+            epilogue = scaling(c, *factors)
+            if (plan := planned(a, b, out, epilogue, signatures)) is not LEFT:
+                return plan.run(a, b, out, epilogue)
+        elif out is not None:
+            memory_signature(out)  # which raises for a shrunken storage
+        return pytorch(keys, c, a, b, **named)
 
     kernel = product if name in PRODUCTS else product_and_sum
-    _hide_from_dynamo(kernel)
+    torch_private.hide_from_dynamo(kernel)
     return kernel
-
-
-def _hide_from_dynamo(function: Callable[..., Tensor]) -> None:
-    """Like `torch.compiler.disable`, but with no wrapper to call and no compiler to import."""
-    frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
 class Acceleration:
@@ -113,7 +98,7 @@ class Acceleration:
         """Give PyTorch its own kernels back."""
         with self._lock:
             if self._active == {self}:
-                self._library._destroy()
+                torch_private.unregister(self._library)
             self._active.discard(self)
 
 

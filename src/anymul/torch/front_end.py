@@ -9,14 +9,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.nn import functional
 
 from anymul import api
 from anymul.api import composing
 from anymul.api.affine import ACTIVATIONS, affine
-from anymul.arrays.torch import LIBRARY, autocast_type, is_exotic, is_followed, native, parse, signature
+from anymul.arrays import torch_matmul, torch_private
+from anymul.arrays.torch import (
+    LIBRARY,
+    PLAIN_TYPES,
+    autocast_type,
+    is_exotic,
+    is_followed,
+    memory_signature,
+    native,
+    parse,
+    signature,
+)
 from anymul.backends.base import require
 from anymul.core import dtypes
 from anymul.core.dtypes import DType
@@ -28,7 +37,7 @@ from anymul.dispatch.promotion import resolve_types
 from anymul.torch import operators
 from anymul.torch.gradients import plain_product, product
 
-_ORDINARY_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
+_ORDINARY_TYPES = (*PLAIN_TYPES, *torch_private.TRACING_TYPES)
 
 
 def _convert(value: Any, dtype: DType, like: Tensor) -> Tensor:
@@ -111,13 +120,16 @@ def matmul(
         raise RuntimeError(
             "matmul: out= does not support automatic differentiation, but a tensor requires grad"
         )
+    if not torch.jit.is_tracing():
+        for tensor in inputs if out is None else (*inputs, out):
+            memory_signature(tensor)  # which raises for a shrunken storage, where PyTorch's steps may crash
     lowered = out is None and "dtype" not in options and autocast_type(b) and autocast_type(a)
     if lowered:
         a, b = inputs[:2] = a.to(lowered), b.to(lowered)
 
-    with torch._C._DisableAutocast():
+    with torch_private.without_autocast():
         given = inputs if out is None else [*inputs, out]
-        if fused and (lowered or not is_followed(given)) and all(map(signature, given)):
+        if fused and (lowered or not is_followed(given)) and all(map(_is_plain, given)):
             return api.matmul(a, b, out, epilogue=epilogue, **options)
         if len(devices := {x.device for x in given}) > 1:
             raise ValueError(f"matmul: the tensors are on two devices, {devices.pop()} and {devices.pop()}")
@@ -129,6 +141,10 @@ def matmul(
                 f"matmul: non-broadcastable out of shape {out.shape} for a result of {result.shape}"
             )
         return out.copy_(result)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return bool(signature(tensor)) and not tensor.is_quantized
 
 
 def _tensor(value: Any) -> Tensor:
@@ -154,7 +170,7 @@ def _result(
     axes = options.get("axes")
     rest = {name: value for name, value in options.items() if name not in ("axes", "order")}
     if fused and axes is None and not any(map(_has_its_own_meaning, inputs)):
-        if torch._C._is_tracing() or not is_followed(inputs):
+        if torch.jit.is_tracing() or not is_followed(inputs):
             return operators.record(a, b, epilogue, rest)
         if epilogue and result is dtype and _is_scaled_and_shifted(a, b, epilogue):
             return _activation(epilogue, dtype)(product(a, b, dtype, rest, *epilogue.arguments))
@@ -190,7 +206,7 @@ def _by_pytorch(a: Tensor, b: Tensor, dtype: DType, options: dict[str, Any]) -> 
         require(
             options.get(name) in (None, "library"), f"{name}= needs dense tensors that are not subclasses"
         )
-    return LIBRARY.matmul(LIBRARY.cast(a, dtype), LIBRARY.cast(b, dtype))
+    return torch_matmul.of_any_tensors(LIBRARY.cast(a, dtype), LIBRARY.cast(b, dtype))
 
 
 def _in_order(result: Tensor, order: str, a: Tensor, b: Tensor) -> Tensor:

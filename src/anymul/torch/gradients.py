@@ -9,7 +9,8 @@ from torch import Tensor
 
 from anymul import api
 from anymul.api.affine import affine
-from anymul.arrays.torch import LIBRARY, native, transforms_active
+from anymul.arrays.torch import LIBRARY, native
+from anymul.arrays.torch_private import plain_apply, transforms_active
 from anymul.core.dtypes import DType
 from anymul.core.epilogue.text import builtin
 from anymul.core.epilogue.tracing import Epilogue
@@ -161,5 +162,4 @@ class Product(TransformedProduct):
         return output
 
 
-# `Function.apply` first looks through the arguments for wrappers, and a plain tensor is none.
-_apply_plainly = super(torch.autograd.Function, Product).apply
+_apply_plainly = plain_apply(Product)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from anymul import api
 from anymul.api import affine
+from anymul.arrays import torch_private
 from anymul.arrays.torch import LIBRARY, is_followed, native
 from anymul.core import dtypes, shapes
 from anymul.core.epilogue import text
@@ -44,7 +45,7 @@ def _options(device_name: str | None = None, kernel_name: str | None = None, **o
 
 def _run(a: Tensor, b: Tensor, source: str = "", arrays: Sequence[Tensor] = (), **named: Any) -> Tensor:
     epilogue = text.loads(source, arrays) if source else None
-    with torch._C._DisableAutocast():
+    with torch_private.without_autocast():
         return api.matmul(a, b, epilogue=epilogue, **_options(**named)).contiguous()
 
 
@@ -68,7 +69,7 @@ def _differentiating(operator: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def kernel(a: Tensor, b: Tensor, *fused: Any, **options: Any) -> Tensor:
         if is_followed([a, b, *(fused[1] if fused else ())]):
             return _run(a, b, *fused, **options)
-        with torch._C._AutoDispatchBelowAutograd():
+        with torch_private.below_autograd():
             return operator(a, b, *fused, **options)
 
     return kernel
