@@ -112,7 +112,8 @@ KERNEL(GROUP) multiply(PARAMETERS) {
     const int x = item / 2 % ITEMS_ACROSS, y = item / (2 * ITEMS_ACROSS) * 2 + item % 2;
     global const a_lane *a = p.a.data + (top + SLOT(0, BLOCK_ROWS, A_ALONG_K) * WIDTH) * p.a.row
                              + (start + K_INDEX(0, BLOCK_ROWS, A_ALONG_K)) * p.a.column;
-    global const b_lane *b = p.b.data + (first_column + SLOT(0, BLOCK_COLUMNS, B_ALONG_K) * WIDTH) * p.b.column
+    global const b_lane *b = p.b.data
+                             + (first_column + SLOT(0, BLOCK_COLUMNS, B_ALONG_K) * WIDTH) * p.b.column
                              + (start + K_INDEX(0, BLOCK_COLUMNS, B_ALONG_K)) * p.b.row;
     a_stored a_held[FETCHES(BLOCK_ROWS)];
     b_stored b_held[FETCHES(BLOCK_COLUMNS)];
