@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
-from anymul.cli import products
+from anymul.cli import bench_programs, products
+from anymul.cli.bench_programs import NEW_SHAPES, PROGRAMS, STEPS
 
 if TYPE_CHECKING:
     from anymul.bench.runner import Result
@@ -25,13 +26,24 @@ class Format(StrEnum):
     worst = "worst"
 
 
-TARGETS = f"{products.TARGETS} With none, the device's suites are listed."
+TARGETS = f"""{products.TARGETS} With none, the device's suites are listed. Or, alone: `{PROGRAMS}` for whole
+PyTorch programs, or `{NEW_SHAPES}` for the host's time on a shape's first call."""
+ONLY = "A regex on group and product, or a list of programs."
+STEP_COUNT = f"Of a program ({STEPS[PROGRAMS]}), or new sizes for each of M, N and K ({STEPS[NEW_SHAPES]})."
+JOBS = "Programs that start, and run from an empty cache, at once."
+FRESH = f"For {PROGRAMS} and {NEW_SHAPES}"
+SHARED_OPTIONS = {"targets", "device", "seed", "json_path"}
+OWN_OPTIONS = {
+    PROGRAMS: {"steps", "cache", "timeout", "jobs", "small", "only"},
+    NEW_SHAPES: {"steps", "cache", "timeout"},
+}
 CALLS = "A list of matmul, plan, gemm, linear, accelerate."
 CHOICE, INTERFACES, OUTPUT = products.CHOICE, "Interfaces", "Output"
 TABLE_WIDTH = 120  # in fewer columns the table's figures would be folded
 
 
 def bench(
+    context: typer.Context,
     targets: Annotated[list[str] | None, Argument(help=TARGETS, show_default=False)] = None,
     device: products.DeviceName = None,
     dtype: products.DTypes = "float32",
@@ -40,7 +52,7 @@ def bench(
     into: products.Into = None,
     modulus: products.Modulus = None,
     rows: products.Rows = products.DECODING_ROWS,
-    only: Annotated[str, Option(help="A regex on group and product.", rich_help_panel=CHOICE)] = "",
+    only: Annotated[str, Option(help=ONLY, rich_help_panel=CHOICE)] = "",
     sample: products.Sample = None,
     near: Annotated[int, Option(min=0, help="Move sizes by multiples of this.", rich_help_panel=CHOICE)] = 0,
     seed: products.Seed = 0,
@@ -63,19 +75,35 @@ def bench(
     page_path: Annotated[
         Path | None, Option("--report", help="Also write an HTML page with plots.", rich_help_panel=OUTPUT)
     ] = None,
+    steps: Annotated[int | None, Option(min=1, help=STEP_COUNT, rich_help_panel=FRESH)] = None,
+    cache: Annotated[str, Option(help="The cache's states.", rich_help_panel=FRESH)] = "empty,full",
+    jobs: Annotated[int, Option(min=1, help=JOBS, rich_help_panel=FRESH)] = 1,
+    timeout: Annotated[float, Option(min=1, help="Seconds for a pass.", rich_help_panel=FRESH)] = 300,
+    small: Annotated[bool, Option("--small", help="Tiny models, as a trial.", rich_help_panel=FRESH)] = False,
 ) -> None:
-    """Check and time products beside other libraries."""
+    """Check and time products, or whole programs, beside other libraries."""
     from rich.console import Console
     from rich.progress import track
 
     from anymul.bench import cases, page, report, runner, suites
 
     start = time.perf_counter()
-    os.environ["ANYMUL_LIBRARY"] = str(int(library))
+    alone = _check_options(context, targets or [])
     processor = products.find_device(device)
+    if json_path and targets:
+        json_path.open("a").close()  # so that a bad path costs no run
+    if alone:
+        request = bench_programs.Request(processor, steps or STEPS[alone], cache, seed, timeout, json_path)
+        if alone == PROGRAMS:
+            raise typer.Exit(int(not bench_programs.programs(request, only, jobs, small)))
+        bench_programs.new_shapes(request)
+        return
+    os.environ["ANYMUL_LIBRARY"] = str(int(library))
     if not targets:
         for name, members in suites.suites(processor.kind, seed).items():
             typer.echo(f"{name:<10} {len(members):>3} cases, from {members[0]} to {members[-1]}")
+        typer.echo(f"{PROGRAMS:<10} whole PyTorch programs, plain and under accelerate()")
+        typer.echo(f"{NEW_SHAPES:<10} the host's time for a shape's first call")
         return
 
     try:
@@ -91,8 +119,6 @@ def bench(
     chosen = [cases.nearby(case, near, seed) for case in chosen] if near else chosen
     if not chosen:
         raise ValueError("no case is left to run")
-    if json_path:
-        json_path.open("a").close()  # so that a bad path costs no run
     if page_path:
         page.prepare(page_path)
 
@@ -133,6 +159,20 @@ def bench(
         _conclude(console, style, results)
         typer.echo(", ".join(f"{name}: {fact}" for name, fact in facts.items()))
     raise typer.Exit(int(failures > 0))
+
+
+def _check_options(context: typer.Context, targets: list[str]) -> str | None:
+    """Refuse options that the targets would ignore, and return the target that stands alone, if one does."""
+    alone = next((target for target in targets if target in OWN_OPTIONS), None)
+    if alone and len(targets) > 1:
+        raise ValueError(f"{alone} takes no other target beside it")
+    for_products = set(context.params) - (OWN_OPTIONS[PROGRAMS] - {"only"})
+    allowed = SHARED_OPTIONS | OWN_OPTIONS[alone] if alone else for_products
+    for option in context.command.params:
+        source = context.get_parameter_source(option.name or "")
+        if option.name not in allowed and source and source.name == "COMMANDLINE":
+            raise ValueError(f"{option.opts[0]} does not apply to {alone or 'suites, shapes and files'}")
+    return alone
 
 
 def _conclude(console: Any, style: Format, results: list["Result"]) -> None:

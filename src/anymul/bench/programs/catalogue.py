@@ -1,0 +1,82 @@
+"""The programs' names and needs. This module does not import PyTorch, which only the children load."""
+
+from __future__ import annotations
+
+import itertools
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypeVar
+
+Step = Callable[[], Any]  # does the program's next step, and returns a tensor that shows what it computed
+Scale = Literal["cuda", "cpu", "small"]
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a program is built from. Two programs built from equal setups meet the same shapes."""
+
+    device: str
+    scale: Scale
+    steps: int  # that are timed. One untimed step comes before them
+    seed: int = 0
+
+    def pick(self, cuda: Value, cpu: Value, small: Value) -> Value:
+        return {"cuda": cuda, "cpu": cpu, "small": small}[self.scale]
+
+    def sizes(self, least: int, most: int) -> Iterator[int]:
+        """Yield sizes in random order, none twice until all have come.
+
+        The largest is first, so that the untimed step shows how much memory the program needs.
+        """
+        rest = random.Random(self.seed).sample(range(least, most), most - least)
+        return itertools.cycle([most, *rest])
+
+
+class Program(NamedTuple):
+    """`build` and each of `peers` name a function from a `Setup` to a `Step`, as `module:function`."""
+
+    build: str
+    about: str
+    packages: tuple[str, ...] = ()
+    tolerance: float = 1e-3  # for the norm of a step's difference from plain PyTorch, over the result's norm
+    kinds: tuple[str, ...] = ("cpu", "cuda")
+    peers: tuple[tuple[str, str], ...] = ()  # other runtimes: the package, and its function
+
+
+_HUGGING_FACE = ("transformers",)
+PROGRAMS = {
+    "bert-embedding": Program(
+        "transformer_models:bert_embedding", "BERT embeds batches of varying length", _HUGGING_FACE
+    ),
+    "bert-tuning": Program(
+        "transformer_models:bert_tuning", "BERT is fine-tuned on batches of varying length", _HUGGING_FACE
+    ),
+    "generation": Program(
+        "transformer_models:generation",
+        "Llama generates in bfloat16, with eager attention",
+        _HUGGING_FACE,
+        tolerance=5e-2,
+    ),
+    # A last bit can send a token to another expert.
+    "experts": Program("networks:experts", "a mixture of experts is trained, in a loop", tolerance=5e-2),
+    "graphsage": Program("networks:graphsage", "GraphSAGE is trained on sampled graphs", tolerance=1e-2),
+    "pinn": Program("networks:pinn", "a 64-wide network is trained on its second derivatives"),
+    "vit": Program("transformer_models:vit_training", "ViT-B is trained", _HUGGING_FACE),
+    "gaussian-process": Program(
+        "numerical:gaussian_process", "a Gaussian process's data grow", tolerance=1e-2
+    ),
+    "tensor-network": Program(
+        "numerical:tensor_network", "DMRG's contractions in float64, with changing bonds", tolerance=1e-10
+    ),
+    "compiled": Program("networks:compiled", "feed-forward blocks under torch.compile"),
+    "growing-keys": Program("numerical:growing_keys", "(8, 1, 64) queries attend to up to 1,100 keys"),
+    "minilm": Program(
+        "transformer_models:minilm",
+        "all-MiniLM-L6-v2 embeds sentences of changing length",
+        _HUGGING_FACE,
+        kinds=("cpu",),
+        peers=(("onnxruntime", "transformer_models:minilm_in_onnx_runtime"),),
+    ),
+}
