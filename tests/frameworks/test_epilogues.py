@@ -1,7 +1,10 @@
 """Tracing, types, and the formulas behind `anymul.ops`."""
 
 import math
+import multiprocessing
+import pickle
 import re
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -41,6 +44,12 @@ REAL = {
     "clip": (lambda x: ops.clip(x, -1, 2) + ops.clip(x, max=0), lambda x: x.clip(-1, 2) + x.clip(max=0)),
     "roots": (lambda x: ops.sqrt(x) + ops.log(x), lambda x: x.sqrt() + x.log()),
     "exp": (ops.exp, torch.exp),
+    "near zero": (lambda x: ops.expm1(x) + ops.log1p(x), lambda x: x.expm1() + x.log1p()),
+    "waves": (lambda x: ops.sin(x) + 2 * np.cos(x), lambda x: x.sin() + 2 * x.cos()),
+    "powers": (
+        lambda x: abs(x) ** 0.3 + 1.5**x + x**-2 + ops.to_bool(x),
+        lambda x: abs(x) ** 0.3 + 1.5**x + x**-2 + (x != 0),
+    ),
     "tanh": (ops.tanh, torch.tanh),
     "relu": (ops.relu, torch.relu),
     "sigmoid": (ops.sigmoid, torch.sigmoid),
@@ -107,7 +116,8 @@ def test_narrow_gelu_at_the_ends_of_the_range():
     ("product", "argument", "arithmetic", "result"),
     [
         ("bfloat16", np.ones(1, "f4"), "float32", "bfloat16"),
-        ("float32", np.ones(1, "f8"), "float32", "float32"),
+        ("float32", np.ones(1, "f8"), "float64", "float32"),
+        ("float32", 0.1, "float32", "float32"),
         ("float32", 1j, "float32", "complex64"),
         ("complex128", 2, "float64", "complex128"),
         ("int32", np.ones(1, "f2"), "float32", "float16"),
@@ -152,13 +162,13 @@ def test_one_epilogue_can_call_another():
 @pytest.mark.parametrize(
     ("function", "words"),
     [
-        (lambda acc: np.sin(acc), "numpy.sin"),
+        (lambda acc: np.arctan(acc), "numpy.arctan"),
         (lambda acc: np.cumsum(acc), "numpy.cumsum"),
         (lambda acc: math.cos(acc), "math.cos"),
         (lambda acc: torch.softmax(acc, 0), "softmax"),
         (lambda acc: acc.sum(), "sum"),
         (lambda acc: acc % 2, "%"),
-        (lambda acc: acc**0.3, "power"),
+        (lambda acc: (acc * 1j) ** 0.3, "power"),
         (lambda acc: round(acc, 2), "digits"),
         (lambda acc: acc & 1, "&"),
         (lambda acc: acc if acc > 0 else 0, "branch"),
@@ -174,8 +184,8 @@ def test_what_cannot_be_traced_is_named(function, words):
 
 
 def test_an_integer_that_does_not_fit_is_refused():
-    with pytest.raises(OverflowError, match="int32"):
-        through_a_kernel(lambda acc, limit: ops.minimum(acc, limit), np.ones(2, "i4"), 2**40)
+    with pytest.raises(OverflowError, match="int64"):
+        through_a_kernel(lambda acc, limit: ops.minimum(acc, limit), np.ones(2, "i4"), 2**63)
 
 
 def test_text_keeps_the_program():
@@ -185,7 +195,55 @@ def test_text_keeps_the_program():
     bias = np.ones(1, "f4")
     given = anymul.epilogue(function)(np.complex64(0.5j), bias)
     restored = text.loads(text.dumps(text.nodes_of(given.key.expression), given.numbers), [bias])
-    assert restored.numbers == [0.5j]
+    assert [(type(number), number) for number in restored.numbers] == [(np.complex64, 0.5j)]
     assert restored.lower(dtypes.complex64, [dtypes.float32]) == given.lower(
         dtypes.complex64, [dtypes.float32]
     )
+
+
+@anymul.epilogue
+def scaled_and_shifted(acc, scale=2, bias=None):
+    return acc * scale if bias is None else acc * scale + bias
+
+
+def test_epilogues_travel_to_a_spawned_process():
+    a, bias, third = np.full((2, 2), 3, "i4"), np.arange(2, dtype="i4"), np.float32(0.25)
+    epilogues = [
+        scaled_and_shifted(3, bias=bias),
+        anymul.epilogue(lambda acc: acc * third),
+        anymul.epilogue(lambda acc, unused, x: acc - x)(None, 1j),
+        anymul.epilogue(ops.relu),
+    ]
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        for epilogue in epilogues:
+            call = partial(anymul.matmul, a, a, epilogue=epilogue)
+            np.testing.assert_array_equal(pool.apply(call), call(), strict=True)
+
+
+def test_a_pickled_epilogue_can_still_be_given_arguments():
+    restored = pickle.loads(pickle.dumps(scaled_and_shifted))
+    one = np.ones((1, 1))
+    assert [anymul.matmul(one, one, epilogue=e) for e in (restored, restored(5, bias=1))] == [2, 6]
+    bound = pickle.loads(pickle.dumps(restored(5, bias=1)))
+    assert anymul.matmul(one, one, epilogue=bound(7, bias=2)) == 9
+    with pytest.raises(TypeError, match="pickled with arguments"):
+        anymul.matmul(one, one, epilogue=bound(7))
+
+
+def long_chain(acc):
+    for step in range(1500):
+        acc = step % 7 - acc
+        acc = -acc
+    return acc
+
+
+def test_thousands_of_operations():
+    x, epilogue = np.array([[1.0], [5.0]]), anymul.epilogue(long_chain)
+    expected, one = long_chain(x), np.ones((1, 1))
+    recorded = text.loads(text.dumps(text.nodes_of(epilogue.key.expression), []), [])
+    for each in (epilogue, pickle.loads(pickle.dumps(epilogue)), recorded):
+        np.testing.assert_array_equal(anymul.matmul(x, one, epilogue=each), expected)
+    problem = anymul.plan(x, one, epilogue=epilogue).problem
+    assert pickle.loads(pickle.dumps(problem)) in {problem} and "negative" in repr(problem)
+    followed = anymul.matmul(torch.tensor(x, requires_grad=True), torch.tensor(one), epilogue=epilogue)
+    np.testing.assert_array_equal(followed.detach(), expected)

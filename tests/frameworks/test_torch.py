@@ -290,7 +290,8 @@ def test_an_epilogue_on_integers_follows_the_default_dtype():
     try:
         for default in (torch.float32, torch.float64, torch.float32):
             torch.set_default_dtype(default)
-            assert_close(anymul.matmul(a, a, epilogue=halved), (a @ a) * 0.5 + 0.25, atol=0, rtol=0)
+            rounded_once = ((a @ a).double() * 0.5 + 0.25).to(default)
+            assert_close(anymul.matmul(a, a, epilogue=halved), rounded_once, atol=0, rtol=0)
     finally:
         torch.set_default_dtype(torch.float32)
 

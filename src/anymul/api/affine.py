@@ -9,7 +9,8 @@ import numpy as np
 from anymul import ops
 from anymul.api.product import matmul
 from anymul.arrays.base import Array
-from anymul.core.epilogue.expression import NUMBERS, Expression
+from anymul.core import dtypes
+from anymul.core.epilogue.expression import NUMBERS, Expression, apply
 from anymul.core.epilogue.tracing import Epilogue, Function
 
 _ROWS_BY_ROWS = ((-2, -1), (-1, -2), (-2, -1))
@@ -36,25 +37,59 @@ def affine(acc: Expression, c: Any = None, alpha: Any = None, beta: Any = None) 
     return scaled if c is None else scaled + (c if beta is None else beta * c)
 
 
-def scaling(c: Array, alpha: Any, beta: Any) -> Epilogue | None:
-    """The epilogue of `gemm`. An integer 1 is left out, since it changes neither a value nor its type."""
+def promoting_affine(acc: Expression, c: Any = None, alpha: Any = None, beta: Any = None) -> Expression:
+    """`affine`, with the dtype that NumPy gives to `alpha * a @ b + beta * c`."""
+    addend = () if c is None else (1 if beta is None else beta, c)
+    return apply("gemm", affine(acc, c, alpha, beta), 1 if alpha is None else alpha, *addend)
+
+
+def _without_reading(dtype: str) -> Function:
+    """`promoting_affine` for a `c` that counts only by its dtype, since `beta` is 0."""
+
+    def scaled(acc: Expression, alpha: Any, beta: Any) -> Expression:
+        c = Expression("unread", literal=dtype)
+        return apply("gemm", affine(acc, None, alpha), 1 if alpha is None else alpha, beta, c)
+
+    return scaled
+
+
+_WITHOUT_READING = {name: _without_reading(name) for name in dtypes.BY_NAME}
+
+
+def scaling(c: Array, alpha: Any, beta: Any, function: Function = affine) -> Epilogue | None:
+    """The epilogue `alpha * acc + beta * c`, without factors of 1, or None if that leaves only `acc`."""
     if type(alpha) is int and alpha == 1:
         alpha = None
     if c is None or (isinstance(beta, NUMBERS) and beta == 0):
-        return None if alpha is None else Epilogue(affine, (None, alpha))
+        return None if alpha is None else Epilogue(function, (None, alpha))
     if type(beta) is int and beta == 1:
         beta = None
-    return Epilogue(affine, (c,) if alpha is None and beta is None else (c, alpha, beta))
+    return Epilogue(function, (c,) if alpha is None and beta is None else (c, alpha, beta))
 
 
 def gemm(
     a: Array, b: Array, c: Array = None, *, alpha: Any = 1, beta: Any = 1, out: Array = None, **options: Any
 ) -> Array:
-    """`alpha * a @ b + beta * c` in one kernel, with `matmul`'s other options.
+    """`alpha * a @ b + beta * c` in one kernel, with that expression's dtype and `matmul`'s other options.
 
     `c` broadcasts against the product, and is not read if `beta` is the number 0.
     """
-    return matmul(a, b, out, epilogue=scaling(c, alpha, beta), **options)
+    epilogue: Epilogue | None
+    if c is not None and isinstance(beta, NUMBERS) and beta == 0:
+        factor = None if type(alpha) is int and alpha == 1 else alpha
+        if isinstance(c, NUMBERS):
+            epilogue = Epilogue(promoting_affine, (type(c)(0), factor, beta))
+        else:
+            epilogue = Epilogue(_WITHOUT_READING[dtypes.parse(_dtype_of(c)).name], (factor, beta))
+    else:
+        epilogue = scaling(c, alpha, beta, promoting_affine)
+        if epilogue is None and (out is not None or "bool" in str(_dtype_of(a))):
+            epilogue = Epilogue(promoting_affine, (None,))  # `1 * a` is an integer
+    return matmul(a, b, out, epilogue=epilogue, **options)
+
+
+def _dtype_of(array: Array) -> Any:
+    return array.dtype if hasattr(array, "dtype") else np.asarray(array).dtype
 
 
 def linear(
@@ -75,7 +110,10 @@ def linear(
             options["axes"] = _ROWS_BY_ROWS if np.ndim(x) > 1 else _VECTOR_BY_ROWS  # JAX's `.T` is a copy
         else:
             weight = weight.T
-    return matmul(x, weight, epilogue=layer(bias, activation), **options)
+    epilogue = layer(bias, activation)
+    if epilogue is None and options.get("out") is not None:
+        epilogue = Epilogue(affine, (None,))  # a wider `out` takes the sums before they are rounded
+    return matmul(x, weight, epilogue=epilogue, **options)
 
 
 def layer(bias: Array, activation: str | Function | None) -> Epilogue | None:

@@ -43,6 +43,7 @@ class Call:
             self.out.dtype if self.out else None,
             epilogue,
             options,
+            left.shape[-1] if left.shape and options.axes is None else max(left.shape, default=0),
         )
         self.shapes = shapes.arrange(left, right, self.out, options.axes)
         self.extras = tuple(map(self.shapes.as_matrices, extras))

@@ -7,27 +7,59 @@ from collections.abc import Sequence
 from anymul.arrays.base import Library
 from anymul.core import dtypes
 from anymul.core.dtypes import DType
+from anymul.core.epilogue.inference import Context
 from anymul.core.epilogue.program import Program
 from anymul.core.epilogue.tracing import Epilogue
 from anymul.core.options import Options
 
 
 def resolve_types(
-    library: Library, inputs: Sequence[DType], out: DType | None, epilogue: Epilogue | None, options: Options
+    library: Library,
+    inputs: Sequence[DType],
+    out: DType | None,
+    epilogue: Epilogue | None,
+    options: Options,
+    k: int = 2**30,
 ) -> tuple[DType, Program | None, DType]:
-    """The product's dtype, the epilogue's program and the result's dtype. Raises if a cast is not allowed."""
+    """The product's dtype, the epilogue's program and the result's dtype. Raises if a cast is not allowed.
+
+    An epilogue may widen an integer product, by as much as sums of `k` terms need, and its result then has
+    the dtype of `out` where that is of no lower kind. One that changes nothing has no program.
+    """
     a, b, *extras = inputs
     product = _product_type(library, a, b, options)
-    program, result = (None, product)
-    if epilogue:
-        if options.modulus:
-            raise ValueError("matmul: modulus= and epilogue= cannot be combined")
-        program, result = epilogue.lower(product, extras, library.default_float)
     if options.modulus and out and options.modulus > 2**out.digits:
         raise ValueError(f"matmul: an out of {out} cannot hold every residue modulo {options.modulus}")
     operands = (product, product) if options.modulus else (a, b)
-    dtypes.check_casts(*operands, product, result, out or result, options.casting)
-    return product, program, result
+    if not epilogue:
+        dtypes.check_casts(*operands, product, product, out or product, options.casting)
+        return product, None, product
+    context = Context(
+        product,
+        tuple(extras),
+        epilogue.key.scalar_types,
+        default_float=library.default_float,
+        promote=library.promote,
+        weak_numpy_scalars=library.name == "PyTorch",
+        operands=(a, b) if options.dtype is None and not options.modulus else None,
+        exact_sums=_exact_sums(a, b, k),
+        out=None if options.modulus else out,
+    )
+    program, types = epilogue.lowered(context)
+    dtypes.check_casts(*operands, product, types.result, out or types.result, options.casting)
+    if program.is_identity and types.stored is types.sums and not extras:
+        return types.sums, None, types.sums
+    if options.modulus:
+        raise ValueError("matmul: modulus= and epilogue= cannot be combined")
+    return types.sums, program, types.stored
+
+
+def _exact_sums(a: DType, b: DType, k: int) -> DType | None:
+    """The narrowest accumulator that holds every sum of `k` products of such integers."""
+    if not (a.is_exact and b.is_exact):
+        return None
+    term = (2**a.digits - (a.kind != "i")) * (2**b.digits - (b.kind != "i"))
+    return next((sums for sums in (dtypes.int32, dtypes.int64) if k <= (2**sums.digits - 1) // term), None)
 
 
 def _product_type(library: Library, a: DType, b: DType, options: Options) -> DType:

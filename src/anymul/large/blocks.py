@@ -9,11 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from anymul import arrays
 from anymul.api.product import matmul
 from anymul.arrays.base import Array
 from anymul.core import dtypes, shapes
 from anymul.core.epilogue.tracing import Epilogue, Function
+from anymul.core.options import Options
 from anymul.core.problem import dense
+from anymul.dispatch.promotion import resolve_types
 
 
 def arranged(a: Array, b: Array, axes: Any = None) -> shapes.Shapes:
@@ -36,13 +39,21 @@ class Series:
     """Sums blocks of NumPy or CuPy arrays in the order given. No method changes its arguments."""
 
     product: np.dtype[Any]  # the dtype of the whole product, before any epilogue
-    options: Mapping[str, Any]  # for `matmul`, other than `dtype` and `epilogue`
+    result: np.dtype[Any]
+    options: Mapping[str, Any]  # for `matmul`, other than `epilogue`
 
     @classmethod
-    def of(cls, a: Array, b: Array, options: Mapping[str, Any]) -> Series:
-        """The series for `matmul(a, b, **options)`."""
-        others = {name: value for name, value in options.items() if name != "dtype"}
-        return cls(result_dtype(a, b, **options), others)
+    def of(
+        cls, a: Array, b: Array, options: Mapping[str, Any], epilogue: Epilogue | None = None, k: int = 0
+    ) -> Series:
+        """The series for `matmul(a, b, epilogue=epilogue, **options)`, whose sums have `k` terms."""
+        result = product = result_dtype(a, b, epilogue, **options)
+        if epilogue:
+            inputs = [dtypes.parse(array.dtype) for array in (a, b, *epilogue.arrays)]
+            product = resolve_types(arrays.library_of(a), inputs, None, epilogue, Options(**options), k)[
+                0
+            ].numpy
+        return cls(product, result, options)
 
     @property
     def accumulator(self) -> np.dtype[Any]:
@@ -52,13 +63,13 @@ class Series:
 
     def whole(self, a: Array, b: Array, epilogue: Epilogue | None = None, out: Array = None) -> Array:
         """The result where K is in one piece."""
-        return matmul(a, b, out, dtype=self.product, epilogue=epilogue, **self.options)
+        return matmul(a, b, out, epilogue=epilogue, **self.options)
 
     def extend(self, total: Array | None, a: Array, b: Array) -> Array:
         """`total + a @ b`."""
         if self.accumulator != self.product:
             a, b = map(self._rounded, (a, b))
-        term = matmul(a, b, dtype=self.accumulator, **self.options)
+        term = matmul(a, b, **{**self.options, "dtype": self.accumulator, "casting": "unsafe"})
         return term if total is None else self.add(total, term, out=term)
 
     def add(self, x: Array, y: Array, out: Array = None) -> Array:
@@ -76,7 +87,8 @@ class Series:
         a, b = (np.empty_like(total, self.product, shape=(*batch, *shape)) for shape in ((m, 0), (0, n)))
         arguments = (total, *epilogue.arguments)
         on_total = Epilogue(_on_total(epilogue.function), arguments, epilogue.keywords, epilogue.activation)
-        return matmul(a, b, epilogue=on_total)
+        out = np.empty_like(total, self.result)
+        return matmul(a, b, out, dtype=self.product, casting="unsafe", epilogue=on_total)
 
     def _rounded(self, array: Array) -> Array:
         with np.errstate(all="ignore"):

@@ -86,16 +86,15 @@ def _product(a: da.Array, b: da.Array, epilogue: Epilogue | None, options: dict[
     extras = epilogue.arrays if epilogue else ()
     like_a, like_b, *like_extras = map(meta_from_array, (a, b, *extras))
     bare = epilogue and epilogue.with_arrays(like_extras)
-    result = blocks.result_dtype(like_a, like_b, bare, **options)
-    series = blocks.Series.of(like_a, like_b, options)
+    series = blocks.Series.of(like_a, like_b, options, bare, a.shape[-1])
 
     # The lower triangle of `a @ a.T` is a copy of the upper, and every block comes from `a`.
     symmetric = not epilogue and (_is_transpose(a, b) or _is_transpose(b, a))
     a, b, chunks = _lined_up(a, b)
     extras = tuple(_fitted(extra, chunks) for extra in extras)
-    work = _Work(series, epilogue and epilogue.with_arrays(like_extras), symmetric)
-    fused = epilogue and repr((text.nodes_of(epilogue.key.expression), epilogue.numbers))
-    name = f"anymul-{tokenize(a, b, extras, fused, str(result), str(series))}"
+    work = _Work(series, bare, symmetric)
+    fused = epilogue and text.dumps(text.nodes_of(epilogue.key.expression), epilogue.numbers)
+    name = f"anymul-{tokenize(a, b, extras, fused, str(series))}"
 
     counts, tasks = tuple(map(len, chunks)), []
     for index in np.ndindex(*counts):
@@ -111,7 +110,7 @@ def _product(a: da.Array, b: da.Array, epilogue: Epilogue | None, options: dict[
         tasks += work.tasks((name, *index), pairs, [_block(extra, *index) for extra in extras], chains)
     inputs: list[Any] = [a, *extras] if symmetric else [a, b, *extras]
     graph = HighLevelGraph.from_collections(name, {task.key: task for task in tasks}, inputs)
-    return da.Array(graph, name, chunks, meta=meta_from_array(like_a, len(chunks), result))
+    return da.Array(graph, name, chunks, meta=meta_from_array(like_a, len(chunks), series.result))
 
 
 def _is_transpose(a: da.Array, b: da.Array) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from numbers import Real
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -14,7 +13,8 @@ NUMBERS = (int, float, complex, np.generic)
 # Operations go by NumPy's names, so that its scalars, which call these, can stand on the left.
 _UFUNCS = frozenset(
     "add subtract multiply divide negative absolute conjugate minimum maximum rint floor ceil "  # noqa: SIM905
-    "less less_equal greater greater_equal equal not_equal exp log sqrt tanh".split()
+    "less less_equal greater greater_equal equal not_equal power "
+    "exp expm1 log log1p sqrt sin cos tanh".split()
 )
 
 
@@ -27,7 +27,11 @@ def _refuse(what: str) -> NoReturn:
 
 
 class Expression:
-    """An operation on other expressions, or a leaf with `literal` in place of operands."""
+    """An operation on other expressions, or a leaf with `literal` in place of operands.
+
+    The leaves are `sum`, `array` and `scalar` (by index), `constant`, and `unread` (a dtype's name). Only the
+    root may be `gemm(value, alpha[, beta, c])`: it is `value`, and its other operands decide the dtype.
+    """
 
     __slots__ = ("literal", "operands", "operation")
 
@@ -40,11 +44,12 @@ class Expression:
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
     __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
     __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
+    __pow__, __rpow__ = _operator("power"), _operator("power", reflected=True)
     __and__ = __rand__ = _operator("logical_and")
     __or__ = __ror__ = _operator("logical_or")
     __invert__ = _operator("logical_not")
     __lt__, __le__ = _operator("less"), _operator("less_equal")
-    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
+    __gt__, __ge__ = _operator("less", reflected=True), _operator("less_equal", reflected=True)
     __eq__, __ne__ = _operator("equal"), _operator("not_equal")
     __neg__, __abs__ = _operator("negative"), _operator("absolute")
     __floor__, __ceil__ = _operator("floor"), _operator("ceil")
@@ -58,18 +63,6 @@ class Expression:
         if digits:
             _refuse("round to a number of digits")
         return apply("rint", self)
-
-    def __pow__(self, exponent: float) -> Expression:
-        if not issubclass(type(exponent), Real) or (exponent != 0.5 and exponent % 1):
-            _refuse("a power (**) whose exponent is not a constant integer or 0.5")
-        if exponent == 0.5:
-            return apply("sqrt", self)
-        if exponent < 0:
-            return 1 / self**-exponent
-        if exponent <= 1:
-            return self if exponent else lift(type(exponent)(1))
-        half = self ** (exponent // 2)
-        return half * half * self if exponent % 2 else half * half
 
     def __bool__(self) -> NoReturn:
         _refuse("a branch (if, and, or, not, min, max) in place of where, &, |, ~, minimum or maximum")
@@ -108,13 +101,23 @@ def apply(operation: str, *operands: Any) -> Expression:
     return Expression(operation, tuple(map(lift, operands)))
 
 
+def value_of(root: Expression) -> Expression:
+    """The expression to compute, without what only decides its dtype."""
+    return root.operands[0] if root.operation == "gemm" else root
+
+
 def fold(root: Expression, visit: Callable[[Expression, list[Value]], Value]) -> Value:
-    """`visit(node, its operands' values)` once for each node under `root`, operands first."""
+    """Call `visit(node, its operands' values)` once for each node under `root`, operands first.
+
+    It keeps its own stack, since an expression may be deeper than Python's recursion limit.
+    """
     values: dict[int, Value] = {}
-
-    def value_of(node: Expression) -> Value:
-        if id(node) not in values:
-            values[id(node)] = visit(node, [value_of(operand) for operand in node.operands])
-        return values[id(node)]
-
-    return value_of(root)
+    stack = [root]
+    while stack:
+        node = stack.pop()
+        waiting = [operand for operand in node.operands if id(operand) not in values]
+        if waiting:
+            stack.extend([node, *waiting[::-1]])
+        elif id(node) not in values:
+            values[id(node)] = visit(node, [values[id(operand)] for operand in node.operands])
+    return values[id(root)]

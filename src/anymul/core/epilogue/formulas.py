@@ -21,7 +21,7 @@ def where(condition: Expression, yes: Expression | float, no: Expression | float
     return apply("where", condition, yes, no)
 
 
-def _absolute(x: Expression) -> Expression:
+def absolute(x: Expression) -> Expression:
     return where(x <= 0, 0 - x, x)
 
 
@@ -53,7 +53,7 @@ def gelu(x: Expression, result: DType) -> Expression:
 
 
 REAL: dict[str, Callable[..., Expression]] = {
-    "absolute": _absolute,
+    "absolute": absolute,
     "conjugate": lambda x: x,
     "real": lambda x: x,
     "imag": lambda x: ZERO,
@@ -63,6 +63,7 @@ REAL: dict[str, Callable[..., Expression]] = {
     "logical_and": lambda x, y: where(x, y, 0),
     "logical_or": lambda x, y: where(x, 1, y),
     "logical_not": lambda x: x == 0,
+    "to_bool": lambda x: 1 - (x == 0),
     "floor": _floor,
     "ceil": lambda x: -_floor(-x),
     "relu": lambda x: apply("maximum", x, 0),
@@ -77,37 +78,55 @@ def widened(z: Parts) -> Parts:
 
 
 def _add(z: Parts, w: Parts) -> Parts:
-    return z[0] + w[0], z[1] + w[1] if len(z) == len(w) else max(z, w, key=len)[1]
+    (a, b), (c, d) = widened(z), widened(w)
+    return a + c, b + d
 
 
-def _negative(z: Parts) -> Parts:
-    return tuple(-part for part in z)
+def _subtract(z: Parts, w: Parts) -> Parts:
+    (a, b), (c, d) = widened(z), widened(w)
+    return a - c, b - d
 
 
 def _multiply(z: Parts, w: Parts) -> Parts:
-    if len(z) != len(w):
-        (factor,), parts = sorted((z, w), key=len)
-        return tuple(factor * part for part in parts)
-    return z[0] * w[0] - z[1] * w[1], z[0] * w[1] + z[1] * w[0]
-
-
-def _normalised(z: Parts) -> tuple[Expression, Expression, Expression]:
-    """The larger part's magnitude, and both parts divided by it, so that their squares stay in range."""
-    scale = apply("maximum", *map(_absolute, z))
-    scale = where(scale == 0, 1, where(scale == math.inf, 1, scale))
-    return scale, z[0] / scale, z[1] / scale
+    if len(z) == len(w) == 1:
+        return (z[0] * w[0],)
+    (a, b), (c, d) = widened(z), widened(w)
+    return a * c - b * d, a * d + b * c
 
 
 def _divide(z: Parts, w: Parts) -> Parts:
-    if len(w) == 1:
-        return tuple(part / w[0] for part in z)
-    scale, x, y = _normalised(w)
-    return tuple(part / (x * x + y * y) / scale for part in _multiply(z, (x, -y)))
+    """Smith's algorithm, with the infinities and NaN that it gives in NumPy and PyTorch."""
+    if len(z) == len(w) == 1:
+        return (z[0] / w[0],)
+    (a, b), (c, d) = widened(z), widened(w)
+    # Multiplying both sides by -i brings the divisor's larger part to the front.
+    in_order = absolute(c) >= absolute(d)
+    a, b, c, d = (where(in_order, x, y) for x, y in ((a, b), (b, -a), (c, d), (d, -c)))
+    is_zero = where(c == 0, d == 0, 0)
+    ratio, half = d / c, where(absolute(c) > 2.0**100, 0.5, 1)  # halving keeps the sums below finite
+    a, b, size = a * half, b * half, c * half + d * half * ratio
+    size = where(is_zero, 0, size)
+    return where(is_zero, a, a + b * ratio) / size, where(is_zero, b, b - a * ratio) / size
 
 
 def _magnitude(z: Parts) -> Parts:
-    scale, x, y = _normalised(z)
-    return (scale * apply("sqrt", x * x + y * y),)
+    """`hypot`: scaled so that the squares stay in range, and infinite even beside a NaN."""
+    x, y = map(absolute, z)
+    larger = apply("maximum", x, y)
+    ratio = apply("minimum", x, y) / where(larger == 0, 1, larger)
+    is_infinite = where(x == math.inf, 1, y == math.inf)
+    return (where(is_infinite, math.inf, larger * apply("sqrt", 1 + ratio * ratio)),)
+
+
+def whole_power(z: Parts, exponent: int) -> Parts:
+    """`z` to a constant integer power, by repeated squaring."""
+    if exponent == 0:
+        return (lift(1), ZERO)[: len(z)]
+    result = z
+    for bit in f"{abs(exponent):b}"[1:]:
+        result = _multiply(result, result)
+        result = _multiply(result, z) if bit == "1" else result
+    return result if exponent > 0 else _divide((lift(1),), result)
 
 
 def _equal(z: Parts, w: Parts) -> Parts:
@@ -121,19 +140,21 @@ def _choose(condition: Parts, yes: Parts, no: Parts) -> Parts:
     return chosen[: max(len(yes), len(no))]
 
 
-# These apply where at least one operand is complex.
+# These apply where at least one operand is complex. As in the array libraries, a real one then has the
+# imaginary part 0, which an infinity turns into NaN.
 COMPLEX: dict[str, Callable[..., Parts]] = {
     "add": _add,
-    "subtract": lambda z, w: _add(z, _negative(w)),
+    "subtract": _subtract,
     "multiply": _multiply,
     "divide": _divide,
-    "negative": _negative,
+    "negative": lambda z: (-z[0], -z[1]),
     "absolute": _magnitude,
     "conjugate": lambda z: (z[0], -z[1]),
     "real": lambda z: z[:1],
     "imag": lambda z: z[1:],
     "equal": _equal,
     "not_equal": lambda z, w: (1 - _equal(z, w)[0],),
+    "to_bool": lambda z: (1 - _equal(z, (ZERO,))[0],),
     "rint": lambda z: tuple(apply("rint", part) for part in z),
     "where": _choose,
 }

@@ -16,7 +16,7 @@ class Step(NamedTuple):
 
     Leaves, whose `arguments` are literal:
         sum(part)           the finished sum; part 0 is real and part 1 imaginary
-        array(index, part)  this cell of `Problem.extras[index]`
+        array(index, part)  this element of `Problem.extras[index]`
         scalar(index)       a number given at launch
         constant(value)
     The `arguments` of the rest are the positions of earlier steps:
@@ -39,6 +39,11 @@ class Program:
     steps: tuple[Step, ...]
     outputs: tuple[int, ...]  # the step that holds each part of the result, to be converted to its dtype
     scalars: int  # how many numbers a launch passes, as Python ints or floats to match dtype
+
+    @property
+    def is_identity(self) -> bool:
+        """Whether each part of the result is that part of the sum."""
+        return all(self.steps[step] == Step("sum", (part,)) for part, step in enumerate(self.outputs))
 
     def evaluate(self, operations: Mapping[str, Callable[..., Value]]) -> Sequence[Value]:
         """The parts of the result, given a back end's function for each leaf and operation."""

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import functools
+import inspect
+import sys
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from anymul.core import dtypes
+import numpy as np
+
 from anymul.core.dtypes import DType
-from anymul.core.epilogue import lowering
+from anymul.core.epilogue import integers, lowering, recording
 from anymul.core.epilogue.expression import NUMBERS, Expression, lift
+from anymul.core.epilogue.inference import Context
+from anymul.core.epilogue.lowering import Lowered
 from anymul.core.epilogue.program import Program
 
 Function = Callable[..., Any]
@@ -69,10 +74,8 @@ def _called(function: Function, /, *arguments: Any, **named: Any) -> Expression:
 
 
 @functools.lru_cache(maxsize=1024)
-def _lowered(
-    key: Trace, product: DType, arrays: tuple[DType, ...], default_float: DType
-) -> tuple[Program, DType]:
-    return lowering.lower(key.expression, product, arrays, key.scalar_types, default_float)
+def _lowered(key: Trace, context: Context) -> Lowered:
+    return lowering.lower(key.expression, context)
 
 
 class Epilogue:
@@ -105,6 +108,18 @@ class Epilogue:
     def __repr__(self) -> str:
         return f"<epilogue {getattr(self.function, '__name__', self.function)}>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle the traced expression, so that lambdas and closures travel with the values that they read.
+
+        A function that may still be given arguments cannot be traced yet, and is pickled by name.
+        """
+        if not self.arguments and len(inspect.signature(self.function).parameters) > 1:
+            _name_through_its_epilogue(self.function)
+            return Epilogue, (self.function, (), (), self.activation)
+        key, nodes = self.key, recording.dumps(recording.nodes_of(self.key.expression))
+        recorded = recording.Recorded(nodes, key.arrays, key.scalars, self.keywords)
+        return Epilogue, (recorded, self.arguments, self.keywords)
+
     def _trace(self) -> Trace:
         arguments = self.arguments
         key = trace(self.function, self.activation, self.keywords, *map(type, arguments))
@@ -133,14 +148,14 @@ class Epilogue:
             arguments[position] = array
         return Epilogue(self.function, tuple(arguments), self.keywords, self.activation)
 
-    def lower(
-        self, product: DType, array_dtypes: Sequence[DType], default_float: DType = dtypes.float64
-    ) -> tuple[Program, DType]:
-        """The kernel's program and the result's dtype.
+    def lowered(self, context: Context) -> Lowered:
+        """The kernel's program and its dtypes."""
+        return _lowered(self.key, context)
 
-        `default_float` is what the operands' library makes of an integer array times a Python float.
-        """
-        return _lowered(self.key, product, tuple(array_dtypes), default_float)
+    def lower(self, product: DType, array_dtypes: Sequence[DType]) -> tuple[Program, DType]:
+        """The program and the result's dtype, for NumPy arrays and `dtype=product`."""
+        program, types = self.lowered(Context(product, tuple(array_dtypes), self.key.scalar_types))
+        return program, types.result
 
     def scalars(self, program: Program) -> tuple[float, ...]:
         """The real numbers that a launch of `program` takes."""
@@ -151,7 +166,24 @@ class Epilogue:
             numbers = [part for number in numbers for part in lowering.parts_of(number)]
         if program.dtype.kind == "f":
             return tuple(map(float, numbers))
-        return tuple([lowering.checked_integer(number, program.dtype) for number in numbers])
+        # The program knows the signedness of NumPy's integers, and needs only their bits.
+        return tuple(
+            [
+                (integers.wrapped if isinstance(number, np.integer) else integers.checked)(
+                    number, program.dtype
+                )
+                for number in numbers
+            ]
+        )
+
+
+def _name_through_its_epilogue(function: Function) -> None:
+    """Let `pickle` find a decorated function, whose own name in its module now holds the `Epilogue`."""
+    found: Any = sys.modules.get(getattr(function, "__module__", ""))
+    for name in getattr(function, "__qualname__", "").split("."):
+        found = getattr(found, name, None)
+    if isinstance(found, Epilogue) and found.function is function:
+        function.__qualname__ += ".function"
 
 
 def epilogue(function: Function) -> Epilogue:

@@ -133,7 +133,7 @@ def _in_panels(device: Device, layouts: Sequence[Layout], limit: int) -> tuple[M
 def _in_slices(problem: Problem, device: Device, depth: int, options: Options) -> Multiply:
     """For a K so long that even a few rows are too large: each slice of it is a product of its own."""
     passed_on = options._replace(dtype=None, order="K", axes=None, device=device).keywords()
-    series = Series(problem.dtype.numpy, passed_on)
+    series = Series(problem.dtype.numpy, problem.c.dtype.numpy, passed_on)
 
     def values(bits: np.ndarray, view: View) -> np.ndarray:
         return bits.view(view.dtype.numpy).conj() if view.conjugate else bits.view(view.dtype.numpy)
