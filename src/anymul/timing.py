@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
 Call = Callable[[], object]
 # stopwatch(untimed, timed) does the work that many times over, and gives the seconds of one timed pass.
@@ -12,10 +14,11 @@ Stopwatch = Callable[[int, int], float]
 
 SETTLED_SECONDS = 0.02  # work this long outlasts whatever state its neighbour left the device in
 MOST_ROUNDS = 8
+TOO_BUSY = 0.1  # a share of the time spent waiting for a core, beyond which ratios are mostly noise
 
 
 def wall_clock(call: Call, wait: Call = lambda: None) -> Stopwatch:
-    """Times on the host. `wait` returns once the device has done all that was launched."""
+    """Return a stopwatch on the host's clock. `wait` returns once the device has done its work."""
 
     def stopwatch(untimed: int, timed: int) -> float:
         for _ in range(untimed):
@@ -31,7 +34,10 @@ def wall_clock(call: Call, wait: Call = lambda: None) -> Stopwatch:
 
 
 def wait_for_idle_threads(patience: float = 0.5) -> None:
-    """BLAS and OpenMP threads spin for a while after a product, on the cores that the next one needs."""
+    """Sleep until this process's other threads are idle, or for `patience` seconds.
+
+    BLAS and OpenMP threads spin for a while after a product, on the cores that the next one needs.
+    """
     nap, deadline = 0.005, time.perf_counter() + patience
     while time.perf_counter() < deadline:
         before = time.process_time()
@@ -40,8 +46,23 @@ def wait_for_idle_threads(patience: float = 0.5) -> None:
             return
 
 
+def contention() -> Callable[[], float]:
+    """Return a function that gives the share of the time since now that this thread has waited for a core.
+
+    Only Linux counts that time, so elsewhere the share is 0.
+    """
+    start, before = time.perf_counter(), _seconds_queued()
+    return lambda: (_seconds_queued() - before) / (time.perf_counter() - start)
+
+
+def _seconds_queued() -> float:
+    with contextlib.suppress(OSError):
+        return int(Path("/proc/thread-self/schedstat").read_bytes().split()[1]) / 1e9
+    return 0
+
+
 def race(stopwatches: Mapping[str, Stopwatch], budget: float, pause: Call = lambda: None) -> dict[str, float]:
-    """The median seconds of each contender, found in about `budget` seconds or else in a single round.
+    """Return each contender's median seconds, found in about `budget` seconds or else in a single round.
 
     A power-limited device runs slower after a hot neighbour. So each contender gets blocks of its own,
     settles at the start of each, and a round runs them in the order A B B A.

@@ -86,7 +86,7 @@ def test_the_empty_pass_compiles_and_leaves_the_cache_full(tmp_path, set_environ
 
 
 def test_a_program_without_its_package_is_skipped(monkeypatch):
-    monkeypatch.setitem(PROGRAMS, "vit", catalogue.Program("", "", packages=("not_installed",)))
+    monkeypatch.setitem(PROGRAMS, "vit", catalogue.Program("", packages=("not_installed",)))
     outcome = bench("programs", "--only", "vit")
     assert outcome.exit_code == 0 and outcome.output.count("skipped: it needs not_installed") == 1
 

@@ -75,7 +75,7 @@ def test_wrong_result_is_not_timed_and_the_run_goes_on(rig, monkeypatch):
     wrong, broken, right = runner.run(
         rig, [Case(300, 90, 8), Case(8, 8, 8, kernel="none"), Case(9, 9, 9)], QUICK
     )
-    assert wrong.seconds is None and "cell [299, 89]" in wrong.error
+    assert wrong.seconds is None and "element [299, 89]" in wrong.error
     assert "no kernel 'none'" in broken.error
     assert right.error is None and right.seconds > 0
 
@@ -181,3 +181,17 @@ def test_clblast_is_given_the_same_product(layout, batch):
     rig, case = runner.rig_for(backends.find("opencl")), Case(33, 17, 9, batch, layout=layout)
     a, b = rig.operands(case, 0)
     np.testing.assert_allclose(rig.peers["clblast"].prepare(case, a, b)().get(), a @ b, atol=1e-5)
+
+
+@pytest.mark.parametrize(("waiting", "warned"), [(0.01, False), (0.4, True)])
+def test_a_busy_machine_is_reported(monkeypatch, waiting, warned):
+    monkeypatch.setattr("anymul.timing.contention", lambda: lambda: waiting)
+    outcome = invoke("bench", 9, "--device", "cpu", "--peers", "numpy", "--budget", 0.002)
+    assert outcome.exit_code == 0 and ("too busy" in outcome.output) == warned
+
+
+def test_verify_takes_shapes_as_tune_does():
+    outcome = invoke("verify", "9x7x5:int8", 6, "--device", "cpu", "--dtype", "int32")
+    assert outcome.exit_code == 0, outcome.output
+    rows = [line.split()[:2] for line in outcome.output.splitlines() if line.rstrip().endswith("ok")]
+    assert rows == [["int8", "9x7x5"], ["int32", "6x6x6"]]

@@ -1,5 +1,8 @@
+from types import SimpleNamespace
+
 import pytest
 
+from anymul import timing
 from anymul.timing import race
 
 
@@ -24,3 +27,10 @@ def test_slow_work_gets_one_round():
     log = []
     race({"a": recording(log, "a", 1.0), "b": recording(log, "b", 2.0)}, 0.05)
     assert log[2:] == [(name, 0, 1) for name in "abba"]
+
+
+def test_contention_is_the_share_of_the_time_spent_waiting_for_a_core(monkeypatch):
+    assert 0 <= timing._seconds_queued() <= timing._seconds_queued()
+    monkeypatch.setattr(timing, "_seconds_queued", iter([5.0, 6.0]).__next__)
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=iter([10.0, 14.0]).__next__))
+    assert timing.contention()() == 0.25

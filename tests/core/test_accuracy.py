@@ -58,9 +58,9 @@ def test_misplaced_nans_and_infinities_fail():
     a, b = np.array([[math.inf, 1], [1, 1]]), np.array([[0.0, -1], [1, 1]])
     right = np.array([[math.nan, -math.inf], [1, 0]])
     assert Reference(a, b).judge(right).passed
-    for cell, value in [((0, 0), 1), ((0, 1), math.inf), ((0, 1), math.nan), ((1, 0), math.nan)]:
+    for element, value in [((0, 0), 1), ((0, 1), math.inf), ((0, 1), math.nan), ((1, 0), math.nan)]:
         wrong = right.copy()
-        wrong[cell] = value
+        wrong[element] = value
         assert Reference(a, b).score(wrong) == math.inf
 
 
@@ -103,3 +103,15 @@ def test_a_checksum_finds_one_wrong_tile(dtype):
     assert checksum.fault(product) is None
     product[208:224, 32:48] = product[:16, :16]
     assert "from row 208 to 223" in checksum.fault(product)
+
+
+@pytest.mark.parametrize("dtype", [dtypes.float16, dtypes.float32, dtypes.float64], ids=str)
+def test_kernel_matrices_decay_through_the_subnormals_to_zero(dtype):
+    for matrix in accuracy.operands("gaussian_kernels", dtype, 200, 200, 200):
+        assert matrix.max() > 0.99 and 0.1 < np.mean(matrix == 0) < 0.4
+        assert ((matrix > 0) & (matrix < dtype.limits.smallest_normal)).any()
+
+
+def test_one_row_in_a_hundred_has_a_nan():
+    a, b = accuracy.operands("nan_rows", dtypes.float32, 300, 5, 40)
+    assert np.isnan(a).any(axis=1).sum() == 3 and np.isfinite(b).all()

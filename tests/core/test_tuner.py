@@ -12,8 +12,8 @@ from anymul.bench.cases import Case
 from anymul.core import dtypes
 from anymul.core.problem import View
 from anymul.dispatch import selection
-from anymul.tuning.explorer import Explorer
 from anymul.tuning.search import Tuner
+from anymul.tuning.strategy import SearchStrategy
 
 from .stand_ins import Config, Interpreted, Planted
 
@@ -29,7 +29,7 @@ def tuner():
 
 
 def faults(outcome):
-    return {trial.offer.config.style: trial.fault for trial in outcome.trials if trial.fault}
+    return {trial.candidate.config.style: trial.fault for trial in outcome.trials if trial.fault}
 
 
 def test_faulty_configs_are_named_and_the_best_right_one_wins(tuner):
@@ -44,7 +44,7 @@ def test_faulty_configs_are_named_and_the_best_right_one_wins(tuner):
     outcome = tuner.tune(PROBLEM, 120, [Planted("slow", *expected, "quick")])
     assert faults(outcome).keys() == expected.keys()
     assert all(words in faults(outcome)[style] for style, words in expected.items())
-    assert outcome.trials[0].offer.config == Config("slow")
+    assert outcome.trials[0].candidate.config == Config("slow")
     assert outcome.winner.config == Config("quick")
     assert len(outcome.record()["skipped"]) == len(expected)
 
@@ -73,7 +73,7 @@ def test_nothing_stalls_the_search_past_its_budget(tuner, style):
 
 def test_ctrl_c_keeps_what_was_found(tuner):
     def interrupt(trial):
-        if trial.offer.config == Config("quick"):
+        if trial.candidate.config == Config("quick"):
             raise KeyboardInterrupt
 
     outcome = tuner.tune(PROBLEM, 60, [Planted("slow", "quick")], interrupt)
@@ -94,14 +94,14 @@ def test_a_right_kernel_passes_in_any_layout(tuner, problem):
     assert tuner.trial(problem, selection.Candidate(1, Interpreted(), Config()), patience=60).fault is None
 
 
-def test_the_explorer_turns_to_the_kernel_that_the_model_underrates():
+def test_the_strategy_turns_to_the_kernel_that_the_model_underrates():
     first, second = Planted("a", "b", "c"), Planted("a", "b", "c")
-    offers = selection.candidates(PROBLEM, backends.find("cpu"), [first, second])
-    explorer = Explorer(offers)
-    explorer.learn(explorer.take(offers[0]), 1.0)
-    untried = explorer.take()
-    explorer.learn(untried, 0.5)
-    assert [untried.kernel, explorer.take().kernel, explorer.take().kernel] == [second] * 3
+    candidates = selection.candidates(PROBLEM, backends.find("cpu"), [first, second])
+    strategy = SearchStrategy(candidates)
+    strategy.learn(strategy.take(candidates[0]), 1.0)
+    untried = strategy.take()
+    strategy.learn(untried, 0.5)
+    assert [untried.kernel, strategy.take().kernel, strategy.take().kernel] == [second] * 3
 
 
 def test_tune_stores_its_winner_for_later_calls():

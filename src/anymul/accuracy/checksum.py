@@ -1,4 +1,4 @@
-"""A check of every cell for gross faults, such as one wrong tile, which a sample may miss."""
+"""A check of every element for gross faults, such as one wrong tile, which a sample may miss."""
 
 from __future__ import annotations
 

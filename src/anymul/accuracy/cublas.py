@@ -11,7 +11,7 @@ from anymul.core import dtypes
 
 
 def product(a: np.ndarray, b: np.ndarray, device: str) -> np.ndarray:
-    """`a @ b` by cuBLAS, with TF32 off and sums kept in float32 or wider."""
+    """`a @ b` by cuBLAS, with TF32 off and an accumulator of float32 or wider."""
     dtype = dtypes.promote(dtypes.parse(a.dtype), dtypes.parse(b.dtype))
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     left, right = (
@@ -32,7 +32,10 @@ def product(a: np.ndarray, b: np.ndarray, device: str) -> np.ndarray:
 
 
 def on_fp8_units(a: Any, b: Any, fp8: Any) -> Any:
-    """cuBLAS wants multiples of 16, and e4m3 on one side. What that cannot hold is multiplied apart."""
+    """Return `a @ b` by cuBLAS's fp8 kernel, in float32.
+
+    It wants multiples of 16, and e4m3 on one side. What e4m3 cannot hold is multiplied apart.
+    """
     m, n = len(a), b.shape[1]
     a, b = (torch.nn.functional.pad(x, (0, -x.shape[1] % 16, 0, -len(x) % 16)) for x in (a, b))
     largest = torch.finfo(torch.float8_e4m3fn).max

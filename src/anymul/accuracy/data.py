@@ -36,7 +36,7 @@ class Draw:
         return self.k * (2 if self.dtype.is_complex else 1)
 
     @property
-    def reach(self) -> int:
+    def max_exponent(self) -> int:
         """The largest power of two to scale by: 30, or less where the dtype's range is narrow."""
         return min(30, self.dtype.limits.maxexp // 4)
 
@@ -68,7 +68,7 @@ class Draw:
         return lambda shape: self.random.integers(-limit, limit, shape, endpoint=True)
 
     def scales(self, *shape: int) -> np.ndarray:
-        return 2.0 ** self.whole(self.reach)(shape)
+        return 2.0 ** self.whole(self.max_exponent)(shape)
 
     def picks(self) -> np.ndarray:
         """A mask for the right operand with one entry in each column."""
@@ -96,16 +96,16 @@ def relu(draw: Draw) -> Pair:
     return activations, draw.parts(draw.ordinary, draw.right)
 
 
-def softmax(draw: Draw) -> Pair:
+def softmax(sharpness: float, draw: Draw) -> Pair:
     def weights(shape: Shape) -> np.ndarray:
-        powers = np.exp(4 * draw.ordinary(shape))
+        powers = np.exp(sharpness * draw.ordinary(shape))
         return powers / powers.sum(axis=-1, keepdims=True)
 
     return draw.parts(weights, draw.left), draw.parts(draw.ordinary, draw.right)
 
 
 def lognormal(sigma: float, draw: Draw) -> Pair:
-    sigma = min(sigma, draw.reach / 3)
+    sigma = min(sigma, draw.max_exponent / 3)
     return draw.both(lambda shape: np.copysign(np.exp(sigma * draw.ordinary(shape)), draw.signed(shape)))
 
 
@@ -185,6 +185,39 @@ def non_finite(value: float, draw: Draw) -> Pair:
     return a, b
 
 
+def nan_rows(draw: Draw) -> Pair:
+    """Missing values: one NaN in each of 1% of the rows, and in one row at least."""
+    a, b = normal(draw)
+    rows = draw.random.choice(draw.left[-2], math.ceil(draw.left[-2] / 100), replace=False)
+    a[..., rows, draw.random.integers(draw.k, size=len(rows))] = math.nan
+    return a, b
+
+
+def gaussian_kernel(draw: Draw) -> Pair:
+    """A kernel matrix whose entries decay to underflow, against normal data."""
+    return _kernel_matrix(draw, draw.left), draw.ordinary(draw.right)
+
+
+def gaussian_kernels(draw: Draw) -> Pair:
+    return _kernel_matrix(draw, draw.left), _kernel_matrix(draw, draw.right)
+
+
+def kernel_span(dtype: DType) -> float:
+    """Return the length of a line of points on which `exp(-distance**2)` underflows at half of it."""
+    return 2 * math.sqrt(-math.log(dtype.limits.smallest_subnormal))
+
+
+def _kernel_matrix(draw: Draw, shape: Shape) -> np.ndarray:
+    x, y = (np.sort(draw.random.uniform(0, kernel_span(draw.dtype), (*shape[:-2], n))) for n in shape[-2:])
+    with np.errstate(under="ignore"):
+        return np.exp(-((x[..., None] - y[..., None, :]) ** 2))
+
+
+def pixels(draw: Draw) -> Pair:
+    """Counts or pixels from 0 to 255, held as floats, against normal data."""
+    return draw.random.integers(256, size=draw.left), draw.ordinary(draw.right)
+
+
 def nearly_real(draw: Draw) -> Pair:
     """Imaginary parts so small that a product by three multiplications loses them."""
     a, b = normal(draw)
@@ -217,7 +250,7 @@ _FAMILIES = {
     "positive": Family(positive),
     "cancelling": Family(cancelling, "ifc"),
     "relu": Family(relu),
-    "softmax": Family(softmax),
+    "softmax": Family(partial(softmax, 4)),
     **{f"lognormal_{sigma}": Family(partial(lognormal, sigma)) for sigma in (1, 4, 10)},
     "scaled_outer": Family(scaled_outer),
     "scaled_inner": Family(scaled_inner),
@@ -237,6 +270,11 @@ _FAMILIES = {
     "small": Family(small, "iu"),
     "one_large": Family(one_large, "iu"),
     "extremes": Family(extremes, "iu"),
+    "gaussian_kernel": Family(gaussian_kernel, "f"),
+    "gaussian_kernels": Family(gaussian_kernels, "f"),
+    "sharp_softmax": Family(partial(softmax, 8), "f"),
+    "pixels": Family(pixels, "f"),
+    "nan_rows": Family(nan_rows),
 }
 
 

@@ -1,4 +1,4 @@
-"""Products with no error worth counting, made from float64 BLAS calls."""
+"""Reference products of negligible error, made from float64 BLAS calls."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ import numpy as np
 
 
 def double_double(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """`a @ b` for finite float64 operands of any range, as an unevaluated sum of two arrays.
+    """Return `a @ b` for finite float64 operands of any range, as an unevaluated sum of two arrays.
 
-    The operands are cut into integers so short that BLAS multiplies and sums them without rounding.
+    As in the Ozaki scheme, the operands are cut into integer slices so short that BLAS multiplies and sums
+    them without rounding.
     """
     bits = (53 - a.shape[-1].bit_length()) // 2
     high = a[..., :0] @ b[..., :0, :]
@@ -26,12 +27,12 @@ def double_double(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]
 
 
 def _slices(values: np.ndarray, axis: int, bits: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Integers below `2**bits`, and the exponents along `axis` with which they sum to `values`."""
+    """Yield slices below `2**bits`, and the exponents along `axis` with which they sum to `values`."""
     while values.any():
         exponents = np.frexp(np.abs(values).max(axis, keepdims=True))[1] - bits
-        digits = np.trunc(np.ldexp(values, -exponents))
-        yield digits, exponents
-        values = values - np.ldexp(digits, exponents)
+        integers = np.trunc(np.ldexp(values, -exponents))
+        yield integers, exponents
+        values = values - np.ldexp(integers, exponents)
 
 
 def non_finite(a: np.ndarray, b: np.ndarray) -> np.ndarray:

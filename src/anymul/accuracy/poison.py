@@ -1,4 +1,4 @@
-"""Outputs that show which cells a kernel skipped, and whether it wrote anywhere else."""
+"""Outputs that show which elements a kernel skipped, and whether it wrote anywhere else."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ GUARD_BYTES = 4096
 
 
 class Poisoned:
-    """Host memory for an array laid out as `view`, with guard bytes before, after and between its cells.
+    """Host memory for an array laid out as `view`, with guard bytes before, after and between its elements.
 
     Pass `array` as `out`; or copy `memory` to a device, run on the address `offset` bytes into the copy,
     and copy it back. A view that is not marked as aligned starts one element past an aligned address.
@@ -46,9 +46,9 @@ class Poisoned:
         view, size = self.view, self._words.itemsize
         written, words = self._words != self._poison, view.dtype.itemsize // size
         strides = [1, *(stride * words for stride in view.strides)]
-        cells = np.ndarray((words, *view.shape), bool, written, self.offset // size, strides)
-        skipped = ~cells.all(axis=0)
-        cells[...] = False
+        elements = np.ndarray((words, *view.shape), bool, written, self.offset // size, strides)
+        skipped = ~elements.all(axis=0)
+        elements[...] = False
         if written.any():
             stray = np.flatnonzero(written) * size - self.offset
             return (
@@ -60,8 +60,10 @@ class Poisoned:
 
 def _describe(skipped: np.ndarray) -> str:
     for name, axis in (("rows", -1), ("columns", -2)):
-        lines = np.unique(np.nonzero(skipped.all(axis))[-1])
-        if len(lines):
-            some = "" if len(lines) == lines[-1] - lines[0] + 1 else f"{len(lines)} of "
-            return f"{some}{name} {lines[0]}-{lines[-1]} never written"
-    return f"{np.count_nonzero(skipped)} cells never written, the first at {np.argwhere(skipped)[0].tolist()}"
+        indices = np.unique(np.nonzero(skipped.all(axis))[-1])
+        if len(indices):
+            some = "" if len(indices) == indices[-1] - indices[0] + 1 else f"{len(indices)} of "
+            return f"{some}{name} {indices[0]}-{indices[-1]} never written"
+    return (
+        f"{np.count_nonzero(skipped)} elements never written, the first at {np.argwhere(skipped)[0].tolist()}"
+    )

@@ -19,11 +19,11 @@ _SAMPLED_ELEMENTS = 2**21  # of each operand, at most, so that a long K stays qu
 
 @dataclass(frozen=True)
 class Verdict:
-    """A wrong integer, or a misplaced NaN or infinity, scores infinity."""
+    """A result's score and its bound. A wrong integer, or a misplaced NaN or infinity, scores infinity."""
 
     score: float
     bound: float
-    worst: str  # the cell that scored highest, in words
+    worst: str  # the element that scored highest, in words
 
     @property
     def passed(self) -> bool:
@@ -34,10 +34,10 @@ class Verdict:
 
 
 class Reference:
-    """The exact `a @ b` on a sample of its cells, against which results are scored.
+    """The exact `a @ b` on a sample of its elements, against which results are scored.
 
     The operands have two or more axes, and their batches broadcast. The sample is about `lines` rows and
-    columns, edges included, of some of the matrices; `None` takes every cell. Operands and results may
+    columns, edges included, of some of the matrices; `None` takes every element. Operands and results may
     be any arrays that NumPy's integer arrays can index, given a `host` that turns them into NumPy's:
     only the sample is copied.
     """
@@ -66,7 +66,7 @@ class Reference:
                 self._parts = [_RealProduct(*pair, self.dtype) for pair in _real_operands(self._a, self._b)]
 
     def score(self, result: Any) -> float:
-        return float(self._scores(self._cells(result)).max(initial=0))
+        return float(self._scores(self._elements(result)).max(initial=0))
 
     def native_score(self, native: Callable[[], Any] | None = None) -> float:
         """The score of the product that `native` computes; by default NumPy's, narrow types in float32."""
@@ -75,7 +75,7 @@ class Reference:
         wide = self.dtype.accumulator.numpy
         with np.errstate(all="ignore"):
             scores = self._scores(
-                self._cells(native()) if native else self._a.astype(wide) @ self._b.astype(wide)
+                self._elements(native()) if native else self._a.astype(wide) @ self._b.astype(wide)
             )
         # A library's misplaced NaN or infinity excuses nothing.
         return float(scores[np.isfinite(scores)].max(initial=0))
@@ -86,36 +86,36 @@ class Reference:
         `native` computes the product with the device's own library, where that is not NumPy. It is called
         only if the verdict depends on it.
         """
-        cells = self._cells(result)
-        scores = self._scores(cells)
+        elements = self._elements(result)
+        scores = self._scores(elements)
         score = float(scores.max(initial=0))
         bound: float = 0 if exactly or self.dtype.is_exact else ALWAYS_ALLOWED
         if 0 < bound < score < math.inf:
             bound = max(bound, 2 * self.native_score(native))
-        return Verdict(score, bound, self._describe(cells, scores) if score else "every cell is exact")
+        return Verdict(score, bound, self._describe(elements, scores) if score else "every element is exact")
 
-    def _take(self, array: Any, *lines: np.ndarray) -> np.ndarray:
+    def _take(self, array: Any, *positions: np.ndarray) -> np.ndarray:
         """The sampled matrices of `array` along one axis, cut down to these rows, or rows and columns."""
         lengths = array.shape[:-2]
         indices = self._batch[len(self._batch) - len(lengths) :]
-        matrices = [(i % n).reshape(-1, *[1] * len(lines)) for i, n in zip(indices, lengths, strict=True)]
-        taken = self._host(array[(*matrices, *np.ix_(*lines))])
+        matrices = [(i % n).reshape(-1, *[1] * len(positions)) for i, n in zip(indices, lengths, strict=True)]
+        taken = self._host(array[(*matrices, *np.ix_(*positions))])
         return taken if matrices else taken[None]
 
-    def _cells(self, result: Any) -> np.ndarray:
+    def _elements(self, result: Any) -> np.ndarray:
         return self._take(result, self._rows, self._columns)
 
-    def _scores(self, cells: np.ndarray) -> np.ndarray:
+    def _scores(self, elements: np.ndarray) -> np.ndarray:
         if self.dtype.is_exact:
-            stored = cells.view(np.uint8) if cells.dtype == bool else cells
-            return np.where(stored == self._integers.astype(cells.dtype), 0, math.inf)
-        parts = (cells.real, cells.imag) if self.dtype.is_complex else (cells,)
+            stored = elements.view(np.uint8) if elements.dtype == bool else elements
+            return np.where(stored == self._integers.astype(elements.dtype), 0, math.inf)
+        parts = (elements.real, elements.imag) if self.dtype.is_complex else (elements,)
         with np.errstate(all="ignore"):
             return np.max(
                 [exact.scores(part) for exact, part in zip(self._parts, parts, strict=True)], axis=0
             )
 
-    def _describe(self, cells: np.ndarray, scores: np.ndarray) -> str:
+    def _describe(self, elements: np.ndarray, scores: np.ndarray) -> str:
         worst = matrix, row, column = np.unravel_index(scores.argmax(), scores.shape)
         place = [
             int(i) for i in (*(axis[matrix] for axis in self._batch), self._rows[row], self._columns[column])
@@ -125,16 +125,16 @@ class Reference:
         else:
             values = [part.high[worst] + part.special[worst] for part in self._parts]
             right = complex(*values) if self.dtype.is_complex else values[0]
-        return f"cell {place} is {cells[worst].item()} where the product is {right}"
+        return f"element {place} is {elements[worst].item()} where the product is {right}"
 
 
 class _RealProduct:
     """A real product known exactly: the whole of a real result, or one part of a complex one."""
 
     def __init__(self, a: np.ndarray, b: np.ndarray, dtype: DType) -> None:
-        self.sums = dtype.accumulator.limits
+        self.accumulator = dtype.accumulator.limits
         left, right = (np.where(np.isfinite(x), x, 0) for x in (a, b))
-        if self.sums.bits == 64:
+        if self.accumulator.bits == 64:
             self.high, self.low = exact.double_double(left, right)
         else:
             self.high, self.low = left @ right, np.zeros(())
@@ -142,22 +142,22 @@ class _RealProduct:
         self.special = np.zeros_like(self.high) if finite else exact.non_finite(a, b)
         self.magnitude = np.abs(left) @ np.abs(right)
         # Any term may underflow, and so may the few partial products of the reference.
-        self.underflow = max(a.shape[-1], 16) * float(self.sums.smallest_subnormal)
+        self.underflow = max(a.shape[-1], 16) * float(self.accumulator.smallest_subnormal)
 
     def scores(self, result: np.ndarray) -> np.ndarray:
         stored, values = dtypes.parse(result.dtype).limits, result.astype(np.float64)
         error = np.abs((values - self.high) - self.low)
-        if stored.bits < self.sums.bits:
+        if stored.bits < self.accumulator.bits:
             binade = np.frexp(np.maximum(np.abs(values), float(stored.smallest_normal)))[1]
             rounding = np.ldexp(float(stored.eps) / 4, binade)
             short_of_overflow = float(stored.max) - np.sign(values) * self.high
             error = np.where(np.isinf(values), short_of_overflow, error - rounding)
         error -= self.underflow
-        scores = np.where(error <= 0, 0, error / self.magnitude / float(self.sums.epsneg))
+        scores = np.where(error <= 0, 0, error / self.magnitude / float(self.accumulator.epsneg))
         scores[np.isnan(scores)] = math.inf
         agrees = (values == self.special) | (np.isnan(values) & np.isnan(self.special))
         scores = np.where(self.special == 0, scores, np.where(agrees, 0, math.inf))
-        return np.where(self.magnitude < float(self.sums.max) / 2, scores, 0)
+        return np.where(self.magnitude < float(self.accumulator.max) / 2, scores, 0)
 
 
 def _real_operands(a: np.ndarray, b: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -185,7 +185,7 @@ def _sample(
 
 
 def _spread(length: int, count: int) -> np.ndarray:
-    """Both ends and the middle of a range, and one index from each of `count` equal stretches."""
+    """Return both ends and the middle of a range, and one index from each of `count` equal intervals."""
     if length <= count + 3:
         return np.arange(length)
     starts = np.arange(count + 1) * length // max(count, 1)

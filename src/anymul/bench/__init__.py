@@ -2,4 +2,6 @@
 
 `cases` and `suites` say what to multiply, a `Rig` holds what differs between devices, `runner`
 takes a case through its check and its race, and `report` prints the outcome.
+
+`programs` and `new_shapes` time what a warm, repeated product hides, each in fresh `processes`.
 """

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from anymul.accuracy import cublas
+from anymul.accuracy.data import kernel_span
 from anymul.backends.base import Device, Unavailable, require
 from anymul.bench import pytorch, work
 from anymul.bench.cases import Case
@@ -64,7 +65,7 @@ def offloaded_matmul(case: Case, a: Any, b: Any) -> Call:
 
 
 def _families(case: Case) -> dict[str, Callable[[], Pair]]:
-    """The families of `accuracy` that timings use, drawn on the device."""
+    """Return functions that draw, on the device, those families of `accuracy` that the suites use."""
     dtype, shapes = case.dtype, ((*case.stack, case.m, case.k), (*case.stack, case.k, case.n))
     drawn = pytorch.torch_dtype(dtypes.float32 if dtype in dtypes.FP8 else dtype)
 
@@ -88,6 +89,18 @@ def _families(case: Case) -> dict[str, Callable[[], Pair]]:
         scales = torch.randint(-30, 31, (case.k,), device="cuda").to(drawn).exp2_()
         return a * scales, b / scales[:, None]
 
+    def kernel_matrix(shape: Sequence[int]) -> Any:
+        x, y = (
+            torch.rand(*shape[:-2], n, dtype=torch.float64, device="cuda").sort().values for n in shape[-2:]
+        )
+        return (kernel_span(dtype) * (x[..., None] - y[..., None, :])).square_().neg_().exp_()
+
+    def nan_rows() -> Pair:
+        a, b = normal()
+        rows = torch.randperm(case.m, device="cuda")[: math.ceil(case.m / 100)]
+        a[..., rows, torch.randint_like(rows, case.k)] = math.nan
+        return a, b
+
     if dtype is dtypes.bool_:
         return {"normal": lambda: tuple(x < math.sqrt(0.7 / case.k) for x in both(torch.rand))}
     if dtype.is_exact:
@@ -99,7 +112,14 @@ def _families(case: Case) -> dict[str, Callable[[], Pair]]:
     families: dict[str, Any] = {"normal": normal, "positive": partial(both, torch.rand, dtype=drawn)}
     if dtype in (dtypes.bfloat16, dtypes.float32, dtypes.float64):
         wide = {f"lognormal_{sigma}": partial(lognormal, sigma) for sigma in (1, 4, 10)}
-        return families | wide | {"relu": relu, "scaled_inner": scaled_inner}
+        from_programs = {
+            "gaussian_kernel": lambda: (kernel_matrix(shapes[0]), normal()[1]),
+            "gaussian_kernels": lambda: tuple(map(kernel_matrix, shapes)),
+            "sharp_softmax": lambda: ((8 * normal()[0]).softmax(-1), normal()[1]),
+            "pixels": lambda: (torch.randint(256, shapes[0], device="cuda"), normal()[1]),
+            "nan_rows": nan_rows,
+        }
+        return families | wide | from_programs | {"relu": relu, "scaled_inner": scaled_inner}
     return families
 
 
@@ -151,7 +171,7 @@ class CudaRig(Rig):
         return laid_out(case, a, b, torch.Tensor.contiguous)
 
     def rotation(self, case: Case, *operands: Any) -> Sequence[Operands]:
-        """Enough copies that each has left the L2 cache before its next turn."""
+        """Return enough copies that each has left the L2 cache before its next turn."""
         count = min(MOST_COPIES, math.ceil(2 * self._cache_bytes / case.nbytes))
         copies = [[x.clone() for x in operands] for _ in range(0 if _on_host_clock(case) else count - 1)]
         return [operands, *((a, a.mT if case.gram else b, *rest) for a, b, *rest in copies)]

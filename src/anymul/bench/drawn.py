@@ -17,7 +17,7 @@ _OTHERS = "complex64 complex128 float8_e4m3fn bool int8 uint8 int16 int32 int64"
 
 
 def scattered(count: int, largest: int, types: Iterable[DType], seed: int, **fields: Any) -> list[Case]:
-    """Random layouts, and sizes that are log-uniform from 32 to `largest`."""
+    """Return cases with random layouts, and sizes that are log-uniform from 32 to `largest`."""
     draw = random.Random(seed)
 
     def size() -> int:
@@ -30,8 +30,8 @@ def scattered(count: int, largest: int, types: Iterable[DType], seed: int, **fie
     ]
 
 
-def families(side: int, draw: random.Random) -> dict[str, tuple[int, int, int, int]]:
-    """M, N, K and the batch for each family of shapes, with about `side` squared elements to an array."""
+def shape_kinds(side: int, draw: random.Random) -> dict[str, tuple[int, int, int, int]]:
+    """Return M, N, K and the batch for each kind of shape, with about `side` squared elements to an array."""
     step = draw.choice((1, 16))
 
     def between(low: float, high: float) -> int:
@@ -60,19 +60,19 @@ def families(side: int, draw: random.Random) -> dict[str, tuple[int, int, int, i
 def width(
     small: int, large: int, seed: int, peers: Callable[[DType], tuple[str, ...]] = lambda dtype: ()
 ) -> list[Case]:
-    """Each family of shapes in each kind of dtype, on sizes and layouts that are drawn afresh."""
+    """Return each kind of shape in each kind of dtype, on sizes and layouts that are drawn afresh."""
     draw = random.Random(seed)
     types = [*(dtype for dtype in _FLOATS for _ in range(2)), *map(dtypes.named, _OTHERS.split())]
-    # The floats come both small and large. The other types take turns, from one family to the next.
+    # The floats come both small and large. The other types take turns, from one kind to the next.
     return [
         Case(
-            *families((small, large)[(row + column) % 2], draw)[family],
+            *shape_kinds((small, large)[(row + column) % 2], draw)[kind],
             dtype,
             draw.choice(LAYOUTS),
-            group=family,
+            group=kind,
             peers=peers(dtype),
         )
-        for row, family in enumerate(families(small, draw))
+        for row, kind in enumerate(shape_kinds(small, draw))
         for column, dtype in enumerate(types)
     ]
 
@@ -81,9 +81,9 @@ def interfaces(small: int, large: int, seed: int, types: Iterable[DType], *libra
     """A few products through each call on the first library's arrays, and through `matmul` on the others'."""
     draw = random.Random(seed)
     products = [
-        Case(*families(side, draw)[family], dtype, layout)
+        Case(*shape_kinds(side, draw)[kind], dtype, layout)
         for dtype in types
-        for side, family, layout in ((small, "square", "nn"), (large, "square", "nt"), (large, "thin", "nt"))
+        for side, kind, layout in ((small, "square", "nn"), (large, "square", "nt"), (large, "thin", "nt"))
     ]
     libraries = tuple(filter(importlib.util.find_spec, libraries))
     calls = [call for call in CALLS if call != "accelerate" or "torch" in libraries]

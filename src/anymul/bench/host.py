@@ -57,17 +57,17 @@ def dask_matmul(case: Case, *operands: np.ndarray) -> Call:
 
 
 def numpy_cast(case: Case, a: np.ndarray, b: np.ndarray) -> Call:
-    """Through the narrowest float type in which BLAS gives the same answer, casts included."""
+    """Multiply in the narrowest float type in which BLAS gives the same answer, casts included."""
     require(not case.modulus and case.dtype.rank < 3, "there is no cast to make")
     result = case.problem.dtype
     if case.dtype.is_exact:
         largest_a, largest_b = (max(-int(x.min()), int(x.max())) for x in (a, b))
-        reach = case.k * largest_a * largest_b
-        require(reach <= 2**53, "float64 cannot hold the sums")
-        through = np.float32 if reach <= 2**24 else np.float64
+        largest_sum = case.k * largest_a * largest_b
+        require(largest_sum <= 2**53, "float64 cannot hold the sums")
+        through = np.float32 if largest_sum <= 2**24 else np.float64
         # A float that is out of an integer type's range does not wrap, so it passes through a wider one.
-        fits = result is dtypes.bool_ or (result.kind == "i" and reach < 2**result.digits)
-        whole = result.numpy if fits else np.dtype(np.int32 if reach < 2**31 else np.int64)
+        fits = result is dtypes.bool_ or (result.kind == "i" and largest_sum < 2**result.digits)
+        whole = result.numpy if fits else np.dtype(np.int32 if largest_sum < 2**31 else np.int64)
     else:
         require(case.dtype.itemsize < 4, "BLAS takes this type as it is")
         through, whole = np.float32, result.numpy
@@ -93,7 +93,7 @@ NUMPY = Peer(numpy_matmul, fuses=True, compiles=False)
 
 
 class HostRig(Rig):
-    """Host arrays in, a host array out. On any device but the CPU, the transfers are part of the time."""
+    """Times products of host arrays. On any device but the CPU, the transfers are part of the time."""
 
     budget, careful_budget = 0.3, 1.0
     peers = {  # noqa: RUF012

@@ -24,7 +24,7 @@ from anymul.backends.base import Device
 from anymul.bench.processes import EMPTY, FULL, fresh_process
 from anymul.bench.report import duration
 from anymul.compile.cache import entries
-from anymul.timing import Call
+from anymul.timing import Call, contention
 
 HEADINGS = ("call", "new", "contender", "new, mean", "median", "repeated, mean", "median", "compiled")
 WIDTHS = (10, 3, 9, 9, 8, 14, 8, 0)
@@ -43,6 +43,7 @@ class Sweep(NamedTuple):
     new: list[float]  # the seconds of each shape's first call
     repeated: list[float]  # and of its third
     compiled: int  # binaries that were added to the cache
+    waiting: float  # the share of the time in which no core was free
 
     def row(self) -> list[str]:
         averages = (statistics.mean, statistics.median)
@@ -139,10 +140,12 @@ def _sweeps(device: str, call: str, count: int, seed: int) -> list[Sweep]:
             accelerated = call == "accelerate" and name == "anymul"
             with anymul.torch.accelerate() if accelerated else contextlib.nullcontext():
                 multiply(*operands(**{axis: choices.stop}))  # the library's start is no shape's cost
-                binaries = len(entries())
+                binaries, waiting = len(entries()), contention()
                 times = [[_host_seconds(multiply, *pair, arrays.wait) for _ in range(3)] for pair in pairs]
             new, _, repeated = map(list, zip(*times, strict=True))
-            sweeps.append(Sweep(call, axis.upper(), name, new, repeated, len(entries()) - binaries))
+            sweeps.append(
+                Sweep(call, axis.upper(), name, new, repeated, len(entries()) - binaries, waiting())
+            )
     return sweeps
 
 

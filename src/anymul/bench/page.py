@@ -68,7 +68,7 @@ def write(
     tables: Sequence[Table],
     remarks: Sequence[tuple[str, str]] = (),
 ) -> None:
-    """`remarks` are headings, each with a log that may be empty."""
+    """Write the page. `remarks` are headings, each with a log that may be empty."""
     prepare(path)
     from anymul.bench import plots
 

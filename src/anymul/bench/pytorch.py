@@ -38,7 +38,7 @@ def is_tensor(array: object) -> bool:
 
 
 class Readable:
-    """A tensor of which only the indexed cells are copied."""
+    """A tensor of which only the indexed elements are copied."""
 
     def __init__(self, tensor: Any) -> None:
         self.tensor, self.shape = tensor, tuple(tensor.shape)
@@ -50,8 +50,8 @@ class Readable:
         import torch
 
         dtype = dtypes.parse(self.tensor.dtype)
-        cells = self.tensor.view(torch_dtype(bits(dtype)))[tuple(map(torch.tensor, index))]
-        return cells.cpu().numpy().view(dtype.numpy)
+        elements = self.tensor.view(torch_dtype(bits(dtype)))[tuple(map(torch.tensor, index))]
+        return elements.cpu().numpy().view(dtype.numpy)
 
 
 def matmul(case: Case, a: Any, b: Any, *addend: Any) -> Call:

@@ -17,6 +17,7 @@ from anymul.backends.base import Device
 from anymul.bench import page
 from anymul.bench.cases import by_group
 from anymul.bench.runner import Result
+from anymul.timing import TOO_BUSY
 
 HEADINGS = ("product", "kernel", "time", "TFLOP/s", "GB/s", "roofline", "score", "speed-up over")
 SUMMARY_HEADINGS = ("group", "against", "cases", "geometric mean", "worst", "at")
@@ -32,7 +33,7 @@ class Summary(NamedTuple):
     worst: float
     at: str
 
-    def cells(self) -> list[str]:
+    def row(self) -> list[str]:
         style = "{:.0%}" if self.against == BANDWIDTH else "{:.2f}x"
         figures = map(style.format, (self.geometric_mean, self.worst))
         return [self.group, self.against, str(self.cases), *figures, self.at]
@@ -64,6 +65,13 @@ def most_telling(results: Sequence[Result], count: int = 5) -> Iterator[Result]:
         yield from sorted(timed, key=lambda r: (r.worst, r.roofline))[:count]
 
 
+def too_busy(waiting: float) -> str | None:
+    """Return a warning if `waiting`, a share from `timing.contention`, is too large to trust the timings."""
+    if waiting < TOO_BUSY:
+        return None
+    return f"the machine was too busy to trust these figures: {waiting:.0%} of the time, no core was free"
+
+
 def duration(seconds: float) -> str:
     scale, unit = (1e6, "us") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
     return f"{figure(seconds * scale)} {unit}"
@@ -73,8 +81,8 @@ def figure(value: float) -> str:
     return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def cells(result: Result) -> list[str]:
-    """The entries under `HEADINGS`."""
+def row(result: Result) -> list[str]:
+    """Return the entries under `HEADINGS`."""
     case, seconds = result.case, result.seconds
     if not seconds:
         return [str(case), result.kernel, "", "", "", "", "", f"FAILED {result.error}"]
@@ -95,8 +103,8 @@ def table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
     grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for heading in headings:
         grid.add_column(heading, overflow="fold")
-    for row in rows:
-        grid.add_row(*map(Text, row))
+    for entries in rows:
+        grid.add_row(*map(Text, entries))
     return grid
 
 
@@ -106,8 +114,8 @@ def write_html(path: Path, device: Device, facts: Mapping[str, Any], results: Se
         page.Point(name, r.case, time, is_peer=True) for r in results for name, time in r.peers.items()
     ]
     tables = [
-        page.Table("Summary", SUMMARY_HEADINGS, [summary.cells() for summary in summarise(results)]),
-        page.Table("Products", HEADINGS, list(map(cells, results))),
+        page.Table("Summary", SUMMARY_HEADINGS, [summary.row() for summary in summarise(results)]),
+        page.Table("Products", HEADINGS, list(map(row, results))),
     ]
     facts = {**page.device_facts(device, (result.case.dtype for result in results)), **facts}
     page.write(path, "anymul bench", device, facts, points, tables)

@@ -32,6 +32,8 @@ class Peer(NamedTuple):
 
 
 class Rig(ABC):
+    """The part of the scoreboard that differs between kinds of device."""
+
     peers: Mapping[str, Peer]
     libraries: Mapping[str, Callable[[Any], Any]] = {}  # each turns an operand into one library's array
     budget: float  # seconds of timing for a case, by default

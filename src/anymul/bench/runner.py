@@ -25,11 +25,13 @@ from anymul.dispatch import selection
 from anymul.timing import Call, Stopwatch, race
 
 RIGS = {"cpu": ("host", "HostRig"), "cuda": ("cuda", "CudaRig"), "opencl": ("opencl", "OpenCLRig")}
-SAMPLED_LINES = 3  # rows and columns, beside the first, middle and last
+SAMPLED_ROWS = 3  # and as many columns, beside the first, middle and last
 
 
 @dataclass(frozen=True)
 class Settings:
+    """How cases are timed."""
+
     budget: float | None = None  # seconds of timing for a case; None takes the device's default
     peers: tuple[str, ...] = ()  # in place of each case's own; "all" is every one installed
     control: bool = False  # race a peer against itself in every case
@@ -65,7 +67,7 @@ class Result:
 
 
 def prepare(device: Device, cases: Sequence[Case]) -> Rig:
-    """The device's rig, with the kernels for `cases` compiled while it starts."""
+    """Return the device's rig, with the kernels for `cases` compiled while it starts."""
     jobs = []
     for case in cases:
         with contextlib.suppress(Exception):  # it is reported when its turn comes
@@ -86,7 +88,7 @@ def rig_for(device: Device) -> Rig:
 
 
 def run(rig: Rig, cases: Sequence[Case], settings: Settings) -> Iterator[Result]:
-    """A result for each case. If a kernel's fault ruins this process's context, a child does the rest."""
+    """Yield each case's result. If a kernel's fault ruins this process's context, a child does the rest."""
     remaining = iter(cases)
     for case in remaining:
         yield (result := measure(rig, case, settings))
@@ -175,14 +177,14 @@ def _within(setting: Callable[[], Any], stopwatch: Stopwatch, untimed: int, time
 
 
 def _check(rig: Rig, case: Case, operands: Operands, product: Any) -> tuple[float | None, str | None]:
-    """The score of a few cells, and what is wrong with them if anything is."""
-    cells, a, b, *addend = map(rig.readable, (product, *operands))
+    """Return the score of a few elements, and what is wrong with them if anything is."""
+    elements, a, b, *addend = map(rig.readable, (product, *operands))
     if addend:
-        return None, work.fused_fault(case, cells, a, b, *addend)
+        return None, work.fused_fault(case, elements, a, b, *addend)
     native = rig.native(case, *operands)
-    for lines in (SAMPLED_LINES, 64):  # a few cells say little of the native library's worst
-        reference = Reference(a, b, case.into, modulus=case.modulus, lines=lines)
-        verdict = reference.judge(cells, native and (lambda: rig.readable(native())))
+    for rows in (SAMPLED_ROWS, 64):  # a small sample underrates the native library's worst error
+        reference = Reference(a, b, case.into, modulus=case.modulus, lines=rows)
+        verdict = reference.judge(elements, native and (lambda: rig.readable(native())))
         if verdict.passed:
             return verdict.score, None
     return verdict.score, str(verdict)
@@ -196,6 +198,6 @@ def _peer_names(rig: Rig, case: Case, settings: Settings) -> Sequence[str]:
 
 
 def _describe(error: Exception) -> str:
-    """One line. A compiler's log ends with its cause, and other messages begin with theirs."""
+    """Return the error as one line, cut in the middle: a compiler's log ends with its cause."""
     text = " ".join(str(error).split())
     return f"{type(error).__name__}: {text if len(text) < 400 else f'{text[:200]} ... {text[-200:]}'}"

@@ -31,6 +31,7 @@ REALS = (float32, float64)
 USUAL = ("nn", "nt")
 TORCH = ("torch",)
 TINY = ("2x2x2", "3x3x3", "4x4x4", "8x8x8", "9x7x17")
+PROGRAM_DATA = ("gaussian_kernel", "gaussian_kernels", "sharp_softmax", "pixels", "nan_rows")
 STREAMED_BYTES = 256_000_000  # several times any cache, so that main memory sets the pace
 
 
@@ -42,14 +43,14 @@ def grid(
     families: Iterable[str] = ("normal",),
     **fields: Any,
 ) -> list[Case]:
-    """Every combination. `group` may name `{shape}`, `{dtype}` and `{layout}`, to split it."""
+    """Return every combination. `group` may name `{shape}`, `{dtype}`, `{layout}` and `{data}`."""
     return [
         from_shape(
             str(shape),
             dtype=dtype,
             layout=layout,
             data=data,
-            group=group.format(shape=shape, dtype=dtype, layout=layout),
+            group=group.format(shape=shape, dtype=dtype, layout=layout, data=data),
             **fields,
         )
         for dtype, shape, layout, data in itertools.product(dtypes, shapes, layouts, families)
@@ -116,6 +117,9 @@ def cuda(seed: int) -> Suites:
             *grid("float32 wide", [4096], [float32], USUAL, ("lognormal_4", "scaled_inner"), **close_race),
             *grid("complex64", [4096], [complex64], USUAL, **close_race),
         ],
+        "data": grid(
+            "{data}", ["4200x4100x4300"], [float32], ["nn"], ("normal", *PROGRAM_DATA), **close_race
+        ),
         "float64": grid("{dtype}", large, (float64, complex128), USUAL, **close_race),
         "integers": [
             *grid("int8 {layout}", [4096], [int8], USUAL, into=int32, peers=("torch._int_mm",), careful=True),
@@ -164,6 +168,7 @@ def cpu(seed: int) -> Suites:
             featured("one float32 4x4", 4, float32, *both),
         ],
         "floats": grid("floats", (512, 1024, 2048, 4096), REALS, peers=("numpy",), careful=True),
+        "data": grid("{data}", ["520x500x540"], [float32], ["nn"], ("normal", *PROGRAM_DATA), peers=both),
         "small": grid("small", (64, 128, 256, 512), REALS, peers=both),
         "integers": [
             *grid("full range", [1024], (int8, int16, int32, int64)),

@@ -43,7 +43,7 @@ def spelled_out(case: Case, library: Any, **options: Any) -> Work:
 
 
 def finished(case: Case, call: Call) -> Call:
-    """Dask's products are lazy, so computing them is part of the call."""
+    """Return a call that also computes the result, if it is one of Dask's lazy arrays."""
     return (lambda: call().compute()) if case.arrays == "dask" else call  # type: ignore[attr-defined]
 
 
@@ -64,18 +64,18 @@ def jitted(case: Case) -> Work:
 
 
 def fused_fault(case: Case, result: Any, a: Any, b: Any, addend: Any) -> str | None:
-    """What is wrong with the corners and the middle of a result with an epilogue, if anything is."""
+    """Check the corners and the middle of a result with an epilogue, and return what is wrong, if any."""
     last = [[count - 1] for count in case.stack]
     rows, columns = ([0, size // 2, size - 1] for size in (case.m, case.n))
-    cells, depth = np.ix_(*last, rows, columns), range(case.k)
+    sample, depth = np.ix_(*last, rows, columns), range(case.k)
     sampled = (
         a[np.ix_(*last, rows, depth)],
         b[np.ix_(*last, depth, columns)],
-        addend[cells[-len(addend.shape) :]],
+        addend[sample[-len(addend.shape) :]],
     )
     wide = np.complex128 if case.dtype.is_complex else np.float64
     left, right, added = (x.astype(wide) for x in sampled)
-    found, expected = result[cells].astype(wide), spelled_out(case, np)(left, right, added)
+    found, expected = result[sample].astype(wide), spelled_out(case, np)(left, right, added)
     summing = accuracy.ALWAYS_ALLOWED * float(case.dtype.accumulator.limits.eps)
     allowed = summing * (abs(left) @ abs(right) + abs(added)) + float(case.dtype.limits.eps) * abs(expected)
     if (abs(found - expected) <= 2 * allowed).all():

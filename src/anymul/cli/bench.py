@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
+from anymul import timing
 from anymul.cli import bench_programs, products
 from anymul.cli.bench_programs import NEW_SHAPES, PROGRAMS, STEPS
 
@@ -89,18 +90,18 @@ def bench(
 
     start = time.perf_counter()
     alone = _check_options(context, targets or [])
-    processor = products.find_device(device)
+    hardware = products.find_device(device)
     if json_path and targets:
         json_path.open("a").close()  # so that a bad path costs no run
     if alone:
-        request = bench_programs.Request(processor, steps or STEPS[alone], cache, seed, timeout, json_path)
+        request = bench_programs.Request(hardware, steps or STEPS[alone], cache, seed, timeout, json_path)
         if alone == PROGRAMS:
             raise typer.Exit(int(not bench_programs.programs(request, only, jobs, small)))
         bench_programs.new_shapes(request)
         return
     os.environ["ANYMUL_LIBRARY"] = str(int(library))
     if not targets:
-        for name, members in suites.suites(processor.kind, seed).items():
+        for name, members in suites.suites(hardware.kind, seed).items():
             typer.echo(f"{name:<10} {len(members):>3} cases, from {members[0]} to {members[-1]}")
         typer.echo(f"{PROGRAMS:<10} whole PyTorch programs, plain and under accelerate()")
         typer.echo(f"{NEW_SHAPES:<10} the host's time for a shape's first call")
@@ -110,7 +111,7 @@ def bench(
         pattern = re.compile(only)
     except re.error as error:
         raise ValueError(f"--only needs a regular expression: {error}") from None
-    chosen = products.select(targets, processor, dtype, layout, into, modulus, rows, precision, data, seed)
+    chosen = products.select(targets, hardware, dtype, layout, into, modulus, rows, precision, data, seed)
     chosen = [replace(case, kernel=kernel) for case in chosen]
     if arrays or call:
         chosen = cases.through(chosen, arrays.split(","), (call or "matmul").split(","))
@@ -123,13 +124,13 @@ def bench(
         page.prepare(page_path)
 
     settings = runner.Settings(budget, tuple(filter(None, peers.split(","))), control, seed)
-    rig = runner.prepare(processor, chosen)
+    rig = runner.prepare(hardware, chosen)
     if unknown := set(settings.peers) - {"all", *rig.peers}:
-        raise ValueError(f"{processor} has no peer {unknown.pop()!r}; it has {', '.join(rig.peers)}")
+        raise ValueError(f"{hardware} has no peer {unknown.pop()!r}; it has {', '.join(rig.peers)}")
     if unknown := {case.arrays for case in chosen if case.arrays} - set(rig.libraries):
-        raise ValueError(f"{unknown.pop()!r} is not among the arrays for {processor}: {list(rig.libraries)}")
+        raise ValueError(f"{unknown.pop()!r} is not among the arrays for {hardware}: {list(rig.libraries)}")
     facts: dict[str, Any] = {
-        "device": f"{processor} {processor.name}",
+        "device": f"{hardware} {hardware.name}",
         "copy GB/s": round(rig.copy_bandwidth / 1e9),
     }
     facts["seconds to start"] = round(time.perf_counter() - start, 1)
@@ -138,6 +139,7 @@ def bench(
     style = style or (Format.table if console.width >= TABLE_WIDTH else Format.plain)
     if style is Format.plain:
         typer.echo(report.line(report.HEADINGS))
+    waiting = timing.contention()
     try:
         # A bar that redrew itself from a thread would disturb the timings.
         bar: dict[str, Any] = {"auto_refresh": False, "transient": True, "console": console}
@@ -145,17 +147,19 @@ def bench(
         for result in track(runner.run(rig, chosen, settings), "timing", len(chosen), disable=quiet, **bar):
             results.append(result)
             if style is Format.plain:
-                typer.echo(report.line(report.cells(result)))
+                typer.echo(report.line(report.row(result)))
             if limit is not None and time.perf_counter() - start > limit:
                 break
     finally:
         failures = sum(result.error is not None for result in results)
         facts |= {"seconds in all": round(time.perf_counter() - start, 1), **rig.notes()}
         facts |= {"cases": len(chosen), "run": len(results), "failed": failures}
+        if warning := report.too_busy(waiting()):
+            facts["warning"] = warning
         if json_path:
             json_path.write_text(json.dumps(report.as_json(facts, results), indent=1), encoding="utf-8")
         if page_path:
-            report.write_html(page_path, processor, facts, results)
+            report.write_html(page_path, hardware, facts, results)
         _conclude(console, style, results)
         typer.echo(", ".join(f"{name}: {fact}" for name, fact in facts.items()))
     raise typer.Exit(int(failures > 0))
@@ -178,13 +182,13 @@ def _check_options(context: typer.Context, targets: list[str]) -> str | None:
 def _conclude(console: Any, style: Format, results: list["Result"]) -> None:
     from anymul.bench import report
 
-    summaries = [summary.cells() for summary in report.summarise(results)]
+    summaries = [summary.row() for summary in report.summarise(results)]
     if style is Format.table:
-        console.print(report.table(report.HEADINGS, list(map(report.cells, results))))
+        console.print(report.table(report.HEADINGS, list(map(report.row, results))))
         console.print(report.table(report.SUMMARY_HEADINGS, summaries))
         return
     shown = list(report.most_telling(results)) if style is Format.summary else []
     shown += sorted(results, key=lambda result: result.worst) if style is Format.worst else []
     headings = [report.HEADINGS] if shown else []
-    for entries in (*headings, *map(report.cells, shown), report.SUMMARY_HEADINGS, *summaries):
+    for entries in (*headings, *map(report.row, shown), report.SUMMARY_HEADINGS, *summaries):
         typer.echo(report.line(entries))

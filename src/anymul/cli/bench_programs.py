@@ -1,6 +1,7 @@
 """`anymul bench programs` and `anymul bench new-shapes`, which time what happens in a fresh process."""
 
 import json
+import statistics
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -70,7 +71,8 @@ def programs(request: Request, only: str, jobs: int, small: bool) -> bool:
 
 
 def new_shapes(request: Request) -> None:
-    from anymul.bench import new_shapes
+    """Time first and repeated calls, printing each row as it ends."""
+    from anymul.bench import new_shapes, report
 
     if request.steps > new_shapes.MOST_SIZES:
         raise ValueError(f"--steps must be at most {new_shapes.MOST_SIZES} for {NEW_SHAPES}")
@@ -87,6 +89,10 @@ def new_shapes(request: Request) -> None:
             found["sweeps"].append(result._asdict())
             _echo(result.row(), new_shapes.WIDTHS)
         request.write(found)
+    if found["sweeps"] and (
+        warning := report.too_busy(statistics.mean(s["waiting"] for s in found["sweeps"]))
+    ):
+        typer.echo(warning)
     typer.echo(f"device: {request.device} {request.device.name}")
 
 

@@ -2,7 +2,7 @@
 
 import typer
 
-from anymul import backends
+from anymul import backends, timing
 from anymul.core import dtypes
 
 PRODUCTS = (
@@ -30,9 +30,12 @@ def demo() -> None:
         transfers = "" if device.kind == "cpu" else ", with the transfers from and to the host"
         console.print(f"{device}: {device.name}{transfers}", style="bold")
         with console.status("compiling, checking and timing"):
+            waiting = timing.contention()
             results = list(runner.run(HostRig(device), products, runner.Settings(budget=0.15)))
-        rows = [[row[i] for i in COLUMNS] for row in (report.HEADINGS, *map(report.cells, results))]
+        rows = [[entries[i] for i in COLUMNS] for entries in (report.HEADINGS, *map(report.row, results))]
         console.print(report.table(rows[0], rows[1:]))
+        if warning := report.too_busy(waiting()):
+            console.print(f"Warning: {warning}.")
         failed |= any(result.error and result.kernel for result in results)
     for kind, reason in reasons.items():
         console.print(f"{kind}: skipped, because {reason}")

@@ -133,9 +133,11 @@ def _conclude(console: Any, outcomes: list["Outcome"]) -> None:
     if outcomes:
         console.print(table(HEADINGS, list(map(cells, outcomes))))
     for outcome in outcomes:
-        for offer, _, _, fault in outcome.trials:
+        for candidate, _, _, fault in outcome.trials:
             if fault:
-                typer.echo(f"skipped {offer.kernel.name} {offer.config} for {outcome.problem}: {fault}")
+                typer.echo(
+                    f"skipped {candidate.kernel.name} {candidate.config} for {outcome.problem}: {fault}"
+                )
     if gains := [outcome.gain for outcome in outcomes if outcome.gain]:
         mean = statistics.geometric_mean(gains)
         typer.echo(f"speed-up {mean:.3f} as a geometric mean; the records are in {records.folder()}")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import numpy as np
 import typer
-from typer import Option
+from typer import Argument, Option
 
 import anymul
 from anymul import backends
@@ -19,11 +19,15 @@ if TYPE_CHECKING:
     from anymul.bench.cases import Case
 
 HEADINGS = ("dtype", "shape", "data", "score", "native", "bound", "verdict")
-# Recipes of planes pay only on large products, which a processor would take a minute to draw data for.
+# Split recipes are chosen only for large products, which would take a CPU minutes to check.
 SHAPES = {"cuda": "1030x1100x1200,1001x9x7x17", "cpu": "206x220x600,1001x9x7x17"}
+TARGETS = """Shapes (SIZE, MxNxK or BATCHxMxNxK); by default a large product and a stack.
+Add `:DTYPE,...` to one to give it its own dtypes."""
 
 
 class Check(NamedTuple):
+    """The outcome for one family of data."""
+
     data: str
     score: float
     native: float
@@ -36,30 +40,31 @@ class Check(NamedTuple):
 
 
 def verify(
+    targets: Annotated[list[str] | None, Argument(help=TARGETS, show_default=False)] = None,
     device: Annotated[str | None, Option(help="By default every device.")] = None,
     dtype: Annotated[str | None, Option(help="A list; by default every dtype.")] = None,
-    shape: Annotated[str | None, Option(help="A list of SIZE, MxNxK or BATCHxMxNxK.")] = None,
+    shape: Annotated[str | None, Option(help="More shapes, as a list.")] = None,
     every: Annotated[bool, Option("--all", help="Show every data family, not only the worst.")] = False,
 ) -> None:
     """Hold anymul's kernels to the accuracy contract on this machine, beside the native library."""
     from rich.console import Console
     from rich.progress import track
 
-    from anymul.bench import cases, report
+    from anymul.bench import report
 
     os.environ["ANYMUL_LIBRARY"] = "0"
     console, failed = Console(markup=False, highlight=False), False
-    types = list(map(dtypes.named, dtype.split(","))) if dtype else dtypes.ALL
-    for processor in [backends.find(device)] if device else anymul.devices():
-        shapes = (shape or SHAPES.get(processor.kind, SHAPES["cpu"])).split(",")
+    given = [*(targets or ()), *(shape.split(",") if shape else ())]
+    for hardware in [backends.find(device)] if device else anymul.devices():
+        shapes = given or SHAPES.get(hardware.kind, SHAPES["cpu"]).split(",")
         rows = []
-        work = [cases.from_shape(text, dtype=element) for element in types for text in shapes]
+        work = [case for target in shapes for case in _cases(target, dtype)]
         for case in track(
-            work, str(processor), console=console, transient=True, disable=not console.is_terminal
+            work, str(hardware), console=console, transient=True, disable=not console.is_terminal
         ):
             start = [case.dtype.name, case.shape]
             try:
-                checks = list(_checks(processor, case))
+                checks = list(_checks(hardware, case))
             except Unsupported as error:
                 rows.append([*start, "", "", "", "", str(error)])
                 continue
@@ -67,9 +72,20 @@ def verify(
             for check in checks if every else [max(checks, key=lambda check: check.severity)]:
                 figures = [f"{figure:.3g}" for figure in (check.score, check.native, check.bound)]
                 rows.append([*start, check.data, *figures, f"FAILED: {check.fault}" if check.fault else "ok"])
-        typer.echo(f"{processor} {processor.name}, beside {'cuBLAS' if _has_cublas(processor) else 'NumPy'}")
+        typer.echo(f"{hardware} {hardware.name}, beside {'cuBLAS' if _has_cublas(hardware) else 'NumPy'}")
         console.print(report.table(HEADINGS, rows))
     raise typer.Exit(int(failed))
+
+
+def _cases(target: str, dtype: str | None) -> list["Case"]:
+    from anymul.bench import cases
+
+    shape, _, own = target.partition(":")
+    names = own or dtype
+    return [
+        cases.from_shape(shape, dtype=each)
+        for each in (map(dtypes.named, names.split(",")) if names else dtypes.ALL)
+    ]
 
 
 def _checks(device: Device, case: "Case") -> Iterator[Check]:

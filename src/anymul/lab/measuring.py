@@ -19,7 +19,7 @@ from anymul.dispatch import panels, selection
 from anymul.lab.declaration import Variant
 from anymul.lab.kernel import Resources, Shape, UserKernel
 from anymul.timing import Stopwatch
-from anymul.tuning.workbench import Workbench
+from anymul.tuning.harness import Harness
 
 CPU_THREAD, ANYMUL = "one CPU thread", "anymul"
 VENDORS = {"cuda": ("cuBLAS", "torch"), "opencl": ("CLBlast", "clblast")}  # the library, and the bench's peer
@@ -46,7 +46,7 @@ def measure(kernel: UserKernel, shape: Shape, variant: Variant, score: float) ->
     device, case, problem = kernel.device, kernel.case(*shape), kernel.problem(*shape)
     launch = kernel.build(problem, variant)
     rivals, absent = _rivals(device, case)
-    own = Workbench(device, problem).stopwatch(panels.Schedule(launch, 0))
+    own = Harness(device, problem).stopwatch(panels.Schedule(launch, 0))
     own(0, 1)  # a first launch may load code
     times = timing.race({"": own, **rivals}, _RACE_SECONDS)
     upload = _copy_seconds(device, problem.a.nbytes + problem.b.nbytes, device.upload)
@@ -88,7 +88,7 @@ def _anymul(device: Device, case: Case) -> Stopwatch:
     kernel, config, _ = selection.choose(problem, device)
     schedule = kernel and panels.schedule(problem, kernel, config, settings.scratch_limit())
     assert schedule, "without a library to defer to, a kernel that fits is chosen"
-    return Workbench(device, problem).stopwatch(schedule)
+    return Harness(device, problem).stopwatch(schedule)
 
 
 @lru_cache

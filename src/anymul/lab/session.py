@@ -181,13 +181,13 @@ class _Session:
             try:
                 entry.measurements.append(
                     self.prober.call(
-                        partial(measure, kernel, shape, best.offer.config, best.score or 0),
+                        partial(measure, kernel, shape, best.candidate.config, best.score or 0),
                         10 * self.timeout,  # the rivals load and compile too
                     )
                 )
             except ChildProcessError as error:
                 self.prober.close()
-                entry.reject(best.offer.config, f"in the race at {_words(shape)}: {error}")
+                entry.reject(best.candidate.config, f"in the race at {_words(shape)}: {error}")
 
     def _trial(self, entry: Entry, variant: Variant, shape: Shape, seconds: float) -> Trial:
         kernel, problem = entry.kernel, entry.kernel.problem(*shape)

@@ -1,7 +1,7 @@
 """Finds the fastest config for a problem by trying them. `matmul` never does: it reads the records.
 
-`search.Tuner` directs the work and `explorer` orders it. In child processes, `tasks` check and time each
-config on a `workbench`.
+`search.Tuner` directs the work, and the search `strategy` orders the candidates. In child processes, `tasks`
+check and time each candidate in the `harness`.
 """
 
 from __future__ import annotations

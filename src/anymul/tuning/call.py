@@ -47,7 +47,10 @@ def tune(a: Array, b: Array, budget: float, options: dict[str, Any]) -> Plan:
 
 
 def _gain(plan: Plan, rival: Plan, a: Array, b: Array, budget: float) -> float:
-    """Races the public calls, since the library's cannot be made on bare memory."""
+    """Return how many times faster `plan` is than `rival`.
+
+    It races the public calls, since the library's cannot be made on bare memory.
+    """
     results = [plan(a, b)]
 
     def call(contender: Plan) -> None:

@@ -18,8 +18,8 @@ from anymul.dispatch import selection
 from anymul.dispatch.selection import Candidate
 from anymul.records import Record
 from anymul.tuning import tasks
-from anymul.tuning.explorer import Explorer
-from anymul.tuning.tasks import Setup
+from anymul.tuning.strategy import SearchStrategy
+from anymul.tuning.tasks import Workload
 
 _MOST_WORKERS = 12
 _FINALISTS = 3
@@ -27,14 +27,17 @@ _FINAL_LAUNCHES = 28  # what the two races need at the least
 
 
 def least_gain(device: Device) -> float:
-    """A smaller one does not survive a change of clock speed, or on a processor, of the arrays' addresses."""
+    """Return the least speed-up for which a candidate replaces the default.
+
+    A smaller one does not survive a change of clock speed or, on a CPU, of the arrays' addresses.
+    """
     return 1.03 if device.kind == "cuda" else 1.06
 
 
 class Trial(NamedTuple):
-    """One config's fate. It has `seconds` if it is right, and a `fault` if not."""
+    """The result of trying one candidate. It has `seconds` if it is right, and a `fault` if not."""
 
-    offer: Candidate
+    candidate: Candidate
     seconds: float | None = None
     score: float | None = None
     fault: str | None = None
@@ -42,6 +45,8 @@ class Trial(NamedTuple):
 
 @dataclass
 class Outcome:
+    """The result of tuning one problem."""
+
     problem: Problem
     modelled: Candidate  # the cost model's choice
     default: Candidate  # the choice before tuning, which a record may have made
@@ -55,21 +60,21 @@ class Outcome:
     def gain(self) -> float | None:
         return self.before / self.after if self.before and self.after else None
 
-    def note(self, trial: Trial) -> None:
-        """The first config that is right holds the title, until another takes it in a race."""
+    def add(self, trial: Trial) -> None:
+        """Record a trial. The first correct candidate is the winner, until another beats it in a race."""
         self.trials.append(trial)
         if trial.seconds and not self.after:
-            self.winner, self.after = trial.offer, trial.seconds
-            self.before = trial.seconds if trial.offer is self.default else None
+            self.winner, self.after = trial.candidate, trial.seconds
+            self.before = trial.seconds if trial.candidate is self.default else None
 
     def record(self) -> Record:
-        def named(offer: Candidate) -> Record:
-            return {"kernel": offer.kernel.name, "config": asdict(offer.config)}
+        def named(candidate: Candidate) -> Record:
+            return {"kernel": candidate.kernel.name, "config": asdict(candidate.config)}
 
         record = named(self.winner) | {"tuned on": str(self.problem)}
         if self.gain:
             record["speed-up"] = round(self.gain, 2)
-        skipped = [named(trial.offer) | {"fault": trial.fault} for trial in self.trials if trial.fault]
+        skipped = [named(trial.candidate) | {"fault": trial.fault} for trial in self.trials if trial.fault]
         return record | {"skipped": skipped} if skipped else record
 
 
@@ -101,12 +106,12 @@ class Tuner(contextlib.AbstractContextManager["Tuner"]):
         """Search these kernels' configs, by default the device's, for about `budget` seconds at most."""
         deadline, problem = time.monotonic() + budget, problem.plain()
         kernels = tuple(self.device.kernels if kernels is None else kernels)
-        offers = selection.candidates(problem, self.device, kernels)
+        candidates = selection.candidates(problem, self.device, kernels)
         default, _, _ = selection.preferred(problem, selection.Request(self.device, kernels))
-        offers = [offer for offer in offers if selection.fits(problem, offer)]
-        outcome = Outcome(problem, offers[0], default, default)
+        candidates = [candidate for candidate in candidates if selection.fits(problem, candidate)]
+        outcome = Outcome(problem, candidates[0], default, default)
         try:
-            self._explore(outcome, offers, budget, deadline, report)
+            self._search(outcome, candidates, budget, deadline, report)
         except KeyboardInterrupt:
             outcome.interrupted = True
             budget = min(budget, 5)
@@ -119,88 +124,99 @@ class Tuner(contextlib.AbstractContextManager["Tuner"]):
         return outcome
 
     def trial(
-        self, problem: Problem, offer: Candidate, patience: float, timing: float = 0, family: str = "normal"
+        self,
+        problem: Problem,
+        candidate: Candidate,
+        patience: float,
+        timing: float = 0,
+        family: str = "normal",
     ) -> Trial:
-        """Verify a config, and if it is right time it for `timing` seconds. `patience` tells a hang."""
-        setup = Setup(str(self.device), problem, family)
+        """Verify a candidate, and if it is right time it for `timing` seconds.
+
+        One that takes over `patience` seconds counts as hung.
+        """
+        workload = Workload(str(self.device), problem, family)
         try:
             deadline = time.monotonic() + patience
             trial = Trial(
-                offer, *_call(self._runner, deadline, tasks.try_out, setup, self._job(setup, offer), timing)
+                candidate,
+                *_call(
+                    self._runner, deadline, tasks.try_out, workload, self._job(workload, candidate), timing
+                ),
             )
         except ChildProcessError as error:
-            trial = Trial(offer, fault=str(error))
+            trial = Trial(candidate, fault=str(error))
         if trial.fault:
             self._runner.close()  # it may have written anywhere, or left the device unusable
         return trial
 
-    def _job(self, setup: Setup, offer: Candidate) -> Job:
-        own = any(offer.kernel is kernel for kernel in self.device.kernels)
-        return Job(offer.kernel.name if own else offer.kernel, setup.problem, offer.config)
+    def _job(self, workload: Workload, candidate: Candidate) -> Job:
+        own = any(candidate.kernel is kernel for kernel in self.device.kernels)
+        return Job(candidate.kernel.name if own else candidate.kernel, workload.problem, candidate.config)
 
-    def _explore(
+    def _search(
         self,
         outcome: Outcome,
-        offers: list[Candidate],
+        candidates: list[Candidate],
         budget: float,
         deadline: float,
         report: Callable[[Trial], object],
     ) -> None:
-        setup, explorer = Setup(str(self.device), outcome.problem), Explorer(offers)
+        workload, strategy = Workload(str(self.device), outcome.problem), SearchStrategy(candidates)
         end, patience = deadline - min(budget / 4, 4), budget / 2 + 20 * outcome.default.estimate
-        batch = [explorer.take(outcome.default)]
-        while (batch or explorer) and time.monotonic() < end:
-            batch += [explorer.take() for _ in range(min(len(explorer), len(self._compilers) - len(batch)))]
-            errors = self._compile(setup, batch, end, budget / 3, deadline)
-            for offer, error in zip(batch, errors, strict=True):
+        batch = [strategy.take(outcome.default)]
+        while (batch or strategy) and time.monotonic() < end:
+            batch += [strategy.take() for _ in range(min(len(strategy), len(self._compilers) - len(batch)))]
+            errors = self._compile(workload, batch, end, budget / 3, deadline)
+            for candidate, error in zip(batch, errors, strict=True):
                 if outcome.trials and (isinstance(error, Late) or time.monotonic() >= end):
                     continue
-                if isinstance(error, Late) or not self._prepare(setup, deadline):
+                if isinstance(error, Late) or not self._prepare(workload, deadline):
                     return
                 start = time.monotonic()
                 if error:
-                    trial = Trial(offer, fault=f"it did not compile: {error}")
+                    trial = Trial(candidate, fault=f"it did not compile: {error}")
                 else:
                     trial = self.trial(
-                        setup.problem, offer, min(patience, deadline - start), min(budget / 200, 0.03)
+                        workload.problem, candidate, min(patience, deadline - start), min(budget / 200, 0.03)
                     )
                 if trial.fault and time.monotonic() >= deadline:
                     return  # it was cut short, which is no fault of its own
-                outcome.note(trial)
+                outcome.add(trial)
                 report(trial)
                 if trial.seconds:
-                    explorer.learn(offer, trial.seconds)
-                if trial.seconds and offer is outcome.winner:
+                    strategy.learn(candidate, trial.seconds)
+                if trial.seconds and candidate is outcome.winner:
                     took = time.monotonic() - start
                     patience = max(min(budget / 4, 5), 5 * took)
                     end = min(end, deadline - _FINAL_LAUNCHES * trial.seconds - 2 * took)
             batch = []
 
-    def _prepare(self, setup: Setup, deadline: float) -> bool:
+    def _prepare(self, workload: Workload, deadline: float) -> bool:
         """Have the runner hold the operands, which it loses whenever it is restarted. False if time is up."""
         try:
-            _call(self._runner, deadline, tasks.prepare, setup)
+            _call(self._runner, deadline, tasks.prepare, workload)
         except Late:
             return False
         except ChildProcessError as error:
-            raise ValueError(f"cannot tune {setup.problem} on {self.device}: {error}") from None
+            raise ValueError(f"cannot tune {workload.problem} on {self.device}: {error}") from None
         return True
 
     def _compile(
-        self, setup: Setup, batch: list[Candidate], end: float, patience: float, deadline: float
+        self, workload: Workload, batch: list[Candidate], end: float, patience: float, deadline: float
     ) -> list[BaseException | None]:
         """Fill the cache, while the runner makes its operands. Nothing is timed meanwhile.
 
         The first config may take until `end`. The rest get `patience` seconds, or as long as it took.
         """
-        start, device = time.monotonic(), partial(backends.find, setup.device)
+        start, device = time.monotonic(), partial(backends.find, workload.device)
         with ThreadPoolExecutor(len(batch)) as pool:
             calls = [
-                pool.submit(_call, worker, end, self._job(setup, offer).precompile, device)
-                for worker, offer in zip(self._compilers, batch, strict=False)
+                pool.submit(_call, worker, end, self._job(workload, candidate).precompile, device)
+                for worker, candidate in zip(self._compilers, batch, strict=False)
             ]
             try:
-                self._prepare(setup, deadline)
+                self._prepare(workload, deadline)
                 calls[0].exception()
                 wait(calls, start + patience - time.monotonic())
                 return [call.exception() if call.done() else Late() for call in calls]
@@ -210,22 +226,25 @@ class Tuner(contextlib.AbstractContextManager["Tuner"]):
                         worker.close()
 
     def _decide(self, outcome: Outcome, budget: float, deadline: float) -> None:
-        """The quickest of many noisy timings flatters itself, so it must win two fresh races."""
-        setup, holder, held = Setup(str(self.device), outcome.problem), outcome.winner, outcome.after
-        timed = sorted((trial.seconds, i) for i, trial in enumerate(outcome.trials) if trial.seconds)
-        rivals = [outcome.trials[i].offer for seconds, i in timed[:_FINALISTS] if held and seconds < held]
+        """Make the fastest candidate the winner if it beats the present one in two fresh races.
 
-        def race(*offers: Candidate) -> list[float]:
-            jobs = [self._job(setup, offer) for offer in offers]
-            return _call(self._runner, deadline, tasks.race, setup, jobs, min(budget / 12, 1))
+        Its first timing does not count, since the least of many noisy timings is biased low.
+        """
+        workload, incumbent, held = Workload(str(self.device), outcome.problem), outcome.winner, outcome.after
+        timed = sorted((trial.seconds, i) for i, trial in enumerate(outcome.trials) if trial.seconds)
+        rivals = [outcome.trials[i].candidate for seconds, i in timed[:_FINALISTS] if held and seconds < held]
+
+        def race(*candidates: Candidate) -> list[float]:
+            jobs = [self._job(workload, candidate) for candidate in candidates]
+            return _call(self._runner, deadline, tasks.race, workload, jobs, min(budget / 12, 1))
 
         if not rivals:
             return
-        held, *times = race(holder, *rivals)
+        held, *times = race(incumbent, *rivals)
         if held < least_gain(self.device) * min(times):
             return
         rival = rivals[times.index(min(times))]
-        held, challenge, control = race(holder, rival, holder)
+        held, challenge, control = race(incumbent, rival, incumbent)
         noise = max(held, control) / min(held, control)
         if min(held, control) < max(least_gain(self.device), noise**2) * challenge:
             return

@@ -10,42 +10,46 @@ from anymul import backends, settings, timing
 from anymul.compile.workers import Job
 from anymul.core.problem import Problem
 from anymul.dispatch import panels
-from anymul.tuning.workbench import Workbench
+from anymul.tuning.harness import Harness
 
 
-class Setup(NamedTuple):
+class Workload(NamedTuple):
+    """The problem that candidates are tried on, with its device and its family of data."""
+
     device: str
     problem: Problem
     family: str = "normal"
 
 
 @lru_cache(maxsize=1)
-def _workbench(setup: Setup) -> Workbench:
-    return Workbench(backends.find(setup.device), setup.problem, setup.family)
+def _harness(workload: Workload) -> Harness:
+    return Harness(backends.find(workload.device), workload.problem, workload.family)
 
 
-def _schedule(setup: Setup, job: Job) -> panels.Schedule:
-    kernel = job.kernel_on(backends.find(setup.device))
+def _schedule(workload: Workload, job: Job) -> panels.Schedule:
+    kernel = job.kernel_on(backends.find(workload.device))
     schedule = panels.schedule(job.problem, kernel, job.config, settings.scratch_limit())
-    assert schedule, "a config is offered only if it fits"
+    assert schedule, "a config is a candidate only if it fits"
     return schedule
 
 
-def prepare(setup: Setup) -> None:
-    _workbench(setup)
+def prepare(workload: Workload) -> None:
+    _harness(workload)
 
 
-def try_out(setup: Setup, job: Job, seconds: float) -> tuple[float | None, float, str | None]:
-    """A launch's time, score and fault. It is timed only if it is right and `seconds` is not 0."""
-    workbench, schedule = _workbench(setup), _schedule(setup, job)
-    score, fault = workbench.check(schedule)
+def try_out(workload: Workload, job: Job, seconds: float) -> tuple[float | None, float, str | None]:
+    """Return a launch's time, score and fault. It is timed only if it is right and `seconds` is not 0."""
+    harness, schedule = _harness(workload), _schedule(workload, job)
+    score, fault = harness.check(schedule)
     if fault or not seconds:
         return None, score, fault
-    return timing.race({"": workbench.stopwatch(schedule)}, seconds)[""], score, None
+    return timing.race({"": harness.stopwatch(schedule)}, seconds)[""], score, None
 
 
-def race(setup: Setup, jobs: Sequence[Job], seconds: float) -> list[float]:
-    stopwatches = {str(i): _workbench(setup).stopwatch(_schedule(setup, job)) for i, job in enumerate(jobs)}
+def race(workload: Workload, jobs: Sequence[Job], seconds: float) -> list[float]:
+    stopwatches = {
+        str(i): _harness(workload).stopwatch(_schedule(workload, job)) for i, job in enumerate(jobs)
+    }
     for stopwatch in stopwatches.values():
         stopwatch(0, 1)  # a first launch may load code
     return list(timing.race(stopwatches, seconds).values())

@@ -38,7 +38,6 @@ class Program(NamedTuple):
     """`build` and each of `peers` name a function from a `Setup` to a `Step`, as `module:function`."""
 
     build: str
-    about: str
     packages: tuple[str, ...] = ()
     tolerance: float = 1e-3  # for the norm of a step's difference from plain PyTorch, over the result's norm
     kinds: tuple[str, ...] = ("cpu", "cuda")
@@ -47,34 +46,20 @@ class Program(NamedTuple):
 
 _HUGGING_FACE = ("transformers",)
 PROGRAMS = {
-    "bert-embedding": Program(
-        "transformer_models:bert_embedding", "BERT embeds batches of varying length", _HUGGING_FACE
-    ),
-    "bert-tuning": Program(
-        "transformer_models:bert_tuning", "BERT is fine-tuned on batches of varying length", _HUGGING_FACE
-    ),
-    "generation": Program(
-        "transformer_models:generation",
-        "Llama generates in bfloat16, with eager attention",
-        _HUGGING_FACE,
-        tolerance=5e-2,
-    ),
+    "bert-embedding": Program("transformer_models:bert_embedding", _HUGGING_FACE),
+    "bert-tuning": Program("transformer_models:bert_tuning", _HUGGING_FACE),
+    "generation": Program("transformer_models:generation", _HUGGING_FACE, tolerance=5e-2),
     # A last bit can send a token to another expert.
-    "experts": Program("networks:experts", "a mixture of experts is trained, in a loop", tolerance=5e-2),
-    "graphsage": Program("networks:graphsage", "GraphSAGE is trained on sampled graphs", tolerance=1e-2),
-    "pinn": Program("networks:pinn", "a 64-wide network is trained on its second derivatives"),
-    "vit": Program("transformer_models:vit_training", "ViT-B is trained", _HUGGING_FACE),
-    "gaussian-process": Program(
-        "numerical:gaussian_process", "a Gaussian process's data grow", tolerance=1e-2
-    ),
-    "tensor-network": Program(
-        "numerical:tensor_network", "DMRG's contractions in float64, with changing bonds", tolerance=1e-10
-    ),
-    "compiled": Program("networks:compiled", "feed-forward blocks under torch.compile"),
-    "growing-keys": Program("numerical:growing_keys", "(8, 1, 64) queries attend to up to 1,100 keys"),
+    "experts": Program("networks:experts", tolerance=5e-2),
+    "graphsage": Program("networks:graphsage", tolerance=1e-2),
+    "pinn": Program("networks:pinn"),
+    "vit": Program("transformer_models:vit_training", _HUGGING_FACE),
+    "gaussian-process": Program("numerical:gaussian_process", tolerance=1e-2),
+    "tensor-network": Program("numerical:tensor_network", tolerance=1e-10),
+    "compiled": Program("networks:compiled"),
+    "growing-keys": Program("numerical:growing_keys"),
     "minilm": Program(
         "transformer_models:minilm",
-        "all-MiniLM-L6-v2 embeds sentences of changing length",
         _HUGGING_FACE,
         kinds=("cpu",),
         peers=(("onnxruntime", "transformer_models:minilm_in_onnx_runtime"),),

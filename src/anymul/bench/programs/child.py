@@ -17,7 +17,7 @@ import anymul
 from anymul.backends.base import Unavailable
 from anymul.bench.programs.catalogue import PROGRAMS, Setup, Step
 from anymul.compile import cache
-from anymul.timing import wait_for_idle_threads
+from anymul.timing import contention, wait_for_idle_threads
 
 PLAIN, ACCELERATED = "torch", "anymul"
 BLOCK = 2  # steps that one contender takes before the next has its turn
@@ -32,6 +32,7 @@ class Pass:
     seconds: dict[str, list[float]] = field(default_factory=dict)  # of each step
     differences: dict[str, float] = field(default_factory=dict)  # from plain PyTorch, at the worst step
     compiled: int = 0  # binaries that were added to the cache
+    waiting: float = 0  # the share of the time in which no core was free
 
 
 def load(name: str, setup: Setup, alone: bool) -> dict[str, str]:
@@ -76,7 +77,7 @@ def measure(setup: Setup, block: int) -> Pass:
     if setup.device != "cpu":  # refill the allocator's pool, so that no contender pays for its growth
         spare = torch.cuda.max_memory_reserved() - torch.cuda.memory_reserved()
         torch.empty(min(spare, torch.cuda.mem_get_info()[0] // 2), dtype=torch.uint8, device=setup.device)
-    binaries, order = len(cache.entries()), list(_steps)
+    binaries, order, waiting = len(cache.entries()), list(_steps), contention()
     measured = Pass({contender: [] for contender in order})
     results: dict[str, list[Any]] = {contender: [] for contender in order}
     for first in range(0, setup.steps, block):
@@ -93,7 +94,7 @@ def measure(setup: Setup, block: int) -> Pass:
                     measured.seconds[contender].append(time.perf_counter() - start)
                     results[contender].append(result.detach().cpu())
         order.reverse()
-    measured.compiled = len(cache.entries()) - binaries
+    measured.compiled, measured.waiting = len(cache.entries()) - binaries, waiting()
     if expected := results.pop(PLAIN, None):
         measured.differences = {name: difference(found, expected) for name, found in results.items()}
     return measured

@@ -10,7 +10,7 @@ from typing import Any
 from anymul.bench.processes import CACHE_STATES, EMPTY, FULL
 from anymul.bench.programs.child import ACCELERATED, PLAIN
 from anymul.bench.programs.runner import FIRST_STEPS, Result
-from anymul.bench.report import duration
+from anymul.bench.report import duration, too_busy
 
 HEADINGS = ("program", "cache", "speed", "plain step", "step", "slowest", "in all", "compiled", "remarks")
 WIDTHS = (16, 5, 6, 10, 8, 8, 8, 8, 0)
@@ -45,6 +45,8 @@ def _remarks(state: str, result: Result) -> Iterator[str]:
             yield f"{result.speed(state, name):.2f}x {name}, which agrees to {difference:.0e}"
     if result.passes[state] is result.compared:
         yield from (f"no {name}: {reason}" for name, reason in result.absent.items())
+    if state == FULL and (warning := too_busy(result.passes[state].waiting)):
+        yield warning
 
 
 def summarise(results: Sequence[Result]) -> dict[str, dict[str, Any]]:
@@ -79,6 +81,7 @@ def _record(result: Result) -> dict[str, Any]:
             "speed": result.speed(state),
             "slowest_step": max(measured.seconds[ACCELERATED][FIRST_STEPS:]),
             "compiled": measured.compiled,
+            "waiting": measured.waiting,
             "differences": {name: None if x == math.inf else x for name, x in measured.differences.items()},
             "seconds": measured.seconds,
         }

@@ -1,9 +1,10 @@
-"""One problem's operands on a device, against which launches are checked and timed."""
+"""The tuner's test harness."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from anymul import accuracy
 from anymul.accuracy import Checksum, Poisoned, Reference
 from anymul.backends.base import Device, Stream
 from anymul.core import dtypes
+from anymul.core.operands import arguments
 from anymul.core.problem import Problem, View
 from anymul.dispatch.panels import Schedule
 from anymul.timing import Stopwatch
@@ -21,8 +23,11 @@ _MOST_COPIES = 32
 _MOST_LAUNCHES = 500  # in one timing: queueing more of a tiny kernel costs time and tells nothing new
 
 
-class Workbench:
-    """`family` is one whose values are independent of each other, since they are tiled over the operands."""
+class Harness:
+    """Holds a problem's operands on a device, and checks and times launches on them.
+
+    `family` is one whose values are independent of each other, since they are tiled over the operands.
+    """
 
     def __init__(self, device: Device, problem: Problem, family: str = "normal") -> None:
         self.device, self.problem = device, problem
@@ -42,13 +47,21 @@ class Workbench:
         copies = (
             min(math.ceil(_PAST_THE_CACHE / problem.nbytes), _MOST_COPIES) if device.kind == "cuda" else 1
         )
-        self._buffers = [device.allocate(1)]  # the first is the scratch
-        self._scratch_bytes = 1
+        self._buffers: list[Any] = []
         self._operands = []
         for _ in range(copies):
             address = self._place(left)
             self._operands.append((address, address if problem.symmetric else self._place(right)))
         self._c = self._place(self._out)
+        self._allocate_scratch(1)
+
+    def _allocate_scratch(self, nbytes: int) -> None:
+        """Replace the scratch, and list each copy's launch arguments without it and with it."""
+        self._scratch, self._scratch_bytes = self.device.allocate(nbytes), nbytes
+        self._arguments = [
+            [arguments((a, b, self._c), scratch) for a, b in self._operands]
+            for scratch in (None, self._scratch.address)
+        ]
 
     def _place(self, array: Poisoned) -> object:
         self._buffers.append(buffer := self.device.allocate(array.memory.nbytes))
@@ -57,25 +70,24 @@ class Workbench:
 
     def _passes(self, schedule: Schedule) -> Callable[[Stream, int], None]:
         if schedule.scratch > self._scratch_bytes:
-            self._buffers[0], self._scratch_bytes = self.device.allocate(schedule.scratch), schedule.scratch
-        launch, operands, c = schedule.launch, self._operands, self._c
+            self._allocate_scratch(schedule.scratch)
+        launch = schedule.launch
 
         def run(stream: Stream, count: int) -> None:
-            scratch = self._buffers[0].address if schedule.scratch else None
+            rotation = self._arguments[bool(schedule.scratch)]
             for i in range(count):
-                a, b = operands[i % len(operands)]
-                launch(stream, a, b, c, scratch)
+                launch(stream, *rotation[i % len(rotation)])
 
         return run
 
     def check(self, schedule: Schedule) -> tuple[float, str | None]:
-        """The score of one launch on a poisoned result, and what is wrong with it, if anything."""
+        """Return the score of one launch on a poisoned result, and what is wrong with it, if anything."""
         device, out, memory = self.device, self._out, self._buffers[-1].address
         run = self._passes(schedule)
         out.reset()
         device.upload(memory, out.memory)
         # What an earlier config left in the scratch must not help this one.
-        device.upload(self._buffers[0].address, np.full(schedule.scratch, 255, np.uint8))
+        device.upload(self._scratch.address, np.full(schedule.scratch, 255, np.uint8))
         run(device.stream, 1)
         device.download(out.memory, memory)
         verdict = self._reference.judge(out.array)
@@ -90,14 +102,14 @@ class Workbench:
         return verdict.score, None
 
     def _allowance(self) -> float:
-        """The score of arithmetic that may be less accurate than NumPy's, against which verdicts are made."""
+        """Return the score allowed to arithmetic that is by design less accurate than NumPy's."""
         problem = self.problem
         operands = {problem.a.dtype, problem.b.dtype}
         if problem.dtype.accumulator.real is not dtypes.float32:
             return 0
         if problem.precision == "tf32" or (self.device.kind == "cuda" and operands <= set(dtypes.FP8)):
             return 2**15 + problem.k / 4
-        # Tensor cores truncate each time that they add 16 products to a sum, in cuBLAS too.
+        # Tensor cores truncate each time that they add 16 products to an accumulator, in cuBLAS too.
         narrow = problem.dtype in dtypes.HALVES or all(dtype.itemsize <= 2 for dtype in operands)
         return 16 + problem.k / 4 if self.device.kind == "cuda" and narrow else 0
 
@@ -117,7 +129,7 @@ class Workbench:
 
 
 def _filled(view: View, family: str, seed: int) -> Poisoned:
-    """Random values from the array's first byte to its last, between guards."""
+    """Return memory with random values from the array's first byte to its last, between guards."""
     memory, (start, end), dtype = Poisoned(view), view.span, view.dtype
     span = memory.memory[memory.offset + start : memory.offset + end].view(dtype.numpy)
     family = family if family in accuracy.families(dtype) else "normal"
@@ -128,6 +140,6 @@ def _filled(view: View, family: str, seed: int) -> Poisoned:
 
 
 def _values(array: np.ndarray, view: View) -> np.ndarray:
-    """The operand as NumPy sees it, with one matrix for each broadcast axis."""
+    """Return the operand as NumPy sees it, with one matrix for each broadcast axis."""
     array = array[tuple(slice(None if stride else 1) for stride in view.batch_strides)]
     return array.conj() if view.conjugate else array
