@@ -107,10 +107,11 @@ def test_a_scratch_limit_that_nothing_fits_is_named(set_environment):
 
 
 def test_plans_in_memory_are_bounded(monkeypatch):
-    monkeypatch.setattr(plan_cache, "MAX_PLANS", 10)
+    plan_cache.forget()
+    monkeypatch.setattr(plan_cache._cache.runs, "capacity", 10)
     for m in range(1, 30):
         anymul.matmul(np.ones((m, 2)), np.ones(2))
-    assert len(plan_cache._plans) == 10
+    assert len(plan_cache._cache.runs) == 10
 
 
 def test_a_bad_size_names_its_variable(set_environment):

@@ -49,7 +49,7 @@ def matmul(
     options = (dtype, casting, order, axes, precision, modulus, device, kernel)
     if "torch._dynamo" in sys.modules:
         return _beside_dynamo(a, b, out, epilogue, options)
-    return lookup(a, b, out, epilogue, options).run(a, b, out, epilogue)
+    return lookup(a, b, out, epilogue, options)(a, b, out, epilogue)
 
 
 def _beside_dynamo(
@@ -58,7 +58,7 @@ def _beside_dynamo(
     """A call in a process where `torch.compile` may be reading this code and not running it."""
     if sys.modules["torch"].compiler.is_dynamo_compiling():
         return front_ends.load("torch.compile").matmul(a, b, out, epilogue, options)
-    return lookup(a, b, out, epilogue, options).run(a, b, out, epilogue)
+    return lookup(a, b, out, epilogue, options)(a, b, out, epilogue)
 
 
 def plan(a: Array, b: Array, *, out: Array = None, epilogue: Epilogue | None = None, **options: Any) -> Plan:
@@ -72,7 +72,7 @@ def plan(a: Array, b: Array, *, out: Array = None, epilogue: Epilogue | None = N
             raise ValueError(f"this plan is for {shapes[0]} @ {shapes[1]}, not {_shape(a)} @ {_shape(b)}")
         if "torch._dynamo" in sys.modules:
             return _beside_dynamo(a, b, out, epilogue, checked)
-        return lookup(a, b, out, epilogue, checked).run(a, b, out, epilogue)
+        return lookup(a, b, out, epilogue, checked)(a, b, out, epilogue)
 
     lookup(a, b, out, epilogue, checked)  # so that the first run is warm
     with arrays.library_of(a, b).describing():

@@ -5,12 +5,14 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any, NoReturn
 
 from anymul.backends.base import Address, Device, Launch, Stream, Unsupported
 from anymul.core import dtypes
 from anymul.core.dtypes import DType
 from anymul.core.problem import View
+from anymul.core.symbolic import deferred, gcd
 
 Array = Any
 # hosted(arrays, scalars) gives a new result, from the operands and then the epilogue's arrays.
@@ -24,6 +26,7 @@ class Library(ABC):
     out_of_memory: type[BaseException] = MemoryError
     keeps_order = False  # whether order="K" follows the operands' layout, or means "C"
     has_layouts = True  # whether a new array can lie in any order but C's
+    byte_strides = False  # whether a signature's strides count bytes, and not elements
     is_lazy = False  # whether its arrays are made of another library's, which are multiplied later
     default_float = dtypes.float64  # the type of an integer array times a Python float
     # A front end that applies an epilogue in the library's own operations, on devices with no kernels.
@@ -32,7 +35,10 @@ class Library(ABC):
     @staticmethod
     @abstractmethod
     def signature(array: Array) -> Hashable:
-        """Everything about the array that any other method's answer depends on, its address apart."""
+        """Return everything about the array that any other method's answer depends on, its address apart.
+
+        For an array that kernels take it is a tuple, which ends with the shape and the strides.
+        """
 
     @staticmethod
     @abstractmethod
@@ -49,9 +55,26 @@ class Library(ABC):
     @abstractmethod
     def view(self, array: Array) -> View: ...
 
+    def view_like(self, template: View, shape: tuple[int, ...], strides: Sequence[int]) -> View | None:
+        """Return the view of an array whose signature differs from the template's in these, if it has one.
+
+        The numbers may be symbolic.
+        """
+        if self.byte_strides:
+            size = template.dtype.itemsize
+            if gcd(size, *strides) < size and any(
+                x % size and n > 1 for n, x in zip(shape, strides, strict=True)
+            ):
+                return None
+            strides = [stride // size for stride in strides]
+        return replace(template, shape=shape, strides=tuple(strides))
+
     @abstractmethod
     def allocator(self, view: View, device: Device) -> Callable[[Array], Array]:
-        """A function that makes an uninitialised array with this dense layout, given an operand."""
+        """Return a function that makes an uninitialised array with this dense layout, given an operand.
+
+        The view may be symbolic.
+        """
 
     @abstractmethod
     def cast(self, array: Array, dtype: DType) -> Array: ...
@@ -96,6 +119,10 @@ class Library(ABC):
     def check_writable(self, out: Array) -> None:
         return None
 
+    def check_out_layout(self, out: View) -> None:
+        """Raise if the library refuses an `out` with these strides, which may be symbolic."""
+        return None
+
     def wrote(self, out: Array) -> None:
         """Called after a kernel was launched on the caller's `out`."""
         return None
@@ -111,10 +138,9 @@ class Library(ABC):
         return dtypes.promote(a, b)
 
     def overlap(self, first: View, second: View) -> Callable[[Array, Array], bool]:
-        """A function that says whether two arrays with these views may share memory."""
+        """Return a test of whether two arrays with these views, which may be symbolic, can share memory."""
         (first_start, first_end), (second_start, second_end) = first.span, second.span
-        low, high, address = second_start - first_end, second_end - first_start, self.address
-        return lambda x, y: low < address(x) - address(y) < high
+        return _lie_within(self.address, second_start - first_end, second_end - first_start)
 
     def multiplies(self, dtype: DType, device: Device) -> bool:
         """Whether `matmul` below is a fast path for this type."""
@@ -127,6 +153,11 @@ class Library(ABC):
     def matmul(self, a: Array, b: Array) -> Array:
         """The library's own product, at full precision."""
         raise Unsupported(f"{self.name} has no matrix product")
+
+
+@deferred
+def _lie_within(address: Callable[[Array], Address], low: int, high: int) -> Callable[[Array, Array], bool]:
+    return lambda x, y: low < address(x) - address(y) < high
 
 
 class ForeignDevice(Device):

@@ -15,6 +15,7 @@ from anymul.backends.base import Device, Unsupported
 from anymul.core import dtypes
 from anymul.core.dtypes import DType
 from anymul.core.problem import View
+from anymul.core.symbolic import deferred
 
 _pointer_at = ctypes.c_size_t.from_address
 _DATA_FIELD = object.__basicsize__  # NumPy's ABI puts the data pointer first after the object header
@@ -26,16 +27,12 @@ _BLAS_TYPES = (dtypes.float32, dtypes.float64, dtypes.complex64, dtypes.complex1
 class NumPy(Library):
     name = "NumPy"
     keeps_order = True
+    byte_strides = True
 
     @staticmethod
     def signature(array: Array) -> Hashable:
-        return (
-            array.__class__,
-            array.shape,
-            array.strides,
-            array.dtype,
-            array.flags.num & _ALIGNED_AND_WRITEABLE,
-        )
+        flags = array.flags.num & _ALIGNED_AND_WRITEABLE
+        return array.__class__, array.dtype, flags, array.shape, array.strides
 
     @staticmethod
     def address(array: Array) -> int:
@@ -67,11 +64,9 @@ class NumPy(Library):
         return values if self.addressable(values) else values.astype(values.dtype.newbyteorder("="))
 
     def allocator(self, view: View, device: Device) -> Callable[[Array], Array]:
-        shape, dtype, empty = view.shape, view.dtype.numpy, np.empty
-        strides = tuple(stride * dtype.itemsize for stride in view.strides)
-        if list(strides) == sorted(strides, reverse=True):
-            return lambda like: empty(shape, dtype)
-        return lambda like: np.ndarray(shape, dtype, strides=strides)
+        if view.is_in_c_order:
+            return _in_c_order(view.shape, view.dtype.numpy)
+        return _strided(view.shape, view.dtype.numpy, view.byte_strides)
 
     def cast(self, array: Array, dtype: DType) -> Array:
         with np.errstate(all="ignore"):
@@ -103,6 +98,19 @@ class NumPy(Library):
     def matmul(self, a: Array, b: Array) -> Array:
         with np.errstate(all="ignore"):
             return dtypes.numpy_matmul(a, b)
+
+
+@deferred
+def _in_c_order(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[Array], Array]:
+    empty = np.empty
+    return lambda like: empty(shape, dtype)
+
+
+@deferred
+def _strided(
+    shape: tuple[int, ...], dtype: np.dtype[Any], strides: tuple[int, ...]
+) -> Callable[[Array], Array]:
+    return lambda like: np.ndarray(shape, dtype, strides=strides)
 
 
 def _only_numpy_understands(array: object) -> bool:

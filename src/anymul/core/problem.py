@@ -58,6 +58,14 @@ class View:
     def column_major(self) -> bool:
         return self.rows == 1 or self.row_stride == 1
 
+    @property
+    def byte_strides(self) -> tuple[int, ...]:
+        return tuple(stride * self.dtype.itemsize for stride in self.strides)
+
+    @property
+    def is_in_c_order(self) -> bool:
+        return self.strides == dense(self.dtype, self.shape).strides
+
     @cached_property
     def nbytes(self) -> int:
         """The bytes that a pass over the array touches, counting broadcast elements once."""

@@ -1,63 +1,156 @@
-"""One call on one library's arrays: its checks, its `Problem`, and the `Plan` that runs it."""
+"""One kind of call on one library's arrays: its checks, its `Problem`, and the `Plan` for given sizes."""
 
 from __future__ import annotations
 
 import math
 import sys
-from dataclasses import replace
-from functools import cache
+from collections.abc import Sequence
+from dataclasses import fields, replace
+from functools import partial
+from typing import NamedTuple
 
+from anymul import settings
 from anymul.arrays.base import Array, Library
 from anymul.backends.base import Device
 from anymul.core import front_ends, shapes
 from anymul.core.epilogue.tracing import Epilogue
 from anymul.core.options import Options
-from anymul.core.problem import Problem, View
-from anymul.dispatch import execution, selection
+from anymul.core.problem import Problem, View, dense
+from anymul.core.symbolic import Traced, attribute, deferred
+from anymul.dispatch import execution, panels, selection
 from anymul.dispatch.execution import Run
 from anymul.dispatch.plan import Plan
 from anymul.dispatch.promotion import resolve_types
 
+# The shape and then the strides of each array, as its signature has them: A, B, the epilogue's, and `out`.
+Numbers = Sequence[int]
+
+
+class Variant(NamedTuple):
+    """What only a run finds out about a call. Each variant is planned when a run first needs it."""
+
+    symmetric: bool | None = None  # whether B is A.T in the same memory; None if the run must look
+    into_out: bool = True  # False where `out` may overlap an input, so that the result is a new array
+    may_use_library: bool = True
+    scratch_limit: int | None = None  # less than the setting, after the allocator has refused
+
 
 class Call:
-    """A checked call on one library's addressable arrays. It keeps their views, and not the arrays."""
+    """The checked calls that differ only in their shapes and strides. It keeps no array."""
 
     def __init__(
         self,
         library: Library,
         device: Device,
-        a: Array,
-        b: Array,
+        arrays: Sequence[Array],
         out: Array,
         epilogue: Epilogue | None,
         options: Options,
     ) -> None:
-        self.library, self.device, self.target, self.options = library, device, device, options
-        self.inputs = [library.view(x) for x in (a, b, *(epilogue.arrays if epilogue else ()))]
-        self.out = None if out is None else library.view(out)
-        left, right, *extras = self.inputs
+        """`arrays` are A, B and the epilogue's."""
+        self.library, self.device, self.options = library, device, options
+        self.target = device  # where the kernel runs
+        self.one_launch = False  # see `selection.Request`
+        self._has_out = out is not None
+        given = (*arrays, out) if self._has_out else arrays
+        self._templates = [(library.view(x), *map(len, library.signature(x)[-2:])) for x in given]  # type: ignore[index]
+        self.dtypes = [view.dtype for view, _, _ in self._templates]
 
-        self.product, self.program, result = resolve_types(
-            library,
-            [view.dtype for view in self.inputs],
-            self.out.dtype if self.out else None,
-            epilogue,
-            options,
-            left.shape[-1] if left.shape and options.axes is None else max(left.shape, default=0),
+        out_dtype = self.dtypes[-1] if self._has_out else None
+        self.product, self.program, self.result = resolve_types(
+            library, self.dtypes[: len(arrays)], out_dtype, epilogue, options
         )
-        self.shapes = shapes.arrange(left, right, self.out, options.axes)
-        self.extras = tuple(map(self.shapes.as_matrices, extras))
-        self.fresh = self.shapes.fresh(result, self._order())
-        if math.prod(self.fresh.shape) * result.itemsize > sys.maxsize:
-            raise ValueError(f"matmul: a result of shape {self.fresh.shape} is too big to exist")
-        if self.out:
+        if self._has_out:
             library.check_writable(out)
-        self.out_is_direct = bool(
-            self.out
-            and self.out.dtype is result
-            and library.addressable(out)
-            and _is_writable_in_place(self.out)
-        )
+        self._can_write_out = out_dtype is self.result and library.addressable(out)
+        self._traced: dict[Variant, Traced[Run | None]] = {}
+
+    def views(self, numbers: Numbers) -> list[View | None]:
+        """Return each array's view, or None for one that kernels cannot address."""
+        views, start = [], 0
+        for template, rank, count in self._templates:
+            middle, end = start + rank, start + rank + count
+            views.append(self.library.view_like(template, tuple(numbers[start:middle]), numbers[middle:end]))
+            start = end
+        return views
+
+    def run_for(self, numbers: Numbers, variant: Variant = Variant()) -> Run | None:  # noqa: B008
+        """Return `plan(numbers, variant).run`, by replaying its arithmetic."""
+        if variant not in self._traced:
+            self._traced[variant] = Traced(partial(self.trace, variant=variant))
+        return self._traced[variant].run(numbers)
+
+    def trace(self, numbers: Numbers, variant: Variant = Variant()) -> Run | None:  # noqa: B008
+        plan = self.plan(numbers, variant)
+        return plan and plan.run
+
+    def plan(self, numbers: Numbers, variant: Variant = Variant()) -> Plan | None:  # noqa: B008
+        """Return the plan for these sizes, which may be symbolic. Raises if they do not fit together.
+
+        There is none if an input cannot be addressed, or nothing fits the variant's scratch limit.
+        """
+        views = self.views(numbers)
+        out = views.pop() if self._has_out else None
+        inputs = [view for view in views if view]
+        if len(inputs) < len(views):
+            return None
+        if self._has_out and out is None:  # only its shape matters, since no kernel will write it
+            rank, count = self._templates[-1][1:]
+            shape = tuple(numbers[len(numbers) - rank - count :][:rank])
+            return _Planner(self, numbers, variant, inputs, dense(self.result, shape), False).plan()
+        return _Planner(self, numbers, variant, inputs, out, self._can_write_out).plan()
+
+
+class _Planner:
+    """Works out one plan of a call."""
+
+    def __init__(
+        self,
+        call: Call,
+        numbers: Numbers,
+        variant: Variant,
+        inputs: Sequence[View],
+        out: View | None,
+        can_write_out: bool,
+    ) -> None:
+        self.call, self.numbers, self.variant = call, numbers, variant
+        self.library, self.device, self.options = call.library, call.device, call.options
+        self.inputs, self.out, self.can_write_out = inputs, out, can_write_out
+        self.shapes = shapes.arrange(inputs[0], inputs[1], out, self.options.axes)
+        self.extras = tuple(map(self.shapes.as_matrices, inputs[2:]))
+        self.fresh = self.shapes.fresh(call.result, self._order())
+        if math.prod(self.fresh.shape) > sys.maxsize // call.result.itemsize:
+            raise ValueError(f"matmul: a result of shape {self.fresh.shape} is too big to exist")
+        if out:
+            self.library.check_out_layout(out)
+
+    def plan(self) -> Plan | None:
+        library, variant, a = self.library, self.variant, self.shapes.a
+        if variant.symmetric is None and not self.call.program and a.rows != 1 and self.shapes.b == a.T:
+            # Asking JAX for an address would wait for the GPU.
+            address = id if library.keeps_stream(self.device) else library.address
+            run = execution.by_address(address, self._later(symmetric=True), self._later(symmetric=False))
+            return Plan(run, "undecided", "it depends on the operands' addresses")
+        if not (self.out and variant.into_out):
+            plan = self._writing(self.fresh)
+        elif self.can_write_out and _is_writable_in_place(self.out):
+            plan = self._writing(self.out)
+            if plan and variant.scratch_limit is None:
+                indirect = execution.through_temporary(library, self._later(into_out=False))
+                overlaps = [library.overlap(self.out, view) for view in self.inputs]
+                plan = replace(plan, run=execution.into_out(library, plan.run, indirect, overlaps))
+        else:
+            self.variant = variant._replace(into_out=False)
+            plan = self._writing(self.fresh)
+            plan = plan and replace(plan, run=execution.through_temporary(library, plan.run))
+        if plan is None or variant.scratch_limit is not None:
+            return plan
+        run = deferred(library.around)(plan.run, self.device)
+        return replace(plan, run=run if self.out or self.shapes.result else execution.as_scalar(library, run))
+
+    def _later(self, **changes: bool) -> Run:
+        """Return the run of another variant, which is planned on first use."""
+        return execution.on_first_use(self.call.run_for, self.numbers, self.variant._replace(**changes))
 
     def _order(self) -> str:
         order = (self.options.order or "K").upper() if self.library.has_layouts else "C"
@@ -65,99 +158,91 @@ class Call:
             return "F" if all(map(_is_fortran, self.inputs[:2])) else "C"
         return "C" if order == "K" and not (self.library.keeps_order or self.options.axes) else order
 
-    def plan(self, same_address: bool) -> Plan:
-        """`a @ a.T` has the signature of `a @ b.T`, so a plan for one checks for the other as it runs."""
-        if self.program or self.shapes.b != self.shapes.a.T or self.shapes.a.rows == 1:
-            return self._for_out(symmetric=False)
-        plan, twin = self._for_out(same_address), cache(lambda: self._for_out(not same_address).run)
-        # Asking JAX for an address would wait for the GPU.
-        expected, address = plan.run, id if self.library.keeps_stream(self.device) else self.library.address
-
-        def run(a: Array, b: Array, out: Array, epilogue: Epilogue | None) -> Array:
-            return (expected if (address(a) == address(b)) == same_address else twin())(a, b, out, epilogue)
-
-        return replace(plan, run=run)
-
-    def _for_out(self, symmetric: bool) -> Plan:
-        if self.out is None:
-            return self._writing(self.fresh, symmetric)
-        fresh = cache(lambda: self._writing(self.fresh, symmetric))
-        indirect = execution.through_temporary(self.library, lambda *given: fresh().run(*given))
-        if not self.out_is_direct:
-            return replace(fresh(), run=indirect)
-        plan = self._writing(self.out, symmetric)
-        return replace(plan, run=execution.into_out(self.library, plan.run, indirect, self.out, self.inputs))
-
-    def _writing(self, result: View, symmetric: bool) -> Plan:
-        """The plan that fills an array laid out as `result`."""
-        library, options, device = self.library, self.options, self.target
-        if not math.prod(result.shape):
-            allocate = library.allocator(self.fresh, self.device)
-            return Plan(
-                lambda a, b, out, _: allocate(a), "none", "the result is empty", device, recipe="none"
-            )
+    def _writing(self, result: View) -> Plan | None:
+        """Return the plan that fills an array laid out as `result`."""
+        call, library, options = self.call, self.library, self.options
+        if 0 in result.shape:
+            run = execution.allocating(library.allocator(self.fresh, self.device))
+            return Plan(run, "none", "the result is empty", call.target, recipe="none")
         a, b, empty_sum = self.shapes.a, self.shapes.b, self.shapes.a.columns == 0
         if empty_sum:
             a, b = (
-                View(self.product, x.resized(k, 1).shape, (0,) * len(x.shape)) for x, k in ((a, -1), (b, -2))
+                View(call.product, x.resized(k, 1).shape, (0,) * len(x.shape)) for x, k in ((a, -1), (b, -2))
             )
         c = self.shapes.as_matrices(result)
         problem, swapped = shapes.fold(
-            Problem(a, b, c, self.product, options.precision, self.program, self.extras, options.modulus)
+            Problem(a, b, c, call.product, options.precision, call.program, self.extras, options.modulus)
         )
-        problem = replace(problem, symmetric=symmetric and problem.b == problem.a.T)
+        problem = replace(problem, symmetric=bool(self.variant.symmetric) and problem.b == problem.a.T)
 
-        if device is not self.device:
-            plan = front_ends.load("offload").plan(library, device, problem, swapped, self.fresh, options)
-        else:
+        if call.target is self.device:
             plan = self._on_device(problem, swapped)
-        if empty_sum and plan.kernel != selection.LIBRARY:
-            return replace(plan, run=execution.on_zeros(library, self.device, self.product, plan.run))
+        else:
+            offload = deferred(front_ends.load("offload").plan)
+            whole = offload(library, call.target, problem, swapped, self.fresh, options)
+            plan = Plan(*(attribute(whole, field.name) for field in fields(Plan)))
+        if plan and empty_sum and plan.kernel != selection.LIBRARY:
+            allocate = library.allocator(dense(call.product, (1,)), self.device)
+            return replace(plan, run=execution.on_zeros(library, allocate, plan.run))
         return plan
 
-    def _on_device(self, problem: Problem, swapped: bool) -> Plan:
-        library, options, device = self.library, self.options, self.device
+    def _on_device(self, problem: Problem, swapped: bool) -> Plan | None:
+        call, library, options, device = self.call, self.library, self.options, self.device
         needless_copy = self._order() == "F" and device.kernels  # the library's result is in C order
-        plain = not (self.program or options.modulus or options.axes or needless_copy)
-        library_can = plain and library.multiplies(self.product, device)
+        plain = not (call.program or options.modulus or options.axes or needless_copy)
+        library_can = plain and self.variant.may_use_library and library.multiplies(call.product, device)
         kernel, config, reason = selection.choose(
-            problem, device, options.kernel, library.name if library_can else None
+            problem, device, options.kernel, library.name if library_can else None, one_launch=call.one_launch
         )
         if kernel is None:
-            return Plan(self._by_library_or_own(problem, swapped), selection.LIBRARY, reason, device, problem)
-        run, scratch = execution.kernel_run(library, device, problem, swapped, kernel, config, self.fresh)
-        recipe = kernel.recipe(problem, config)
-        return Plan(run, kernel.name, reason, device, problem, config, recipe, scratch, swapped)
+            return Plan(self._by_library(), selection.LIBRARY, reason, device, problem)
 
-    def _by_library_or_own(self, problem: Problem, swapped: bool) -> Run:
-        """Return the library's run, which yields to anymul's kernel while settings lower its precision."""
-        library, device, product, by_library = self.library, self.device, self.product, self._by_library()
-        # In 16 bits the library's way round its settings costs little, and beats an unmeasured kernel.
-        if self.options.kernel or not device.kernels or (product.itemsize == 2 and not device.measured):
-            return by_library
-
-        @cache
-        def own() -> Run:
-            kernel, config, _ = selection.choose(problem, device)
-            assert kernel, "no library was offered"
-            return execution.kernel_run(library, device, problem, swapped, kernel, config, self.fresh)[0]
-
-        return lambda *given: (own() if library.lowers_precision(product, device) else by_library)(*given)
+        limit = self.variant.scratch_limit
+        schedule = panels.schedule(
+            problem, kernel, config, settings.scratch_limit() if limit is None else limit
+        )
+        if schedule is None:
+            return None
+        run = execution.kernel_run(library, device, problem, swapped, schedule, self.fresh)
+        if schedule.scratch:
+            run = execution.or_with_less_memory(
+                run,
+                library.out_of_memory,
+                _with_less_scratch,
+                call,
+                self.numbers,
+                self.variant,
+                schedule.scratch,
+            )
+        recipe = deferred(kernel.recipe)(problem, config)
+        return Plan(
+            run,
+            kernel.name,
+            reason,
+            device,
+            problem,
+            config,
+            recipe,
+            schedule.scratch,
+            swapped,
+            schedule.launch,
+        )
 
     def _by_library(self) -> Run:
-        library, product = self.library, self.product
-        in_order = library.allocator(self.fresh, self.device) if self._order() == "F" else None
+        """Return the library's run, which yields to anymul's kernel while settings lower its precision."""
+        library, device, product = self.library, self.device, self.call.product
+        in_order = library.allocator(self.fresh, device) if self._order() == "F" else None
+        run = execution.by_library(library, product, in_order)
+        # In 16 bits the library's way round its settings costs little, and beats an unmeasured kernel.
+        if self.options.kernel or not device.kernels or (product.itemsize == 2 and not device.measured):
+            return run
+        is_lowered = partial(library.lowers_precision, product, device)
+        return execution.unless(is_lowered, self._later(may_use_library=False), run)
 
-        def run(a: Array, b: Array, out: Array, epilogue: Epilogue | None) -> Array:
-            result = library.matmul(library.cast(a, product), library.cast(b, product))
-            if out is None:
-                if not in_order:
-                    return result
-                out = in_order(a)
-            library.assign(out, result)
-            return out
 
-        return run
+def _with_less_scratch(call: Call, numbers: Numbers, variant: Variant, refused: int) -> Run | None:
+    """Return the run within the power of two below `refused` bytes. There are few of those to trace."""
+    return call.run_for(numbers, variant._replace(scratch_limit=1 << (refused - 1).bit_length() >> 1))
 
 
 def _is_fortran(view: View) -> bool:
@@ -167,7 +252,7 @@ def _is_fortran(view: View) -> bool:
 
 
 def _is_writable_in_place(view: View) -> bool:
-    """Whether each element has a place of its own, and is stored as it is."""
+    """Return whether each element has a place of its own, and is stored as it is."""
     reach = 0
     for stride, n in sorted((abs(stride), n) for n, stride in view.axes() if n > 1):
         if stride <= reach:

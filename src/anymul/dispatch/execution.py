@@ -1,50 +1,50 @@
-"""The warm path: turns a chosen kernel into a function of arrays."""
+"""The warm path: functions of arrays that allocate a result and launch a kernel."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from anymul import settings
-from anymul.arrays.base import Array, Hosted, Library
-from anymul.backends.base import Device, Kernel
+from anymul.arrays.base import Array, Library
+from anymul.backends.base import Device, Launch
 from anymul.core import dtypes
+from anymul.core.epilogue.program import Program
+from anymul.core.operands import arguments
 from anymul.core.problem import Problem, View, dense
-from anymul.dispatch import panels
+from anymul.core.symbolic import deferred
+from anymul.dispatch.panels import Schedule
 
 if TYPE_CHECKING:
     from anymul.core.epilogue.tracing import Epilogue
 
-# run(a, b, out, epilogue) returns the result. Where `out` is None, the first function below allocates it.
+# run(a, b, out, epilogue) returns the result, which it allocates where `out` is None.
 Run = Callable[[Array, Array, Array, "Epilogue | None"], Array]
+Allocate = Callable[[Array], Array]
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def kernel_run(
-    library: Library,
-    device: Device,
-    problem: Problem,
-    swapped: bool,
-    kernel: Kernel[Any],
-    config: Any,
-    fresh: View,
-) -> tuple[Run, int]:
-    """A run of the kernel, and the bytes of scratch that it takes."""
+    library: Library, device: Device, problem: Problem, swapped: bool, schedule: Schedule, fresh: View
+) -> Run:
+    """Return the run of a launch. `fresh` is the layout of a new result."""
+    (launch, scratch), program = schedule, problem.epilogue
     if library.keeps_stream(device):
-        return _hosted_run(library, problem, swapped, kernel, config, fresh)
-    address, stream, allocate = library.address, library.stream(device), library.allocator(fresh, device)
-    program = problem.epilogue
+        return _hosted(deferred(library.host)(launch, fresh, scratch), swapped, program)
+    common = launch, library.stream(device), library.address, library.allocator(fresh, device), swapped
+    if not (scratch or program):
+        return _plain(*common)
+    if program and len(problem.extras) == 1 and not (program.scalars or scratch):
+        return _with_bias(*common)
+    allocate_scratch = library.allocator(dense(dtypes.uint8, (scratch,)), device) if scratch else None
+    return _general(*common, allocate_scratch, program)
 
-    @cache
-    def within(limit: int) -> tuple[Any, int, Callable[[Array], Array]] | None:
-        schedule = panels.schedule(problem, kernel, config, limit)
-        return schedule and (*schedule, library.allocator(dense(dtypes.uint8, (schedule.scratch,)), device))
 
-    preferred = within(settings.scratch_limit())
-    assert preferred, "a config is chosen only if it fits"
-    launch, scratch_bytes, _ = preferred
+# The first two are the third without its loops, for the products that take less time than the host.
 
-    def run_plain(a: Array, b: Array, out: Array, epilogue: Epilogue | None) -> Array:
+
+@deferred
+def _plain(launch: Launch, stream: Any, address: Any, allocate: Allocate, swapped: bool) -> Run:
+    def run(a: Array, b: Array, out: Array, epilogue: Epilogue | None) -> Array:
         if out is None:
             out = allocate(a)
         if swapped:
@@ -53,65 +53,107 @@ def kernel_run(
             launch(stream(a), address(a), address(b), address(out), None)
         return out
 
-    def run_with_bias(a: Array, b: Array, out: Array, epilogue: Any) -> Array:
+    return run
+
+
+@deferred
+def _with_bias(launch: Launch, stream: Any, address: Any, allocate: Allocate, swapped: bool) -> Run:
+    def run(a: Array, b: Array, out: Array, epilogue: Any) -> Array:
         if out is None:
             out = allocate(a)
         left, right = (b, a) if swapped else (a, b)
         launch(stream(a), address(left), address(right), address(out), None, address(epilogue.arrays[0]))
         return out
 
-    def run(a: Array, b: Array, out: Array, epilogue: Epilogue | None) -> Array:
+    return run
+
+
+@deferred
+def _general(
+    launch: Launch,
+    stream: Any,
+    address: Any,
+    allocate: Allocate,
+    swapped: bool,
+    allocate_scratch: Allocate | None,
+    program: Program | None,
+) -> Run:
+    def run(a: Array, b: Array, out: Array, epilogue: Any) -> Array:
         if out is None:
             out = allocate(a)
-        (launch, size, allocate_scratch), scratch = preferred, None
-        while size and scratch is None:
-            try:
-                scratch = allocate_scratch(a)
-            except library.out_of_memory:
-                if not (smaller := within(size // 2)):
-                    raise
-                launch, size, allocate_scratch = smaller
-        rest = [*map(address, epilogue.arrays)] if epilogue else []
-        if epilogue and program and program.scalars:
-            rest += epilogue.scalars(program)
         left, right = (b, a) if swapped else (a, b)
-        launch(
-            stream(a), address(left), address(right), address(out), address(scratch) if size else None, *rest
-        )
+        scratch = allocate_scratch and allocate_scratch(a)
+        addresses, scalars = [address(left), address(right), address(out)], ()
+        if program:
+            addresses += map(address, epilogue.arrays)
+            scalars = program.scalars and epilogue.scalars(program)
+        launch(stream(a), *arguments(addresses, allocate_scratch and address(scratch), scalars or ()))
         return out
 
-    if program and len(problem.extras) == 1 and not (program.scalars or scratch_bytes):
-        return run_with_bias, 0
-    return (run if scratch_bytes or program else run_plain), scratch_bytes
+    return run
 
 
-def _hosted_run(
-    library: Library, problem: Problem, swapped: bool, kernel: Kernel[Any], config: Any, fresh: View
-) -> tuple[Run, int]:
-    @cache
-    def within(limit: int) -> tuple[Hosted, int] | None:
-        schedule = panels.schedule(problem, kernel, config, limit)
-        return schedule and (library.host(schedule.launch, fresh, schedule.scratch), schedule.scratch)
-
-    preferred, program = within(settings.scratch_limit()), problem.epilogue
-    assert preferred, "a config is chosen only if it fits"
-
+@deferred
+def _hosted(hosted: Callable[..., Array], swapped: bool, program: Program | None) -> Run:
     def run(a: Array, b: Array, out: Array, epilogue: Epilogue | None) -> Array:
         arrays = (*((b, a) if swapped else (a, b)), *(epilogue.arrays if epilogue else ()))
-        hosted, size = preferred
-        while True:
-            try:
-                return hosted(arrays, epilogue.scalars(program) if epilogue and program else ())
-            except library.out_of_memory:
-                if not (size and (smaller := within(size // 2))):
-                    raise
-                hosted, size = smaller
+        return hosted(arrays, epilogue.scalars(program) if epilogue and program else ())
 
-    return run, preferred[1]
+    return run
 
 
+@deferred
+def or_with_less_memory(
+    attempt: Function, error: type[BaseException], smaller: Callable[..., Function | None], *of: Any
+) -> Function:
+    """Return `attempt`, followed if it raises `error` by `smaller(*of)`, which is None if nothing takes less.
+
+    Each element gets the same bits from panels of any size, so the result does not depend on free memory.
+    """
+
+    def run(*given: Any) -> Any:
+        try:
+            return attempt(*given)
+        except error:
+            if not (retry := smaller(*of)):
+                raise
+        return retry(*given)  # outside the handler, whose traceback holds what the attempt allocated
+
+    return run  # type: ignore[return-value]
+
+
+@deferred
+def on_first_use(prepare: Callable[..., Run], *of: Any) -> Run:
+    """Return a run that calls `prepare(*of)` when it is first needed."""
+    prepared = None
+
+    def run(*given: Any) -> Array:
+        nonlocal prepared
+        prepared = prepared or prepare(*of)
+        return prepared(*given)
+
+    return run
+
+
+@deferred
+def by_address(address: Callable[[Array], Any], same: Run, different: Run) -> Run:
+    """Return a run that tells `a @ a.T` from `a @ b.T`, which has the same signature."""
+
+    def run(a: Array, b: Array, out: Array, epilogue: Epilogue | None) -> Array:
+        return (same if address(a) == address(b) else different)(a, b, out, epilogue)
+
+    return run
+
+
+@deferred
+def unless(condition: Callable[[], bool], exception: Run, usual: Run) -> Run:
+    """Return a run that is `usual` unless the condition holds at the time."""
+    return lambda *given: (exception if condition() else usual)(*given)
+
+
+@deferred
 def through_temporary(library: Library, fresh_run: Run) -> Run:
-    """For an `out` that kernels cannot write: of another type, or overlapping an input or itself."""
+    """Return a run for an `out` that kernels cannot write: of another type, or overlapping something."""
 
     def run(a: Array, b: Array, out: Array, epilogue: Epilogue | None) -> Array:
         library.assign(out, fresh_run(a, b, None, epilogue))
@@ -120,9 +162,10 @@ def through_temporary(library: Library, fresh_run: Run) -> Run:
     return run
 
 
-def into_out(library: Library, direct: Run, indirect: Run, out_view: View, inputs: Sequence[View]) -> Run:
-    """Write straight to `out`, unless in this call it may overlap one of the inputs."""
-    with_a, with_b, *with_extras = (library.overlap(out_view, view) for view in inputs)
+@deferred
+def into_out(library: Library, direct: Run, indirect: Run, overlaps: Sequence[Callable[..., bool]]) -> Run:
+    """Return a run that writes straight to `out`, unless in this call it may overlap one of the inputs."""
+    with_a, with_b, *with_extras = overlaps
     wrote = library.wrote
 
     def run(a: Array, b: Array, out: Array, epilogue: Epilogue | None) -> Array:
@@ -139,9 +182,9 @@ def into_out(library: Library, direct: Run, indirect: Run, out_view: View, input
     return run
 
 
-def on_zeros(library: Library, device: Device, dtype: dtypes.DType, inner: Run) -> Run:
-    """For K = 0: `inner` multiplies one broadcast zero by itself, so that epilogues still apply."""
-    allocate = library.allocator(dense(dtype, (1,)), device)
+@deferred
+def on_zeros(library: Library, allocate: Allocate, inner: Run) -> Run:
+    """Return the run for K = 0: `inner` multiplies one broadcast zero by itself, so epilogues still apply."""
 
     def run(a: Array, b: Array, out: Array, epilogue: Epilogue | None) -> Array:
         zero = allocate(a)
@@ -149,3 +192,31 @@ def on_zeros(library: Library, device: Device, dtype: dtypes.DType, inner: Run) 
         return inner(zero, zero, out, epilogue)
 
     return run
+
+
+@deferred
+def allocating(allocate: Allocate) -> Run:
+    """Return the run for a result with no elements."""
+    return lambda a, b, out, epilogue: allocate(a)
+
+
+@deferred
+def by_library(library: Library, product: dtypes.DType, in_order: Allocate | None) -> Run:
+    """Return the run of the library's own product. `in_order` makes a result that is not to be in C order."""
+
+    def run(a: Array, b: Array, out: Array, epilogue: Epilogue | None) -> Array:
+        result = library.matmul(library.cast(a, product), library.cast(b, product))
+        if out is None:
+            if not in_order:
+                return result
+            out = in_order(a)
+        library.assign(out, result)
+        return out
+
+    return run
+
+
+@deferred
+def as_scalar(library: Library, inner: Run) -> Run:
+    """Return the run for two vectors, whose product the library may give as a scalar."""
+    return lambda a, *rest: library.scalar(inner(a, *rest), a)

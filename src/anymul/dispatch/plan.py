@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from anymul.backends.base import Device
+from anymul.backends.base import Device, Launch
 from anymul.core import dtypes
 from anymul.core.problem import Problem
 from anymul.dispatch.execution import Run
@@ -27,6 +27,7 @@ class Plan:
     recipe: str = "the library's own"
     scratch: int = 0
     swapped: bool = False  # the problem is the call's transpose
+    launch: Launch | None = field(default=None, repr=False)  # of the problem's addresses: see `core.operands`
 
     def __call__(self, a: Array, b: Array, out: Array = None) -> Array:
         return self.run(a, b, out, None)

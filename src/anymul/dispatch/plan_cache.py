@@ -1,8 +1,12 @@
-"""The cold path: from arrays and options to a `Plan`, which is kept for the next call of the same kind."""
+"""The plan cache: from a call's arrays and options to the function that runs it.
+
+a repeated shape      one look in a table, by the arrays' signatures
+a new shape           a look by the kind of call, and that kind's traced arithmetic (`core.symbolic`)
+a new kind of call    every check, and a trace
+"""
 
 from __future__ import annotations
 
-import contextlib
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
@@ -14,40 +18,83 @@ from anymul import arrays, backends
 from anymul.arrays import SIGNATURES
 from anymul.arrays.base import Array
 from anymul.backends.base import Device
-from anymul.core import table as table_module
+from anymul.core import table
 from anymul.core.epilogue.tracing import Epilogue
 from anymul.core.options import Options
+from anymul.core.symbolic import Traced
 from anymul.dispatch import selection
-from anymul.dispatch.calls import Call
+from anymul.dispatch.calls import Call, Numbers, Variant
+from anymul.dispatch.execution import Run
 from anymul.dispatch.plan import Plan
 
-MAX_PLANS = 4096
-_tables: list[dict[Any, Any]] = []
+MAX_SHAPES = 8192
+MAX_KINDS = 1024
+
+# Whatever else decides the call, then the signature of each array: A, B, the epilogue's, and `out`.
+Key = tuple[Hashable, ...]
+
+forget = table.forget
 
 
-def table() -> dict[Any, Any]:
-    """A place for plans, or for what is derived from them, that `forget` empties."""
-    _tables.append({})
-    return _tables[-1]
+class PlanCache:
+    """Runs by their keys, and for each kind of call the planner that makes them."""
+
+    def __init__(self) -> None:
+        self.runs: table.Table[Key, Run] = table.forgettable(MAX_SHAPES)
+        self._planners: table.Table[Key, Traced[Run | None]] = table.forgettable(MAX_KINDS)
+
+    def for_new_shape(self, key: Key) -> Run | None:
+        """Plan and keep the run for a key, if its kind of call is known."""
+        kind, numbers = _split(key)
+        planner = self._planners.get(kind)
+        run = planner and planner.run(numbers)
+        return run and self.runs.keep(key, run)
+
+    def add_kind(self, key: Key, planner: Callable[[Numbers], Run | None]) -> Run | None:
+        """Let `planner` serve every key that differs from this one only in sizes, and return this one's run."""
+        self._planners.keep(_split(key)[0], Traced(planner))
+        return self.for_new_shape(key)
 
 
-_plans: dict[Hashable, Plan] = table()
+def _split(key: Key) -> tuple[Key, Numbers]:
+    """Return the kind of call, and its numbers. A plain array's signature ends with its shape and strides."""
+    kind, numbers = [key[0]], []
+    for signature in key[1:]:
+        if type(signature) is tuple:
+            shape = signature[-2]
+            kind += signature[:-2], len(shape)
+            numbers += shape
+            numbers += signature[-1]
+        else:
+            kind.append(signature)
+    return tuple(kind), numbers
 
 
-def lookup(a: Array, b: Array, out: Array, epilogue: Epilogue | None, options: tuple[Any, ...]) -> Plan:
-    """The plan for this call. `options` holds the fields of `Options`."""
-    key = None
+_cache = PlanCache()
+_known_run = _cache.runs.get
+
+
+def lookup(a: Array, b: Array, out: Array, epilogue: Epilogue | None, options: tuple[Any, ...]) -> Run:
+    """Return the run of this call. `options` holds the fields of `Options`."""
+    key: Key | None = None
     try:
-        key = (
-            SIGNATURES[type(a)](a),
-            SIGNATURES[type(b)](b),
-            out is None or SIGNATURES[type(out)](out),
-            epilogue is None or (epilogue.key, *[SIGNATURES[type(x)](x) for x in epilogue.arrays]),
-            options,
-        )
-        return _plans[key]
-    except (KeyError, TypeError, AttributeError):  # new, or with a part to mend or refuse
-        pass
+        if epilogue is None:
+            key = options, SIGNATURES[type(a)](a), SIGNATURES[type(b)](b)
+        else:
+            key = (epilogue.key, options), SIGNATURES[type(a)](a), SIGNATURES[type(b)](b)
+            for array in epilogue.arrays:
+                key += (SIGNATURES[type(array)](array),)
+        if out is not None:
+            key += (SIGNATURES[type(out)](out),)
+        run = _known_run(key)
+    except (KeyError, TypeError, AttributeError):  # a new type, or a part to mend or refuse
+        return _first_of_its_kind(a, b, out, epilogue, options, None)
+    return run or _cache.for_new_shape(key) or _first_of_its_kind(a, b, out, epilogue, options, key)
+
+
+def _first_of_its_kind(
+    a: Array, b: Array, out: Array, epilogue: Epilogue | None, options: tuple[Any, ...], key: Key | None
+) -> Run:
     if not isinstance(epilogue, Epilogue | None):
         raise TypeError(
             f"epilogue must come from a function decorated with anymul.epilogue, not {epilogue!r}"
@@ -59,35 +106,26 @@ def lookup(a: Array, b: Array, out: Array, epilogue: Epilogue | None, options: t
     # Equality is not enough: a tensor equals the number that it holds, and may hold another by the next call.
     if unseen or normal_out is not out or any(map(operator.is_not, checked, options)):
         arrays.register(unseen)
-        plan = lookup(a, b, normal_out, epilogue, checked)
+        run = lookup(a, b, normal_out, epilogue, checked)
         if normal_out is out:
-            return plan
+            return run
         if out is ...:  # NumPy's way to ask for an array where the result would be a scalar
-            return replace(plan, run=lambda a, b, _, epilogue: _as_array(plan.run(a, b, None, epilogue)))
-        return replace(plan, run=lambda a, b, out, epilogue: plan.run(a, b, out[0], epilogue))
-    plan = build(a, b, out, epilogue, checked)
-    if key is not None:
-        keep(_plans, key, plan)
-    return plan
+            return lambda a, b, _, epilogue: _as_array(run(a, b, None, epilogue))
+        return lambda a, b, out, epilogue: run(a, b, out[0], epilogue)
 
-
-def keep(kept: dict[Any, Any], key: Hashable, value: object) -> None:
-    """Store a value in a `table`, in place of the oldest if there are too many."""
-    if len(kept) >= MAX_PLANS:
-        with contextlib.suppress(KeyError, RuntimeError):  # another thread is evicting too
-            del kept[next(iter(kept))]
-    kept[key] = value
-
-
-def forget() -> None:
-    """Drop every plan, so that changed settings and tuning records take effect."""
-    table_module.forget()
-    for kept in _tables:
-        kept.clear()
+    way = resolve(a, b, out, epilogue, checked)
+    if isinstance(way, _Conversion):  # which may be for the sake of these very strides
+        run = way.run
+        return run if key is None else _cache.runs.keep(key, run)
+    if key is None:
+        return build(a, b, out, epilogue, checked).run
+    planned = _cache.add_kind(key, way.trace if isinstance(way, Call) else lambda numbers: way.run)
+    assert planned, "`resolve` converts what a kernel cannot address"
+    return planned
 
 
 def plain_out(out: Any) -> Array:
-    """The array in NumPy's other spellings of `out=`, if there is one."""
+    """Return the array in NumPy's other spellings of `out=`, if there is one."""
     if not isinstance(out, tuple):
         return None if out is ... else out
     if len(out) != 1:
@@ -96,7 +134,26 @@ def plain_out(out: Any) -> Array:
 
 
 def build(a: Array, b: Array, out: Array, epilogue: Epilogue | None, options: Options) -> Plan:
-    """Check the call, and plan it. Nothing here depends on the arrays' values."""
+    """Check the call and return its plan in full, without keeping it."""
+    way = resolve(a, b, out, epilogue, options)
+    if isinstance(way, _Conversion):
+        return replace(build(*way.converted(a, b, out, epilogue), options), run=way.run)
+    if isinstance(way, Plan):
+        return way
+    given = a, b, *(epilogue.arrays if epilogue else ()), *(() if out is None else (out,))
+    numbers = _split((None, *map(way.library.signature, given)))[1]
+    plan = way.plan(numbers)
+    if plan and plan.device is None:  # `a @ a.T`, or a product with its signature
+        same_address = way.library.address(a) == way.library.address(b)
+        plan = replace(way.plan(numbers, Variant(symmetric=same_address)) or plan, run=plan.run)
+    assert plan, "`resolve` converts what a kernel cannot address"
+    return plan
+
+
+def resolve(
+    a: Array, b: Array, out: Array, epilogue: Epilogue | None, options: Options
+) -> Call | Plan | _Conversion:
+    """Check what does not depend on sizes, and return who takes the call: a kernel, or a front end's plan."""
     inputs = (a, b, *(epilogue.arrays if epilogue else ()))
     given = inputs if out is None else (*inputs, out)
     library = arrays.library_of(*given)
@@ -117,23 +174,16 @@ def build(a: Array, b: Array, out: Array, epilogue: Epilogue | None, options: Op
         return library.owns(array) and library.addressable(array)
 
     if not all(map(readable, inputs)):
-        return _converting(lambda x: x if readable(x) else library.adopt(x), a, b, out, epilogue, options)
-
-    call = Call(library, device, a, b, out, epilogue, options)
-    if any(view.dtype.rank > call.product.rank for view in call.inputs[:2]):
+        return _Conversion(lambda x: x if readable(x) else library.adopt(x), options, extras=True)
+    call = Call(library, device, inputs, out, epilogue, options)
+    if any(dtype.rank > call.product.rank for dtype in call.dtypes[:2]):
         # Kernels convert only upward. A cast that drops a fraction or an imaginary part is the library's.
-        return _converting(
-            lambda x: library.cast(x, call.product), a, b, out, epilogue, options, extras=False
-        )
+        return _Conversion(lambda x: library.cast(x, call.product), options, extras=False)
     if options.device is not None and (target := backends.find(options.device)) is not device:
         if device.kind != "cpu":
             raise ValueError(f"matmul: the operands are on {device}, but device= names {target}")
         call.target = target
-    plan = call.plan(same_address=library.address(a) == library.address(b))
-    run = library.around(plan.run, device)
-    if out is None and not call.shapes.result:
-        return replace(plan, run=lambda a, *rest: library.scalar(run(a, *rest), a))
-    return replace(plan, run=run)
+    return call
 
 
 def _common_device(given: Sequence[Array]) -> Device:
@@ -155,29 +205,24 @@ def _handed_over(front_end: Callable[..., Array], options: Options, reason: str)
     return Plan(run, selection.LIBRARY, reason)
 
 
-def _converting(
-    convert: Callable[[Array], Array],
-    a: Array,
-    b: Array,
-    out: Array,
-    epilogue: Epilogue | None,
-    options: Options,
-    extras: bool = True,
-) -> Plan:
-    """Convert the inputs on every call and look again: the signature of a list says nothing of its shape."""
+class _Conversion:
+    """Converts the inputs on every call and looks again: the signature of a list says nothing of its shape."""
 
-    def converted(a: Array, b: Array, out: Array, epilogue: Epilogue | None) -> tuple[Any, ...]:
-        if epilogue and extras:
-            epilogue = epilogue.with_arrays(tuple(map(convert, epilogue.arrays)))
-        return convert(a), convert(b), out, epilogue
+    def __init__(self, convert: Callable[[Array], Array], options: Options, extras: bool) -> None:
+        self._convert, self._options, self._extras = convert, options, extras
 
-    def run(*given: Any) -> Array:
-        given = converted(*given)
-        return lookup(*given, options).run(*given)  # type: ignore[call-arg]
+    def converted(
+        self, a: Array, b: Array, out: Array, epilogue: Epilogue | None
+    ) -> tuple[Array, Array, Array, Epilogue | None]:
+        if epilogue and self._extras:
+            epilogue = epilogue.with_arrays(tuple(map(self._convert, epilogue.arrays)))
+        return self._convert(a), self._convert(b), out, epilogue
 
-    return replace(lookup(*converted(a, b, out, epilogue), options), run=run)  # type: ignore[call-arg]
+    def run(self, a: Array, b: Array, out: Array, epilogue: Epilogue | None) -> Array:
+        given = self.converted(a, b, out, epilogue)
+        return lookup(*given, self._options)(*given)
 
 
 def _as_array(result: Any) -> Array:
-    """A product of vectors of objects is a bare object."""
+    """Return a scalar result as an array. A product of vectors of objects is a bare object."""
     return result[...] if hasattr(result, "dtype") else np.array(result, object)

@@ -14,9 +14,11 @@ from anymul.arrays.base import Array, Library
 from anymul.backends import find
 from anymul.backends.base import Device, Kernel
 from anymul.core.dtypes import uint8
+from anymul.core.operands import Slot, arguments
 from anymul.core.options import Options
 from anymul.core.problem import Problem, View, dense
 from anymul.dispatch import panels, selection
+from anymul.dispatch.execution import or_with_less_memory
 from anymul.dispatch.plan import Plan
 from anymul.large.blocks import Series
 from anymul.large.offload.pipeline import Pipeline
@@ -84,50 +86,44 @@ def _in_place(
     spans = [(start, dense(uint8, (end - start,))) for start, end in (view.span for view in problem.views)]
 
     def multiply(arrays: Sequence[np.ndarray], epilogue: Epilogue | None) -> None:
-        try:
-            scratch = device.allocate(schedule.scratch).address if schedule.scratch else None
-        except MemoryError:
-            return otherwise(arrays, epilogue)
+        scratch = device.allocate(schedule.scratch) if schedule.scratch else None
         scalars = epilogue.scalars(problem.epilogue) if epilogue and problem.epilogue else ()
         memory = [
             _bits_at(x.ctypes.data + start, span) for x, (start, span) in zip(arrays, spans, strict=True)
         ]
-        starts = [device.borrow(x, writable=x is memory[2]) for x in memory]
-        a, b, c, *extras = (at + -start for at, (start, _) in zip(starts, spans, strict=True))
+        starts = [device.borrow(x, writable=x is memory[Slot.C]) for x in memory]
+        addresses = [at + -start for at, (start, _) in zip(starts, spans, strict=True)]
         try:
-            schedule.launch(device.stream, a, b, c, scratch, *extras, *scalars)
+            schedule.launch(device.stream, *arguments(addresses, scratch and scratch.address, scalars))
         finally:  # even after Ctrl-C, the arrays must outlive the kernel
-            device.download(memory[2], starts[2])
+            device.download(memory[Slot.C], starts[Slot.C])
 
-    return multiply, schedule.scratch
+    return or_with_less_memory(multiply, MemoryError, lambda: otherwise), schedule.scratch
 
 
 def _in_panels(device: Device, layouts: Sequence[Layout], limit: int) -> tuple[Multiply, Layout]:
-    """Each cell gets the same bits from any layout, so a smaller one stands in where memory is short."""
+    """Return the product by way of the largest panels that fit the limit, and their layout."""
+    least = layouts[-1].nbytes
 
     @cache
-    def within(nbytes: int) -> Pipeline:
-        for layout in layouts:
-            if (max(layout.slot_bytes) <= PANEL_BYTES or layout is layouts[-1]) and layout.nbytes <= nbytes:
-                return Pipeline(device, layout.widened(nbytes))
-        raise MemoryError(
-            f"{device} has too little memory free or allowed for {layouts[0].problem}: "
-            f"its smallest panels need {layouts[-1].nbytes:,} bytes"
-        )
+    def within(nbytes: int) -> tuple[Multiply, Layout]:
+        usable = (x for x in layouts if max(x.slot_bytes) <= PANEL_BYTES or x is layouts[-1])
+        if not (layout := next((x.widened(nbytes) for x in usable if x.nbytes <= nbytes), None)):
+            raise MemoryError(
+                f"{device} has too little memory free or allowed for {layouts[0].problem}: "
+                f"its smallest panels need {least:,} bytes"
+            )
+        pipeline, program = Pipeline(device, layout), layout.problem.epilogue
 
-    def multiply(arrays: Sequence[np.ndarray], epilogue: Epilogue | None) -> None:
-        pipeline, memory = preferred, None
-        while memory is None:
-            try:
-                memory = pipeline.allocate()
-            except MemoryError:
-                needed, least = pipeline.layout.nbytes, layouts[-1].nbytes
-                pipeline = within(max(needed // 2, least) if needed > least else 0)
-        program = pipeline.layout.problem.epilogue
-        pipeline.run(memory, arrays, epilogue.scalars(program) if epilogue and program else ())
+        def multiply(arrays: Sequence[np.ndarray], epilogue: Epilogue | None) -> None:
+            pipeline.run(
+                pipeline.allocate(), arrays, epilogue.scalars(program) if epilogue and program else ()
+            )
 
-    preferred = within(limit)
-    return multiply, preferred.layout
+        less = max(layout.nbytes // 2, least) if layout.nbytes > least else 0
+        return or_with_less_memory(multiply, MemoryError, lambda: within(less)[0]), layout
+
+    return within(limit)
 
 
 def _in_slices(problem: Problem, device: Device, depth: int, options: Options) -> Multiply:
