@@ -12,6 +12,7 @@ from anymul.backends.base import Unavailable
 from anymul.dispatch import plan_cache
 
 os.environ["ANYMUL_LIBRARY"] = "0"
+os.environ["ANYMUL_COMPILE_WORKERS"] = "0"
 os.environ.setdefault("ANYMUL_CACHE_DIR", str(Path(__file__).parents[1] / ".pytest_cache" / "anymul"))
 # A shell's background job inherits an ignored SIGINT, under which the tests of Ctrl-C would never end.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -181,6 +181,10 @@ class Device(ABC):
     def __repr__(self) -> str:
         return f"<{self} {self.name}>"
 
+    def has_kernels(self) -> bool:
+        """Return whether kernels can be built for it here."""
+        return bool(self.kernels)
+
     def round_size(self, size: int) -> int:
         """Return the largest size in the class of this one. By default a doubling has eight classes."""
         return round_bits(size, 4)

@@ -4,16 +4,16 @@ from functools import partial
 from typing import Annotated
 
 import typer
-from typer import Argument
+from typer import Argument, Option
 
-from anymul import backends, settings
+from anymul import backends, records, settings
 from anymul.cli import products
 from anymul.compile import cache
 from anymul.dispatch import panels, selection
 
 
 def compile(
-    targets: Annotated[list[str], Argument(help=products.TARGETS, show_default=False)],
+    targets: Annotated[list[str] | None, Argument(help=products.TARGETS, show_default=False)] = None,
     device: products.DeviceName = None,
     target: products.Architecture = None,
     dtype: products.DTypes = "float32",
@@ -23,21 +23,34 @@ def compile(
     rows: products.Rows = products.DECODING_ROWS,
     precision: products.Precision = "full",
     kernel: products.KernelName = None,
+    listed: Annotated[bool, Option("--list", help="Print what would be compiled, and stop.")] = False,
 ) -> None:
-    """Fill the cache with the kernels for these products, so that running them needs no compiler."""
+    """Fill the cache, so that products need no compiler. Without shapes, build each dtype's default set."""
     from rich.console import Console
     from rich.progress import track
 
     from anymul.compile import workers
 
     processor = products.find_device(device, target)
-    cases = products.select(targets, processor, dtype, layout, into, modulus, rows, precision)
-    jobs = []
-    for problem in dict.fromkeys(map(products.problem_of, cases)):
-        chosen, config, _ = selection.choose(problem, processor, kernel)
-        assert chosen
-        parts = panels.parts(problem, chosen, config, settings.scratch_limit())
-        jobs += [workers.Job(chosen.name, part, config) for part in parts]
+    if targets:
+        cases = products.select(targets, processor, dtype, layout, into, modulus, rows, precision)
+        jobs, subject = [], f"{len(cases)} products are"
+        for problem in dict.fromkeys(map(products.problem_of, cases)):
+            chosen, config, _ = selection.choose(problem, processor, kernel)
+            assert chosen
+            parts = panels.parts(problem, chosen, config, settings.scratch_limit())
+            jobs += [workers.Job(chosen.name, part, config) for part in parts]
+    else:
+        cases = products.select(["1"], processor, dtype, "nn", None, None, rows, precision)
+        jobs = [job for case in cases for job in workers.default_set(processor, case.dtype)]
+        jobs = [job for job in jobs if kernel in (None, job.kernel)]
+        subject = f"the default set of {dtype}, {len(jobs)} builds, is"
+    if listed:
+        for job in jobs:
+            typer.echo(
+                f"{job.kernel}  {records.key(job.problem)}{'-bias' * bool(job.problem.extras)}  {job.config}"
+            )
+        return
     cache.check_writable()  # a product would carry on without the cache, but here it is the point
     find = partial(backends.target, target) if target else partial(backends.find, str(processor))
     console = Console(stderr=True)
@@ -51,4 +64,4 @@ def compile(
     ]
     if failures:
         raise ValueError("\n".join([f"{len(failures)} of {len(jobs)} kernels did not compile", *failures]))
-    typer.echo(f"{len(cases)} products are ready for {processor.architecture} in {cache.folder()}")
+    typer.echo(f"{subject} ready for {processor.architecture} in {cache.folder()}")

@@ -13,14 +13,18 @@ from collections.abc import Callable
 from pathlib import Path
 
 from anymul import settings
-from anymul.compile import sources
+from anymul.compile import locks, progress, sources
 from anymul.compile.sources import fingerprint as fingerprint
 
 DEFAULT_LIMIT = 10**9
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _WRITES_BETWEEN_TRIMS = 32  # a trim lists the whole folder
 _ABANDONED_SECONDS = 3600  # a part-written file of this age has lost its writer
+_PATIENCE = 5  # seconds to wait for another process's compile, which may be stopped or starved
 _writes = itertools.count()
+
+miss_listeners: list[Callable[[], None]] = []  # called before a compile
+skips_locked = False  # a background worker moves on where another process has a kernel in hand
 
 
 def folder() -> Path:
@@ -51,12 +55,36 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 def fetch(key: tuple[object, ...], compile_binary: Callable[[], bytes]) -> bytes:
-    """The binary stored under `repr(key)`, compiled now if need be.
+    """Return the binary stored under `repr(key)`, and compile it now unless another process is doing so.
 
     The key must hold the architecture, the compiler's version and settings, and the source or a fingerprint.
     """
     label = repr(key).encode()
     path = folder() / f"{hashlib.sha256(label).hexdigest()}.bin"
+    if (binary := _read(path, label)) is not None:
+        return binary
+    with contextlib.suppress(OSError):
+        _make_private(folder())
+    with (
+        progress.compiling(),
+        locks.holding(folder(), path.name, 0 if skips_locked else _PATIENCE) as is_free,
+    ):
+        if (binary := _read(path, label)) is not None:
+            return binary
+        if skips_locked and not is_free:
+            raise BlockingIOError("another process is compiling this kernel")
+        for listener in [*miss_listeners]:
+            listener()
+        binary = compile_binary()
+        if sources.unchanged():  # or compiling may have imported modules of another version than the key's
+            with contextlib.suppress(OSError):
+                write_atomically(path, hashlib.sha256(label + binary).digest() + binary)
+                if next(_writes) % _WRITES_BETWEEN_TRIMS == 0:
+                    trim(limit())
+    return binary
+
+
+def _read(path: Path, label: bytes) -> bytes | None:
     with contextlib.suppress(OSError), path.open("rb") as file:
         digest, binary = file.read(_DIGEST_BYTES), file.read()
         # The checksum covers the key, so that a sound file under the wrong name is a miss too.
@@ -64,14 +92,7 @@ def fetch(key: tuple[object, ...], compile_binary: Callable[[], bytes]) -> bytes
             with contextlib.suppress(OSError):
                 os.utime(path)  # the longest unused go first
             return binary
-    binary = compile_binary()
-    if not sources.unchanged():
-        return binary  # compiling may have imported modules of another version than the key's
-    with contextlib.suppress(OSError):
-        write_atomically(path, hashlib.sha256(label + binary).digest() + binary)
-        if next(_writes) % _WRITES_BETWEEN_TRIMS == 0:
-            trim(limit())
-    return binary
+    return None
 
 
 def _is_trusted(status: os.stat_result) -> bool:

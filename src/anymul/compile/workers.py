@@ -7,6 +7,7 @@ or else run the user's script again.
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import os
 import pickle
@@ -21,6 +22,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from anymul.backends.base import Device, Kernel
+from anymul.core.dtypes import DType
 from anymul.core.problem import Problem
 
 
@@ -36,6 +38,28 @@ class Job(NamedTuple):
         self.kernel_on(device()).precompile(self.problem, self.config)
 
 
+def default_set(device: Device, dtype: DType) -> Iterator[Job]:
+    """Yield the jobs that build every binary of the dtype's default set, with the kernels taking turns."""
+    lists = (
+        (Job(kernel.name, *build) for build in kernel.default_builds(dtype)) for kernel in device.kernels
+    )
+    for jobs in itertools.zip_longest(*map(list, lists)):
+        yield from filter(None, jobs)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def python_command(source: str) -> list[str]:
+    return [sys.executable, "-P", "-c", source]
+
+
+def child_environment(changes: Mapping[str, str]) -> dict[str, str]:
+    """Return the environment in which a child imports this very anymul, and starts no workers of its own."""
+    return {**os.environ, **changes, "PYTHONPATH": os.pathsep.join(sys.path), "ANYMUL_COMPILE_WORKERS": "0"}
+
+
 class Late(ChildProcessError):
     """A call took too long, and its process was ended."""
 
@@ -44,14 +68,14 @@ class Worker:
     """A child process that runs picklable functions. One that crashes or hangs is replaced."""
 
     def __init__(self, environment: Mapping[str, str] = {}) -> None:
-        self._environment = {**os.environ, **environment, "PYTHONPATH": os.pathsep.join(sys.path)}
+        self._environment = child_environment(environment)
         self._process: subprocess.Popen[bytes] | None = None
 
     def call(self, function: Callable[[], Any], timeout: float | None = None) -> Any:
         """The function's value. Raises `ChildProcessError` if it raises, crashes or takes too long."""
         request = pickle.dumps(function)
         process = self._process = self._process or subprocess.Popen(
-            [sys.executable, "-P", "-c", f"from {__name__} import _serve; _serve()"],
+            python_command(f"from {__name__} import _serve; _serve()"),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=self._environment,
@@ -100,8 +124,7 @@ def precompile(
     """
     # Many problems share a binary. One of each kind goes first, so that the others find it in the cache.
     kinds = {_kind(job): job for job in jobs}
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    workers = [Worker() for _ in range(min(cores, len(kinds)))]
+    workers = [Worker() for _ in range(min(usable_cores(), len(kinds)))]
     idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
     for worker in workers:
         idle.put(worker)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from anymul import settings
 from anymul.arrays.base import Array, Library
 from anymul.backends.base import Device
+from anymul.compile import background
 from anymul.core import front_ends, shapes
 from anymul.core.epilogue.tracing import Epilogue
 from anymul.core.options import Options
@@ -198,9 +199,10 @@ class _Planner:
             return Plan(self._by_library(), selection.LIBRARY, reason, device, problem)
 
         limit = self.variant.scratch_limit
-        schedule = panels.schedule(
-            problem, kernel, config, settings.scratch_limit() if limit is None else limit
-        )
+        with background.after_a_miss(device, problem):
+            schedule = panels.schedule(
+                problem, kernel, config, settings.scratch_limit() if limit is None else limit
+            )
         if schedule is None:
             return None
         run = execution.kernel_run(library, device, problem, swapped, schedule, self.fresh)

@@ -51,7 +51,7 @@ class PlanCache:
         return run and self.runs.keep(key, run)
 
     def add_kind(self, key: Key, planner: Callable[[Numbers], Run | None]) -> Run | None:
-        """Let `planner` serve every key that differs from this one only in sizes, and return this one's run."""
+        """Let `planner` serve every key that differs from this one only in sizes, and return its run."""
         self._planners.keep(_split(key)[0], Traced(planner))
         return self.for_new_shape(key)
 
@@ -206,7 +206,7 @@ def _handed_over(front_end: Callable[..., Array], options: Options, reason: str)
 
 
 class _Conversion:
-    """Converts the inputs on every call and looks again: the signature of a list says nothing of its shape."""
+    """Converts the inputs on every call and looks again: a list's signature says nothing of its shape."""
 
     def __init__(self, convert: Callable[[Array], Array], options: Options, extras: bool) -> None:
         self._convert, self._options, self._extras = convert, options, extras

@@ -89,7 +89,7 @@ def choose(
             )
         return Choice(None, None, "kernel= asked for it")
     library_may = library and not forced and settings.library_allowed()
-    if library_may and not device.kernels:
+    if library_may and not device.has_kernels():
         return Choice(None, None, f"anymul has no kernels for {device.name}")
     require(
         device.kernels, f"anymul has no kernels for {device.name}, and the library may not take this call"

@@ -1,0 +1,108 @@
+"""Builds a dtype's default set of binaries in the background, once a product has had to compile.
+
+Each worker is a child process at the lowest priority. All walk the same list, most used first, and skip what is
+cached or locked. The program never waits for them, except for a kernel that one of them has in hand.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import math
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from anymul import backends, settings
+from anymul.backends.base import Device
+from anymul.compile import cache, locks, workers
+from anymul.core import dtypes
+from anymul.core.problem import Problem
+
+_children: list[subprocess.Popen[bytes]] = []
+_started: set[tuple[Any, ...]] = set()
+
+
+@contextlib.contextmanager
+def after_a_miss(device: Device, problem: Problem) -> Iterator[None]:
+    """Start the workers for the problem's dtype, if the block compiles anything."""
+
+    def listener() -> None:
+        if problem.a.dtype is problem.b.dtype is problem.dtype and not problem.modulus:
+            start(device, problem.dtype)
+
+    cache.miss_listeners.append(listener)
+    try:
+        yield
+    finally:
+        cache.miss_listeners.remove(listener)
+
+
+def start(device: Device, dtype: dtypes.DType) -> None:
+    """Start the workers, unless this process or another that shares the cache already has."""
+    # An architecture stands for the device where it can, so that no worker takes memory on a GPU.
+    target = str(device) if device.kind == "opencl" else device.architecture
+    if (key := (cache.folder(), target, dtype)) in _started or getattr(sys, "frozen", False):
+        return
+    _started.add(key)
+    with contextlib.suppress(OSError):  # no cache to fill, or no process to be had
+        cache.check_writable()
+        if not locks.acquire(cache.folder(), f"set {target} {dtype}"):
+            return
+        for slot in range(settings.compile_workers(workers.usable_cores())):
+            command = f"from {__name__} import _work; _work({target!r}, {dtype.name!r}, {slot})"
+            child = subprocess.Popen(
+                workers.python_command(command),
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                env=workers.child_environment({"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}),
+                process_group=0,  # out of reach of the program's Ctrl-C, and together with its assemblers
+            )
+            _children.append(child)
+            os.setpriority(os.PRIO_PROCESS, child.pid, 19)
+
+
+def wait() -> None:
+    """Return once the workers have finished."""
+    for child in _children:
+        child.wait()
+
+
+@atexit.register
+def _stop() -> None:
+    while _children:
+        with (child := _children.pop()), contextlib.suppress(OSError):
+            if child.poll() is None:
+                os.killpg(child.pid, signal.SIGKILL)
+
+
+def _disown() -> None:
+    """In a forked child, close the pipes whose end tells the workers that the program is gone."""
+    while _children:
+        child = _children.pop()
+        child.returncode = 0
+        assert child.stdin
+        child.stdin.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown)
+
+
+def _work(target: str, dtype: str, slot: int) -> None:
+    def end_with_the_program() -> None:
+        os.read(0, 1)
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=end_with_the_program, daemon=True).start()
+    locks.acquire(cache.folder(), f"worker {slot}", math.inf)  # so many workers in all, for every program
+    cache.skips_locked = True
+    device = backends.find(target) if target.startswith("opencl") else backends.target(target)
+    for job in workers.default_set(device, dtypes.named(dtype)):
+        with contextlib.suppress(Exception):  # the product that needs it will report the error
+            job.precompile(lambda: device)
