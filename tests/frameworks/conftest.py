@@ -1,5 +1,6 @@
 import pytest
 
+from anymul.core import symbolic
 from anymul.dispatch import plan_cache
 from anymul.dispatch.calls import Call
 
@@ -16,8 +17,8 @@ def planned(monkeypatch):
 
     def recording(*arguments, **named):
         plan = make(*arguments, **named)
-        if plan.config is not None:
-            plans.append(plan)
+        if plan and plan.config is not None:
+            plans.append(getattr(symbolic._gathered(plan), "value", plan))  # with its sizes' present values
         return plan
 
     monkeypatch.setattr(Call, "plan", recording)

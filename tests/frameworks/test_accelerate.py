@@ -16,6 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import anymul
 from anymul.backends.cpu.runtime import threads
+from anymul.dispatch import plan_cache
 
 
 def test_forward_and_backward_passes_are_taken(planned, device):
@@ -29,7 +30,8 @@ def test_forward_and_backward_passes_are_taken(planned, device):
 def test_it_is_undone_by_the_last_to_leave(planned):
     def is_taken():
         before = len(planned)
-        torch.ones(2, before + 2) @ torch.ones(before + 2, 2)
+        plan_cache.forget()
+        torch.ones(2, 3) @ torch.ones(3, 2)
         return len(planned) > before
 
     kernels = torch._C._dispatch_dump("aten::mm")

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import anymul
+from anymul.core.problem import dense
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # other tests need the GPU's memory too
 jax = pytest.importorskip("jax")
@@ -23,6 +24,7 @@ def device(request, monkeypatch, set_environment):
     if request.param != "hosted":
         return request.param
     monkeypatch.setattr("anymul.arrays.jax.LIBRARY.keeps_stream", lambda device: True)
+    monkeypatch.setattr("anymul.arrays.jax.LIBRARY.view_like", lambda x, shape, order: dense(x.dtype, shape))
     monkeypatch.setattr("jax.experimental.buffer_callback.ExecutionContext.stream", None)
     set_environment()
     return "cpu"

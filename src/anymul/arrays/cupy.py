@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Hashable
+from typing import Any
 
 import cupy
 from cupy._core import _routines_linalg  # the one private use: nothing public reports the compute type
@@ -14,13 +15,28 @@ from anymul.arrays.base import Array, ForeignDevice, Library
 from anymul.backends.base import Device
 from anymul.core import dtypes
 from anymul.core.dtypes import DType
-from anymul.core.problem import ALIGNMENT, View, dense
+from anymul.core.problem import ALIGNMENT, View
+from anymul.core.symbolic import deferred
 
 _current_device = cupy.cuda.runtime.getDevice
 
 
+@deferred
+def _allocator(shape: tuple[int, ...], dtype: Any, strides: Any, index: int) -> Callable[[Array], Array]:
+    def allocate(like: Array) -> Array:
+        if _current_device() != index:
+            with like.device:
+                return allocate(like)
+        if strides is None:
+            return cupy.ndarray(shape, dtype)
+        return cupy.ndarray(shape, dtype, cupy.cuda.alloc(math.prod(shape) * dtype.itemsize), strides)
+
+    return allocate
+
+
 class CuPy(Library):
     name = "CuPy"
+    byte_strides = True
     out_of_memory = cupy.cuda.memory.OutOfMemoryError
 
     @staticmethod
@@ -44,25 +60,15 @@ class CuPy(Library):
         return View(dtypes.named(array.dtype.name), array.shape, strides, array.data.ptr % ALIGNMENT == 0)
 
     def addressable(self, array: Array) -> bool:
-        return all(offset % array.itemsize == 0 for offset in (array.data.ptr, *array.strides))
+        strides = (stride for n, stride in zip(array.shape, array.strides, strict=True) if n > 1)
+        return all(offset % array.itemsize == 0 for offset in (array.data.ptr, *strides))
 
     def adopt(self, array: object) -> Array:
         return array.copy() if isinstance(array, cupy.ndarray) else cupy.from_dlpack(array)
 
     def allocator(self, view: View, device: Device) -> Callable[[Array], Array]:
-        shape, dtype, index = view.shape, view.dtype.numpy, device.index
-        strides = tuple(stride * dtype.itemsize for stride in view.strides)
-        in_c_order = view.strides == dense(view.dtype, shape).strides or not math.prod(shape)
-
-        def allocate(like: Array) -> Array:
-            if _current_device() != index:
-                with like.device:
-                    return allocate(like)
-            if in_c_order:
-                return cupy.ndarray(shape, dtype)
-            return cupy.ndarray(shape, dtype, cupy.cuda.alloc(math.prod(shape) * dtype.itemsize), strides)
-
-        return allocate
+        strides = None if view.is_in_c_order or 0 in view.shape else view.byte_strides
+        return _allocator(view.shape, view.dtype.numpy, strides, device.index)
 
     def stream(self, device: Device) -> Callable[[Array], int]:
         current, index = cupy.cuda.get_current_stream, device.index

@@ -17,6 +17,7 @@ from anymul.backends.base import Device, Launch
 from anymul.core import dtypes, front_ends
 from anymul.core.dtypes import DType
 from anymul.core.problem import View, dense
+from anymul.core.symbolic import deferred
 
 _foreign = cache(ForeignDevice)
 
@@ -53,8 +54,8 @@ class JAX(Library):
         if not (platform := _platform(array)):
             return JAX.name
         # The layout is slow to read, and only the CPU's kernels meet an array in any but C order.
-        place = array.format if platform == "cpu" else array.sharding
-        return array.shape, array.dtype, place, jax.config.jax_enable_x64
+        order = array.format.layout.major_to_minor if platform == "cpu" else ()
+        return array.dtype, array.sharding, jax.config.jax_enable_x64, array.shape, order
 
     @staticmethod
     def address(array: Array) -> int:
@@ -79,11 +80,16 @@ class JAX(Library):
         order = None if self.keeps_stream(self.device(array)) else array.format.layout.major_to_minor
         return dense(dtypes.parse(array.dtype), array.shape, order)
 
+    def view_like(self, template: View, shape: tuple[int, ...], strides: Sequence[int]) -> View:
+        """In the place of strides, the signature holds the order of the axes."""
+        return dense(template.dtype, shape, tuple(strides))
+
     def adopt(self, array: object) -> Array:
         if hasattr(array, "__dlpack__") and not isinstance(array, np.ndarray):
             return jnp.from_dlpack(array)
         return jnp.asarray(array, device=jax.devices("cpu")[0])
 
+    @deferred
     def allocator(self, view: View, device: Device) -> Callable[[Array], Array]:
         shape, dtype = view.shape, available(view.dtype)
         maker = cache(lambda sharding: jax.jit(lambda: jnp.zeros(shape, dtype), out_shardings=sharding))

@@ -20,23 +20,25 @@ from anymul.backends.opencl.runtime.launcher import Location, out_of_memory
 from anymul.core import dtypes
 from anymul.core.dtypes import DType
 from anymul.core.problem import ALIGNMENT, View, dense
+from anymul.core.symbolic import deferred
 
 _NO_MEMORY: Any = object()  # given None, an array would allocate
 
 
 class PyOpenCL(Library):
     name = "PyOpenCL"
+    byte_strides = True
 
     @staticmethod
     def signature(array: Array) -> Hashable:
         queue = array.queue
         return (
-            array.shape,
-            array.strides,
             array.dtype,
             array.offset % ALIGNMENT,
             array.context.int_ptr,
             queue and queue.device,
+            array.shape,
+            array.strides,
         )
 
     @staticmethod
@@ -72,6 +74,7 @@ class PyOpenCL(Library):
     def adopt(self, array: object) -> Array:
         raise TypeError(f"matmul: PyOpenCL arrays cannot be mixed with a {type(array).__name__}")
 
+    @deferred
     def allocator(self, view: View, device: Device) -> Callable[[Array], Array]:
         dtype = view.dtype.numpy
         strides = tuple(stride * dtype.itemsize for stride in view.strides)
@@ -108,6 +111,7 @@ class PyOpenCL(Library):
             launch = _copier(self.device(values), self.view(values), self.view(out))
             launch(values.queue or out.queue, self.address(values), self.address(out))
 
+    @deferred
     def overlap(self, first: View, second: View) -> Callable[[Array, Array], bool]:
         (first_start, first_end), (second_start, second_end) = first.span, second.span
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,7 @@ from anymul.backends.base import Device
 from anymul.core import dtypes, front_ends
 from anymul.core.dtypes import DType
 from anymul.core.problem import ALIGNMENT, View
+from anymul.core.symbolic import deferred
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _foreign = cache(ForeignDevice)
@@ -103,11 +104,6 @@ def is_followed(tensors: Sequence[Array]) -> bool:
     )
 
 
-def allocator_here(view: View, device: Device) -> Callable[[], Array]:
-    """Return a function that allocates the view on the CPU, or on the current GPU."""
-    return partial(torch_private.empty_strided(device.kind), view.shape, view.strides, native(view.dtype))
-
-
 def may_not_be_current(device: Device) -> bool:
     return device.kind == "cuda" and torch.cuda.device_count() > 1
 
@@ -143,6 +139,24 @@ parse = cache(dtypes.parse)  # for PyTorch's own dtype objects
 
 def _front_end() -> Any:
     return front_ends.load("torch")
+
+
+@deferred
+def _here(
+    empty: Callable[..., Array], shape: Any, strides: Any, dtype: torch.dtype
+) -> Callable[[Array], Array]:
+    return lambda like: empty(shape, strides, dtype)
+
+
+@deferred
+def _beside_operand(shape: Any, strides: Any, dtype: torch.dtype) -> Callable[[Array], Array]:
+    return lambda like: like.new_empty_strided(shape, strides, dtype=dtype)
+
+
+@deferred
+def _on_gpu(index: int, *layout: Any) -> Callable[[Array], Array]:
+    here, elsewhere = _here(torch_private.empty_strided("cuda"), *layout), _beside_operand(*layout)
+    return lambda like: (here if torch.cuda.current_device() == index else elsewhere)(like)
 
 
 class PyTorch(Library):
@@ -197,17 +211,12 @@ class PyTorch(Library):
         return torch.from_numpy(bits).view(native(dtype))
 
     def allocator(self, view: View, device: Device) -> Callable[[Array], Array]:
-        shape, strides, dtype = view.shape, view.strides, native(view.dtype)
-
-        def dispatched(like: Array) -> Array:
-            return like.new_empty_strided(shape, strides, dtype=dtype)
-
+        layout = view.shape, view.strides, native(view.dtype)
         if device.kind not in ("cpu", "cuda"):
-            return dispatched
-        allocate, index = allocator_here(view, device), device.index
-        if not may_not_be_current(device):
-            return lambda like: allocate()
-        return lambda like: allocate() if torch.cuda.current_device() == index else dispatched(like)
+            return _beside_operand(*layout)
+        if may_not_be_current(device):
+            return _on_gpu(device.index, *layout)
+        return _here(torch_private.empty_strided(device.kind), *layout)
 
     def stream(self, device: Device) -> Callable[[Array], int | None]:
         if device.kind != "cuda":
@@ -222,8 +231,8 @@ class PyTorch(Library):
             array = array.real  # which `to` would take with a warning
         return array.to(native(dtype))
 
-    def check_writable(self, out: Array) -> None:
-        if any(n > 1 and stride == 0 for n, stride in zip(out.shape, out.stride(), strict=True)):
+    def check_out_layout(self, out: View) -> None:
+        if any(stride == 0 and n > 1 for n, stride in out.axes()):
             raise ValueError("matmul: out is an expanded tensor, whose elements share memory")
 
     def wrote(self, out: Array) -> None:

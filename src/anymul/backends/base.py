@@ -83,11 +83,13 @@ class Kernel(ABC, Generic[Config]):
     traceable: bool = False
     runtime_fields: tuple[str, ...] = ()  # integer fields of the config that may be symbolic too
 
-    def legal_configs(self, problem: Problem, defaults: bool = False) -> list[Config]:
-        """Return every legal config for the problem, or only the defaults. Raises `Unsupported` for none."""
+    def legal_configs(
+        self, problem: Problem, source: Callable[[Problem], Iterable[Config]] | None = None
+    ) -> list[Config]:
+        """Return the `candidates`, or those from another source. Raises `Unsupported` if there is none."""
         for feature in problem.features & ~self.features:
             raise Unsupported(f"it takes no {str(feature.name).lower()}")
-        configs = list((self.defaults if defaults else self.candidates)(problem))
+        configs = list((source or self.candidates)(problem))
         require(configs, "it has no config for these sizes")
         return configs
 
@@ -101,6 +103,10 @@ class Kernel(ABC, Generic[Config]):
     def defaults(self, problem: Problem) -> Iterable[Config]:
         """Yield the few candidates that the cost model chooses from. `default_builds` lists their code."""
         return self.candidates(problem)
+
+    def specialisations(self, problem: Problem) -> Iterable[Config]:
+        """Yield candidates whose code is made for the shape. One is chosen only if it repays its compile."""
+        return ()
 
     def default_builds(self, dtype: DType) -> Iterable[tuple[Problem, Config]]:
         """Yield a problem and config for each binary of the dtype's default set, the most used first."""
@@ -122,6 +128,10 @@ class Kernel(ABC, Generic[Config]):
     @abstractmethod
     def estimate(self, problem: Problem, config: Config) -> float:
         """Return seconds by the cost model. They never depend on the thread count or on free memory."""
+
+    def host_seconds(self, problem: Problem, config: Config) -> float:
+        """Return what a call costs the host beyond one plain launch."""
+        return 0
 
     @abstractmethod
     def build(self, problem: Problem, config: Config) -> Launch:
@@ -172,6 +182,7 @@ class Device(ABC):
     large_side: int = 1024  # from this size up, vendor libraries run aligned products near the limit
     unused_units: Sequence[DType] = ()  # it has matrix units for these, which only other libraries use
     alignments: tuple[int, ...] = ()  # of strides, in bytes and descending, that its choices depend on
+    hidden_seconds: float = 0  # a product this short ends before the host has prepared its next operation
     kernels: Sequence[Kernel[Any]] = ()
     stream: Stream = None  # for work that no array library has a say in
 

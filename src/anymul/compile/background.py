@@ -1,7 +1,7 @@
 """Builds a dtype's default set of binaries in the background, once a product has had to compile.
 
-Each worker is a child process at the lowest priority. All walk the same list, most used first, and skip what is
-cached or locked. The program never waits for them, except for a kernel that one of them has in hand.
+Each worker is a child process at the lowest priority. All walk the same list, most used first, and skip what
+is cached or locked. The program never waits for them, except for a kernel that one of them has in hand.
 """
 
 from __future__ import annotations

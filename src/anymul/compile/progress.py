@@ -31,9 +31,7 @@ class _Wait:
             time.sleep(0.1)
             with self.lock:
                 if self.running and (seconds := time.monotonic() - self.start) > QUIET_SECONDS:
-                    self.show(
-                        f"anymul: compiling kernels, which are then cached ({self.done} done, {seconds:.0f} s)"
-                    )
+                    self.show(f"anymul: compiling kernels for the cache ({self.done} done, {seconds:.0f} s)")
 
     def show(self, text: str) -> None:
         if text or self.is_shown:

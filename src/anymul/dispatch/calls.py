@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import fields, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 from anymul import settings
 from anymul.arrays.base import Array, Library
@@ -47,23 +47,27 @@ class Call:
         out: Array,
         epilogue: Epilogue | None,
         options: Options,
+        whole_program: bool = False,
     ) -> None:
-        """`arrays` are A, B and the epilogue's."""
+        """`arrays` are A, B and the epilogue's. `selection.Request` explains `whole_program`."""
         self.library, self.device, self.options = library, device, options
         self.target = device  # where the kernel runs
-        self.one_launch = False  # see `selection.Request`
+        self.whole_program = whole_program
         self._has_out = out is not None
-        given = (*arrays, out) if self._has_out else arrays
-        self._templates = [(library.view(x), *map(len, library.signature(x)[-2:])) for x in given]  # type: ignore[index]
-        self.dtypes = [view.dtype for view, _, _ in self._templates]
-
-        out_dtype = self.dtypes[-1] if self._has_out else None
-        self.product, self.program, self.result = resolve_types(
-            library, self.dtypes[: len(arrays)], out_dtype, epilogue, options
+        self._templates: list[tuple[View, int, int]] = []  # with the counts of each array's sizes and strides
+        for array in (*arrays, out) if self._has_out else arrays:
+            *_, shape, strides = cast(tuple[Any, ...], library.signature(array))
+            self._templates.append((library.view(array), len(shape), len(strides)))
+        self.dtypes = [view.dtype for view, _, _ in self._templates[: len(arrays)]]
+        out_dtype = self._templates[-1][0].dtype if self._has_out else None
+        # types(k) gives the product's dtype, the epilogue's program and the result's dtype.
+        self.types = partial(
+            resolve_types, library, self.dtypes, out_dtype, epilogue and epilogue.without_values(), options
         )
+        self.product_rank = self.types()[0].rank
         if self._has_out:
             library.check_writable(out)
-        self._can_write_out = out_dtype is self.result and library.addressable(out)
+        self._out_is_addressable = self._has_out and library.addressable(out)
         self._traced: dict[Variant, Traced[Run | None]] = {}
 
     def views(self, numbers: Numbers) -> list[View | None]:
@@ -83,7 +87,7 @@ class Call:
 
     def trace(self, numbers: Numbers, variant: Variant = Variant()) -> Run | None:  # noqa: B008
         plan = self.plan(numbers, variant)
-        return plan and plan.run
+        return plan.run if plan else None
 
     def plan(self, numbers: Numbers, variant: Variant = Variant()) -> Plan | None:  # noqa: B008
         """Return the plan for these sizes, which may be symbolic. Raises if they do not fit together.
@@ -95,11 +99,11 @@ class Call:
         inputs = [view for view in views if view]
         if len(inputs) < len(views):
             return None
+        can_write_out = self._out_is_addressable and out is not None
         if self._has_out and out is None:  # only its shape matters, since no kernel will write it
-            rank, count = self._templates[-1][1:]
-            shape = tuple(numbers[len(numbers) - rank - count :][:rank])
-            return _Planner(self, numbers, variant, inputs, dense(self.result, shape), False).plan()
-        return _Planner(self, numbers, variant, inputs, out, self._can_write_out).plan()
+            template, rank, count = self._templates[-1]
+            out = dense(template.dtype, tuple(numbers[len(numbers) - rank - count :][:rank]))
+        return _Planner(self, numbers, variant, inputs, out, can_write_out).plan()
 
 
 class _Planner:
@@ -116,18 +120,20 @@ class _Planner:
     ) -> None:
         self.call, self.numbers, self.variant = call, numbers, variant
         self.library, self.device, self.options = call.library, call.device, call.options
-        self.inputs, self.out, self.can_write_out = inputs, out, can_write_out
+        self.inputs, self.out = inputs, out
         self.shapes = shapes.arrange(inputs[0], inputs[1], out, self.options.axes)
+        self.product, self.program, result = call.types(self.shapes.a.columns)
+        self.can_write_out = out and can_write_out and out.dtype is result
         self.extras = tuple(map(self.shapes.as_matrices, inputs[2:]))
-        self.fresh = self.shapes.fresh(call.result, self._order())
-        if math.prod(self.fresh.shape) > sys.maxsize // call.result.itemsize:
+        self.fresh = self.shapes.fresh(result, self._order())
+        if math.prod(self.fresh.shape) > sys.maxsize // result.itemsize:
             raise ValueError(f"matmul: a result of shape {self.fresh.shape} is too big to exist")
         if out:
             self.library.check_out_layout(out)
 
     def plan(self) -> Plan | None:
         library, variant, a = self.library, self.variant, self.shapes.a
-        if variant.symmetric is None and not self.call.program and a.rows != 1 and self.shapes.b == a.T:
+        if variant.symmetric is None and not self.program and a.rows != 1 and self.shapes.b == a.T:
             # Asking JAX for an address would wait for the GPU.
             address = id if library.keeps_stream(self.device) else library.address
             run = execution.by_address(address, self._later(symmetric=True), self._later(symmetric=False))
@@ -168,11 +174,11 @@ class _Planner:
         a, b, empty_sum = self.shapes.a, self.shapes.b, self.shapes.a.columns == 0
         if empty_sum:
             a, b = (
-                View(call.product, x.resized(k, 1).shape, (0,) * len(x.shape)) for x, k in ((a, -1), (b, -2))
+                View(self.product, x.resized(k, 1).shape, (0,) * len(x.shape)) for x, k in ((a, -1), (b, -2))
             )
         c = self.shapes.as_matrices(result)
         problem, swapped = shapes.fold(
-            Problem(a, b, c, call.product, options.precision, call.program, self.extras, options.modulus)
+            Problem(a, b, c, self.product, options.precision, self.program, self.extras, options.modulus)
         )
         problem = replace(problem, symmetric=bool(self.variant.symmetric) and problem.b == problem.a.T)
 
@@ -183,17 +189,21 @@ class _Planner:
             whole = offload(library, call.target, problem, swapped, self.fresh, options)
             plan = Plan(*(attribute(whole, field.name) for field in fields(Plan)))
         if plan and empty_sum and plan.kernel != selection.LIBRARY:
-            allocate = library.allocator(dense(call.product, (1,)), self.device)
+            allocate = library.allocator(dense(self.product, (1,)), self.device)
             return replace(plan, run=execution.on_zeros(library, allocate, plan.run))
         return plan
 
     def _on_device(self, problem: Problem, swapped: bool) -> Plan | None:
         call, library, options, device = self.call, self.library, self.options, self.device
         needless_copy = self._order() == "F" and device.kernels  # the library's result is in C order
-        plain = not (call.program or options.modulus or options.axes or needless_copy)
-        library_can = plain and self.variant.may_use_library and library.multiplies(call.product, device)
+        plain = not (self.program or options.modulus or options.axes or needless_copy)
+        library_can = plain and self.variant.may_use_library and library.multiplies(self.product, device)
         kernel, config, reason = selection.choose(
-            problem, device, options.kernel, library.name if library_can else None, one_launch=call.one_launch
+            problem,
+            device,
+            options.kernel,
+            library.name if library_can else None,
+            whole_program=call.whole_program,
         )
         if kernel is None:
             return Plan(self._by_library(), selection.LIBRARY, reason, device, problem)
@@ -232,7 +242,7 @@ class _Planner:
 
     def _by_library(self) -> Run:
         """Return the library's run, which yields to anymul's kernel while settings lower its precision."""
-        library, device, product = self.library, self.device, self.call.product
+        library, device, product = self.library, self.device, self.product
         in_order = library.allocator(self.fresh, device) if self._order() == "F" else None
         run = execution.by_library(library, product, in_order)
         # In 16 bits the library's way round its settings costs little, and beats an unmeasured kernel.

@@ -83,11 +83,11 @@ def _general(
             out = allocate(a)
         left, right = (b, a) if swapped else (a, b)
         scratch = allocate_scratch and allocate_scratch(a)
-        addresses, scalars = [address(left), address(right), address(out)], ()
+        addresses = [address(left), address(right), address(out)]
         if program:
             addresses += map(address, epilogue.arrays)
-            scalars = program.scalars and epilogue.scalars(program)
-        launch(stream(a), *arguments(addresses, allocate_scratch and address(scratch), scalars or ()))
+        scalars = epilogue.scalars(program) if program and program.scalars else ()
+        launch(stream(a), *arguments(addresses, allocate_scratch and address(scratch), scalars))
         return out
 
     return run
@@ -104,7 +104,7 @@ def _hosted(hosted: Callable[..., Array], swapped: bool, program: Program | None
 
 @deferred
 def or_with_less_memory(
-    attempt: Function, error: type[BaseException], smaller: Callable[..., Function | None], *of: Any
+    attempt: Function, error: type[BaseException], smaller: Callable[..., Any], *of: Any
 ) -> Function:
     """Return `attempt`, followed if it raises `error` by `smaller(*of)`, which is None if nothing takes less.
 
@@ -123,7 +123,7 @@ def or_with_less_memory(
 
 
 @deferred
-def on_first_use(prepare: Callable[..., Run], *of: Any) -> Run:
+def on_first_use(prepare: Callable[..., Any], *of: Any) -> Run:
     """Return a run that calls `prepare(*of)` when it is first needed."""
     prepared = None
 

@@ -18,7 +18,7 @@ from anymul import arrays, backends
 from anymul.arrays import SIGNATURES
 from anymul.arrays.base import Array
 from anymul.backends.base import Device
-from anymul.core import table
+from anymul.core import dtypes, table
 from anymul.core.epilogue.tracing import Epilogue
 from anymul.core.options import Options
 from anymul.core.symbolic import Traced
@@ -47,8 +47,8 @@ class PlanCache:
         """Plan and keep the run for a key, if its kind of call is known."""
         kind, numbers = _split(key)
         planner = self._planners.get(kind)
-        run = planner and planner.run(numbers)
-        return run and self.runs.keep(key, run)
+        run = planner.run(numbers) if planner else None
+        return self.runs.keep(key, run) if run else None
 
     def add_kind(self, key: Key, planner: Callable[[Numbers], Run | None]) -> Run | None:
         """Let `planner` serve every key that differs from this one only in sizes, and return its run."""
@@ -176,9 +176,10 @@ def resolve(
     if not all(map(readable, inputs)):
         return _Conversion(lambda x: x if readable(x) else library.adopt(x), options, extras=True)
     call = Call(library, device, inputs, out, epilogue, options)
-    if any(dtype.rank > call.product.rank for dtype in call.dtypes[:2]):
+    if any(dtype.rank > call.product_rank for dtype in call.dtypes[:2]):
         # Kernels convert only upward. A cast that drops a fraction or an imaginary part is the library's.
-        return _Conversion(lambda x: library.cast(x, call.product), options, extras=False)
+        product = dtypes.parse(options.dtype)
+        return _Conversion(lambda x: library.cast(x, product), options, extras=False)
     if options.device is not None and (target := backends.find(options.device)) is not device:
         if device.kind != "cpu":
             raise ValueError(f"matmul: the operands are on {device}, but device= names {target}")

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -19,7 +20,8 @@ from anymul.records import journal
 
 LIBRARY = "library"
 _LARGE = 2**28  # operations
-_HOST_SECONDS = 12e-6  # that a call from Python takes, whatever the device does meanwhile
+# The seconds by which code that is specialised to a shape must win, alone and in a whole program.
+_LEAST_GAINS = 0.5e-6, 50e-6
 
 Code = tuple[Kernel[Any], Any]  # a kernel, and a config with None for its run-time fields
 
@@ -42,7 +44,8 @@ class Request(NamedTuple):
     device: Device
     kernels: tuple[Kernel[Any], ...]
     copied: bool = False  # the config must serve panels that are copied to the device
-    one_launch: bool = False  # the host's time counts, so a short product should take no scratch
+    # The call is one of a program's many, of changing shapes, so the host's time and compiles count too.
+    whole_program: bool = False
 
 
 def ranked(problem: Problem, kernel: Kernel[Any]) -> list[tuple[float, Any]]:
@@ -75,7 +78,7 @@ def choose(
     forced: str | None = None,
     library: str | None = None,
     copied: bool = False,
-    one_launch: bool = False,
+    whole_program: bool = False,
 ) -> Choice:
     """Choose what runs the problem: a record's config, else the cost model's, else the library's product.
 
@@ -96,7 +99,7 @@ def choose(
     )
 
     kernels = device.kernels if forced is None else [device.kernel(forced)]
-    candidate, reason, record = preferred(problem, Request(device, tuple(kernels), copied, one_launch))
+    candidate, reason, record = preferred(problem, Request(device, tuple(kernels), copied, whole_program))
     if path := settings.journal():
         journal.append(path, device, concrete(problem))
     if library_may and record.get("library") == library:
@@ -146,22 +149,31 @@ class _ShapeClass:
     @cached_property
     def ranking(self) -> list[_Ranked]:
         """Fastest first. An entry with no code ends it."""
-        problem, request = self.representative, self.request
+        found = self._scored(lambda kernel: kernel.defaults)
+        best, gain = (
+            min((score for score, _ in found), default=math.inf),
+            _LEAST_GAINS[self.request.whole_program],
+        )
+        if best > gain:
+            found += [(score + gain, x) for score, x in self._scored(lambda kernel: kernel.specialisations)]
+        found.sort(key=lambda pair: pair[0])
+        return [*(_Ranked(self._code(candidate), candidate) for _, candidate in found), _Ranked(None, None)]
+
+    def _scored(self, source: Callable[[Kernel[Any]], Any]) -> list[tuple[float, Candidate]]:
+        """Return each kernel's configs from this source, with the seconds that each would cost the caller."""
+        problem, (device, kernels, copied, whole_program) = self.representative, self.request
         found = []
-        for kernel in request.kernels:
+        for kernel in kernels:
             with contextlib.suppress(Unsupported):
-                found += [
-                    Candidate(kernel.estimate(problem, config), kernel, config)
-                    for config in kernel.legal_configs(problem, defaults=True)
-                    if not request.copied or kernel.serves_panels(config, copied=True)
-                ]
-        found.sort(key=lambda candidate: candidate.estimate)
-        if request.one_launch:
-            short = (
-                x for x in found if x.estimate < _HOST_SECONDS and not x.kernel.scratch(problem, x.config)
-            )
-            found[:0] = filter(None, [next(short, None)])
-        return [*(_Ranked(self._code(candidate), candidate) for candidate in found), _Ranked(None, None)]
+                for config in kernel.legal_configs(problem, source(kernel)):
+                    if not copied or kernel.serves_panels(config, copied):
+                        score = estimate = kernel.estimate(problem, config)
+                        if whole_program:
+                            score = max(estimate, device.hidden_seconds) + kernel.host_seconds(
+                                problem, config
+                            )
+                        found.append((score, Candidate(estimate, kernel, config)))
+        return found
 
     def _code(self, candidate: Candidate) -> Code:
         kernel, config, blanks = candidate.kernel, candidate.config, candidate.kernel.runtime_fields

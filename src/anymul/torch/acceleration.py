@@ -19,9 +19,10 @@ from anymul.api.affine import scaling
 from anymul.arrays import torch_private
 from anymul.arrays.torch import memory_signature
 from anymul.arrays.torch_matmul import this_thread
+from anymul.backends.base import Unavailable
 from anymul.core.epilogue.tracing import Epilogue
-from anymul.dispatch import plan_cache
-from anymul.dispatch.plan import Plan
+from anymul.dispatch.execution import Run
+from anymul.dispatch.plan_cache import Key, PlanCache
 from anymul.torch import routing
 from anymul.torch.routing import LEFT
 
@@ -29,7 +30,20 @@ from anymul.torch.routing import LEFT
 PRODUCTS = {"mm": (2, 2), "bmm": (3, 3), "mv": (2, 1), "dot": (1, 1)}
 SUMS = {"addmm": (2, 2), "baddbmm": (3, 3), "addmv": (2, 1)}
 
-_plans = plan_cache.table()
+_cache = PlanCache()
+
+
+class _Bias:
+    """The epilogue that adds one tensor, as a run sees it. Making an `Epilogue` takes a microsecond more."""
+
+    __slots__ = ("arrays",)
+    key = scaling(torch.empty(0), 1, 1).key  # type: ignore[union-attr]
+
+    def __init__(self, bias: Tensor) -> None:
+        self.arrays = (bias,)
+
+    def scalars(self, program: object) -> tuple[()]:
+        return ()
 
 
 def _kernel(operator: str, key: str) -> Callable[..., Tensor]:
@@ -39,38 +53,50 @@ def _kernel(operator: str, key: str) -> Callable[..., Tensor]:
     name only those arguments that differ from their defaults.
     """
     name = operator.removesuffix(".out")
-    ranks = (PRODUCTS | SUMS)[name]
+    ranks, known_run = (PRODUCTS | SUMS)[name], _cache.runs.get
     pytorch = torch.library.get_kernel(f"aten::{operator}", key).call_boxed
     keys = torch.DispatchKeySet(getattr(torch.DispatchKey, key))
-    float32_setting = torch_private.FLOAT32_SETTINGS[key.lower()]
+    setting = torch_private.FLOAT32_SETTINGS[key.lower()]
 
-    def planned(
-        a: Tensor, b: Tensor, out: Tensor | None, epilogue: Epilogue | None, signatures: tuple[Any, ...]
-    ) -> Plan:
-        if out is not None:
-            signatures += (memory_signature(out),)
-        if not all(signatures) or this_thread.wants_pytorch:
+    def planned(call: Key, a: Tensor, b: Tensor, out: Tensor | None, epilogue: Epilogue | None) -> Run:
+        if None in call:
             return LEFT
-        call = (name, float32_setting(), epilogue and epilogue.key, signatures)
-        if (plan := _plans.get(call)) is None:
-            plan_cache.keep(_plans, call, plan := routing.route(ranks, a, b, out, epilogue))
-        return plan
+        try:
+            run = _cache.for_new_shape(call) or _cache.add_kind(
+                call, routing.planner(ranks, a, b, out, epilogue)
+            )
+        except (ValueError, Unavailable):  # shapes that do not fit, or a compiler that cannot run here
+            run = None
+        return run or _cache.runs.keep(call, LEFT)
+
+    def general(c: Tensor | None, a: Tensor, b: Tensor, named: dict[str, Any]) -> Tensor:
+        tensors, out, epilogue = (a, b) if c is None else (c, a, b), named.get("out"), None
+        left, right, addend, result = (x is None or memory_signature(x) for x in (a, b, c, out))
+        factors = c is None or routing.factors(c, a, b, named.get("alpha", 1), named.get("beta", 1))
+        if not factors or this_thread.wants_pytorch:
+            return pytorch(keys, *tensors, **named)
+        if isinstance(factors, tuple):
+            epilogue = scaling(c, *factors)
+        call: Key = (name, setting(), epilogue and epilogue.key), left, right
+        call += (addend,) * len(epilogue.arrays if epilogue else ()) + (result,) * (out is not None)
+        run = known_run(call) or planned(call, a, b, out, epilogue)
+        return pytorch(keys, *tensors, **named) if run is LEFT else run(a, b, out, epilogue)
+
+    # The usual calls, which programs that the host bounds make thousands of times a second.
 
     def product(a: Tensor, b: Tensor, **named: Any) -> Tensor:
-        out = named.get("out")
-        plan = planned(a, b, out, None, (memory_signature(a), memory_signature(b)))
-        return pytorch(keys, a, b, **named) if plan is LEFT else plan.run(a, b, out, None)
+        if named or this_thread.wants_pytorch:
+            return general(None, a, b, named)
+        call = (name, setting(), None), memory_signature(a), memory_signature(b)
+        run = known_run(call) or planned(call, a, b, None, None)
+        return pytorch(keys, a, b) if run is LEFT else run(a, b, None, None)
 
     def product_and_sum(c: Tensor, a: Tensor, b: Tensor, **named: Any) -> Tensor:
-        out, signatures = named.get("out"), (memory_signature(a), memory_signature(b), memory_signature(c))
-        factors = routing.factors(c, a, b, named.get("alpha", 1), named.get("beta", 1)) if named else (1, 1)
-        if factors:
-            epilogue = scaling(c, *factors)
-            if (plan := planned(a, b, out, epilogue, signatures)) is not LEFT:
-                return plan.run(a, b, out, epilogue)
-        elif out is not None:
-            memory_signature(out)  # which raises for a shrunken storage
-        return pytorch(keys, c, a, b, **named)
+        if named:
+            return general(c, a, b, named)
+        call = (name, setting(), _Bias.key), memory_signature(a), memory_signature(b), memory_signature(c)
+        run = known_run(call) or planned(call, a, b, None, scaling(c, 1, 1))
+        return pytorch(keys, c, a, b) if run is LEFT else run(a, b, None, _Bias(c))  # type: ignore[arg-type]
 
     kernel = product if name in PRODUCTS else product_and_sum
     torch_private.hide_from_dynamo(kernel)

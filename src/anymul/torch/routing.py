@@ -2,32 +2,26 @@
 
 from __future__ import annotations
 
-import importlib.util
 import math
 from collections.abc import Callable
-from dataclasses import replace
-from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from anymul import settings
 from anymul.arrays import torch_matmul, torch_private
-from anymul.arrays.torch import LIBRARY, native
-from anymul.backends.base import Unavailable
+from anymul.arrays.torch import PyTorch, memory_signature, native
+from anymul.backends.base import Device, Unavailable
 from anymul.core import dtypes, shapes
-from anymul.core.dtypes import DType
 from anymul.core.epilogue.tracing import Epilogue
 from anymul.core.options import Options
-from anymul.core.problem import ALIGNMENT
+from anymul.core.problem import ALIGNMENT, View
+from anymul.core.symbolic import gcd, minimum
 from anymul.dispatch import selection
-from anymul.dispatch.calls import Call
-from anymul.dispatch.plan import Plan
+from anymul.dispatch.calls import Call, Numbers
+from anymul.dispatch.execution import Run
 
-LEFT = Plan(
-    lambda a, b, out, epilogue: NotImplemented, selection.LIBRARY, "accelerate() leaves it to PyTorch"
-)
 # The types that PyTorch multiplies on the CPU. For any other it has an error to raise.
 _TYPES = {
     native(dtype): dtype
@@ -38,64 +32,64 @@ _TILE = 128  # with every size at least this, a vendor's tiled kernel runs near 
 _SMALL_ON_CPU = 2**15  # multiplications that PyTorch finishes in the time that a launch from Python takes
 
 
-def route(
-    ranks: tuple[int, int],
-    a: Tensor,
-    b: Tensor,
-    out: Tensor | None,
-    epilogue: Epilogue | None,
-) -> Plan:
-    """Return the plan for calls like this one, or `LEFT` to leave them, and their errors, to PyTorch."""
-    others = [*(epilogue.arrays if epilogue else ()), *(() if out is None else (out,))]
-    if (a.ndim, b.ndim) != ranks or a.shape[:-2] != b.shape[:-2] or a.dtype not in _TYPES:
-        return LEFT
-    if any(x.dtype != a.dtype or x.device != a.device or x.is_neg() for x in (a, b, *others)):
-        return LEFT
-    if out is not None and (out.shape != result_shape(a, b) or out.is_conj()):
-        return LEFT
-    if not _has_kernels(a):
-        return LEFT
-    precision = _float32_precision(a, b)
-    if settings.library_allowed() and _pytorch_is_as_fast(a, b, _TYPES[a.dtype], precision):
-        return LEFT
-    options = Options(precision="full" if precision == "ieee" else "tf32")
-    try:
-        # Not through the front end, which would ask autograd about the tensors from below autograd.
-        call = Call(LIBRARY, LIBRARY.device(a), a, b, out, epilogue, options)
-        plan = call.plan(same_address=a.data_ptr() == b.data_ptr())
-    except (ValueError, Unavailable):  # shapes that do not fit, or a compiler that cannot run here
-        return LEFT
-    if plan.kernel == selection.LIBRARY:
-        return LEFT
-    return replace(plan, run=within_pytorchs_threads(plan.run)) if a.is_cpu else plan
+def _left(a: Tensor, b: Tensor, out: Tensor | None, epilogue: Epilogue | None) -> Tensor:
+    raise AssertionError("this call is for PyTorch's own kernel")
+
+
+LEFT: Run = _left  # stands for leaving a call, and its errors, to PyTorch
+
+
+class _BelowAutograd(PyTorch):
+    """Tensors as an operator's kernel gets them, when autograd and the modes have had their turn."""
+
+    signature = staticmethod(memory_signature)
+
+    def around(self, run: Run, device: Device) -> Run:
+        return within_pytorchs_threads(run) if device.kind == "cpu" else run
+
+
+_LIBRARY = _BelowAutograd()
+
+
+def planner(
+    ranks: tuple[int, int], a: Tensor, b: Tensor, out: Tensor | None, epilogue: Epilogue | None
+) -> Callable[[Numbers], Run | None]:
+    """Return the function that gives the run, or `LEFT`, for calls like this one of any sizes."""
+    inputs = a, b, *(epilogue.arrays if epilogue else ())
+    tensors = inputs if out is None else (*inputs, out)
+    are_alike = all(x.dtype == a.dtype and x.device == a.device and not x.is_neg() for x in tensors)
+    is_usual = (a.ndim, b.ndim) == ranks and a.dtype in _TYPES and not (out is not None and out.is_conj())
+    if not (are_alike and is_usual and _has_kernels(a)):
+        return lambda numbers: LEFT
+
+    device, dtype, has_out = _LIBRARY.device(a), _TYPES[a.dtype], out is not None
+    allowed = torch_matmul.float32_precision(device.kind) if dtype.real is dtypes.float32 else "ieee"
+    full, lowered = (
+        Call(_LIBRARY, device, inputs, out, epilogue, Options(precision=precision), whole_program=True)
+        for precision in ("full", "tf32")
+    )
+
+    def run_for(numbers: Numbers) -> Run | None:
+        left, right, *others = cast(list[View], full.views(numbers))
+        if left.shape[:-2] != right.shape[:-2] or (has_out and others[-1].shape != result_shape(left, right)):
+            return LEFT
+        # Memory bounds a product with a vector, which a lower precision would not speed up.
+        is_lowered = allowed != "ieee" and min(ranks) > 1 and left.rows > 1 and right.columns > 1
+        precision = allowed if is_lowered else "ieee"
+        if settings.library_allowed() and _pytorch_is_as_fast(device, left, right, precision):
+            return LEFT
+        plan = (lowered if is_lowered else full).plan(numbers)
+        return plan.run if plan and plan.kernel != selection.LIBRARY else LEFT
+
+    return run_for
 
 
 def _has_kernels(tensor: Tensor) -> bool:
-    """Whether anymul has kernels for the tensor's device, and the packages that they need."""
-    if tensor.is_cuda and not _has_triton():
-        return False
+    """Return whether anymul has kernels for the tensor's device, and the packages that they need."""
     try:
-        return bool(LIBRARY.device(tensor).kernels)
+        return _LIBRARY.device(tensor).has_kernels()
     except Unavailable:
         return False
-
-
-@cache
-def _has_triton() -> bool:
-    return importlib.util.find_spec("triton") is not None
-
-
-def _float32_precision(a: Tensor, b: Tensor) -> str:
-    """Return the precision that PyTorch's settings allow this product: "ieee", "tf32" or "bf16".
-
-    Memory bounds a product with a vector, which a lower precision would not speed up.
-    """
-    if a.dtype not in (torch.float32, torch.complex64):
-        return "ieee"
-    allowed = torch_matmul.float32_precision("cuda" if a.is_cuda else "cpu")
-    if allowed == "ieee" or min(a.ndim, b.ndim) < 2 or min(a.shape[-2], b.shape[-1]) < 2:
-        return "ieee"
-    return allowed
 
 
 def within_pytorchs_threads(run: Callable[..., Any]) -> Callable[..., Any]:
@@ -137,36 +131,29 @@ def _would_add(c: Tensor, a: Tensor, b: Tensor) -> bool:
     return fits and c.dtype == a.dtype and c.device == a.device
 
 
-def result_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
-    return (*a.shape[:-1], *(b.shape[-1:] if b.ndim > 1 else ()))
+def result_shape(a: Tensor | View, b: Tensor | View) -> tuple[int, ...]:
+    return (*a.shape[:-1], *(b.shape[-1:] if len(b.shape) > 1 else ()))
 
 
-def _pytorch_is_as_fast(a: Tensor, b: Tensor, dtype: DType, precision: str) -> bool:
-    sizes = (*a.shape[-2:], b.shape[-1] if b.ndim > 1 else 1)
-    tiled = a.ndim > 1 and min(sizes) >= _TILE
-    if a.is_cpu:
-        if a.numel() * sizes[-1] < _SMALL_ON_CPU:
+def _pytorch_is_as_fast(device: Device, a: View, b: View, precision: str) -> bool:
+    """Return whether to leave the product to PyTorch for the sake of speed. The sizes may be symbolic."""
+    columns, dtype = b.shape[-1] if len(b.shape) > 1 else 1, a.dtype
+    if device.kind == "cpu":
+        if math.prod(a.shape) * columns < _SMALL_ON_CPU:
             return True
         in_16_bits = dtype in dtypes.HALVES or precision == "bf16"
-        return tiled and in_16_bits and torch_private.onednn_supports(a.dtype)
-    if dtype.is_exact:
+        at_the_limit = in_16_bits and torch_private.onednn_supports(native(dtype))
+    else:
+        is_plain = precision != "ieee" or dtype in (*dtypes.HALVES, dtypes.float64) or not device.measured
+        at_the_limit = is_plain and not dtype.is_exact
+    if not at_the_limit or len(a.shape) < 2 or minimum(minimum(a.rows, a.columns), columns) < _TILE:
         return False
-    at_the_limit = (
-        precision != "ieee" or dtype in (*dtypes.HALVES, dtypes.float64) or not LIBRARY.device(a).measured
-    )
-    return (
-        tiled
-        and at_the_limit
-        and _is_aligned(a)
-        and _is_aligned(b)
-        and sizes[-1] * dtype.itemsize % ALIGNMENT == 0
-    )
+    return device.kind == "cpu" or _are_aligned(a, b, columns)
 
 
-def _is_aligned(tensor: Tensor) -> bool:
-    """Whether cuBLAS can use its widest loads: on every row or column, from end to end."""
-    steps = [n if stride == 1 else stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True)]
-    return (
-        1 in tensor.stride()[-2:]
-        and math.gcd(tensor.data_ptr(), math.gcd(*steps) * tensor.itemsize) % ALIGNMENT == 0
-    )
+def _are_aligned(a: View, b: View, columns: int) -> bool:
+    """Return whether cuBLAS can use its widest loads and stores: on every row or column, from end to end."""
+    if not all(view.aligned and 1 in view.strides[-2:] for view in (a, b)):
+        return False
+    steps = [n if stride == 1 else stride for view in (a, b) for n, stride in view.axes()]
+    return gcd(columns, *steps) * a.dtype.itemsize % ALIGNMENT == 0

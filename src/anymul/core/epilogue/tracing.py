@@ -148,6 +148,12 @@ class Epilogue:
             arguments[position] = array
         return Epilogue(self.function, tuple(arguments), self.keywords, self.activation)
 
+    def without_values(self) -> Epilogue:
+        """Return an epilogue that can only be lowered, and so keeps no array alive."""
+        bare = Epilogue(self.function)
+        bare._key, bare._arrays = self.key, ()
+        return bare
+
     def lowered(self, context: Context) -> Lowered:
         """The kernel's program and its dtypes."""
         return _lowered(self.key, context)
