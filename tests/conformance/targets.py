@@ -101,7 +101,7 @@ class NumPyOnAVX2(NumPy):
             pytest.skip("AVX2 is not a step down on this processor")
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("ANYMUL_CPU_ISA", "avx2")
-            patch.setattr(backends, "devices_of", backends.cache(backends.devices_of.__wrapped__))
+            patch.setattr(backends, "_devices", {})
             plan_cache.forget()
             assert self.device.architecture == "avx2"
             yield

@@ -167,6 +167,12 @@ class ForeignDevice(Device):
         self.kind, self.index = kind, index
         self.name = self.architecture = f"{kind} devices"
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ForeignDevice) and (self.kind, self.index) == (other.kind, other.index)
+
+    def __hash__(self) -> int:
+        return hash((self.kind, self.index))
+
     def _refuse(self, *arguments: object) -> NoReturn:
         raise Unsupported(f"anymul has no back end for {self.name}")
 

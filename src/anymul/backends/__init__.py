@@ -9,13 +9,20 @@ from functools import cache
 from types import ModuleType
 
 from anymul.backends.base import Device, Unavailable, needing_extra
+from anymul.core import forking
 
 KINDS = ("cpu", "cuda", "opencl")
 
 
-@cache
+_devices: dict[str, Sequence[Device]] = {}
+
+
 def devices_of(kind: str) -> Sequence[Device]:
-    return tuple(_back_end(kind).devices())
+    """Return a back end's devices. Threads that come at once all get the same objects."""
+    if kind not in _devices:
+        with forking.postponed():
+            _devices.setdefault(kind, tuple(_back_end(kind).devices()))
+    return _devices[kind]
 
 
 def _back_end(kind: str) -> ModuleType:

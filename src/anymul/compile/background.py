@@ -11,17 +11,19 @@ import contextlib
 import math
 import os
 import signal
-import subprocess
 import sys
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from anymul import backends, settings
 from anymul.backends.base import Device
-from anymul.compile import cache, locks, workers
+from anymul.compile import cache, locks
 from anymul.core import dtypes
 from anymul.core.problem import Problem
+
+if TYPE_CHECKING:
+    import subprocess
 
 _children: list[subprocess.Popen[bytes]] = []
 _started: set[tuple[Any, ...]] = set()
@@ -49,6 +51,10 @@ def start(device: Device, dtype: dtypes.DType) -> None:
     if (key := (cache.folder(), target, dtype)) in _started or getattr(sys, "frozen", False):
         return
     _started.add(key)
+    import subprocess  # only now, to keep `import anymul` quick
+
+    from anymul.compile import workers
+
     with contextlib.suppress(OSError):  # no cache to fill, or no process to be had
         cache.check_writable()
         if not locks.acquire(cache.folder(), f"set {target} {dtype}"):
@@ -95,6 +101,8 @@ if hasattr(os, "register_at_fork"):
 
 
 def _work(target: str, dtype: str, slot: int) -> None:
+    from anymul.compile import workers
+
     def end_with_the_program() -> None:
         os.read(0, 1)
         os.killpg(0, signal.SIGKILL)

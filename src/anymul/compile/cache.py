@@ -15,6 +15,7 @@ from pathlib import Path
 from anymul import settings
 from anymul.compile import locks, progress, sources
 from anymul.compile.sources import fingerprint as fingerprint
+from anymul.core import forking
 
 DEFAULT_LIMIT = 10**9
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -54,6 +55,7 @@ def write_atomically(path: Path, content: bytes) -> None:
         Path(temporary).unlink(missing_ok=True)
 
 
+@forking.postponed()
 def fetch(key: tuple[object, ...], compile_binary: Callable[[], bytes]) -> bytes:
     """Return the binary stored under `repr(key)`, and compile it now unless another process is doing so.
 

@@ -31,6 +31,7 @@ from functools import partial, wraps
 from types import MethodType
 from typing import Any, Generic, ParamSpec, TypeVar
 
+from anymul.core import forking
 from anymul.core.table import Table
 
 P = ParamSpec("P")
@@ -347,6 +348,7 @@ class _Exits(Table[tuple[int, Hashable], Callable[[Sequence[int]], Any]]):
         return partial(_trace, self.function, known, partial(self.keep, key))
 
 
+@forking.postponed()
 def _trace(
     function: Callable[[Sequence[int]], T],
     known: frozenset[Fact],

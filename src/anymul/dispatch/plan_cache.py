@@ -18,7 +18,7 @@ from anymul import arrays, backends
 from anymul.arrays import SIGNATURES
 from anymul.arrays.base import Array
 from anymul.backends.base import Device
-from anymul.core import dtypes, table
+from anymul.core import dtypes, forking, table
 from anymul.core.epilogue.tracing import Epilogue
 from anymul.core.options import Options
 from anymul.core.symbolic import Traced
@@ -92,6 +92,7 @@ def lookup(a: Array, b: Array, out: Array, epilogue: Epilogue | None, options: t
     return run or _cache.for_new_shape(key) or _first_of_its_kind(a, b, out, epilogue, options, key)
 
 
+@forking.postponed()
 def _first_of_its_kind(
     a: Array, b: Array, out: Array, epilogue: Epilogue | None, options: tuple[Any, ...], key: Key | None
 ) -> Run:
@@ -133,6 +134,7 @@ def plain_out(out: Any) -> Array:
     return out[0]
 
 
+@forking.postponed()
 def build(a: Array, b: Array, out: Array, epilogue: Epilogue | None, options: Options) -> Plan:
     """Check the call and return its plan in full, without keeping it."""
     way = resolve(a, b, out, epilogue, options)
@@ -190,7 +192,7 @@ def resolve(
 def _common_device(given: Sequence[Array]) -> Device:
     device, *others = (arrays.library_of(array).device(array) for array in given)
     for other in others:
-        if other is not device:
+        if other != device:
             raise ValueError(f"matmul: the arrays are on two devices, {device} and {other}")
     return device
 

@@ -13,7 +13,7 @@ from anymul import settings
 from anymul.arrays import torch_matmul, torch_private
 from anymul.arrays.torch import PyTorch, memory_signature, native
 from anymul.backends.base import Device, Unavailable
-from anymul.core import dtypes, shapes
+from anymul.core import dtypes, forking, shapes
 from anymul.core.epilogue.tracing import Epilogue
 from anymul.core.options import Options
 from anymul.core.problem import ALIGNMENT, View
@@ -51,6 +51,7 @@ class _BelowAutograd(PyTorch):
 _LIBRARY = _BelowAutograd()
 
 
+@forking.postponed()
 def planner(
     ranks: tuple[int, int], a: Tensor, b: Tensor, out: Tensor | None, epilogue: Epilogue | None
 ) -> Callable[[Numbers], Run | None]:
