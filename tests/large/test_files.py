@@ -2,6 +2,8 @@ import errno
 import os
 import shutil
 import signal
+import subprocess
+import sys
 import tracemalloc
 from pathlib import Path
 from types import SimpleNamespace
@@ -48,7 +50,8 @@ def multiply(a, b, *options, output="c.npy"):
 )
 def test_whatever_numpy_saves(a, b):
     outcome = multiply(a, b, "--memory", "8kB")
-    assert (outcome.exit_code, outcome.output) == (0, "")
+    wraps = a.dtype.kind in "iu" and (a @ b != a.astype(float) @ b).any()
+    assert (outcome.exit_code, bool(outcome.output)) == (0, wraps)
     np.testing.assert_array_equal(np.load("c.npy"), a @ b, strict=True)
 
 
@@ -92,7 +95,7 @@ def truncated(length):
         (lambda: np.save("a.npy", numbers(4, 4)), ["--dtype", "int8"], "Cannot cast"),
         (lambda: np.save("a.npy", numbers(4, 4)), ["--dtype", "bfloat16"], "cannot hold bfloat16"),
         (lambda: np.save("a.npy", numbers(4, 4)), ["--memory", "much"], "not a size"),
-        (lambda: np.save("a.npy", numbers(4, 4)), ["--memory", "2"], "too few"),
+        (lambda: np.save("a.npy", numbers(4, 4)), ["--memory", "2B"], "too few"),
         (lambda: np.save("a.npy", numbers(4, 4)), ["--device", "abacus"], "abacus"),
         (lambda: np.save("a.npy", numbers(4, 4)), ["-o", "."], "not a regular file"),
     ],
@@ -136,3 +139,58 @@ def test_allocations_stay_within_the_limit(folder, dtype, m, k):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak <= 2_000_000
+
+
+@pytest.mark.parametrize("name", ["SIGHUP", "SIGTERM", "SIGQUIT", "SIGUSR1", "SIGXCPU"])
+def test_a_signal_leaves_nothing_behind(folder, name):
+    np.save("a.npy", np.ones((0, 0)))
+    script = f"""
+import numpy, signal
+from anymul.cli import app
+signal.signal(signal.{name}, signal.SIG_DFL)
+numpy.memmap.flush = lambda self: signal.raise_signal(signal.{name})
+app(["multiply", "a.npy", "a.npy", "-o", "c.npy"])"""
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    status = subprocess.run([sys.executable, "-c", script], env=environment, check=False).returncode
+    assert (status, os.listdir(folder)) == (128 + getattr(signal, name), ["a.npy"])
+
+
+def test_a_hangup_that_is_ignored_stays_ignored(monkeypatch):
+    monkeypatch.setattr(np.memmap, "flush", lambda _: signal.raise_signal(signal.SIGHUP))
+    previous = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        assert multiply(numbers(2, 2), numbers(2, 2)).exit_code == 0
+    finally:
+        signal.signal(signal.SIGHUP, previous)
+
+
+def test_inputs_can_be_transposed_and_dtypes_abbreviated():
+    a, b = numbers(2, 300, 20), numbers(10, 300)
+    multiply(a, b, "--transpose-a", "--transpose-b", "--memory", "8kB", "--dtype", "fp64")
+    np.testing.assert_array_equal(np.load("c.npy"), a.mT.astype("f8") @ b.T, strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["i1", "u2", "i8"])
+@pytest.mark.parametrize("memory", ["2kB", "1GB"])
+def test_it_says_when_one_sum_has_wrapped(dtype, memory):
+    a, b = np.zeros((2, 30, 90), dtype), np.eye(90, 40, dtype=dtype)
+    a[1, 29, 39] = np.iinfo(dtype).max
+    assert not multiply(a, b, "--memory", memory).output
+    a[1, 29, 89] = b[89, 39] = 1
+    assert "wrapped" in multiply(a, b, "--memory", memory).output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("a.npz a.npy -o c.npy", ".npz or other zip"),
+        ("a.csv a.npy -o c.npy", "convert CSV"),
+        ("a.npy a.npy -o c.csv", "should end in .npy"),
+        ("a.npy a.npy -o c.npy --memory 2", "no unit"),
+    ],
+)
+def test_common_mistakes_are_named(arguments, cause):
+    for save, name in ((np.save, "a.npy"), (np.savez, "a.npz"), (np.savetxt, "a.csv")):
+        save(name, np.ones((2, 2)))
+    result = CliRunner().invoke(app, ["multiply", *arguments.split()])
+    assert result.exit_code == 1 and cause in result.output

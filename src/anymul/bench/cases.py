@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import csv
+import difflib
 import itertools
 import math
 import random
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -23,6 +24,11 @@ from anymul.core.problem import Problem, View, dense
 LAYOUTS = ("nn", "nt", "tn", "tt")
 CALLS = ("matmul", "plan", "gemm", "linear", "accelerate")
 ALPHA, BETA = 0.75, -1.5  # of `gemm`
+_TRANSPOSED = ("a_transposed", "b_transposed")
+_COLUMNS = ("m", "n", "k", "batch", "layout", *_TRANSPOSED)  # of a CSV file
+_FLAGS = dict.fromkeys(("0", "0.0", "false", "no", "n"), "n") | dict.fromkeys(
+    ("1", "1.0", "true", "yes", "t"), "t"
+)
 Item = TypeVar("Item")
 
 
@@ -100,12 +106,12 @@ class Case:
 
     @property
     def own_options(self) -> dict[str, Any]:
-        """Those that NumPy's `matmul` has too."""
+        """The options that NumPy's `matmul` has too."""
         return {"dtype": self.into.numpy} if self.into else {}
 
     @property
     def problem(self) -> Problem:
-        """What a kernel is given for this case."""
+        """The problem that a kernel is given for this case."""
 
         def matrices(dtype: DType, rows: int, columns: int, letter: str = "n") -> View:
             if letter == "t":
@@ -148,27 +154,110 @@ def from_csv(path: Path, rows: Sequence[int], **fields: Any) -> list[Case]:
     With `a_transposed` and `b_transposed` the table is column-major, as DeepBench's is. Without `m` it
     lists linear layers, `x @ weight.T`, and each is taken with every number of `rows`.
     """
-    with path.open(newline="", encoding="utf-8-sig") as file:
-        table = csv.DictReader(file, restval="", skipinitialspace=True)
+    found = []
+    for line, row in _rows(path):
         try:
-            found = [Case(**fields | sizes) for row in table for sizes in _sizes(row, rows)]
-        except KeyError as error:
-            raise ValueError(f"{path} has no column {error}") from None
-        except (ValueError, csv.Error) as error:
-            raise ValueError(f"{path}, line {table.line_num or 1}: {error}") from None
+            found += [Case(**fields | sizes) for sizes in _sizes(row, rows)]
+        except ValueError as error:
+            raise ValueError(f"{path}, line {line}: {error}") from None
     if not found:
         raise ValueError(f"{path} lists no products")
     return found
 
 
+def _rows(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
+    """Yield the line number and the fields of each row below the header, less empty rows and comments."""
+    try:
+        lines = path.read_text(encoding="utf-8-sig").split("\n")
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text; save it as CSV in UTF-8") from None
+    start, delimiter = _find_header(lines)
+    table = csv.reader(
+        (f"{line}\n" for line in lines[start:]), delimiter=delimiter, skipinitialspace=True, strict=True
+    )
+    try:
+        header = list(map(_column_name, next(table, [])))
+        _check_columns(header)
+        width = len(header) - next(i for i, name in enumerate(reversed(header)) if name)
+        for row in table:
+            row = [field.strip() for field in row]
+            is_comment = row and row[0].startswith("# ") and (header[0] in _COLUMNS or not any(row[1:]))
+            if not any(row) or is_comment or list(map(_column_name, row)) == header:
+                continue
+            if any(row[width:]):
+                raise ValueError(f"it has {len(row)} fields, and the header has {width}")
+            yield start + table.line_num, dict(itertools.zip_longest(header, row, fillvalue=""))
+    except (ValueError, csv.Error) as error:
+        raise ValueError(f"{path}, line {start + (table.line_num or 1)}: {error}") from None
+
+
+def _find_header(lines: Sequence[str]) -> tuple[int, str]:
+    """The index of the header and its delimiter: those that give the most known columns, near the top."""
+
+    def known(choice: tuple[int, str]) -> int:
+        index, delimiter = choice
+        return len(set(map(_column_name, lines[index].split(delimiter))).intersection(_COLUMNS))
+
+    return max(itertools.product(range(min(len(lines), 50)), ",;\t| "), key=known, default=(0, ","))
+
+
+def _column_name(field: str) -> str:
+    """A heading without its case, its punctuation and any remark in brackets."""
+    name = "_".join(re.findall(r"[^\W_]+", re.split(r"[(\[]", field)[0].lower()))
+    return "batch" if name in ("batch_size", "batchsize", "batch_count", "batches") else name
+
+
+def _check_columns(header: Sequence[str]) -> None:
+    is_column_major = any(flag in header for flag in _TRANSPOSED)
+    for name in ("n", "k", *(("m", *_TRANSPOSED) if is_column_major else ())):
+        if name not in header:
+            raise ValueError(f"the header has no column {name!r}; it should be such as m,n,k")
+    for name in _COLUMNS:
+        if header.count(name) > 1:
+            raise ValueError(f"the header has two columns {name!r}")
+    # Other columns are ignored, so one that is meant as an optional column must not pass for one of them.
+    absent = [name for name in ("m", "batch", "layout") if name not in header]
+    for other in (name for name in header if name not in _COLUMNS):
+        if meant := difflib.get_close_matches(other, absent, cutoff=0.8) or set(absent) & set(
+            other.split("_")
+        ):
+            raise ValueError(f"the column {other!r} is not known; if it is {min(meant)!r}, name it so")
+
+
+def _whole_number(column: str, text: str) -> int:
+    """A size as a spreadsheet may show it, provided that every digit is there and it has one meaning."""
+    if match := re.fullmatch(r"\+?(\d+)([.,]00?)?", text):
+        return int(match[1])
+    # 1.000 and 1,000 are a thousand in some countries and one in others.
+    if re.fullmatch(r"[1-9]\d{0,2}([.,'\s]\d{3})+", text) and not re.fullmatch(r"\d+[.,]000", text):
+        return int(re.sub(r"\D", "", text))
+    match = re.fullmatch(r"(\d)[.,](\d+)[eE]\+?(\d\d?)", text)
+    if match and len(match[2]) >= int(match[3]) and not match[2][int(match[3]) :].strip("0"):
+        return int(match[1] + match[2][: int(match[3])])
+    raise ValueError(f"{column} is {text!r}, and should be a whole number in plain digits")
+
+
 def _sizes(row: dict[str, str], rows: Sequence[int]) -> list[dict[str, Any]]:
-    sizes: dict[str, Any] = {"n": int(row["n"]), "k": int(row["k"]), "batch": int(row.get("batch") or 1)}
+    def size(name: str) -> int:
+        return _whole_number(name, row[name])
+
+    def letter(flag: str) -> str:
+        if row[flag].lower() not in _FLAGS:
+            raise ValueError(f"{flag} is {row[flag]!r}, and should be 0 or 1")
+        return _FLAGS[row[flag].lower()]
+
+    sizes: dict[str, Any] = {
+        "n": size("n"),
+        "k": size("k"),
+        "batch": size("batch") if row.get("batch") else 1,
+    }
+    if row.get("layout"):
+        sizes["layout"] = row["layout"].lower()
     if "m" not in row:
-        return [sizes | {"m": m, "layout": "nt"} for m in rows]
+        return [{"m": m, "layout": "nt"} | sizes for m in rows]
     if "a_transposed" in row:
-        layout = "".join("t" if int(row[flag]) else "n" for flag in ("b_transposed", "a_transposed"))
-        return [sizes | {"m": sizes["n"], "n": int(row["m"]), "layout": layout}]
-    return [sizes | {"m": int(row["m"])} | ({"layout": row["layout"]} if row.get("layout") else {})]
+        return [sizes | {"m": sizes["n"], "n": size("m"), "layout": "".join(map(letter, _TRANSPOSED[::-1]))}]
+    return [sizes | {"m": size("m")}]
 
 
 def through(cases: Iterable[Case], libraries: Iterable[str | None], calls: Iterable[str]) -> list[Case]:

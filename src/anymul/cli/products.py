@@ -22,6 +22,9 @@ TARGETS = """Suites (or `all`), shapes (SIZE, MxNxK or BATCHxMxNxK) and CSV file
 Add `:DTYPE,...` to one to give it its own dtypes."""
 SHAPES, CHOICE = "For shapes and CSV files", "Choosing cases"
 DECODING_ROWS = "1,8,32,128"
+_ABBREVIATIONS = {"bf16": "bfloat16", "half": "float16", "double": "float64"} | {
+    f"fp{bits}": f"float{bits}" for bits in (16, 32, 64)
+}
 
 DeviceName = Annotated[str | None, Option(help="By default cuda if there is one, or else cpu.")]
 Architecture = Annotated[str | None, Option(help="An architecture that need not be here: sm_90, avx2...")]
@@ -34,6 +37,12 @@ Sample = Annotated[int | None, Option(min=1, help="Cases for each group.", rich_
 Seed = Annotated[int, Option(min=0, help="For shapes, samples and data.", rich_help_panel=CHOICE)]
 Precision = Annotated[str, Option(help="matmul's precision=.")]
 KernelName = Annotated[str | None, Option(help="Force this kernel.")]
+
+
+def parse_dtype(word: str) -> dtypes.DType:
+    """The dtype that a word on the command line names, in full or as in `fp16`."""
+    name = word.strip().lower()
+    return dtypes.named(_ABBREVIATIONS.get(name, name))
 
 
 def find_device(name: str | None, architecture: str | None = None) -> backends.Device:
@@ -68,7 +77,7 @@ def select(
     if not re.fullmatch(r" *\d+ *(, *\d+ *)*", rows):
         raise ValueError(f"--rows takes numbers such as {DECODING_ROWS}, not {rows!r}")
     variants = [
-        {"layout": letters, "data": family, "into": into and dtypes.named(into), "modulus": modulus}
+        {"layout": letters, "data": family, "into": into and parse_dtype(into), "modulus": modulus}
         for letters in layout.split(",")
         for family in data.split(",")
     ]
@@ -78,7 +87,7 @@ def select(
 
 
 def problem_of(case: "Case") -> Problem:
-    """What `matmul` would hand to a kernel."""
+    """The problem that `matmul` would hand to a kernel."""
     options = Options(**case.options)
     product, _, _ = promotion.resolve_types(numpy.LIBRARY, [case.dtype] * 2, None, None, options)
     return shapes.fold(replace(case, into=product).problem)[0]
@@ -90,13 +99,14 @@ def _expand(
     from anymul.bench import cases
 
     name, own = re.fullmatch(r"(.*?)(?::([\w,]+))?", target, re.DOTALL).groups()  # type: ignore[union-attr]
-    types = [dtypes.named(word) for word in (own or dtype).split(",")]
+    types = [parse_dtype(word) for word in (own or dtype).split(",")]
     if name in (*named, "all"):
         members = named.get(name) or [case for suite in named.values() for case in suite]
         yield from (case for case in members if not own or case.dtype in types)
         return
     for fields in ({"dtype": element} | variant for element in types for variant in variants):
-        if cases.is_shape(name):
+        # What is nearly a shape is told the right form by `from_shape`.
+        if cases.is_shape(name) or (re.fullmatch(r"\d[\d\s,xX*\u00d7]*", name) and not Path(name).exists()):
             yield cases.from_shape(name, group=str(fields["dtype"]), **fields)
         elif Path(name).exists() or Path(name).suffix:
             yield from cases.from_csv(

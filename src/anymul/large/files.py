@@ -10,6 +10,7 @@ import os
 import secrets
 import shutil
 import tokenize
+import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,6 +36,10 @@ def load(path: Path) -> np.ndarray:
         array = np.lib.format.open_memmap(path, mode="r")
     except (ValueError, OverflowError, SyntaxError, tokenize.TokenError) as error:
         causes = {"Python objects": "it holds Python objects, not numbers", "mmap length": "it is truncated"}
+        if zipfile.is_zipfile(path):
+            causes["magic string"] = "it is a .npz or other zip archive; save one array with numpy.save"
+        else:
+            causes["magic string"] = "it lacks NumPy's header; convert CSV with numpy.loadtxt and numpy.save"
         cause = next((cause for words, cause in causes.items() if words in str(error)), error)
         raise ValueError(f"{path} is not a readable .npy file: {cause}") from None
     if array.dtype.kind not in "biufc":
@@ -42,17 +47,23 @@ def load(path: Path) -> np.ndarray:
     return np.asarray(array)
 
 
+def _operand(path: Path, transposed: bool) -> np.ndarray:
+    array = load(path)
+    return array.mT if transposed and array.ndim > 1 else array
+
+
 @dataclass(frozen=True)
 class Product:
-    """The work, in a form that can be sent to any machine which sees the same files."""
+    """A product of two files, in a form that can be sent to any machine which sees the same files."""
 
     paths: tuple[Path, Path]
+    transposed: tuple[bool, bool]
     kinds: tuple[Any, ...]  # the shape and dtype of each file
     series: blocks.Series
     depth: int  # the length of a slice of K
 
     def operands(self) -> list[np.ndarray]:
-        a, b = map(load, self.paths)
+        a, b = map(_operand, self.paths, self.transposed)
         if _kinds(a, b) != self.kinds:
             raise ValueError(f"{self.paths[0]} or {self.paths[1]} differs from the file that was checked")
         return _as_stacks(a, b)
@@ -74,7 +85,7 @@ class Product:
 
         tile = np.empty([part.stop - part.start for part in region], self.series.product)
         with own_cores(tile):
-            self.fill(tile, *_feeding(region, *self.operands()), lambda done: None)
+            self.fill(tile, *_operands_of(region, *self.operands()), lambda done: None)
         return tile
 
 
@@ -85,14 +96,16 @@ def multiply(
     memory: int,
     client: Any = None,
     progress: Progress = lambda done, total: None,
+    transposed: tuple[bool, bool] = (False, False),
     **options: Any,
-) -> None:
-    """Write `a @ b` to `out_path`, which changes only when all is done. `options` are `matmul`'s.
+) -> bool:
+    """Write `a @ b` to `out_path`, and return whether integer sums wrapped around.
 
+    The file changes only when all is done. `options` are `matmul`'s.
     The tiles of the three arrays that are in use at one time take at most `memory` bytes. With a Dask
     `client` that holds for each task, and the workers read the inputs from the same paths.
     """
-    a, b = load(a_path), load(b_path)
+    a, b = map(_operand, (a_path, b_path), transposed)
     shape = blocks.arranged(a, b).result
     series = blocks.Series.of(a, b, options)
     if (dtype := series.product).kind not in "biufc":
@@ -100,7 +113,7 @@ def multiply(
     left, right = _as_stacks(a, b)
     whole = (*np.broadcast_shapes(left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-1])
     *tile, depth = _tile_shape(left, right, whole, series, memory)
-    product = Product((a_path.absolute(), b_path.absolute()), _kinds(a, b), series, depth)
+    product = Product((a_path.absolute(), b_path.absolute()), transposed, _kinds(a, b), series, depth)
     done, work = 0, math.prod(whole) * left.shape[-1]
 
     def advance(more: int) -> None:
@@ -112,11 +125,39 @@ def multiply(
         out = np.asarray(mapped).reshape(whole)
         if client is None:
             for region in _regions(whole, tile):
-                product.fill(out[region], *_feeding(region, left, right), advance)
+                product.fill(out[region], *_operands_of(region, left, right), advance)
         else:
             for region, values in _from_cluster(client, product, whole, tile):
                 out[region] = values
                 advance(values.size * left.shape[-1])
+        return dtype.kind in "iu" and not options.get("modulus") and _has_wrapped(out, left, right, memory)
+
+
+def _has_wrapped(out: np.ndarray, a: np.ndarray, b: np.ndarray, memory: int) -> bool:
+    """Whether `out` differs from the unbounded `a @ b`, by Freivalds' test in float64.
+
+    A sum that has wrapped is off by at least 2^bits, far more than the test's own rounding.
+    """
+
+    def times(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+        return np.einsum(
+            "...ij,...j->...i", matrices, vectors, dtype=float, casting="unsafe"
+        )  # makes no copy
+
+    tile, random = [max(n, 1) for n in (*out.shape, a.shape[-1])], np.random.default_rng(0)
+    while max(tile) > 1 and 32 * math.prod(tile[:-3]) * sum(tile[-3:]) > memory:
+        _halve(tile, [1, 1, 1])
+    *shape, depth = tile
+    for region in _regions(out.shape, shape):
+        rows, columns = _operands_of(region, a, b)
+        weights = 1 + random.random((columns.shape[-1],))
+        error = times(out[region], weights)
+        for start in range(0, a.shape[-1], depth):
+            cut = slice(start, start + depth)
+            error -= times(rows[..., cut], times(columns[..., cut, :], weights))
+        if (abs(error) > 2.0 ** (8 * out.itemsize - 2)).any():
+            return True
+    return False
 
 
 def _kinds(*arrays: np.ndarray) -> tuple[Any, ...]:
@@ -131,7 +172,7 @@ def _as_stacks(a: np.ndarray, b: np.ndarray) -> list[np.ndarray]:
 def _tile_shape(
     a: np.ndarray, b: np.ndarray, whole: Sequence[int], series: blocks.Series, memory: int
 ) -> list[int]:
-    """The lengths along the batch, M, N and K."""
+    """A tile's lengths along the batch, M, N and K."""
     # An operand that is converted on its way to the kernel is held twice, and modular sums make temporaries.
     a_bytes, b_bytes = (x.itemsize + series.product.itemsize * (x.dtype != series.product) for x in (a, b))
     copies = 8 if series.options.get("modulus") else 3
@@ -139,13 +180,13 @@ def _tile_shape(
     def nbytes(*batch_m_n_k: int) -> int:
         *batch, m, n, k = batch_m_n_k
         a_count, b_count = (math.prod(map(min, batch, x.shape)) for x in (a, b))
-        cell = series.accumulator.itemsize * (copies if k < a.shape[-1] else 1)
-        return a_count * m * k * a_bytes + b_count * k * n * b_bytes + math.prod(batch) * m * n * cell
+        element = series.accumulator.itemsize * (copies if k < a.shape[-1] else 1)
+        return a_count * m * k * a_bytes + b_count * k * n * b_bytes + math.prod(batch) * m * n * element
 
     tile = [max(n, 1) for n in (*whole, a.shape[-1])]
     while nbytes(*tile) > memory:
         if max(tile) == 1:
-            raise ValueError(f"{memory} bytes of memory are too few for even one cell of the product")
+            raise ValueError(f"{memory} bytes of memory are too few for even one element of the product")
         _halve(tile, [1, 1, 1 / DEPTH_PREFERENCE])
     return tile
 
@@ -162,7 +203,7 @@ def _regions(whole: Sequence[int], tile: Sequence[int]) -> Iterator[Region]:
     return itertools.product(*panels.slices(whole, tile))
 
 
-def _feeding(region: Region, a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _operands_of(region: Region, a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The rows of `a` and the columns of `b` that make this region of the result."""
     *batch, rows, columns = region
     a, b = (
