@@ -41,6 +41,7 @@ front_ends.LOADERS.update(
         "dask": partial(importlib.import_module, "anymul.large.dask"),
         "jax": partial(importlib.import_module, "anymul.jax.front_end"),
         "offload": partial(importlib.import_module, "anymul.large.offload"),
+        "pandas": partial(importlib.import_module, "anymul.pandas.front_end"),
         "torch": partial(importlib.import_module, "anymul.torch.front_end"),
         "torch.compile": _compiling,
     }

@@ -1,8 +1,12 @@
 """JAX arrays, concrete and traced."""
 
+import ctypes
 import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -139,3 +143,87 @@ def test_bad_input(put, wrap):
         wrap(anymul.matmul)(a, b, a[:, :2])
     with pytest.raises(TypeError, match="jax_enable_x64"):
         wrap(partial(anymul.matmul, dtype="float64"))(a, b)
+
+
+@pytest.fixture
+def on_the_cpu():
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+def type_of(array):
+    return array.dtype, array.weak_type
+
+
+@eager_and_jit
+@pytest.mark.parametrize(
+    ("number", "dtype"), [(1.5, "bfloat16"), (3, "uint32"), (1.5, "int8"), (2j, "float32"), (1.5, None)]
+)
+def test_a_weakly_typed_array_has_no_say_in_the_dtype(on_the_cpu, wrap, number, dtype):
+    weak = jnp.full((4, 4), number)
+    other = jnp.asarray(A.T @ A % 3, dtype) if dtype else weak
+    anymul.matmul(weak.astype(weak.dtype), other)  # so that there is a plan to be misled by
+    for ours, theirs, inputs in [
+        (anymul.matmul, jnp.matmul, (weak, other)),
+        (anymul.matmul, jnp.matmul, (other[0], weak)),
+        (anymul.gemm, lambda a, b, c: a @ b + c, (other, other, weak)),
+        (anymul.gemm, lambda a, b, c: a @ b + c, (weak, weak, other)),
+    ]:
+        result, expected = wrap(ours)(*inputs), theirs(*inputs)
+        assert type_of(result) == type_of(expected)
+        np.testing.assert_array_equal(result, expected)
+
+
+def test_weakly_typed_arrays_reach_the_kernels_and_obey_dtype(on_the_cpu, planned):
+    weak = jnp.full((4, 4), 1.5)
+    assert type_of(anymul.matmul(weak, weak, dtype="float32")) == ("float32", False)
+    assert planned
+
+
+def test_a_result_is_committed_only_if_an_input_is(put):
+    fixed = put(A.T @ A)
+    with jax.default_device(fixed.device):
+        free = jnp.asarray(A.T @ A, "f4")
+    for _ in range(2):
+        for a, b, c in [(free, free, free), (fixed, free, free), (free, fixed, free), (free, free, fixed)]:
+            assert anymul.gemm(a, b, c).committed == (a @ b + c).committed
+            assert anymul.matmul(a, b).committed == (a @ b).committed
+            assert anymul.matmul(a[:0], b).committed == (a[:0] @ b).committed
+            assert anymul.matmul(a, b).device == fixed.device
+
+
+def run(*arguments, **variables):
+    environment = {**os.environ, "JAX_PLATFORMS": "cpu", **variables}
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, env=environment)
+
+
+def test_placement_on_several_devices_is_jaxs():
+    script = Path(__file__).with_name("jax_on_two_devices.py")
+    ran = run(script, XLA_FLAGS="--xla_force_host_platform_device_count=2")
+    assert ran.returncode == 0, ran.stderr
+
+
+def test_a_jax_without_buffer_callback_is_named():
+    program = """if True:
+        import sys, anymul, jax.numpy as jnp
+        sys.modules["jax.experimental.buffer_callback"] = None
+        anymul.matmul(jnp.ones(2), jnp.ones(2))
+    """
+    assert "needs JAX 0.7 or newer" in run("-c", program).stderr.splitlines()[-1]
+
+
+def test_what_is_assumed_of_jaxs_unstable_api():
+    """The "hosted" device above pins `buffer_callback`."""
+    from anymul.arrays import jax_private
+
+    a = jax.device_put(A.astype("i4"), jax.devices("cpu")[0])
+    assert jax_private.axis_order(a) == (0, 1)
+    assert ctypes.string_at(jax_private.address(a), a.nbytes) == A.astype("i4").tobytes()
+    assert jax_private.buffer_address(a) == jax_private.address(a)
+
+    def traced(x):
+        with jax_private.outside_any_trace():
+            concrete = jnp.ones(2)
+        assert [isinstance(y, jax_private.Tracer) for y in (x, jnp.ones(2), concrete)] == [True, True, False]
+
+    jax.jit(traced)(a)

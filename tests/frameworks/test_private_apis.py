@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -10,11 +11,13 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 import anymul
-from anymul.arrays import torch_private
+from anymul.arrays import numpy_private, torch_private
 from anymul.arrays.torch import memory_signature
 
 PRIVATE_USES = {
     "arrays/torch_private.py": r"(?<![\w\"])(torch|forward_ad)(\.\w+)*\._(?!_)",
+    "arrays/jax_private.py": r"\bjax\.(_src|core|experimental|extend)|unsafe_buffer_pointer",
+    "arrays/numpy_private.py": r"\b(np|numpy)\._(?!_)|__basicsize__",
     "arrays/cupy.py": r"\bcupy(\.\w+)*\._(?!_)",
 }
 
@@ -124,3 +127,18 @@ def test_tensors_without_memory_have_no_memory_signature():
     others += [others[0][1:], others[1][1:], others[1][:0], x.to_sparse(), x.to_mkldnn()]
     assert memory_signature(x) and memory_signature(x[:0])
     assert [memory_signature(tensor) for tensor in others] == [None] * len(others)
+
+
+def test_numpys_object_holds_its_address_and_flags_where_they_are_read():
+    whole = np.zeros((4, 6))
+    unaligned = np.zeros(17, "u1")[1:].view("f8")
+    for array in (
+        whole,
+        whole[::-1, 1:],
+        whole.view(np.matrix),
+        np.broadcast_to(whole, (2, 4, 6)),
+        unaligned,
+    ):
+        assert numpy_private.address(array) == array.ctypes.data
+        bits = array.flags.num & numpy_private.ALIGNED_AND_WRITEABLE
+        assert bits.bit_count() == array.flags.aligned + array.flags.writeable

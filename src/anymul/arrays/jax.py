@@ -9,9 +9,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import AxisType, NamedSharding, get_abstract_mesh
 
 from anymul import backends
-from anymul.arrays import xla
+from anymul.arrays import jax_private, xla
 from anymul.arrays.base import Array, ForeignDevice, Hosted, Library
 from anymul.backends.base import Device, Launch
 from anymul.core import dtypes, front_ends
@@ -23,18 +24,24 @@ _foreign = cache(ForeignDevice)
 
 
 def _platform(array: Array) -> str | None:
-    """The kind of device that holds the array, or None if it is traced or spread over several."""
-    return None if isinstance(array, jax.core.Tracer) else _only_platform(array.sharding)
+    """Return the kind of device that holds the array, or None if a kernel cannot take it as it is.
+
+    That is so if it is traced or weakly typed, or if JAX would give its product a sharding.
+    """
+    if isinstance(array, jax_private.Tracer) or array.weak_type or get_abstract_mesh().size > 1:
+        return None
+    return _only_platform(array.sharding)
 
 
 @lru_cache
 def _only_platform(sharding: Any) -> str | None:
     place, *others = sharding.device_set
-    return None if others else place.platform
+    is_typed = isinstance(sharding, NamedSharding) and AxisType.Explicit in sharding.mesh.axis_types
+    return None if others or (is_typed and any(sharding.spec)) else place.platform
 
 
 def available(dtype: DType) -> np.dtype[Any]:
-    """The dtype as JAX names it. JAX itself would put a 32-bit type in the place of one that it lacks."""
+    """Return the dtype as JAX names it. Raises for a 64-bit type that JAX would silently narrow."""
     if jax.dtypes.canonicalize_dtype(dtype.numpy) != dtype.numpy:
         raise TypeError(f"matmul: the result would be {dtype}, which JAX has only with jax_enable_x64")
     return dtype.numpy
@@ -54,19 +61,19 @@ class JAX(Library):
         if not (platform := _platform(array)):
             return JAX.name
         # The layout is slow to read, and only the CPU's kernels meet an array in any but C order.
-        order = array.format.layout.major_to_minor if platform == "cpu" else ()
+        order = jax_private.axis_order(array) if platform == "cpu" else ()
         return array.dtype, array.sharding, jax.config.jax_enable_x64, array.shape, order
 
-    @staticmethod
-    def address(array: Array) -> int:
-        """The array is waited for, since JAX computes ahead of the caller even on the CPU."""
-        return array.block_until_ready().unsafe_buffer_pointer()
+    address = staticmethod(jax_private.address)
 
     def owns(self, array: object) -> bool:
         return isinstance(array, jax.Array)
 
     def front_end(self, arrays: Sequence[Array]) -> Callable[..., Array] | None:
-        return None if all(_platform(array) for array in arrays if self.owns(array)) else self.unfused
+        ours = [*filter(self.owns, arrays)]
+        # Of arrays on two devices, JAX moves those that are not committed, and refuses the others.
+        in_one_place = all(map(_platform, ours)) and len(set().union(*(x.devices() for x in ours))) == 1
+        return None if in_one_place else self.unfused
 
     def device(self, array: Array) -> Device:
         (place,) = array.devices()
@@ -77,7 +84,7 @@ class JAX(Library):
         return _foreign(place.platform, place.id)
 
     def view(self, array: Array) -> View:
-        order = None if self.keeps_stream(self.device(array)) else array.format.layout.major_to_minor
+        order = None if self.keeps_stream(self.device(array)) else jax_private.axis_order(array)
         return dense(dtypes.parse(array.dtype), array.shape, order)
 
     def view_like(self, template: View, shape: tuple[int, ...], strides: Sequence[int]) -> View:
@@ -87,13 +94,14 @@ class JAX(Library):
     def adopt(self, array: object) -> Array:
         if hasattr(array, "__dlpack__") and not isinstance(array, np.ndarray):
             return jnp.from_dlpack(array)
-        return jnp.asarray(array, device=jax.devices("cpu")[0])
+        with jax.default_device(jax.devices("cpu")[0]):  # `device=` would commit it, and so the result
+            return jnp.asarray(array)
 
     @deferred
     def allocator(self, view: View, device: Device) -> Callable[[Array], Array]:
         shape, dtype = view.shape, available(view.dtype)
-        maker = cache(lambda sharding: jax.jit(lambda: jnp.zeros(shape, dtype), out_shardings=sharding))
-        return lambda like: maker(like.sharding)()
+        # The operand is an argument so that the result takes its device and commitment.
+        return jax.jit(lambda like: jnp.zeros(shape, dtype), keep_unused=True)
 
     def assign(self, out: Array, values: Array) -> None:
         assert values == 0, "`out` is refused, so only a new array is assigned to, and it starts as zeros"
@@ -105,12 +113,18 @@ class JAX(Library):
         return xla.hosted(launch, jax.ShapeDtypeStruct(result.shape, available(result.dtype)), scratch)
 
     def around(self, run: Callable[..., Array], device: Device) -> Callable[..., Array]:
-        def eagerly(*given: Any) -> Array:
-            # Arrays may be concrete inside `jit`, where a new one would otherwise be traced.
-            with jax.core.eval_context():
-                return run(*given)
+        def placed(a: Array, b: Array, out: Array, epilogue: Any) -> Array:
+            """Run at once, even inside `jit`, for a result that is committed only if an input is."""
+            (place,) = a.devices()
+            with jax_private.outside_any_trace(), jax.default_device(place):
+                result = run(a, b, out, epilogue)
+                if not result.committed and any(
+                    x.committed for x in (b, *(epilogue.arrays if epilogue else ()))
+                ):
+                    return jax.device_put(result, place)
+                return result
 
-        return eagerly
+        return placed
 
     def cast(self, array: Array, dtype: DType) -> Array:
         if jnp.iscomplexobj(array) and dtype.kind not in "cb":

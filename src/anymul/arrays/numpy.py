@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
 from anymul import backends
+from anymul.arrays import numpy_private
 from anymul.arrays.base import Array, Library
+from anymul.arrays.numpy_private import ALIGNED_AND_WRITEABLE
 from anymul.backends.base import Device, Unsupported
-from anymul.core import dtypes
+from anymul.core import dtypes, front_ends
 from anymul.core.dtypes import DType
 from anymul.core.problem import View
 from anymul.core.symbolic import deferred
 
-_pointer_at = ctypes.c_size_t.from_address
-_DATA_FIELD = object.__basicsize__  # NumPy's ABI puts the data pointer first after the object header
-_ALIGNED_AND_WRITEABLE = 0x100 | 0x400
 _PLAIN = (np.ndarray, np.memmap)
+# Where a long double is a double, NumPy calls it float64, and kernels take it.
+_ONLY_IN_NUMPY = {
+    t for t in (np.object_, np.longdouble, np.clongdouble) if np.dtype(t).name not in dtypes.BY_NAME
+}
 _BLAS_TYPES = (dtypes.float32, dtypes.float64, dtypes.complex64, dtypes.complex128)
+_ignoring_labels = ContextVar("ignoring_labels", default=False)
 
 
 class NumPy(Library):
@@ -31,13 +35,12 @@ class NumPy(Library):
 
     @staticmethod
     def signature(array: Array) -> Hashable:
-        flags = array.flags.num & _ALIGNED_AND_WRITEABLE
-        return array.__class__, array.dtype, flags, array.shape, array.strides
+        dtype = array.dtype
+        if array.__class__ not in _PLAIN or dtype.type in _ONLY_IN_NUMPY:
+            return NumPy.name
+        return dtype, array.flags.num & ALIGNED_AND_WRITEABLE, array.shape, array.strides
 
-    @staticmethod
-    def address(array: Array) -> int:
-        # `array.ctypes.data` would cost as much as a whole small product.
-        return _pointer_at(id(array) + _DATA_FIELD).value
+    address = staticmethod(numpy_private.address)
 
     def owns(self, array: object) -> bool:
         return isinstance(array, np.ndarray)
@@ -85,7 +88,23 @@ class NumPy(Library):
         return (result.view(like.dtype) if like.dtype == result.dtype else result)[()]
 
     def front_end(self, arrays: Sequence[Array]) -> Callable[..., Array] | None:
-        return _leave_to_numpy if any(map(_only_numpy_understands, arrays)) else None
+        others = [*filter(_only_numpy_understands, arrays)]
+        if labelled := [x for x in others if _is_from(x, "xarray")]:
+            raise TypeError(
+                "matmul: xarray multiplies by the names of dimensions, and anymul by their positions. In "
+                f"place of a {type(labelled[0]).__name__} x, pass x.transpose(..., rows, columns).data"
+            )
+        if any(map(_is_pandas, others)):
+            return None if _ignoring_labels.get() else front_ends.load("pandas").matmul
+        return _leave_to_numpy if others else None
+
+    @contextlib.contextmanager
+    def describing(self) -> Iterator[None]:
+        token = _ignoring_labels.set(True)
+        try:
+            yield
+        finally:
+            _ignoring_labels.reset(token)
 
     def front_end_for(self, dtype: Any) -> Callable[..., Array] | None:
         with contextlib.suppress(TypeError):
@@ -113,6 +132,15 @@ def _strided(
     return lambda like: np.ndarray(shape, dtype, strides=strides)
 
 
+def _is_from(array: object, package: str) -> bool:
+    return any(base.__module__.partition(".")[0] == package for base in type(array).__mro__)
+
+
+def _is_pandas(array: object) -> bool:
+    """Whether it is a DataFrame or a Series, and not one of pandas' arrays without labels."""
+    return _is_from(array, "pandas") and hasattr(type(array), "axes")
+
+
 def _only_numpy_understands(array: object) -> bool:
     if type(array) in _PLAIN:
         return array.dtype.name not in dtypes.BY_NAME  # type: ignore[attr-defined]
@@ -120,7 +148,7 @@ def _only_numpy_understands(array: object) -> bool:
 
 
 def _leave_to_numpy(a: Array, b: Array, out: Array = None, **options: Any) -> Array:
-    """Object and long double arrays, and types that give `numpy.matmul` a meaning of their own."""
+    """Call `numpy.matmul`, for object and long double arrays and for types that override it."""
     if ours := sorted(set(options) - {"dtype", "casting", "order", "axes", "precision"}):
         given = (a, b, out, *(options["epilogue"].arrays if "epilogue" in options else ()))
         kinds = (

@@ -2,52 +2,37 @@
 
 from __future__ import annotations
 
-import ctypes
 import threading
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 import jax
-from jax.experimental.buffer_callback import buffer_callback
 
 from anymul.arrays.base import Array, Hosted
+from anymul.arrays.jax_private import buffer_address, buffer_callback
 from anymul.backends.base import Launch
-
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
-_DLTensor = ctypes.c_uint64 * 6  # the first word is the data pointer, and the last an offset in bytes
-
-
-def _address(buffer: Any) -> int:
-    """By way of DLPack, since the CUDA array interface has no name for fp8."""
-    capsule = buffer.__dlpack__()
-    words = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
-    return words[0] + words[5]
 
 
 def hosted(launch: Launch, result: jax.ShapeDtypeStruct, scratch: int) -> Hosted:
-    """XLA hands every array over in C order and aligned."""
+    """Return the launch as an XLA program, which hands it every array aligned and in C order."""
     outputs = [result, jax.ShapeDtypeStruct((scratch,), "uint8")] if scratch else [result]
     # Numbers cannot be the program's arguments, which would put them on the device.
     waiting: list[Sequence[float]] = []
     one_at_a_time = threading.Lock()
 
     def callback(context: Any, written: list[Any], a: Any, b: Any, *extras: Any) -> None:
-        places = _address(a), _address(b), _address(written[0]), _address(written[1]) if scratch else None
-        launch(context.stream, *places, *map(_address, extras), *(waiting.pop() if waiting else ()))
+        left, right, product = map(buffer_address, (a, b, written[0]))
+        rest = (*map(buffer_address, extras), *(waiting.pop() if waiting else ()))
+        launch(context.stream, left, right, product, buffer_address(written[1]) if scratch else None, *rest)
 
-    @cache
-    def program(sharding: Any) -> Any:
-        return jax.jit(lambda *arrays: buffer_callback(callback, outputs)(*arrays)[0], out_shardings=sharding)
+    program = jax.jit(lambda *arrays: buffer_callback(callback, outputs)(*arrays)[0])
 
     def run(arrays: Sequence[Array], scalars: Sequence[float]) -> Array:
         if not scalars:
-            return program(arrays[0].sharding)(*arrays)
+            return program(*arrays)
         with one_at_a_time:
             waiting[:] = [scalars]
-            product = program(arrays[0].sharding)(*arrays)
+            product = program(*arrays)
             # XLA usually calls back before it returns. If not, these numbers must stay until it has.
             return product.block_until_ready() if waiting else product
 

@@ -1,7 +1,8 @@
 """The registry through which a call is handed up to a front end, which no lower layer may import.
 
 A front end takes the calls that are more than one kernel on memory: those that PyTorch or JAX must see, those
-on Dask arrays, and those whose arrays must travel to another device. The package's root registers each.
+on Dask arrays or pandas objects, and those whose arrays must travel to another device. The package's root
+registers each.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""`matmul` in JAX's own operations, for arrays that are traced or sharded."""
+"""`matmul` in JAX's own operations, for arrays that are traced or sharded, and JAX's rule for weak types."""
 
 from __future__ import annotations
 
@@ -39,9 +39,11 @@ def matmul(a: Any, b: Any, out: Any, *, epilogue: Epilogue | None = None, **keyw
     options = Options(**keywords)
     if out is not None:
         LIBRARY.check_writable(out)
+    if any(map(_is_weak, (a, b, *(epilogue.arrays if epilogue else ())))):
+        return _of_weak_types(a, b, epilogue, keywords)
     require(
         options.device is None and options.kernel in (None, "library"),
-        "device= and kernel= need arrays that are neither traced nor sharded",
+        "device= and kernel= need arrays that are on one device, and neither traced nor under a mesh",
     )
     a, b, *extras = inputs = [jnp.asarray(x) for x in (a, b, *(epilogue.arrays if epilogue else ()))]
     types = [dtypes.parse(x.dtype) for x in inputs]
@@ -58,6 +60,28 @@ def matmul(a: Any, b: Any, out: Any, *, epilogue: Epilogue | None = None, **keyw
     if epilogue and program:
         return composing.unfused(_OPERATIONS, epilogue.with_arrays(extras), sums, program.dtype, result)
     return LIBRARY.cast(sums, result)
+
+
+def _is_weak(array: Any) -> bool:
+    return isinstance(array, jax.Array) and jax.typeof(array).weak_type
+
+
+def _of_weak_types(a: Any, b: Any, epilogue: Epilogue | None, keywords: dict[str, Any]) -> Array:
+    """Multiply in the arrays' own dtypes, and give the result the type in which the weak ones have no say."""
+    inputs = [jnp.asarray(x) for x in (a, b, *(epilogue.arrays if epilogue else ()))]
+    a, b, *extras = (jax.lax.convert_element_type(x, x.dtype) for x in inputs)
+    result = api.matmul(a, b, epilogue=epilogue and epilogue.with_arrays(extras), **keywords)
+    common, is_weak = jax.dtypes.result_type(*inputs, return_weak_type_flag=True)
+    types = [dtypes.parse(common if _is_weak(x) else x.dtype) for x in inputs]
+    options = Options(**keywords)._replace(casting="unsafe")
+    result = LIBRARY.cast(result, resolve_types(LIBRARY, types, None, epilogue, options)[-1])
+    return _weakened(result) if is_weak and options.dtype is None and result.dtype == common else result
+
+
+@jax.jit
+def _weakened(array: Array) -> Array:
+    """Return the values with a weak type, which an array filled with a Python number has and keeps."""
+    return jnp.full(array.shape, array.dtype.type(0).item()).at[...].set(array)
 
 
 def _on_the_host(a: Array, b: Array, **keywords: Any) -> np.ndarray:

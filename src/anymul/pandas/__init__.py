@@ -1,0 +1,1 @@
+"""anymul on pandas objects."""

@@ -1,0 +1,58 @@
+"""Checks that need JAX to start with two devices. `test_jax.py` runs this file."""
+
+from contextlib import nullcontext
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+import anymul
+
+HOST = np.arange(16, dtype="f4").reshape(4, 4)
+first, second = jax.devices()
+free = jnp.asarray(HOST)
+
+
+def check(a, b):
+    """The values, type, placement and commitment are those of `@`."""
+    for result, expected in [
+        (anymul.matmul(a, b), a @ b),
+        (anymul.matmul(a, b[:, 0]), a @ b[:, 0]),
+        (anymul.gemm(a, b, b, alpha=2.0), 2 * (a @ b) + b),
+    ]:
+        np.testing.assert_array_equal(result, expected)
+        assert jax.typeof(result) == jax.typeof(expected)
+        assert result.sharding.is_equivalent_to(expected.sharding, result.ndim)
+        assert result.committed == expected.committed
+
+
+for pair in [
+    (free, free),
+    (HOST, free),
+    (free, jax.device_put(HOST, second)),
+    (HOST, jax.device_put(HOST, second)),
+]:
+    check(*pair)
+    check(*reversed(pair))
+with pytest.raises(ValueError, match="devices"):
+    anymul.matmul(jax.device_put(HOST, first), jax.device_put(HOST, second))
+
+for devices in ([first, second], [second]):
+    for kind in (AxisType.Auto, AxisType.Explicit):
+        mesh = Mesh(np.array(devices), ("x",), axis_types=(kind,))
+        rows, whole = (jax.device_put(HOST, NamedSharding(mesh, PartitionSpec(x, None))) for x in ("x", None))
+        np.testing.assert_array_equal(anymul.matmul(free, free) + rows, HOST @ HOST + HOST)
+        for context in (nullcontext, lambda: jax.set_mesh(mesh)):  # noqa: B023
+            with context():
+                for pair in [
+                    (free, free),
+                    (rows, free),
+                    (rows, whole),
+                    (whole, whole),
+                    (jnp.ones((4, 4)), free),
+                ]:
+                    check(*pair)
+                integers = free.astype("i4")
+                np.testing.assert_array_equal(anymul.matmul(integers, integers, modulus=7), HOST @ HOST % 7)
