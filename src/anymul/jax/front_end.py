@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -47,7 +48,8 @@ def matmul(a: Any, b: Any, out: Any, *, epilogue: Epilogue | None = None, **keyw
     )
     a, b, *extras = inputs = [jnp.asarray(x) for x in (a, b, *(epilogue.arrays if epilogue else ()))]
     types = [dtypes.parse(x.dtype) for x in inputs]
-    dtype, program, result = resolve_types(LIBRARY, types, None, epilogue, options)
+    k = a.shape[-1] if a.ndim and options.axes is None else max(a.shape, default=0)
+    dtype, program, result = resolve_types(LIBRARY, types, None, epilogue, options, k)
     shape = shapes.arrange(dense(dtype, a.shape), dense(dtype, b.shape), None, options.axes).result
     described = jax.ShapeDtypeStruct(shape, available(result))
     if options.modulus:  # JAX has no exact product of this kind
@@ -55,11 +57,13 @@ def matmul(a: Any, b: Any, out: Any, *, epilogue: Epilogue | None = None, **keyw
 
     summed = dtype if dtype.is_exact else dtype.accumulator
     multiply = partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST, preferred_element_type=summed.numpy)
-    a, b = LIBRARY.cast(a, dtype), LIBRARY.cast(b, dtype)
-    sums = composing.along_axes(_OPERATIONS.permute, multiply, a, b, options.axes)
-    if epilogue and program:
-        return composing.unfused(_OPERATIONS, epilogue.with_arrays(extras), sums, program.dtype, result)
-    return LIBRARY.cast(sums, result)
+    # An epilogue of integers may need 64 bits on the way to a result that does not.
+    with jax.enable_x64(True) if program and types[0].is_exact and types[1].is_exact else nullcontext():
+        a, b = LIBRARY.cast(a, dtype), LIBRARY.cast(b, dtype)
+        sums = composing.along_axes(_OPERATIONS.permute, multiply, a, b, options.axes)
+        if epilogue and program:
+            return composing.unfused(_OPERATIONS, epilogue.with_arrays(extras), sums, program.dtype, result)
+        return LIBRARY.cast(sums, result)
 
 
 def _is_weak(array: Any) -> bool:

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from anymul import api
 from anymul.api import composing
-from anymul.api.affine import ACTIVATIONS, affine
+from anymul.api.affine import ACTIVATIONS, affine, promoting_affine
 from anymul.arrays import torch_matmul, torch_private
 from anymul.arrays.torch import (
     LIBRARY,
@@ -126,6 +126,8 @@ def matmul(
     lowered = out is None and "dtype" not in options and autocast_type(b) and autocast_type(a)
     if lowered:
         a, b = inputs[:2] = a.to(lowered), b.to(lowered)
+        if epilogue:
+            options["dtype"] = lowered  # as in `torch.addmm`, a wider `c` does not widen the result
 
     with torch_private.without_autocast():
         given = inputs if out is None else [*inputs, out]
@@ -169,16 +171,18 @@ def _result(
     dtype, program, result = _types(inputs, out, epilogue, options)
     axes = options.get("axes")
     rest = {name: value for name, value in options.items() if name not in ("axes", "order")}
-    if fused and axes is None and not any(map(_has_its_own_meaning, inputs)):
+    is_widened_by_out = out is not None and result is not _types(inputs, None, epilogue, options)[2]
+    if fused and axes is None and not is_widened_by_out and not any(map(_has_its_own_meaning, inputs)):
         if torch.jit.is_tracing() or not is_followed(inputs):
             return operators.record(a, b, epilogue, rest)
         if epilogue and result is dtype and _is_scaled_and_shifted(a, b, epilogue):
             return _activation(epilogue, dtype)(product(a, b, dtype, rest, *epilogue.arguments))
 
-    if epilogue and dtype is dtypes.float16:
-        # A kernel's epilogue sees sums beyond float16's range, and may scale them back into it.
+    if epilogue:
+        rest["casting"] = "unsafe"  # the call's own casts have been checked, and its sums may be wider
+    if program and (dtype is dtypes.float16 or (dtype is dtypes.bfloat16 and result is not dtype)):
+        # A kernel's epilogue sees sums beyond float16's range, and all their bits if its result keeps them.
         a, b, dtype = LIBRARY.cast(a, dtype), LIBRARY.cast(b, dtype), dtypes.float32
-        rest.pop("casting", None)
     multiply = _by_pytorch if _has_its_own_meaning(a) or _has_its_own_meaning(b) else product
     sums = composing.along_axes(_OPERATIONS.permute, lambda a, b: multiply(a, b, dtype, rest), a, b, axes)
     return (
@@ -194,7 +198,11 @@ def _has_its_own_meaning(tensor: Tensor) -> bool:
 
 def _is_scaled_and_shifted(a: Tensor, b: Tensor, epilogue: Epilogue) -> bool:
     """Whether this is a `gemm` or `linear` whose scaling `product` can fuse and still differentiate."""
-    if epilogue.function is not affine or min(a.ndim, b.ndim) < 2:
+    if epilogue.function not in (affine, promoting_affine) or min(a.ndim, b.ndim) < 2:
+        return False
+    # The activation would see `product`'s result, in which an integer may wrap and a float16 overflow.
+    is_own = epilogue.activation not in ACTIVATIONS.values()
+    if epilogue.activation and (parse(a.dtype).is_exact or (is_own and a.dtype is torch.float16)):
         return False
     c, *factors = epilogue.arguments
     fits = c is None or (isinstance(c, Tensor) and c.ndim <= max(a.ndim, b.ndim))
