@@ -104,6 +104,10 @@ class Kernel(ABC, Generic[Config]):
         """Yield the few candidates that the cost model chooses from. `default_builds` lists their code."""
         return self.candidates(problem)
 
+    def essentials(self, problem: Problem) -> Iterable[Config]:
+        """Yield the still fewer defaults for a whole program, which waits for each binary that it meets."""
+        return self.defaults(problem)
+
     def specialisations(self, problem: Problem) -> Iterable[Config]:
         """Yield candidates whose code is made for the shape. One is chosen only if it repays its compile."""
         return ()
@@ -199,6 +203,10 @@ class Device(ABC):
     def round_size(self, size: int) -> int:
         """Return the largest size in the class of this one. By default a doubling has eight classes."""
         return round_bits(size, 4)
+
+    def size_classes(self, problem: Problem, whole_program: bool) -> Callable[[int], int]:
+        """Return the function that rounds this problem's sizes, which may be symbolic, up to its class's."""
+        return self.round_size
 
     def kernel(self, name: str) -> Kernel[Any]:
         kernels = {kernel.name: kernel for kernel in self.kernels}

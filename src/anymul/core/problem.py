@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from enum import Flag, auto
-from functools import cached_property
-from typing import Any
+from functools import cached_property, wraps
+from typing import Any, TypeVar, cast
 
 from anymul.core.dtypes import DType
 from anymul.core.epilogue.program import Program
@@ -198,6 +198,16 @@ class Problem:
         """The problem on other operands, with `results` applied to `c` and the arrays shaped like it."""
         return replace(self, a=a, b=b, c=results(self.c), extras=tuple(map(results, self.extras)))
 
+    def batched(self) -> Problem:
+        """Return the problem with a batch axis of length 1 if it has none."""
+        if self.batch:
+            return self
+
+        def stacked(view: View) -> View:
+            return View(view.dtype, (1, *view.shape), (0, *view.strides), view.aligned, view.conjugate)
+
+        return self.with_views(stacked(self.a), stacked(self.b), stacked)
+
     def plain(self) -> Problem:
         """The product alone, without its epilogue."""
         return replace(self, c=replace(self.c, dtype=self.dtype), epilogue=None, extras=())
@@ -205,3 +215,22 @@ class Problem:
     def transposed(self) -> Problem:
         """`c.T = b.T @ a.T`: launch it with the addresses of `a` and `b` exchanged."""
         return self.with_views(self.b.T, self.a.T, lambda view: view.T)
+
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def per_problem(function: Function) -> Function:
+    """Cache `function(problem, *others)` on the problem itself, by the identity of the other arguments.
+
+    Unlike `functools.cache` it hashes no size, which would guard on every one that is symbolic.
+    """
+
+    @wraps(function)
+    def cached(problem: Problem, *others: Any) -> Any:
+        kept, key = vars(problem).setdefault("_kept", {}), (function, *map(id, others))
+        if key not in kept:
+            kept[key] = function(problem, *others), others  # while they live, their identities are theirs
+        return kept[key][0]
+
+    return cast(Function, cached)

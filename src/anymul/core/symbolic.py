@@ -253,11 +253,11 @@ def pin(value: T) -> T:
     return symbol
 
 
-def _gathered(value: Any) -> Any:
+def _gathered(value: Any, leaf: Callable[[Any], Any] = _simplest) -> Any:
     """Return one symbol for a tuple, list or dataclass that holds symbols, and anything else as it is."""
     kind = type(value)
     if kind is Symbol:
-        return _simplest(value)
+        return leaf(value)
     if kind is tuple or kind is list:
         parts = value
     elif isinstance(value, tuple) and hasattr(kind, "_make"):
@@ -266,7 +266,7 @@ def _gathered(value: Any) -> Any:
         parts = [getattr(value, field.name) for field in fields(value)]
     else:
         return value
-    gathered = [*map(_gathered, parts)]
+    gathered = [_gathered(part, leaf) for part in parts]
     if all(map(operator.is_, gathered, parts)) and Symbol not in map(type, gathered):
         return value
     blanks = "{}, " * len(gathered)
@@ -277,7 +277,7 @@ def _gathered(value: Any) -> Any:
 
 def concrete(value: T) -> T:
     """Return a tuple, list or dataclass with plain values for its symbols, and guard on all of them."""
-    return pin(_gathered(value))
+    return _gathered(value, pin)
 
 
 def deferred(function: Callable[P, T]) -> Callable[P, T]:

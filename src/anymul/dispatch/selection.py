@@ -114,7 +114,7 @@ def choose(
 
 def preferred(problem: Problem, request: Request) -> tuple[Candidate, str, records.Record]:
     """Return the candidate that a record names, or else the cost model's; the reason; and that record."""
-    family, numbers = classify(problem, request.device)
+    family, numbers = classify(problem, request.device, request.whole_program)
     key = request, family
     if (classes := _families.get(key)) is None:
         classes = _families.keep(key, _ShapeClasses(request, family))
@@ -149,7 +149,9 @@ class _ShapeClass:
     @cached_property
     def ranking(self) -> list[_Ranked]:
         """Fastest first. An entry with no code ends it."""
-        found = self._scored(lambda kernel: kernel.defaults)
+        found = self._scored(
+            lambda kernel: kernel.essentials if self.request.whole_program else kernel.defaults
+        )
         best, gain = (
             min((score for score, _ in found), default=math.inf),
             _LEAST_GAINS[self.request.whole_program],

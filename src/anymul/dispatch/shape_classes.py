@@ -58,13 +58,13 @@ class Family:
         )
 
 
-def classify(problem: Problem, device: Device) -> tuple[Family, tuple[int, ...]]:
+def classify(problem: Problem, device: Device, whole_program: bool) -> tuple[Family, tuple[int, ...]]:
     """Return the problem's family, and its class's numbers: rounded sizes, then each view's alignment."""
     orders = tuple(map(_memory_order, problem.views))
     family = Family(
         orders, problem.dtype, problem.precision, problem.epilogue, problem.modulus, problem.symmetric
     )
-    rounded = deferred(device.round_size)
+    rounded = deferred(device.size_classes(problem, whole_program))
     if not device.alignments:
         return family, tuple(map(rounded, (*problem.batch, problem.m, problem.n, problem.k)))
 
