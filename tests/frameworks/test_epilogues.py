@@ -247,3 +247,8 @@ def test_thousands_of_operations():
     assert pickle.loads(pickle.dumps(problem)) in {problem} and "negative" in repr(problem)
     followed = anymul.matmul(torch.tensor(x, requires_grad=True), torch.tensor(one), epilogue=epilogue)
     np.testing.assert_array_equal(followed.detach(), expected)
+
+
+def test_programs_that_differ_in_the_sign_of_a_zero_do_not_share_a_kernel():
+    results = [through_a_kernel(lambda acc, zero=zero: 1 / (acc * zero), np.ones(1)) for zero in (0.0, -0.0)]
+    assert results == [math.inf, -math.inf]

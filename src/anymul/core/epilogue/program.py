@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 from anymul.core.dtypes import DType
@@ -33,12 +34,23 @@ class Step(NamedTuple):
 LEAVES = ("sum", "array", "scalar", "constant")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Program:
     dtype: DType  # int32, int64, uint64, float32 or float64; leaves are converted to it
     steps: tuple[Step, ...]
     outputs: tuple[int, ...]  # the step that holds each part of the result, to be converted to its dtype
     scalars: int  # how many numbers a launch passes, as Python ints or floats to match dtype
+
+    @cached_property
+    def _text(self) -> str:
+        """What programs are compared by. As numbers, 0.0 would equal -0.0 and NaN would equal nothing."""
+        return repr(self)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Program) and self._text == other._text
+
+    def __hash__(self) -> int:
+        return hash(self._text)
 
     @property
     def is_identity(self) -> bool:
