@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -14,7 +15,7 @@ Stopwatch = Callable[[int, int], float]
 
 SETTLED_SECONDS = 0.02  # work this long outlasts whatever state its neighbour left the device in
 MOST_ROUNDS = 8
-TOO_BUSY = 0.1  # a share of the time spent waiting for a core, beyond which ratios are mostly noise
+TOO_BUSY = 0.1  # a share of the time lost to other processes, beyond which ratios are mostly noise
 
 
 def wall_clock(call: Call, wait: Call = lambda: None) -> Stopwatch:
@@ -47,18 +48,27 @@ def wait_for_idle_threads(patience: float = 0.5) -> None:
 
 
 def contention() -> Callable[[], float]:
-    """Return a function that gives the share of the time since now that this thread has waited for a core.
+    """Return a function that gives the share of the time from now that this thread loses to other processes.
 
-    Only Linux counts that time, so elsewhere the share is 0.
+    That is its wait for a core, up to the CPU time that they used: a wait for this process's own threads
+    is a contender's cost. Only Linux counts these times, so elsewhere the share is 0.
     """
-    start, before = time.perf_counter(), _seconds_queued()
-    return lambda: (_seconds_queued() - before) / (time.perf_counter() - start)
+    start, before = time.perf_counter(), _waited_and_used()
+
+    def share() -> float:
+        lost = min(now - then for now, then in zip(_waited_and_used(), before, strict=True))
+        return max(lost, 0) / (time.perf_counter() - start)
+
+    return share
 
 
-def _seconds_queued() -> float:
+def _waited_and_used() -> tuple[float, float]:
+    """Return the seconds that this thread has waited for a core, and the CPU seconds of other processes."""
     with contextlib.suppress(OSError):
-        return int(Path("/proc/thread-self/schedstat").read_bytes().split()[1]) / 1e9
-    return 0
+        waited = int(Path("/proc/thread-self/schedstat").read_bytes().split()[1]) / 1e9
+        ticks = sum(map(int, Path("/proc/stat").read_bytes().split()[1:4]))  # user, nice and system
+        return waited, ticks / os.sysconf("SC_CLK_TCK") - time.process_time()
+    return 0, 0
 
 
 def race(stopwatches: Mapping[str, Stopwatch], budget: float, pause: Call = lambda: None) -> dict[str, float]:

@@ -29,8 +29,9 @@ def test_slow_work_gets_one_round():
     assert log[2:] == [(name, 0, 1) for name in "abba"]
 
 
-def test_contention_is_the_share_of_the_time_spent_waiting_for_a_core(monkeypatch):
-    assert 0 <= timing._seconds_queued() <= timing._seconds_queued()
-    monkeypatch.setattr(timing, "_seconds_queued", iter([5.0, 6.0]).__next__)
+@pytest.mark.parametrize(("waited", "used", "share"), [(1, 3, 0.25), (1, 0, 0), (0, 3, 0), (1, -0.01, 0)])
+def test_contention_counts_only_waits_that_other_processes_explain(monkeypatch, waited, used, share):
+    assert 0 <= timing._waited_and_used()[0] <= timing._waited_and_used()[0]
+    monkeypatch.setattr(timing, "_waited_and_used", iter([(0, 0), (waited, used)]).__next__)
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=iter([10.0, 14.0]).__next__))
-    assert timing.contention()() == 0.25
+    assert timing.contention()() == share

@@ -43,7 +43,7 @@ class Sweep(NamedTuple):
     new: list[float]  # the seconds of each shape's first call
     repeated: list[float]  # and of its third
     compiled: int  # binaries that were added to the cache
-    waiting: float  # the share of the time in which no core was free
+    waiting: float  # the share of the time that was lost to other processes
 
     def row(self) -> list[str]:
         averages = (statistics.mean, statistics.median)

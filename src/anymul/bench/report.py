@@ -69,7 +69,7 @@ def too_busy(waiting: float) -> str | None:
     """Return a warning if `waiting`, a share from `timing.contention`, is too large to trust the timings."""
     if waiting < TOO_BUSY:
         return None
-    return f"the machine was too busy to trust these figures: {waiting:.0%} of the time, no core was free"
+    return f"the machine was too busy to trust these figures: others took {waiting:.0%} of the time"
 
 
 def duration(seconds: float) -> str:

@@ -32,7 +32,7 @@ class Pass:
     seconds: dict[str, list[float]] = field(default_factory=dict)  # of each step
     differences: dict[str, float] = field(default_factory=dict)  # from plain PyTorch, at the worst step
     compiled: int = 0  # binaries that were added to the cache
-    waiting: float = 0  # the share of the time in which no core was free
+    waiting: float = 0  # the share of the time that was lost to other processes
 
 
 def load(name: str, setup: Setup, alone: bool) -> dict[str, str]:
