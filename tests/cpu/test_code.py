@@ -1,13 +1,17 @@
 """The generated code, read as assembly: this is all that can be done for another processor's."""
 
 import re
+import sys
+from dataclasses import replace
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 import anymul
 from anymul import backends
 from anymul.backends.base import Unavailable
-from anymul.backends.cpu import CpuDevice, isa
+from anymul.backends.cpu import CpuDevice, isa, toolchain
 from anymul.backends.cpu.runtime import scheduler
 from anymul.backends.cpu.runtime.compiler import Code
 from anymul.core import dtypes
@@ -85,3 +89,27 @@ def test_dense_bfloat16_is_left_to_pytorch_where_it_has_amx(monkeypatch, size, k
     a = torch.ones(size, size, dtype=torch.bfloat16)
     assert anymul.plan(a, a).kernel == kernel
     assert (anymul.matmul(a, a) == size).all()
+
+
+@pytest.mark.parametrize(("capabilities", "best"), [(0x1000FF, "neon_dot"), (0xFF, "neon")])
+def test_linux_tells_whether_an_arm_processor_has_dot_products(monkeypatch, capabilities, best):
+    reported = frozenset({"neon", "crc", "fp-armv8", "lse"})  # LLVM leaves dotprod out
+    monkeypatch.setattr(
+        toolchain, "host", lambda: toolchain.Host("aarch64-linux-gnu", "neoverse-n1", reported)
+    )
+    monkeypatch.setattr(isa, "_hardware_capabilities", lambda: capabilities)
+    monkeypatch.delenv("ANYMUL_CPU_ISA", raising=False)
+    assert isa.default().name == best
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_the_capabilities_are_the_kernels():
+    entries = dict(np.frombuffer(Path("/proc/self/auxv").read_bytes(), np.uint64).reshape(-1, 2).tolist())
+    # On x86 the C library puts bits of its own in their place.
+    assert isa._hardware_capabilities() == entries[16] or isa.BASELINE.is_x86
+
+
+def test_instruction_sets_of_one_name_share_no_binary():
+    plain = isa.named("avx2")
+    codes = [Code(each, scheduler.generate) for each in (plain, replace(plain, features=plain.features[:2]))]
+    assert codes[0]._symbol() != codes[1]._symbol()

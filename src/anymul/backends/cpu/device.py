@@ -6,13 +6,11 @@ import ctypes
 import os
 import time
 from collections.abc import Callable
-from functools import cached_property
 
 import numpy as np
-from llvmlite import binding as llvm
 
 from anymul.backends.base import Buffer, Device
-from anymul.backends.cpu import isa
+from anymul.backends.cpu import isa, toolchain
 from anymul.backends.cpu.codegen.memory import CACHE_LINE
 from anymul.backends.cpu.codegen.primitives import fallback_order
 from anymul.backends.cpu.kernels.blocked.kernel import Blocked
@@ -36,7 +34,7 @@ class CpuDevice(Device):
 
     def __init__(self, instruction_set: str | None = None) -> None:
         self.isa = isa.named(instruction_set) if instruction_set else isa.default()
-        self.name = llvm.get_host_cpu_name()
+        self.name = toolchain.host().name
         self.architecture = self.isa.name
         self.measured = self.isa.has("avx2")
         if self.isa.has("avx512f") and isa.host_has("amx-bf16"):
@@ -48,7 +46,7 @@ class CpuDevice(Device):
             family(self.isa) for family in (Blocked, Dot, Stream, Outer, Tiny, Modular, ModularDirect)
         ]
 
-    @cached_property
+    @property
     def bandwidth(self) -> float:
         return MEMORY_BYTES_PER_CYCLE * CLOCK * get_num_threads()
 

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
+import sys
 from dataclasses import dataclass
-from functools import cache
 
-from llvmlite import binding as llvm
+from anymul.backends.cpu import toolchain
 
 _X86, _ARM = "x86_64", "aarch64"
 _AVX2 = ("avx2", "fma", "f16c", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20  # from Linux's auxvec.h, and hwcap.h for arm64
 
 
-@cache
 def _host_family() -> str:
-    return llvm.get_process_triple().split("-")[0].replace("arm64", _ARM)
+    return toolchain.host().triple.split("-")[0].replace("arm64", _ARM)
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,9 @@ class InstructionSet:
     vector_bytes: int
     registers: int
 
+    def __hash__(self) -> int:
+        return hash(self.name)  # quicker than all the fields, for each new shape looks its code up
+
     @property
     def is_x86(self) -> bool:
         return self.family == _X86
@@ -35,8 +39,9 @@ class InstructionSet:
         return self.family == _ARM
 
     @property
-    def triple(self) -> str:
-        return llvm.get_process_triple() if self.family == _host_family() else f"{self.family}-linux-gnu"
+    def target(self) -> toolchain.Target:
+        triple = toolchain.host().triple if self.family == _host_family() else f"{self.family}-linux-gnu"
+        return toolchain.Target(triple, (*self.features, *self.tuning))
 
     @property
     def runs_here(self) -> bool:
@@ -65,15 +70,20 @@ class InstructionSet:
 
 
 def host_has(feature: str) -> bool:
-    return _host_features().get(feature, feature == "neon")  # which every 64-bit Arm processor has
+    """Return whether this processor has a feature, by LLVM's name for it."""
+    if feature in toolchain.host().features:
+        return True
+    if _host_family() != _ARM:
+        return False
+    # On Linux LLVM reports few of Arm's features, and not this one. Every 64-bit Arm processor has NEON.
+    return feature == "neon" or (feature == "dotprod" and bool(_hardware_capabilities() & _HWCAP_ASIMDDP))
 
 
-@cache
-def _host_features() -> dict[str, bool]:
-    try:
-        return dict(llvm.get_host_cpu_features())
-    except RuntimeError:  # LLVM cannot ask every operating system
-        return {}
+def _hardware_capabilities() -> int:
+    """Return the bits by which Linux tells a process its processor's features, or 0 on other systems."""
+    if sys.platform != "linux":
+        return 0
+    return ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", ctypes.CDLL(None)))(_AT_HWCAP)
 
 
 # Best first. Only AMD has sse4a, and only there is the bfloat16 dot instruction faster than float32.

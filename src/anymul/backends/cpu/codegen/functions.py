@@ -9,12 +9,13 @@ from functools import cache, partial
 
 import numpy as np
 
-from anymul.backends.cpu.codegen.ir import Value, intrinsic, multiply_add, select
+from anymul.backends.cpu.codegen.ir import Value, intrinsic, multiply_add, round_to_even, select
 from anymul.core.dtypes import DType, float32, float64, int32, int64
 
 _BITS = {float32: int32, float64: int64}
 _BIAS = {float32: 127, float64: 1023}
-_LN2_HEAD, _LN2_TAIL = 355 / 512, -2.1219444005469058e-4  # the head times any exponent is exact
+# Floats are written in hexadecimal, since Python parses decimals in the rounding mode of the moment.
+_LN2_HEAD, _LN2_TAIL = 355 / 512, float.fromhex("-0x1.bd0105c610ca8p-13")  # head * exponent is exact
 
 
 def _polynomial(x: Value, coefficients: list[float]) -> Value:
@@ -37,12 +38,12 @@ def _power_of_two(exponent: Value, dtype: DType) -> Value:
 def _split_exponential(x: Value) -> tuple[Value, Value]:
     """Return an integer n and a small f for which exp(x) = 2^n (1 + f)."""
     bits = _BITS[x.dtype]
-    anchor = x.match(1.5 * 2.0 ** (x.dtype.digits - 1))  # adding it rounds to an integer, in the last bits
-    anchored = multiply_add(x, 1 / math.log(2), anchor)
-    n = anchored - anchor
+    anchor = x.match(1.5 * 2.0 ** (x.dtype.digits - 1))  # adding it puts an integer in the last bits
+    n = round_to_even(x * (1 / math.log(2)))
     rest = multiply_add(n, -_LN2_TAIL, multiply_add(n, -_LN2_HEAD, x))
     taylor = [1 / math.factorial(power) for power in range(2, 8 if x.dtype is float32 else 14)]
-    return anchored.view(bits) - anchor.view(bits), multiply_add(rest * rest, _polynomial(rest, taylor), rest)
+    fraction = multiply_add(rest * rest, _polynomial(rest, taylor), rest)
+    return (n + anchor).view(bits) - anchor.view(bits), fraction
 
 
 def _exp(x: Value) -> Value:
@@ -119,7 +120,7 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "minimum": partial(_extreme, operator.lt),
     "maximum": partial(_extreme, operator.gt),
     "where": lambda condition, yes, no: select(condition.differs(0), yes, no),
-    "round": partial(intrinsic, "rint"),
+    "round": round_to_even,
     "sqrt": partial(intrinsic, "sqrt"),
     "exp": _exp,
     "log": _log,

@@ -10,6 +10,7 @@ from typing import Any
 
 from llvmlite import ir as llvm
 
+from anymul.backends.cpu.codegen.llvmlite_private import intrinsic_name
 from anymul.backends.cpu.isa import InstructionSet
 from anymul.core import dtypes
 from anymul.core.dtypes import DType, float32, float64, int32, int64
@@ -211,7 +212,7 @@ def call(name: str, returns: llvm.Type | None, *arguments: Any) -> Any:
 
 def suffix(dtype: DType, lanes: int) -> str:
     """Return a type as an overloaded intrinsic's name spells it."""
-    count, scalar = lanes * parts_of(dtype), llvm_type(dtype.real).intrinsic_name
+    count, scalar = lanes * parts_of(dtype), intrinsic_name(llvm_type(dtype.real))
     return scalar if count == 1 else f"v{count}{scalar}"
 
 
@@ -219,6 +220,20 @@ def intrinsic(name: str, first: Value, *rest: Value | float) -> Value:
     """Call one of LLVM's lane-by-lane intrinsics."""
     full_name = f"llvm.{name}.{suffix(first.dtype, first.lanes)}"
     return first.like(call(full_name, first.ref.type, first, *map(first.match, rest)))
+
+
+def round_to_even(x: Value) -> Value:
+    """Round to the nearest integer, ties to even, whatever the thread's rounding mode."""
+    if target.get().has("avx2") or target.get().is_arm:
+        return intrinsic("roundeven", x)
+    # Elsewhere that would call a function that many C libraries lack. Each step here is exact.
+    size = intrinsic("fabs", x)
+    has_fraction = size < 2.0 ** (x.dtype.digits - 1)
+    whole = select(has_fraction, size, 0).cast(int32 if x.dtype is float32 else int64)
+    fraction = size - whole.cast(x.dtype)
+    rounds_up = (fraction > 0.5) | (fraction.equals(0.5) & (whole & 1).equals(1))
+    nearest = select(rounds_up, whole + 1, whole).cast(x.dtype)
+    return select(has_fraction, intrinsic("copysign", nearest, x), x)
 
 
 def scheduling_barrier(vectors: Sequence[Value]) -> None:

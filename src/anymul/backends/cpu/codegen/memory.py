@@ -7,6 +7,7 @@ from typing import Any
 
 from anymul.backends.cpu.codegen import ir
 from anymul.backends.cpu.codegen.ir import POINTER, Index, Value, builder, constant, llvm_type
+from anymul.backends.cpu.codegen.llvmlite_private import opaque_alloca
 from anymul.core.dtypes import DType, int32, int64, uint8
 
 CACHE_LINE, PAGE = 64, 4096
@@ -100,12 +101,9 @@ def stack(dtype: DType, count: Index = 1) -> Pointer:
     """Allocate uninitialised memory that lasts until the function returns."""
     emit = builder.get()
     if isinstance(count, Value):
-        slot = emit.alloca(llvm_type(dtype), count.ref)
-    else:
-        with emit.goto_entry_block():
-            slot = emit.alloca(llvm_type(dtype, count))
-    slot.type = POINTER
-    return Pointer(slot, dtype)
+        return Pointer(opaque_alloca(emit, llvm_type(dtype), count.ref), dtype)
+    with emit.goto_entry_block():
+        return Pointer(opaque_alloca(emit, llvm_type(dtype, count)), dtype)
 
 
 def prefetch_span(start: Pointer, elements: int, level: int = 1) -> None:

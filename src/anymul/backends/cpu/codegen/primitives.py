@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache
 
 from anymul.backends.cpu.codegen import instructions, ir
 from anymul.backends.cpu.codegen.conversions import convert, convert_operand
@@ -46,12 +46,12 @@ class Primitive:
         group = accumulator.itemsize // element.itemsize
         return Primitive(element.name, element, accumulator, group, instruction, instruction.cycles)
 
-    @cached_property
+    @property
     def packed(self) -> DType:
         """The type of one lane of a packed operand."""
         return self.accumulator if self.group == 1 else int32
 
-    @cached_property
+    @property
     def parts(self) -> int:
         """The number of accumulators for each element of the result, which `combine` makes one."""
         return 2 if self.by_halves else ir.parts_of(self.accumulator)

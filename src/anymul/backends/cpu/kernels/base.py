@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from typing import Any, TypeVar
 
 from anymul.backends.base import Launch, ceil_div, power_of_two, round_up
@@ -19,6 +19,7 @@ from anymul.backends.decomposition import DecomposedKernel, Decomposition
 from anymul.core.dtypes import bool_
 from anymul.core.operands import Slot, arguments
 from anymul.core.problem import Feature, Problem, dense
+from anymul.core.symbolic import deferred
 
 CYCLES_WORTH_A_COMPILE = 3000  # below this gain, a product shares code that is not specialised to its shape
 _MOST_SPLITS = 4096
@@ -115,15 +116,16 @@ class CpuKernel(DecomposedKernel[Config]):
             job.precompile()
 
     def build_passes(self, passes: Decomposition, config: Config) -> Launch:
-        prefixes = [job.launcher for job in self._prefixes(passes.problem, config)]
-        return _first_to_finish([*prefixes, lambda: self._whole(passes, config)])
-
-    def _whole(self, passes: Decomposition, config: Config) -> Launch:
         attempts, reduction, mirror = self._jobs(passes, config)
-        launch = _first_to_finish([attempt.launcher for attempt in attempts])
+        prefixes = list(self._prefixes(passes.problem, config))
+        # A job that runs only after another was abandoned is compiled when some data needs it.
+        lazy = bool(prefixes)
+        launch = _in_turn([job.launcher(lazy or level > 0) for level, job in enumerate(attempts)])
         if reduction:
-            launch = partial(_then_reduce, launch, reduction.launcher())
-        return partial(_then_mirror, launch, mirror.launcher()) if mirror else launch
+            launch = deferred(partial)(_then_reduce, launch, reduction.launcher(lazy))
+        if mirror:
+            launch = deferred(partial)(_then_mirror, launch, mirror.launcher(lazy))
+        return _in_turn([*(job.launcher(level > 0) for level, job in enumerate(prefixes)), launch])
 
     def _prefixes(self, problem: Problem, config: Config) -> Iterator[Job]:
         """Yield jobs over the start of K, which settle a deep bool product if every element is true."""
@@ -149,13 +151,15 @@ class CpuKernel(DecomposedKernel[Config]):
         return [*attempts, *filter(None, later), *self._prefixes(passes.problem, config)]
 
 
-def _first_to_finish(attempts: Sequence[Callable[[], Launch]]) -> Launch:
-    """Return a launch that tries each attempt in turn. Later ones are compiled when some data needs them."""
-    first = attempts[0]()
-    if len(attempts) == 1:
-        return first
-    fallback = cache(lambda: _first_to_finish(attempts[1:]))
-    return lambda *given: first(*given) and fallback()(*given)
+def _in_turn(launches: Sequence[Launch]) -> Launch:
+    """Return a launch that tries each of these until one is not abandoned."""
+    first, *rest = launches
+    return _or_else(first, _in_turn(rest)) if rest else first
+
+
+@deferred
+def _or_else(first: Launch, fallback: Launch) -> Launch:
+    return lambda *given: first(*given) and fallback(*given)
 
 
 def _then_reduce(multiply: Launch, reduce: Launch, stream: None, *given: Any) -> None:

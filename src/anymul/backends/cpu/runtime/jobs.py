@@ -4,31 +4,30 @@ from __future__ import annotations
 
 import ctypes
 import math
+import struct
 import sys
 import threading
-from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from llvmlite import binding as llvm
-
 from anymul.backends.base import Launch, ceil_div, round_up
+from anymul.backends.cpu import toolchain
 from anymul.backends.cpu.isa import BASELINE
 from anymul.backends.cpu.machine import CLOCK
-from anymul.backends.cpu.runtime import scheduler, threads
+from anymul.backends.cpu.runtime import cpython, scheduler, threads
 from anymul.backends.cpu.runtime.compiler import Code
 from anymul.backends.cpu.runtime.scheduler import Header
 from anymul.core.epilogue.program import Program
 from anymul.core.problem import View
+from anymul.core.symbolic import deferred
 
 _CYCLES_PER_THREAD = 4_400  # less work than this is done sooner than handed over
 _CYCLES_PER_TASK = 150_000
 _CYCLES_PER_CLAIM = 20_000  # short tasks are claimed several at a time
 _CYCLES_WITH_GIL = 50_000  # getting the GIL back can take far longer than a small product
 _CYCLES_UNINTERRUPTED = 0.25 * CLOCK
-_METH_FASTCALL = 0x80
 
 
 def useful_threads(cycles: float, available: int | None = None) -> int:
@@ -84,70 +83,65 @@ class Job:
         self.code.binary()
         Code(BASELINE, scheduler.generate).binary()
 
-    def launcher(self) -> Launch:
-        """Return the job's launch, whose result is 0 unless a task abandoned the job."""
-        new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
-        launch = new_builtin(("PyCFunction_NewEx", ctypes.pythonapi))(_scheduler(), self._table(), None)
-        return partial(_interruptibly, launch) if self.cycles > _CYCLES_UNINTERRUPTED else launch
+    def launcher(self, lazy: bool = False) -> Launch:
+        """Return the job's launch, whose result is 0 unless a task abandoned the job.
 
-    def _table(self) -> bytes:
-        tasks = math.prod(axis.steps for axis in self.axes)
-        team = min(tasks, useful_threads(self.cycles, threads.MAX_THREADS))
-        words = len(self.views) + (self.epilogue.scalars if self.epilogue else 0)
-        grain = min(int(tasks * _CYCLES_PER_CLAIM / self.cycles), tasks // useful_threads(self.cycles))
-        header = {
-            Header.TASK: self.code.address(),
-            Header.POOL: threads.pool_address(),
-            Header.NONE: id(None),
-            Header.TASKS: tasks,
-            Header.GRAIN: max(1, grain),
-            Header.THREADS: team,
-            Header.KEEPS_GIL: self.cycles < _CYCLES_WITH_GIL,
-            Header.VIEWS: len(self.views),
-            Header.INTEGERS: words if self.epilogue and self.epilogue.dtype.is_exact else len(self.views),
-            Header.WORDS: words,
-            Header.AXES: len(self.axes),
-        }
-        table = array("q", (header[field] for field in sorted(header)))
+        The job's numbers may be symbolic. If it is `lazy`, its code is compiled when it is first launched.
+        """
+        views = len(self.views)
+        words = views + (self.epilogue.scalars if self.epilogue else 0)
+        integers = words if self.epilogue and self.epilogue.dtype.is_exact else views
+        table = [views, integers, words, len(self.axes)]  # the header from VIEWS on
         for axis in self.axes:
             jumps = (jump * view.dtype.itemsize for jump, view in zip(axis.jumps, self.views, strict=True))
-            table.extend((axis.steps, axis.step, axis.length, *jumps))
+            table += (axis.steps, axis.step, axis.length, *jumps)
         for view in self.views:
-            table.extend((view.row_stride, view.column_stride, (0, *view.batch_strides)[-1]))
-        table.extend(self.constants)
-        return table.tobytes()
+            table += (view.row_stride, view.column_stride, (0, *view.batch_strides)[-1])
+        table += self.constants
+        layout, tasks = _table_layout(len(table)), math.prod(axis.steps for axis in self.axes)
+        return deferred(_lazy_launch if lazy else _launch)(
+            self.code, tasks, self.cycles, layout, tuple(table)
+        )
 
 
 @cache
-def _scheduler() -> int:
-    """The address of a PyMethodDef for the scheduler's entry."""
-    for name in scheduler.PYTHON_API:
-        llvm.add_symbol(name, ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value)
+def _table_layout(words: int) -> struct.Struct:
+    return struct.Struct(f"{Header.VIEWS + words}q")
+
+
+def _launch(code: Code, tasks: int, cycles: float, layout: struct.Struct, table: Sequence[int]) -> Launch:
+    """Bind the scheduler to a job's table. This runs for each new shape, so it is kept short."""
+    team = min(tasks, int(cycles / _CYCLES_PER_THREAD) or 1)
+    grain = 1 if tasks == 1 else min(int(tasks * _CYCLES_PER_CLAIM / cycles), tasks // useful_threads(cycles))
+    task, pool, keeps_gil = code.address(), threads.pool_address(), cycles < _CYCLES_WITH_GIL
+    launch = _scheduler()(layout.pack(task, pool, cpython.NONE, tasks, grain or 1, team, keeps_gil, *table))
+    return partial(_interruptibly, launch) if cycles > _CYCLES_UNINTERRUPTED else launch
+
+
+def _lazy_launch(*job: Any) -> Launch:
+    built: list[Launch] = []
+
+    def launch(*given: Any) -> object:
+        if not built:
+            built.append(_launch(*job))
+        return built[0](*given)
+
+    return launch
+
+
+@cache
+def _scheduler() -> Callable[[bytes], Launch]:
+    """Load the scheduler, and return the function that binds it to a table."""
+    for name in cpython.FUNCTIONS:
+        toolchain.define(name, cpython.address_of(name))
     if sys.platform == "win32":
         yielding = ctypes.windll.kernel32.SwitchToThread
     else:
         yielding = ctypes.CDLL(None).sched_yield
-    llvm.add_symbol(scheduler.YIELD, ctypes.cast(yielding, ctypes.c_void_p).value)
-    label = ctypes.create_string_buffer(b"launch")
-    entry = Code(BASELINE, scheduler.generate).address()
-    definition = (ctypes.c_void_p * 4)(ctypes.addressof(label), entry, _METH_FASTCALL, None)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object((label, definition)))  # builtins refer to it to the very end
-    return ctypes.addressof(definition)
+    toolchain.define(scheduler.YIELD, ctypes.cast(yielding, ctypes.c_void_p).value or 0)
+    return cpython.builtin_factory("launch", Code(BASELINE, scheduler.generate).address())
 
 
 def _interruptibly(launch: Launch, stream: None, *arguments: Any) -> object:
-    """Run a long job beside the main thread, which stays in Python to handle Ctrl-C."""
-    main = threading.main_thread()
-    if threading.current_thread() is not main or not main.is_alive():  # no thread can start during exit
-        return launch(stream, *arguments)
-    from concurrent.futures import ThreadPoolExecutor, wait
-
-    status = ctypes.c_int64(0)
-    with ThreadPoolExecutor(1) as executor:
-        try:
-            future = executor.submit(lambda: launch(ctypes.addressof(status), *arguments))
-            while not wait([future], timeout=0.1).done:
-                pass
-            return future.result()
-        finally:
-            status.value = 1
+    """Run a long job so that Ctrl-C stops it. Only the main thread handles signals."""
+    return launch(threading.current_thread() is threading.main_thread() or None, *arguments)

@@ -6,6 +6,8 @@ locks and memory from Python's own C API, which is the same on every system.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 
 from llvmlite import ir as llvm
@@ -13,7 +15,9 @@ from llvmlite import ir as llvm
 from anymul.backends.cpu.codegen import ir
 from anymul.backends.cpu.codegen.control import either, function, leave, loop, when, while_
 from anymul.backends.cpu.codegen.ir import POINTER, Index, Value, constant, llvm_type
+from anymul.backends.cpu.codegen.llvmlite_private import call_address
 from anymul.backends.cpu.codegen.memory import CACHE_LINE, Pointer, Variable, prefetch_span, stack
+from anymul.backends.cpu.runtime import cpython, float_mode
 from anymul.core.dtypes import float64, int32, int64
 from anymul.core.operands import Slot
 
@@ -31,38 +35,39 @@ Row = IntEnum("Row", "COUNT STEP LENGTH JUMPS", start=0)
 Pool = IntEnum("Pool", "BUSY LIMIT WORKERS", start=0)
 Thread = IntEnum("Thread", "STATE CALL RANK WORKSPACE OFFERED FINISHED", start=0)
 # A call is a record on the caller's stack. ROUNDS leads to each thread's count of claims, a record apart.
-_Call = IntEnum("_Call", "JOB TEAM ROUNDS FLOAT_MODE STATUS OWN_STATUS WORDS", start=0)
+_Call = IntEnum("_Call", "JOB TEAM ROUNDS FLOAT_MODE STATUS WORKSPACE DONE WORDS", start=0)
 _IDLE, _OFFERED, _RUNNING, _ASLEEP = 0, 1, 2, 4
+_SIGNAL_MICROSECONDS = 50_000  # between looks for a signal that another thread received
 
 YIELD = "anymul_yield"  # a function that offers the core to another thread
-PYTHON_API = (
-    *("PyBytes_AsString", "PyErr_NoMemory", "PyErr_Occurred", "PyEval_RestoreThread", "PyEval_SaveThread"),
-    *("PyFloat_AsDouble", "PyLong_AsUnsignedLongLongMask", "PyLong_FromLongLong"),
-    *("PyMem_RawFree", "PyMem_RawMalloc", "PyThread_acquire_lock", "PyThread_allocate_lock"),
-    *("PyThread_release_lock", "PyThread_start_new_thread"),
-)
 
 
 def generate(module: llvm.Module, name: str) -> None:
-    """`name(job, arguments)`, a METH_FASTCALL function of a `Launch`'s arguments that returns the status.
+    """Generate `name(job, arguments)`, a METH_FASTCALL function of a `Launch`'s arguments.
 
-    In place of the stream it takes None, or the address of the status word. Tasks stop once that is not 0.
+    It returns the call's status word, which stops the tasks once it is not 0. If the stream is not None, it
+    runs Python's signal handlers meanwhile. It never returns or raises while a task still runs.
     """
-    with function(module, "run_claim", Pointer, Pointer, Value) as (call, workspace, claim):
-        _run_claim(call, workspace, claim)
-    with function(module, "drain", Pointer, Pointer, Value) as (call, workspace, rank):
-        _drain(call, workspace, rank)
-    with function(module, "wait_while", Pointer, Value, Value) as (state, value, lock):
-        _wait_while(state, value, lock)
-    with function(module, "work", Pointer) as (thread,):
-        _work(thread)
-    for internal in ("run_claim", "drain", "wait_while", "work"):
-        module.globals[internal].linkage = "internal"
+    internal: dict[str, tuple[Callable[..., None], *tuple[type, ...]]] = {
+        "run_claim": (_run_claim, Pointer, Pointer, Value),
+        "drain": (_drain, Pointer, Pointer, Value),
+        "wait_while": (_wait_while, Pointer, Value, Value),
+        "work": (_work, Pointer),
+        "lead": (_lead, Pointer),
+        "stand_in": (_stand_in, Pointer),
+    }
+    for label, (body, *parameters) in internal.items():
+        with function(module, label, *parameters) as given:
+            body(*given)
+        module.globals[label].linkage = "internal"
     with function(module, name, Pointer, Pointer, returns=POINTER) as (job_bytes, arguments):
         job = Pointer(ir.call("PyBytes_AsString", POINTER, job_bytes), int64)
         call = _parse(job, arguments)
-        _run(job, call)
-        leave(ir.call("PyLong_FromLongLong", POINTER, _follow(call, _Call.STATUS)[0]))
+        with _team(job, call):
+            raised = _run(job, call, interruptible=arguments[0].differs(job[Header.NONE]))
+        with when(raised):
+            leave(POINTER(None))
+        leave(ir.call("PyLong_FromLongLong", POINTER, call[_Call.STATUS]))
 
 
 def _follow(record: Pointer, field: Index) -> Pointer:
@@ -86,21 +91,20 @@ def _parse(job: Pointer, arguments: Pointer) -> Pointer:
                 words[index] = _api("PyLong_AsUnsignedLongLongMask", argument)
             with real:
                 words[index] = Value(ir.call("PyFloat_AsDouble", llvm_type(float64), argument), float64)
-    call[_Call.JOB], call[_Call.OWN_STATUS] = job.address, 0
-    call[_Call.STATUS] = (call + _Call.OWN_STATUS).address
-    with when(arguments[0].differs(job[Header.NONE])):
-        call[_Call.STATUS] = _api("PyLong_AsUnsignedLongLongMask", arguments[0])
+    call[_Call.JOB], call[_Call.STATUS] = job.address, 0
+    float_mode.emit_save(call + _Call.FLOAT_MODE)
     with when(_api("PyErr_Occurred").differs(0)):
         leave(POINTER(None))
     return call
 
 
-def _run(job: Pointer, call: Pointer) -> None:
-    """Generate the caller's side of a job. One that finds the pool busy works alone, in memory of its own."""
+@contextmanager
+def _team(job: Pointer, call: Pointer) -> Iterator[None]:
+    """Hold the pool around a block. A caller that finds it busy works alone, in memory of its own."""
     pool = _follow(job, Header.POOL)
     caller, workers = pool + RECORD_WORDS, pool + 2 * RECORD_WORDS
     holds_pool = (pool + Pool.BUSY).replace_shared(0, 1)
-    helpers, memory, interpreter = Variable(0), Variable(caller[Thread.WORKSPACE]), Variable(0)
+    helpers, memory = Variable(0), Variable(caller[Thread.WORKSPACE])
     with either(holds_pool) as (shared, alone):
         with shared:
             wanted = ir.minimum(job[Header.THREADS], pool[Pool.LIMIT]) - 1
@@ -114,33 +118,94 @@ def _run(job: Pointer, call: Pointer) -> None:
     team = helpers.value + 1
     rounds = stack(int64, (team + 2) * RECORD_WORDS) + RECORD_WORDS
     call[_Call.TEAM], call[_Call.ROUNDS] = team, rounds.address
+    call[_Call.WORKSPACE] = (memory.value + (CACHE_LINE - 1)) & -CACHE_LINE
     with when(job[Header.TASKS] > team * job[Header.GRAIN]), loop(team) as rank:
         rounds[rank * RECORD_WORDS] = 1
-    _save_float_mode(call + _Call.FLOAT_MODE)
-    with loop(helpers.value) as index:
-        worker = workers + index * RECORD_WORDS
-        with when(worker[Thread.CALL].differs(call.address)):  # a store would take the line from the worker
-            worker[Thread.CALL] = call.address
-        _announce(worker, _OFFERED, Thread.OFFERED)
-    with when(job[Header.KEEPS_GIL].equals(0)):
-        interpreter.value = _api("PyEval_SaveThread")
-    workspace = Pointer.at((memory.value + (CACHE_LINE - 1)) & -CACHE_LINE, int64)
-    ir.call("drain", None, call, workspace, constant(0))
-    with loop(helpers.value) as index:
-        # An offer that was not taken up is withdrawn, so a worker that is slow to wake delays nobody.
-        worker = workers + index * RECORD_WORDS
-        state = worker + Thread.STATE
-        with when(state.load_shared().equals(_OFFERED)), when(state.replace_shared(_OFFERED, _IDLE)):
-            ir.call("drain", None, call, workspace, index + 1)
-    with loop(helpers.value) as index:
-        _wait(workers + index * RECORD_WORDS, _RUNNING, Thread.FINISHED)
+    yield
     with either(holds_pool) as (shared, alone):
         with shared:
             (pool + Pool.BUSY).update_shared("xchg", 0)
         with alone:
             ir.call("PyMem_RawFree", None, memory.value)
-    with when(interpreter.value.differs(0)):
-        ir.call("PyEval_RestoreThread", None, interpreter.value)
+
+
+@contextmanager
+def _without_gil(condition: Value) -> Iterator[None]:
+    state = Variable(0)
+    with when(condition):
+        state.value = _api("PyEval_SaveThread")
+    yield
+    with when(condition):
+        ir.call("PyEval_RestoreThread", None, state.value)
+
+
+def _run(job: Pointer, call: Pointer, interruptible: Value) -> Value:
+    """Run the job to its end, and return whether a signal handler raised an exception.
+
+    Handlers run only on the main thread, so an interruptible job is led by a stand-in, if one can be started.
+    """
+    has_stand_in, raised = Variable(0), Variable(0)
+    with when(interruptible):
+        done = call[_Call.DONE] = _api("PyThread_allocate_lock")
+        with when(done.differs(0)):
+            _acquire(done)
+            has_stand_in.value = _start_thread("stand_in", call)
+            with when(has_stand_in.value.differs(0)):
+                raised.value = _wait_handling_signals(call, done)
+            ir.call("PyThread_release_lock", None, done)
+            ir.call("PyThread_free_lock", None, done)
+    with when(has_stand_in.value.equals(0)), _without_gil(job[Header.KEEPS_GIL].equals(0)):
+        ir.call("lead", None, call)
+    return raised.value.differs(0)
+
+
+def _wait_handling_signals(call: Pointer, done: Value) -> Value:
+    """Wait for the stand-in, and return 1 if a handler raised. That stops the tasks, but not the wait."""
+    waiting, raised = Variable(1), Variable(0)
+    with while_(lambda: waiting.value.differs(0)):
+        with _without_gil(constant(1, ir.MASK)):
+            timeout, interruptible = constant(_SIGNAL_MICROSECONDS), constant(1, int32)
+            outcome = _api("PyThread_acquire_lock_timed", done, timeout, interruptible).cast(int32)
+        waiting.value = outcome.differs(cpython.LOCK_ACQUIRED).cast(int64)
+        with when(raised.value.equals(0)), when(_api("PyErr_CheckSignals").cast(int32).differs(0)):
+            raised.value = constant(1)
+            (call + _Call.STATUS).update_shared("xchg", 1)
+    return raised.value
+
+
+def _stand_in(call: Pointer) -> None:
+    float_mode.emit_load(call + _Call.FLOAT_MODE)
+    ir.call("lead", None, call)
+    ir.call("PyThread_release_lock", None, call[_Call.DONE])
+
+
+def _lead(call: Pointer) -> None:
+    """Offer the job to the team's workers, take part in it, and wait for them."""
+    workers = _follow(_follow(call, _Call.JOB), Header.POOL) + 2 * RECORD_WORDS
+    helpers, workspace = call[_Call.TEAM] - 1, _follow(call, _Call.WORKSPACE)
+    with loop(helpers) as index:
+        worker = workers + index * RECORD_WORDS
+        with when(worker[Thread.CALL].differs(call.address)):  # a store would take the line from the worker
+            worker[Thread.CALL] = call.address
+        _announce(worker, _OFFERED, Thread.OFFERED)
+    ir.call("drain", None, call, workspace, constant(0))
+    with loop(helpers) as index:
+        # An offer that was not taken up is withdrawn, so a worker that is slow to wake delays nobody.
+        state = workers + index * RECORD_WORDS + Thread.STATE
+        with when(state.load_shared().equals(_OFFERED)), when(state.replace_shared(_OFFERED, _IDLE)):
+            ir.call("drain", None, call, workspace, index + 1)
+    with loop(helpers) as index:
+        _wait(workers + index * RECORD_WORDS, _RUNNING, Thread.FINISHED)
+
+
+def _start_thread(entry: str, argument: Pointer) -> Value:
+    """Start a thread on a function of this module, and return 1, or 0 if the system refuses."""
+    identity = _api("PyThread_start_new_thread", ir.builder.get().module.globals[entry], argument)
+    return identity.cast(int32).differs(-1).cast(int64)  # a C long, of 32 bits on Windows
+
+
+def _acquire(lock: Value, waits: bool = False) -> None:
+    _api("PyThread_acquire_lock", lock, constant(waits, int32))
 
 
 def _start_worker(pool: Pointer, worker: Pointer) -> None:
@@ -151,10 +216,8 @@ def _start_worker(pool: Pointer, worker: Pointer) -> None:
             worker[lock] = _api("PyThread_allocate_lock")
     with when(worker[Thread.OFFERED].differs(0) & worker[Thread.FINISHED].differs(0)):
         for lock in (Thread.OFFERED, Thread.FINISHED):
-            _api("PyThread_acquire_lock", worker[lock], constant(0, int32))
-        entry = ir.builder.get().module.globals["work"]
-        started = _api("PyThread_start_new_thread", entry, worker).cast(int32).differs(-1)
-        pool[Pool.WORKERS] += started.cast(int64)
+            _acquire(worker[lock])
+        pool[Pool.WORKERS] += _start_thread("work", worker)
 
 
 def _work(thread: Pointer) -> None:
@@ -162,7 +225,8 @@ def _work(thread: Pointer) -> None:
         _wait(thread, _IDLE, Thread.OFFERED)
         prefetch_span(_follow(thread, Thread.CALL), RECORD_WORDS)
         with when((thread + Thread.STATE).replace_shared(_OFFERED, _RUNNING)):
-            _load_float_mode(_follow(thread, Thread.CALL) + _Call.FLOAT_MODE)
+            # Workers round and flush as their caller does, or the bits would depend on who ran a task.
+            float_mode.emit_load(_follow(thread, Thread.CALL) + _Call.FLOAT_MODE)
             ir.call(
                 "drain",
                 None,
@@ -171,21 +235,6 @@ def _work(thread: Pointer) -> None:
                 thread[Thread.RANK],
             )
             _announce(thread, _IDLE, Thread.FINISHED)
-
-
-def _save_float_mode(word: Pointer) -> None:
-    """Save the caller's rounding and flushing modes for the workers, or bits would depend on the thread."""
-    if ir.target.get().is_x86:
-        ir.call("llvm.x86.sse.stmxcsr", None, word)
-    elif ir.target.get().is_arm:
-        word[0] = _api("llvm.aarch64.get.fpcr")
-
-
-def _load_float_mode(word: Pointer) -> None:
-    if ir.target.get().is_x86:
-        ir.call("llvm.x86.sse.ldmxcsr", None, word)
-    elif ir.target.get().is_arm:
-        ir.call("llvm.aarch64.set.fpcr", None, word[0])
 
 
 def _wait(thread: Pointer, state: int, lock: int) -> None:
@@ -203,7 +252,7 @@ def _wait_while(state: Pointer, value: Value, lock: Value) -> None:
                 ir.call("llvm.aarch64.isb", None, constant(15, int32))
         ir.call(YIELD, None)  # the thread that is waited for may need this very core
     with when(state.replace_shared(value, value | _ASLEEP)):
-        _api("PyThread_acquire_lock", lock, constant(1, int32))
+        _acquire(lock, waits=True)
 
 
 def _announce(thread: Pointer, state: int, lock: int) -> None:
@@ -217,7 +266,7 @@ def _drain(call: Pointer, workspace: Pointer, rank: Value) -> None:
     Claims are dealt out in turn, so a thread finds in its cache what it read in the last such product.
     One that has finished its own takes those that the others have not begun.
     """
-    job, team, status = _follow(call, _Call.JOB), call[_Call.TEAM], _follow(call, _Call.STATUS)
+    job, team, status = _follow(call, _Call.JOB), call[_Call.TEAM], call + _Call.STATUS
     claims = (job[Header.TASKS] - 1) // job[Header.GRAIN] + 1
     ir.call("run_claim", None, call, workspace, rank)
     with loop(ir.select(claims > team, team, 0)) as turn:
@@ -228,14 +277,12 @@ def _drain(call: Pointer, workspace: Pointer, rank: Value) -> None:
 
 
 def _run_claim(call: Pointer, workspace: Pointer, claim: Value) -> None:
-    job, given, status = _follow(call, _Call.JOB), call + _Call.WORDS, _follow(call, _Call.STATUS)
+    job, given, status = _follow(call, _Call.JOB), call + _Call.WORDS, call + _Call.STATUS
     tasks, grain, views, axes = (
         job[field] for field in (Header.TASKS, Header.GRAIN, Header.VIEWS, Header.AXES)
     )
     words, ranges = stack(int64, job[Header.WORDS]), stack(int64, 2 * axes)
     rows, row_words = job + Header.END, views + Row.JUMPS
-    signature = llvm.FunctionType(llvm.VoidType(), [POINTER] * 5)
-    task = ir.builder.get().inttoptr(job[Header.TASK].ref, llvm.PointerType(signature))
     with loop(ir.minimum((claim + 1) * grain, tasks), start=claim * grain) as index:
         with when(status.load_shared().differs(0)):
             leave()
@@ -252,4 +299,4 @@ def _run_claim(call: Pointer, workspace: Pointer, claim: Value) -> None:
             ranges[2 * axis] = start
             ranges[2 * axis + 1] = ir.minimum(row[Row.STEP], row[Row.LENGTH] - start)
         arguments = (words, ranges, rows + axes * row_words, workspace, status)
-        ir.builder.get().call(task, [argument.ref for argument in arguments])
+        call_address(ir.builder.get(), job[Header.TASK].ref, [argument.ref for argument in arguments])

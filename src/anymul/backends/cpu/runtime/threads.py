@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import math
 import operator
 import os
+import threading
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 
+from anymul.backends.cpu.runtime import cpython
 from anymul.backends.cpu.runtime.scheduler import RECORD_WORDS, WORKSPACE_BYTES, Pool, Thread
 
 MAX_THREADS = 512
@@ -54,39 +55,47 @@ def default_threads() -> int:
 
 def _immortal(nbytes: int, alignment: int) -> np.ndarray:
     """Return zeroed words that outlive the interpreter, as the workers do. NumPy asks for huge pages."""
-    memory = np.zeros(nbytes + alignment, np.uint8)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(memory))
+    memory = cpython.immortal(np.zeros(nbytes + alignment, np.uint8))
     return memory[-memory.ctypes.data % alignment :][:nbytes].view(np.int64)
 
 
 _records = _immortal(8 * RECORD_WORDS * (1 + MAX_THREADS), 8 * RECORD_WORDS).reshape(-1, RECORD_WORDS)
 _pool, _threads = _records[0], _records[1:]
+_POOL_ADDRESS = _pool.ctypes.data
+_limit = 0  # a copy of the pool's, which is quicker to read; 0 until it is first needed
+_lock = threading.RLock()
 
 
 def set_num_threads(n: int) -> None:
     """Let CPU products use up to `n` threads. No result depends on the number."""
+    global _limit
     if not 1 <= operator.index(n) <= MAX_THREADS:
         raise ValueError(f"the number of threads must be from 1 to {MAX_THREADS}, not {n}")
-    for thread in _threads[:n]:
-        if not thread[Thread.WORKSPACE]:
-            thread[Thread.WORKSPACE] = _immortal(WORKSPACE_BYTES, _HUGE_PAGE).ctypes.data
-    _pool[Pool.LIMIT] = n
+    with _lock:
+        for thread in _threads[:n]:
+            if not thread[Thread.WORKSPACE]:
+                thread[Thread.WORKSPACE] = _immortal(WORKSPACE_BYTES, _HUGE_PAGE).ctypes.data
+        _pool[Pool.LIMIT] = _limit = operator.index(n)
 
 
 def get_num_threads() -> int:
     """Return the most threads that a CPU product uses."""
-    if not _pool[Pool.LIMIT]:
-        set_num_threads(default_threads())
-    return int(_pool[Pool.LIMIT])
+    if not _limit:
+        default = default_threads()
+        with _lock:
+            set_num_threads(_limit or default)  # another thread may have set a number meanwhile
+    return _limit
 
 
 def pool_address() -> int:
     get_num_threads()
-    return _pool.ctypes.data
+    return _POOL_ADDRESS
 
 
 def _forget_workers() -> None:
     """Empty the pool in a forked child, which has none of its parent's threads. New ones start on demand."""
+    global _lock
+    _lock = threading.RLock()
     _pool[[Pool.BUSY, Pool.WORKERS]] = 0
     _threads[:, [Thread.OFFERED, Thread.FINISHED]] = 0
 

@@ -9,7 +9,7 @@ import math
 import struct
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
 import numpy as np
 from llvmlite.ir import Module
@@ -130,7 +130,7 @@ class _Passes:
         self.offsets = [len(self.basis.moduli) * sum(self.strides[:index]) for index in range(4)]
         self.cycles_per_element = 1 + len(self.basis.moduli) * 48 / isa.vector_bytes
 
-    @cached_property
+    @property
     def product(self) -> Problem:
         count = len(self.basis.moduli)
         a, b, c = (
@@ -191,7 +191,7 @@ def _split(module: Module, name: str, signature: Signature) -> None:
                     table[4 * index + i].broadcast(lanes) for i in range(4)
                 )
                 congruent = multiply_add(high, high_weight, low * low_weight)
-                residue = multiply_add(ir.intrinsic("rint", congruent * reciprocal), -m, congruent)
+                residue = multiply_add(ir.round_to_even(congruent * reciprocal), -m, congruent)
                 target.at(row, column, index).write(convert(residue, int8), count)
 
 
@@ -214,6 +214,6 @@ def _rebuild(module: Module, name: str, signature: Signature) -> None:
 
             with loop(moduli) as index:
                 add(source.at(row, column, index).read(lanes, count).cast(int32), index)
-            add(ir.intrinsic("rint", wraps.value).cast(int32), moduli)
+            add(ir.round_to_even(wraps.value).cast(int32), moduli)
             remainder = nearest_remainder(total.value, quotient.value, modulus)
             task.store(non_negative(remainder, modulus), count, row, column)

@@ -16,7 +16,7 @@ def non_negative(values: Value, modulus: Value) -> Value:
 
 def nearest_remainder(wrapped: Value, quotient: Value, modulus: Value) -> Value:
     """Return the remainder, perhaps negative, of a number known modulo 2^64 given a rough quotient."""
-    return wrapped - ir.intrinsic("rint", quotient).cast(int64) * modulus.broadcast(wrapped.lanes)
+    return wrapped - ir.round_to_even(quotient).cast(int64) * modulus.broadcast(wrapped.lanes)
 
 
 def reduced(values: Value, modulus: Value) -> Value:
