@@ -5,9 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
-from functools import cache, partial
-
-import numpy as np
+from functools import partial
 
 from anymul.backends.cpu.codegen.ir import Value, intrinsic, multiply_add, round_to_even, select
 from anymul.core.dtypes import DType, float32, float64, int32, int64
@@ -77,27 +75,46 @@ def _log(x: Value) -> Value:
     return select(x > 0, select(x < math.inf, result, x), select(x.equals(0), -math.inf, x.match(math.nan)))
 
 
-@cache
-def _erfc_fit(dtype: DType) -> tuple[float, list[float]]:
-    """Where erf rounds to 1, and up to there erfc(x) exp(x^2) as a polynomial in 1/x - 1/2."""
-    end, degree = (4.0, 7) if dtype is float32 else (6.0, 21)
-    scaled = np.vectorize(lambda t: math.erfc(1 / (t + 0.5)) * math.exp((t + 0.5) ** -2))
-    nodes = np.polynomial.polyutils.mapdomain(
-        np.polynomial.chebyshev.chebpts1(200), (-1, 1), (1 / end - 0.5, 0.5)
-    )
-    fit = np.polynomial.Chebyshev.fit(nodes, scaled(nodes), degree)
-    return end, list(map(float, fit.convert(kind=np.polynomial.Polynomial).coef.real))
+# Polynomials for erf, constant term first. Each interpolates its function at the Chebyshev nodes of its
+# interval, as `mpmath.chebyfit(function, interval, len(coefficients))` gives it at 50 digits.
+_ERF_IS_ONE = {float32: 4.0, float64: 6.0}  # from here on, after rounding
+# erf(x) / x - 1 in x^2, for x up to 1.
+_ERF_NEAR = {
+    float32: [
+        0.12837916584835093, -0.37612626666720334, 0.11283594715160218, -0.026854212010626412,
+        0.005189087423433974, -0.000801686428716587, 7.875875062685488e-05,
+    ],
+    float64: [
+        0.12837916709551256, -0.37612638903183543, 0.11283791670945006, -0.02686617064323777,
+        0.0052239776071164225, -0.0008548325975389692, 0.00012055294904839707, -1.492473690741966e-05,
+        1.6447424703317362e-06, -1.6208483801871705e-07, 1.3720064546777686e-08, -7.795898827002142e-10,
+    ],
+}  # fmt: skip
+# erfc(x) exp(x^2) in 1/x - 1/2, for x from 1 to _ERF_IS_ONE.
+_ERF_FAR = {
+    float32: [
+        0.255395653404473, 0.4271861707060699, -0.18552294433096672, 0.022801451815162185,
+        0.06451671271437592, -0.08605061100814929, 0.05986184780895466, -0.019605029369706144,
+    ],
+    float64: [
+        0.2553956763105058, 0.42718584741396515, -0.18552765317153377, 0.0228480399414253,
+        0.06458588467999028, -0.0875044743276049, 0.06278840210078587, -0.011639573868598012,
+        -0.04318651712940917, 0.08087009372760295, -0.08631213346740291, 0.053572771212678345,
+        0.011686287394301264, -0.09132986719609983, 0.15803263156227718, -0.1855199431105127,
+        0.14902699004402276, -0.0015854839246452277, -0.27632763702658325, 0.5099032222148917,
+        -0.43501164145120297, 0.15009096484598697,
+    ],
+}  # fmt: skip
 
 
 def _erf(x: Value) -> Value:
-    end, fit = _erfc_fit(x.dtype)
-    terms = range(11 if x.dtype is float32 else 19)
-    taylor = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in terms]
     size = intrinsic("fabs", x)
-    large = _clamp(size, 1, end)
+    large = _clamp(size, 1, _ERF_IS_ONE[x.dtype])
     n, fraction = _split_exponential(-large * large)
-    complement = (fraction + 1) * _power_of_two(n, x.dtype) * _polynomial(x.match(1) / large - 0.5, fit)
-    return select(size < 1, x * _polynomial(x * x, taylor), intrinsic("copysign", 1 - complement, x))
+    scaled = _polynomial(x.match(1) / large - 0.5, _ERF_FAR[x.dtype])
+    complement = (fraction + 1) * _power_of_two(n, x.dtype) * scaled
+    near = multiply_add(x, _polynomial(x * x, _ERF_NEAR[x.dtype]), x)
+    return select(size < 1, near, intrinsic("copysign", 1 - complement, x))
 
 
 def _extreme(beats: Callable[[Value, Value], Value], x: Value, y: Value) -> Value:
