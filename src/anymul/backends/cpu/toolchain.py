@@ -18,12 +18,18 @@ from llvmlite import binding as llvm
 from llvmlite.ir import Module
 
 from anymul.backends.base import Unavailable
+from anymul.core import forking
 
 VERSION = (llvmlite.__version__, llvm.llvm_version_info)
 
-lock = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+_lock = threading.RLock()
+
+
+@contextlib.contextmanager
+def locked() -> Iterator[None]:
+    """Keep other threads from calling LLVM, and from forking, during a block."""
+    with forking.postponed(), _lock:
+        yield
 
 
 class Target(NamedTuple):
@@ -40,7 +46,7 @@ class Host(NamedTuple):
 @cache
 def host() -> Host:
     """Return what LLVM finds out about this processor."""
-    with lock:
+    with locked():
         try:
             features = frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
         except RuntimeError:  # LLVM cannot ask every operating system
@@ -49,18 +55,18 @@ def host() -> Host:
 
 
 def assembly(module: Module, target: Target) -> str:
-    with lock, _optimised(module, target) as optimised:
+    with locked(), _optimised(module, target) as optimised:
         return _machine(target).emit_assembly(optimised)
 
 
 def object_code(module: Module, target: Target) -> bytes:
-    with lock, _optimised(module, target) as optimised:
+    with locked(), _optimised(module, target) as optimised:
         return _machine(target).emit_object(optimised)
 
 
 def load(binary: bytes, symbol: str) -> int:
     """Link object code into this process for good, and return the address of one of its functions."""
-    with lock:
+    with locked():
         engine = _engine()
         with llvm.ObjectFileRef.from_data(binary) as file:
             engine.add_object_file(file)
@@ -70,7 +76,7 @@ def load(binary: bytes, symbol: str) -> int:
 
 def define(symbol: str, address: int) -> None:
     """Let code that is loaded later call a function of the process by this name."""
-    with lock:
+    with locked():
         llvm.add_symbol(symbol, address)
 
 

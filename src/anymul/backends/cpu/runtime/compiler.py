@@ -36,7 +36,7 @@ class Code(NamedTuple):
 
     def binary(self) -> bytes:
         """Return the object code, from the cache or else compiled now."""
-        with toolchain.lock, float_mode.default():
+        with toolchain.locked(), float_mode.default():
             symbol = self._symbol()
             return disk.fetch(
                 ("cpu", symbol), lambda: toolchain.object_code(self._module(symbol), self.isa.target)
@@ -48,7 +48,7 @@ class Code(NamedTuple):
             return address
         if not self.isa.runs_here:
             raise Unavailable(f"this processor cannot run {self.isa.name} code")
-        with toolchain.lock, float_mode.default():
+        with toolchain.locked(), float_mode.default():
             if self not in _addresses:
                 _addresses[self] = toolchain.load(self.binary(), self._symbol())
             return _addresses[self]

@@ -44,7 +44,7 @@ def default() -> Iterator[None]:
     if _is_default():
         yield
         return
-    with toolchain.lock:
+    with toolchain.locked():
         exchange = _exchanger()
     saved, unused = ctypes.c_int64(), ctypes.c_int64()
     exchange(saved, ctypes.c_int64(_DEFAULT))
