@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -227,6 +228,19 @@ def test_conjugate_and_negative_bits_are_seen_in_every_mode(through, device, pla
         for _ in range(2):
             assert_close(through(products, a, b), expected, atol=1e-3, rtol=1e-4)
     assert planned
+
+
+def test_a_mode_can_multiply_with_anymul_and_see_the_conjugate_bit(device):
+    class Replacing(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            return (anymul.matmul if function is torch.ops.aten.mm.default else function)(*args, **kwargs)
+
+    torch.manual_seed(0)
+    a, b = torch.randn(2, 64, 64, dtype=torch.complex64, device=device)
+    pairs = [(a, b), (a.conj(), b), (a.imag, b.real), (a.conj().imag, b.real)] * 2
+    with Replacing():
+        results = [left @ right for left, right in pairs]
+    assert_close(results, [left @ right for left, right in pairs], atol=1e-3, rtol=1e-4)
 
 
 @pytest.mark.parametrize("library", [0, 1])

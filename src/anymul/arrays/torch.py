@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import get_default_dtype, is_grad_enabled
+from torch import Tensor, get_default_dtype, is_grad_enabled
 from torch.autograd import forward_ad
+from torch.nn import Parameter
 
 from anymul import backends
 from anymul.arrays import torch_matmul, torch_private
@@ -30,7 +31,7 @@ from anymul.core.dtypes import DType
 from anymul.core.problem import ALIGNMENT, View
 from anymul.core.symbolic import deferred
 
-PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, Parameter)
 _foreign = cache(ForeignDevice)
 
 
@@ -39,30 +40,33 @@ def memory_signature(tensor: Array) -> tuple[Any, ...] | None:
 
     Raises if its storage has been shrunk, since a kernel would then run past the end.
     """
-    if type(tensor) not in PLAIN_TYPES:
+    kind = type(tensor)
+    if kind is not Tensor and kind is not Parameter:
         return None
     try:
         address, capacity = tensor.data_ptr(), tensor.untyped_storage().nbytes()
         shape, strides = tensor.shape, tensor.stride()
     except RuntimeError:  # sparse, nested and oneDNN tensors, and the wrappers of `torch.func`
         return None
-    dtype, offset = tensor.dtype, tensor.storage_offset()
-    if len(strides) == 2:  # the usual rank, at a third of the general cost
-        last = offset + (shape[0] - 1) * strides[0] + (shape[1] - 1) * strides[1]
-    else:
-        last = offset + sum(map(operator.mul, shape, strides)) - sum(strides)
+    dtype = tensor.dtype
     itemsize = dtype.itemsize
-    if last * itemsize + itemsize > capacity and 0 not in shape:
+    start = tensor.storage_offset() * itemsize
+    if len(strides) == 2:  # the usual rank, at a third of the general cost
+        (rows, columns), (row_stride, column_stride) = shape, strides
+        end = start + ((rows - 1) * row_stride + (columns - 1) * column_stride + 1) * itemsize
+    else:
+        end = start + (sum(map(operator.mul, shape, strides)) - sum(strides) + 1) * itemsize
+    if end > capacity and 0 not in shape:
         raise RuntimeError(
-            f"matmul: a tensor of shape {tuple(shape)} needs {(last + 1) * itemsize} bytes of storage "
-            f"and has {capacity}; its storage was freed or resized"
+            f"matmul: a tensor of shape {tuple(shape)} needs {end} bytes of storage and has {capacity}; its "
+            "storage was freed or resized"
         )
     # Meta, zero and functional tensors have a storage whose address is null.
-    if address == offset * itemsize and (0 not in shape or tensor.is_meta):
+    if address == start and (0 not in shape or tensor.is_meta):
         return None
     return (
         dtype,
-        tensor.device,
+        tensor.is_cpu or tensor.device,
         address % ALIGNMENT == 0,
         dtype.is_complex and tensor.is_conj(),
         tensor.is_neg(),

@@ -48,7 +48,7 @@ def _in_the_graph(
     numbers: list[Any],
     **options: Any,
 ) -> Tensor:
-    """The next stage runs this on fake tensors, and records the operators that the front end calls."""
+    """Call `anymul.matmul`. AOTAutograd runs this on fake tensors, and records its operators."""
     epilogue = (
         text.loads(text.dumps([_fixed(node) for node in nodes], _fixed(numbers)), arrays) if nodes else None
     )
@@ -56,5 +56,5 @@ def _in_the_graph(
 
 
 def _fixed(values: Sequence[Any]) -> tuple[Any, ...]:
-    """The values, with the compiler's symbolic numbers fixed at what they are now."""
+    """Return the values, with the compiler's symbolic numbers fixed at what they are now."""
     return tuple(_CONCRETE[type(value)](value) if type(value) in _CONCRETE else value for value in values)

@@ -64,7 +64,7 @@ _OPERATIONS = composing.Operations(
 
 
 def for_one_kind() -> Callable[..., Tensor]:
-    """`matmul` for one kind of call on plain tensors that autograd follows. It decides its steps once."""
+    """Return `matmul` for one kind of call on plain tensors that require grad. It chooses its steps once."""
     chosen: Callable[..., Tensor] | None = None
 
     def run(a: Any, b: Any, out: Any, epilogue: Epilogue | None = None, **options: Any) -> Tensor:
@@ -80,7 +80,7 @@ def for_one_kind() -> Callable[..., Tensor]:
 def _layer(
     a: Any, b: Any, epilogue: Epilogue | None, options: dict[str, Any]
 ) -> Callable[..., Tensor] | None:
-    """The run of a product, `gemm` or `linear` of matrices with the result's dtype, if this is one."""
+    """Return a direct run for a product, `gemm` or `linear` of matrices of the result's dtype, or None."""
     inputs = a, b, *(epilogue.arrays if epilogue else ())
     if not all(isinstance(x, Tensor) for x in inputs) or min(a.ndim, b.ndim) < 2:
         return None
@@ -97,7 +97,7 @@ def _layer(
 
 
 def _activation(epilogue: Epilogue, dtype: DType) -> Callable[[Tensor], Tensor]:
-    """What follows the scaling and the bias, in PyTorch's own operations."""
+    """Return the epilogue's activation as a function in PyTorch's own operations."""
     if epilogue.activation is None:
         return lambda shifted: shifted
     if epilogue.activation in ACTIVATIONS.values() and dtype.kind == "f":
@@ -110,7 +110,7 @@ def _activation(epilogue: Epilogue, dtype: DType) -> Callable[[Tensor], Tensor]:
 def matmul(
     a: Any, b: Any, out: Any = None, *, epilogue: Epilogue | None = None, fused: bool = True, **options: Any
 ) -> Tensor:
-    """`anymul.matmul`, in steps that each end in a call on plain tensors or in an operator."""
+    """Compute `anymul.matmul` in steps that each end in a call on plain tensors or in an operator."""
     a, b, *extras = inputs = [_tensor(x) for x in (a, b, *(epilogue.arrays if epilogue else ()))]
     if epilogue and not all(map(operator.is_, extras, epilogue.arrays)):
         epilogue = epilogue.with_arrays(extras)
@@ -172,7 +172,7 @@ def _result(
     axes = options.get("axes")
     rest = {name: value for name, value in options.items() if name not in ("axes", "order")}
     is_widened_by_out = out is not None and result is not _types(inputs, None, epilogue, options)[2]
-    if fused and axes is None and not is_widened_by_out and not any(map(_has_its_own_meaning, inputs)):
+    if fused and axes is None and not is_widened_by_out and not any(map(_overrides_matmul, inputs)):
         if torch.jit.is_tracing() or not is_followed(inputs):
             return operators.record(a, b, epilogue, rest)
         if epilogue and result is dtype and _is_scaled_and_shifted(a, b, epilogue):
@@ -183,7 +183,7 @@ def _result(
     if program and (dtype is dtypes.float16 or (dtype is dtypes.bfloat16 and result is not dtype)):
         # A kernel's epilogue sees sums beyond float16's range, and all their bits if its result keeps them.
         a, b, dtype = LIBRARY.cast(a, dtype), LIBRARY.cast(b, dtype), dtypes.float32
-    multiply = _by_pytorch if _has_its_own_meaning(a) or _has_its_own_meaning(b) else product
+    multiply = _by_pytorch if _overrides_matmul(a) or _overrides_matmul(b) else product
     sums = composing.along_axes(_OPERATIONS.permute, lambda a, b: multiply(a, b, dtype, rest), a, b, axes)
     return (
         composing.unfused(_OPERATIONS, epilogue, sums, program.dtype, result)
@@ -192,7 +192,8 @@ def _result(
     )
 
 
-def _has_its_own_meaning(tensor: Tensor) -> bool:
+def _overrides_matmul(tensor: Tensor) -> bool:
+    """Whether it is a subclass, or a sparse, nested or quantised tensor, that only PyTorch can multiply."""
     return type(tensor) not in _ORDINARY_TYPES or is_exotic(tensor)
 
 

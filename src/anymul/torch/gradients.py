@@ -27,7 +27,7 @@ def product(
     alpha: Any = None,
     beta: Any = None,
 ) -> Tensor:
-    """The product in `dtype`. `c` and the numbers `alpha` and `beta` cannot go with vectors."""
+    """Return the differentiable product in `dtype`. `c`, `alpha` and `beta` cannot go with vectors."""
     if not dtype.is_exact:
         a, b = LIBRARY.cast(a, dtype), LIBRARY.cast(b, dtype)
     if a.ndim == 1 and b.ndim:
@@ -46,12 +46,12 @@ def plain_product(
     alpha: Any = None,
     beta: Any = None,
 ) -> Tensor:
-    """`product` of plain matrices that already have the `dtype` in `options`."""
+    """Return `product` for plain matrices that already have the `dtype` in `options`."""
     return _apply_plainly(a, b, c, builtin(alpha), builtin(beta), options)
 
 
 def _unforced(options: dict[str, Any]) -> dict[str, Any]:
-    """A forced kernel may not take the shapes of the derivatives."""
+    """Return the options without `kernel=`, since a forced kernel may refuse the derivatives' shapes."""
     return {**options, "kernel": None}
 
 
@@ -60,7 +60,7 @@ def _scaled(tensor: Tensor, factor: complex | None) -> Tensor:
 
 
 def _product_like(target: _Layout, left: Tensor, right: Tensor, options: dict[str, Any]) -> Tensor:
-    """`left @ right`, summed down to a target's shape, and by columns if the target lies that way."""
+    """Return `left @ right` summed down to a target's shape, and column-major if the target is."""
     shape, strides = target
     if strides[-2] == 1 != strides[-1]:
         return _product_in((*shape[:-2], shape[-1], shape[-2]), right.mT, left.mT, options).mT
@@ -83,13 +83,16 @@ def _product_in(shape: tuple[int, ...], left: Tensor, right: Tensor, options: di
 
 
 def _joined(tensor: Tensor, axis: int) -> Tensor:
-    """The tensor with a negative `axis` and the next as one."""
+    """Merge the negative `axis` with the next one."""
     before, (outer, inner, *after) = tensor.shape[:axis], tensor.shape[axis:]
     return tensor.reshape(*before, outer * inner, *after)
 
 
 class TransformedProduct(torch.autograd.Function):
-    """`a` and `b` are stacks of matrices, and `options` holds `dtype`, so that autocast has no say."""
+    """`alpha * a @ b + beta * c` as an autograd function that `torch.func` can transform.
+
+    `a` and `b` are stacks of matrices. `options` holds `dtype`, so that autocast leaves them alone.
+    """
 
     @staticmethod
     def forward(
@@ -151,7 +154,7 @@ class TransformedProduct(torch.autograd.Function):
 
 
 class Product(TransformedProduct):
-    """The same in the form that `torch.func` cannot take, whose `apply` is 20 us quicker."""
+    """The same function for calls outside `torch.func`. With `ctx` in `forward`, `apply` is 20 us quicker."""
 
     setup_context = staticmethod(torch.autograd.Function.setup_context)
 

@@ -27,7 +27,7 @@ _library = torch.library.Library("anymul", "DEF")
 
 
 def record(a: Tensor, b: Tensor, epilogue: Epilogue | None, options: dict[str, Any]) -> Tensor:
-    """The call as one operator."""
+    """Make the call as one operator, which a tracer or a dispatch mode can record."""
     named = {
         _RENAMED.get(name, name): str(value) if name in _RENAMED else value for name, value in options.items()
     }
@@ -50,7 +50,7 @@ def _run(a: Tensor, b: Tensor, source: str = "", arrays: Sequence[Tensor] = (), 
 
 
 def _fake(a: Tensor, b: Tensor, source: str = "", arrays: Sequence[Tensor] = (), **named: Any) -> Tensor:
-    """An empty result. Sizes may be symbolic, which `shapes.arrange` would fix at their present values."""
+    """Return an empty result, without `shapes.arrange`, which would fix symbolic sizes at their values."""
     inputs = [dtypes.parse(tensor.dtype) for tensor in (a, b, *arrays)]
     epilogue = text.loads(source, arrays) if source else None
     *_, dtype = resolve_types(LIBRARY, inputs, None, epilogue, Options(**_options(**named)).checked())
@@ -64,7 +64,7 @@ def _fake(a: Tensor, b: Tensor, source: str = "", arrays: Sequence[Tensor] = (),
 
 
 def _differentiating(operator: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """The operator's kernel for autograd: `anymul.matmul` is differentiable, and ends in plain calls."""
+    """Return the operator's autograd kernel, which leaves the derivatives to `anymul.matmul`."""
 
     def kernel(a: Tensor, b: Tensor, *fused: Any, **options: Any) -> Tensor:
         if is_followed([a, b, *(fused[1] if fused else ())]):
