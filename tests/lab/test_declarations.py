@@ -89,3 +89,25 @@ def test_compile_errors_point_at_the_users_line(tmp_path):
     assert not report.passed
     assert re.search(r'k\.cu\(4\): error: identifier "typo"', str(report)), str(report)
     assert re.search(r"k\.py:6: .*typo", str(report), re.DOTALL), str(report)
+
+
+def test_a_wrong_signature_is_shown_the_right_one(tmp_path):
+    def cuda(name, parameters, function="matmul"):
+        return written(tmp_path, f"{name}.cu", f"{LAUNCH}__global__ void {function}({parameters}) {{}}")
+
+    triton = "# anymul: grid = 1\nimport triton\n@triton.jit\ndef matmul(a, b, c, M, N, K):\n    pass\n"
+    report = lab.compile_for(
+        "sm_80",
+        cuda("order", "float *a, float *b, float *c, int m, int n, int k"),
+        cuda("double", "int m, int n, int k, double *a, double *b, double *c"),
+        written(tmp_path, "k.py", triton),
+        cuda("name", "int m, int n, int k, float *a, float *b, float *c", "gemm"),
+        cuda("right", "const int m, unsigned n, int k, const float4 *__restrict__ a, void *b, float *c"),
+    )
+    order, double, python, name, right = ("".join(entry.faults.values()) for entry in report.entries)
+    expected = "__global__ void matmul(int m, int n, int k, const float *a, const float *b, float *c)"
+    assert expected in order
+    assert expected in double
+    assert "must be def matmul(m, n, k, a, b, c, ...)" in python
+    assert "has no kernel matmul" in name
+    assert not right

@@ -2,6 +2,7 @@
 
 import html
 import re
+import shutil
 
 import pytest
 from typer.testing import CliRunner
@@ -9,6 +10,7 @@ from typer.testing import CliRunner
 from anymul import lab
 from anymul.cli import app
 from anymul.lab import session
+from anymul.lab.kernel import CompileError
 
 DEVICES = [pytest.param("opencl", marks=pytest.mark.opencl), pytest.param("cuda", marks=pytest.mark.gpu)]
 DIALECTS = {
@@ -39,10 +41,13 @@ def test_the_ladder_verifies_and_is_timed(kind):
     report = lab.run(device=kind, shapes=["9x7x17"], budget=0)
     assert report.passed, str(report)
     for entry in report.entries:
-        assert entry.verified == dict.fromkeys(entry.variants, len(session.AWKWARD))
+        assert entry.verified == dict.fromkeys(entry.variants, len(session.EDGE_SHAPES))
+        if kind == "opencl" and shutil.which("oclgrind"):
+            assert entry.sanitized, str(report)
+        assert not any("threads for each element" in note for note in entry.notes)
         (measured,) = entry.measurements
-        assert min(measured.upload, measured.seconds, measured.download, *measured.rivals.values()) > 0
-        assert {"one CPU thread", "anymul"} <= set(measured.rivals)
+        assert min(measured.upload, measured.seconds, measured.download, *measured.peers.values()) > 0
+        assert {"one CPU thread", "anymul"} <= set(measured.peers)
         assert measured.score < 16
     assert report.entries[2 if kind == "cuda" else 1].measurements[0].resources.shared >= 2 * 8 * 8 * 4
 
@@ -73,12 +78,27 @@ def test_a_log_that_ignores_the_line_directive_is_mended(tmp_path, monkeypatch):
         line = 1 + [text.strip() for text in source.splitlines()].index("typo;")
         raise compiler.BuildError(f"<kernel>:{line}:9: error: use of undeclared identifier 'typo'")
 
-    monkeypatch.setattr(compiler, "compile_source", refuse)
+    monkeypatch.setattr(compiler, "build_source", refuse)
     path = planted(tmp_path, "opencl", then="typo;")
     kernel = lab.load(path)
     problem = kernel.problem(8, 8, 8)
-    with pytest.raises(compiler.BuildError, match=re.escape(f"{path.name}:9:9: error")):
+    with pytest.raises(CompileError, match=re.escape(f"{path.name}:9:9: error")):
         kernel.build(problem, kernel.candidates(problem)[0])
+
+
+@pytest.mark.opencl
+def test_mistakes_of_form_are_named_before_a_kernel_runs(tmp_path):
+    wide, double = (planted(tmp_path, "opencl", name) for name in ("wide", "double"))
+    wide.write_text(wide.read_text().replace("int m", "long m"))
+    double.write_text(double.read_text().replace("float *b", "double *b"))
+    typo = planted(tmp_path, "opencl", "typo", then="typo;", declared="// anymul: X = 1, 2")
+    threads = lab.load(planted(tmp_path, "opencl", "threads", skip="true"), grid="n, m")
+    lines = lab.run(wide, double, typo, threads, shapes=[8]).summary().splitlines()
+    expected = "must be kernel void matmul(int m, int n, int k, global const float *a, global const float *b,"
+    assert sum(expected in line for line in lines) == 2
+    (error,) = (line for line in lines if "undeclared" in line)
+    assert error.startswith("FAILED X=1 and 1 more: it did not compile: ")
+    assert "it starts 8 threads for each element of c" in lines[-1]
 
 
 @pytest.mark.opencl
@@ -123,3 +143,14 @@ def test_the_scoreboard_writes_a_page(tmp_path):
     page = (tmp_path / "b.html").read_text("utf-8")
     assert page.count("<svg") == 2
     assert "<td>20x30x40 float32 nn</td>" in page
+
+
+@pytest.mark.parametrize("slowdown", [1, 1.2, 9, 30, 1e4])
+def test_each_axis_has_several_labels(slowdown):
+    from anymul.bench import cases, page, plots
+
+    case = cases.from_shape("64")
+    plot = plots.speed_against_size([page.Point("x", case, 1e-5), page.Point("y", case, 1e-5 * slowdown)])
+    for axis in "xy":
+        ticks = re.findall(rf'id="{axis}tick_\d+">(?:(?!tick_).)*?>([\d,.]+)</text>', plot, re.DOTALL)
+        assert len(set(ticks)) >= 2

@@ -182,7 +182,7 @@ def test_scratch_above_the_allocation_limit_runs_in_panels(device, queue, monkey
 
 def test_a_failed_build_shows_the_log(device):
     with pytest.raises(compiler.BuildError, match="missing_name"):
-        compiler.compile_source(device.handle, "kernel void broken(global int *x) { *x = missing_name; }")
+        compiler.build_source(device.handle, "kernel void broken(global int *x) { *x = missing_name; }")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only there does a folder list the drivers")

@@ -10,7 +10,7 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, NullFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from anymul.backends.base import Device
 from anymul.bench.cases import Case, by_group
@@ -75,7 +75,10 @@ def _svg(axes: Any) -> str:
     for axis in (axes.xaxis, axes.yaxis):
         low, high = axis.get_view_interval()
         axis.set_major_formatter(_PLAIN)
-        axis.set_minor_formatter(_PLAIN if high < 8 * low else NullFormatter())
+        axis.set_minor_locator(NullLocator())
+        if sum(low <= tick <= high for tick in axis.get_majorticklocs()) < 3:
+            is_narrow = high < 10 * low  # it may hold only one of 1, 2 and 5
+            axis.set_major_locator(MaxNLocator(6) if is_narrow else LogLocator(subs=(1, 2, 5)))
     text = io.StringIO()
     axes.figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     return text.getvalue()[text.getvalue().index("<svg") :]

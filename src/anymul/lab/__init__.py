@@ -4,7 +4,7 @@
     print(report)
     report.write_html("report.html")
 
-A `declaration` in the file makes it a `UserKernel`, which a `session` takes through the tuner.
+A `declaration` in the file makes it a `UserKernel`, which a `session` verifies, sanitizes and times.
 """
 
 from anymul.lab.kernel import UserKernel, ladder, load

@@ -1,4 +1,4 @@
-"""What a kernel's file says about it, in comments such as `// anymul: block = TILE, TILE`."""
+"""Parses a kernel's declaration: comments such as `// anymul: block = TILE, TILE`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from anymul.core import dtypes
 
 _LINE = re.compile(r"\s*(?://|#)\s*anymul:(.*)")
-_WORDS = {"entry": "matmul", "dtype": "float32", "result": "", "layout": "nn", "precision": "full"}
+_SETTINGS = {"entry": "matmul", "dtype": "float32", "result": "", "layout": "nn", "precision": "full"}
 _FORMULAS = ("grid", "block", "shared", "zeroed", "options", "require")
 _FUNCTIONS = {"cdiv": lambda x, y: -(-x // y), "min": min, "max": max, "range": range}
 _SYNTAX = (
@@ -74,15 +74,15 @@ class Variant:
 @dataclass
 class Declaration:
     path: Path
-    words: dict[str, str]
+    settings: dict[str, str]
     formulas: dict[str, Formula]
     requirements: list[Formula]
     tunables: dict[str, tuple[int, ...]]
 
     @classmethod
     def read(cls, path: Path, source: str, overrides: Mapping[str, object]) -> Declaration:
-        """`overrides` are further lines, which come last."""
-        declaration = cls(path, dict(_WORDS), {}, [], {})
+        """Parse the comments in `source`. `overrides` are further lines, which come last."""
+        declaration = cls(path, dict(_SETTINGS), {}, [], {})
         for number, line in enumerate(source.splitlines(), 1):
             if match := _LINE.match(line):
                 name, _, text = match[1].partition("=")
@@ -105,8 +105,8 @@ class Declaration:
         }
         if name in choices and formula.text not in choices[name]:
             raise formula.fail(f"{name} must be one of {', '.join(choices[name])}")
-        if name in _WORDS:
-            self.words[name] = formula.text
+        if name in _SETTINGS:
+            self.settings[name] = formula.text
         elif name == "require":
             self.requirements.append(formula)
         elif name in _FORMULAS:
@@ -115,13 +115,13 @@ class Declaration:
             formula.check(())
             self.tunables[name] = tuple(dict.fromkeys(formula.integers({})))
         else:
-            fields = ", ".join([*_WORDS, *_FORMULAS])
+            fields = ", ".join([*_SETTINGS, *_FORMULAS])
             raise ValueError(
                 f"{formula.origin}: {name!r} is not one of {fields}, or a tunable name in capitals"
             )
 
     def variants(self) -> list[Variant]:
-        """Those that meet the requirements which do not depend on the sizes."""
+        """Return the variants that meet those requirements which do not depend on the sizes."""
         every = itertools.product(*self.tunables.values())
         variants = [Variant(tuple(zip(self.tunables, values, strict=True))) for values in every]
         general = [requirement for requirement in self.requirements if requirement.names().isdisjoint(SIZES)]
@@ -131,7 +131,7 @@ class Declaration:
         return self.formulas[name](values) if name in self.formulas else default
 
     def extent(self, name: str, values: Mapping[str, int]) -> tuple[int, int, int]:
-        """The grid or the block, along x, y and z."""
+        """Return the grid or the block, along x, y and z."""
         lengths = self.formulas[name].integers(values)
         if len(lengths) > 3 or min(lengths) < 1:
             raise self.formulas[name].fail(f"it must give one to three positive numbers, not {lengths}")

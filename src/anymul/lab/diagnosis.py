@@ -8,17 +8,18 @@ import numpy as np
 
 from anymul.accuracy import Poisoned
 from anymul.backends.base import Device, Launch
+from anymul.core.operands import arguments
 from anymul.lab.declaration import Variant
-from anymul.lab.kernel import Shape, UserKernel
+from anymul.lab.kernel import MNK, UserKernel
 
 
-def diagnose(kernel: UserKernel, shape: Shape, variant: Variant) -> str | None:
-    """Where a variant goes wrong, on operands of 1 and -1. None if this shows no more than its trial did."""
+def diagnose(kernel: UserKernel, shape: MNK, variant: Variant) -> str | None:
+    """Return where a variant goes wrong on operands of 1 and -1, or None if it only skips elements."""
     problem, random = kernel.problem(*shape), np.random.default_rng(0)
     arrays = [Poisoned(view) for view in problem.views]
     a, b, c = (poisoned.array for poisoned in arrays)
     a[...], b[...] = (random.choice([-1, 1], x.shape) for x in (a, b))
-    # Poison that is read passes into the sums, where it looks like a cell that was never written.
+    # Poison that is read passes into the sums, where it looks like an element that was never written.
     c[...] = before = 0.5 if c.dtype.kind not in "biu" else 1
     _run(kernel.device, kernel.build(problem, variant), arrays)
 
@@ -28,19 +29,19 @@ def diagnose(kernel: UserKernel, shape: Shape, variant: Variant) -> str | None:
     if (result[wrong] == before).all():
         return None
     rows, columns = (_ranges(np.flatnonzero(wrong.any(axis))) for axis in (1, 0))
-    cells = f"rows {rows} of columns {columns} are wrong"
+    elements = f"rows {rows} of columns {columns} are wrong"
     if np.isnan(result[wrong]).all():
-        return f"{cells}, and NaN: it reads outside a or b"
+        return f"{elements}, and NaN: it reads outside a or b"
     if np.array_equal(result, expected + before):
         return "it adds to what c held; declare `zeroed = True` if it must"
-    return _miscounted(a, b, result) or cells
+    return _miscounted(a, b, result) or elements
 
 
 def _run(device: Device, launch: Launch, arrays: Sequence[Poisoned]) -> None:
     buffers = [device.allocate(array.memory.nbytes) for array in arrays]
     for buffer, array in zip(buffers, arrays, strict=True):
         device.upload(buffer.address, array.memory)
-    launch(device.stream, *(at.address + x.offset for at, x in zip(buffers, arrays, strict=True)), None)
+    launch(device.stream, *arguments([at.address + x.offset for at, x in zip(buffers, arrays, strict=True)]))
     device.download(arrays[2].memory, buffers[2].address)
 
 
@@ -57,7 +58,7 @@ def _miscounted(a: np.ndarray, b: np.ndarray, result: np.ndarray) -> str | None:
 
 
 def _ranges(indices: np.ndarray, most: int = 4) -> str:
-    """As in "0-3, 8, 12-15, ..."."""
+    """Return sorted indices in the form "0-3, 8, 12-15, ..."."""
     runs = np.split(indices, np.flatnonzero(np.diff(indices) > 1) + 1)
     words = [f"{run[0]}-{run[-1]}" if len(run) > 1 else f"{run[0]}" for run in runs]
     return ", ".join(words[:most] + ["..."] * (len(words) > most))

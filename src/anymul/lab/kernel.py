@@ -1,9 +1,10 @@
-"""A file with a declaration, as one more kernel for the tuner."""
+"""Loads a user's file as a `Kernel` that the tuner can run."""
 
 from __future__ import annotations
 
 import importlib
 import os
+import re
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Hashable
@@ -20,9 +21,18 @@ from anymul.core.problem import Feature, Problem, dense
 from anymul.lab.declaration import Declaration, Variant
 
 _LANGUAGES = {".cu": ("cuda", "CudaC"), ".py": ("cuda", "Triton"), ".cl": ("opencl", "OpenCLC")}
-WRONG_ARGUMENTS = "the kernel must take int m, int n, int k and the pointers a, b, c"
 
-Shape = tuple[int, int, int]  # m, n, k
+MNK = tuple[int, int, int]  # m, n, k
+
+
+class CompileError(ValueError):
+    """A user's kernel does not compile, or has the wrong signature. The first line says why."""
+
+
+def from_first_error(log: str) -> str:
+    """Return a compiler's log from its first error on, without the warnings and headings before that."""
+    first = re.search(r"(?m)^.*\berror(:| #)", log)
+    return log[first.start() if first else 0 :].strip()
 
 
 class Resources(NamedTuple):
@@ -31,7 +41,7 @@ class Resources(NamedTuple):
 
 
 class UserKernel(Kernel[Variant]):
-    """It takes `m, n, k, a, b, c`: three 32-bit integers, then pointers to dense matrices."""
+    """A user's kernel, which takes `m, n, k, a, b, c`: three 32-bit integers, then dense matrices."""
 
     features = Feature(0)
     kind: ClassVar[str]  # of device
@@ -42,7 +52,7 @@ class UserKernel(Kernel[Variant]):
             if name not in declaration.formulas:
                 raise ValueError(f"{path} does not declare its {name}: add a comment `anymul: {name} = ...`")
         self.name, self.path, self.text, self.declaration = path.stem, path.resolve(), text, declaration
-        self.entry = declaration.words["entry"]
+        self.entry = declaration.settings["entry"]
         self.where = self.kind  # the device or the architecture, by name, so that the kernel can be pickled
         # What the file includes or imports is unknown, so its binaries serve only until it is loaded again.
         self._loaded = time.time_ns()
@@ -55,18 +65,20 @@ class UserKernel(Kernel[Variant]):
         return backends.find(self.where) if self.where.startswith(self.kind) else backends.target(self.where)
 
     def case(self, m: int, n: int, k: int) -> Case:
-        words = self.declaration.words
-        dtype = dtypes.named(words["dtype"])
-        into = dtypes.named(words["result"]) if words["result"] not in ("", dtype.name) else None
-        return Case(m, n, k, dtype=dtype, into=into, layout=words["layout"][:2], precision=words["precision"])
+        settings = self.declaration.settings
+        dtype = dtypes.named(settings["dtype"])
+        into = dtypes.named(settings["result"]) if settings["result"] not in ("", dtype.name) else None
+        return Case(
+            m, n, k, dtype=dtype, into=into, layout=settings["layout"][:2], precision=settings["precision"]
+        )
 
     def problem(self, m: int, n: int, k: int) -> Problem:
         problem = self.case(m, n, k).problem
-        is_column_major = self.declaration.words["layout"][2:] == "t"
+        is_column_major = self.declaration.settings["layout"][2:] == "t"
         return replace(problem, c=dense(problem.dtype, (n, m)).T) if is_column_major else problem
 
     def values(self, problem: Problem, config: Variant) -> dict[str, int]:
-        """What the declaration's formulas may name."""
+        """Return the names and values that the declaration's formulas may use."""
         return {"m": problem.m, "n": problem.n, "k": problem.k, **dict(config.values)}
 
     def takes(self, problem: Problem, config: Variant) -> bool:
@@ -84,19 +96,29 @@ class UserKernel(Kernel[Variant]):
         return self.text
 
     def specialisation(self, problem: Problem, config: Variant) -> Hashable:
-        """All that the compiler is told."""
+        """Return what tells this binary from the kernel's others."""
         return config
 
     def cached(self, problem: Problem, config: Variant, compile_binary: Callable[[], bytes]) -> bytes:
-        key = ("lab", str(self.path), self._loaded, self.where, self.specialisation(problem, config))
-        return cache.fetch(key, compile_binary)
+        key = ("lab", str(self.path), self._loaded, self.device.architecture)
+        return cache.fetch((*key, self.specialisation(problem, config)), compile_binary)
+
+    def wrong_signature(self, problem: Problem, found: str = "") -> CompileError:
+        """Return the error for an entry point with other parameters, which shows the right ones."""
+        has = f", not ({found})" if found else ""
+        return CompileError(f"{self.path.name}: the signature must be {self.signature(problem)}{has}")
 
     @abstractmethod
-    def resources(self, problem: Problem, config: Variant) -> Resources: ...
+    def signature(self, problem: Problem) -> str:
+        """Return the declaration that the entry point should have, in the kernel's language."""
+
+    @abstractmethod
+    def resources(self, problem: Problem, config: Variant) -> Resources:
+        """Return the registers and shared memory of a compiled variant."""
 
 
 def load(path: str | os.PathLike[str], **declared: object) -> UserKernel:
-    """The kernel in a .cu, .cl or .py file. Keywords add to the file's declaration, or replace its lines."""
+    """Load the kernel in a .cu, .cl or .py file. Keywords add to its declaration, or replace lines of it."""
     path = Path(path)
     if path.suffix not in _LANGUAGES:
         raise ValueError(f"{path}: a kernel's file must end in {', '.join(_LANGUAGES)}")
@@ -107,7 +129,7 @@ def load(path: str | os.PathLike[str], **declared: object) -> UserKernel:
 
 
 def ladder(kind: str) -> list[UserKernel]:
-    """The built-in kernels for "cuda" or "opencl", from the simplest to the fastest."""
+    """Load the built-in kernels for "cuda" or "opencl", from the simplest to the fastest."""
     if kind not in ("cuda", "opencl"):
         raise ValueError(f"the lab runs kernels on cuda and opencl devices, not on {kind}")
     return list(map(load, sorted((Path(__file__).parent / "ladder" / kind).glob("[0-9]*"))))

@@ -1,4 +1,4 @@
-"""Races a verified kernel against its rivals. It runs in a child process."""
+"""Races a verified kernel against its peers. It runs in a child process."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from anymul.bench.cases import Case
 from anymul.core import shapes
 from anymul.dispatch import panels, selection
 from anymul.lab.declaration import Variant
-from anymul.lab.kernel import Resources, Shape, UserKernel
+from anymul.lab.kernel import MNK, Resources, UserKernel
 from anymul.timing import Stopwatch
 from anymul.tuning.harness import Harness
 
@@ -38,17 +38,17 @@ class Measurement:
     seconds: float
     download: float
     resources: Resources
-    rivals: dict[str, float]
-    absent: dict[str, str]  # why a rival did not run
+    peers: dict[str, float]
+    absent: dict[str, str]  # why a peer did not run
 
 
-def measure(kernel: UserKernel, shape: Shape, variant: Variant, score: float) -> Measurement:
+def measure(kernel: UserKernel, shape: MNK, variant: Variant, score: float) -> Measurement:
     device, case, problem = kernel.device, kernel.case(*shape), kernel.problem(*shape)
     launch = kernel.build(problem, variant)
-    rivals, absent = _rivals(device, case)
+    peers, absent = _peers(device, case)
     own = Harness(device, problem).stopwatch(panels.Schedule(launch, 0))
     own(0, 1)  # a first launch may load code
-    times = timing.race({"": own, **rivals}, _RACE_SECONDS)
+    times = timing.race({"": own, **peers}, _RACE_SECONDS)
     upload = _copy_seconds(device, problem.a.nbytes + problem.b.nbytes, device.upload)
     download = _copy_seconds(device, problem.c.nbytes, lambda at, host: device.download(host, at))
     resources, seconds = kernel.resources(problem, variant), times.pop("")
@@ -57,22 +57,22 @@ def measure(kernel: UserKernel, shape: Shape, variant: Variant, score: float) ->
 
 
 def _copy_seconds(device: Device, nbytes: int, copy: Callable[[Address, np.ndarray], None]) -> float:
-    """The quickest of three, since the first touch of a buffer also maps it."""
+    """Time a copy. It takes the quickest of three, since the first touch of a buffer also maps it."""
     buffer, host = device.allocate(nbytes), np.ones(nbytes, np.uint8)
     return min(timeit.repeat(partial(copy, buffer.address, host), number=1, repeat=3))
 
 
 @lru_cache(maxsize=1)
-def _rivals(device: Device, case: Case) -> tuple[dict[str, Stopwatch], dict[str, str]]:
-    rivals, absent = {}, {}
+def _peers(device: Device, case: Case) -> tuple[dict[str, Stopwatch], dict[str, str]]:
+    peers, absent = {}, {}
     for name, prepare in ((VENDORS[device.kind][0], _vendor), (ANYMUL, _anymul)):
         try:
             stopwatch = prepare(device, case)
             stopwatch(0, 1)
-            rivals[name] = stopwatch
+            peers[name] = stopwatch
         except Exception as error:
             absent[name] = str(error)
-    return rivals, absent
+    return peers, absent
 
 
 def _vendor(device: Device, case: Case) -> Stopwatch:

@@ -17,8 +17,8 @@ from anymul.lab.measuring import ANYMUL, CPU_THREAD, VENDORS, Measurement
 
 
 @dataclass
-class Entry:
-    """One kernel's fate."""
+class KernelReport:
+    """What the lab found about one kernel."""
 
     kernel: UserKernel
     variants: list[Variant]
@@ -26,6 +26,8 @@ class Entry:
     faults: dict[Variant, str] = field(default_factory=dict)
     measurements: list[Measurement] = field(default_factory=list)  # of the best variant on each shape
     notes: list[str] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)  # what no sanitizer looked for, and why
+    sanitized: list[str] = field(default_factory=list)  # what one looked for, in every verified variant
 
     def reject(self, variant: Variant, fault: str) -> None:
         self.verified.pop(variant, None)
@@ -33,10 +35,11 @@ class Entry:
         self.measurements = [m for m in self.measurements if m.variant != variant]
 
     def findings(self) -> Iterator[str]:
-        """Each fault once, after the variants that have it."""
+        """Yield each fault once, after the variants that have it, and then the notes."""
         for fault, variants in by_group((fault, str(v)) for v, fault in self.faults.items()).items():
             which = variants[0] + f" and {len(variants) - 1} more" * (len(variants) > 1)
             yield f"FAILED {which}: {fault}" if which else f"FAILED {fault}"
+        yield from (f"NOT CHECKED {gap}" for gap in self.unchecked)
         yield from self.notes
         yield from dict.fromkeys(f"no {x}: {why}" for m in self.measurements for x, why in m.absent.items())
 
@@ -44,45 +47,47 @@ class Entry:
 @dataclass
 class Report:
     device: Device
-    entries: Sequence[Entry]
+    entries: Sequence[KernelReport]
     only_compiled: bool = False
 
     @property
     def passed(self) -> bool:
-        return not any(entry.faults for entry in self.entries)
+        return not any(result.faults for result in self.entries)
 
     def facts(self) -> dict[str, str]:
         if self.only_compiled:
             return {"compiled for": self.device.architecture}
-        return page.device_facts(self.device, [entry.kernel.case(1, 1, 1).dtype for entry in self.entries])
+        return page.device_facts(self.device, [result.kernel.case(1, 1, 1).dtype for result in self.entries])
 
     def verdicts(self) -> list[tuple[str, str]]:
-        """A heading for each kernel, and what there is to say of it."""
+        """Return a heading and the findings for each kernel."""
         verdicts = []
-        for entry in self.entries:
-            count = len(entry.variants)
+        for result in self.entries:
+            count = len(result.variants)
             if self.only_compiled:
-                outcome = f"{count - len(entry.faults)} of {count} variants compiled"
+                outcome = f"{count - len(result.faults)} of {count} variants compiled"
             else:
-                outcome = f"{len(entry.verified)} of {count} variants verified"
-                outcome += f" on {min(entry.verified.values())} awkward shapes" if entry.verified else ""
-            verdicts.append((f"{entry.kernel.name}: {outcome}", "\n".join(entry.findings())))
+                outcome = f"{len(result.verified)} of {count} variants verified"
+                outcome += f" on {min(result.verified.values())} awkward shapes" if result.verified else ""
+                if result.verified and result.sanitized:
+                    outcome += f", and checked for {' and '.join(result.sanitized)}"
+            verdicts.append((f"{result.kernel.name}: {outcome}", "\n".join(result.findings())))
         return verdicts
 
     def tables(self) -> list[page.Table]:
-        """Two tables, since one would be too wide for a terminal."""
-        timed = [(entry.kernel.name, m) for entry in self.entries for m in entry.measurements]
+        """Return the speeds and the details, which one table would make too wide for a terminal."""
+        timed = [(result.kernel.name, m) for result in self.entries for m in result.measurements]
         timed.sort(key=lambda pair: pair[1].case.problem.operations)
-        rivals = (CPU_THREAD, VENDORS[self.device.kind][0], ANYMUL)
+        peers = (CPU_THREAD, VENDORS[self.device.kind][0], ANYMUL)
         speeds, details = [], []
         for name, m in timed:
             rates = (m.case.problem.operations / m.seconds / 1e9, m.case.nbytes / m.seconds / 1e9)
-            ratios = [f"{figure(m.rivals[x] / m.seconds)}x" if x in m.rivals else "-" for x in rivals]
+            ratios = [f"{figure(m.peers[x] / m.seconds)}x" if x in m.peers else "-" for x in peers]
             speeds.append([name, m.case.shape, duration(m.seconds), *map(figure, rates), *ratios])
             registers, shared = m.resources
             costs = (duration(m.upload), duration(m.download), f"{registers or '-'}", f"{shared}")
             details.append([name, m.case.shape, str(m.variant) or "-", *costs, f"{m.score:.1f}"])
-        speed = ("kernel time", "GFLOP/s", "GB/s", *(f"over {rival}" for rival in rivals))
+        speed = ("kernel time", "GFLOP/s", "GB/s", *(f"over {peer}" for peer in peers))
         detail = ("best variant", "upload", "download", "registers", "shared bytes", "error score")
         tables = [
             page.Table("Speed", ("kernel", "MxNxK", *speed), speeds),
@@ -99,15 +104,15 @@ class Report:
         return "\n".join([self.summary(), *map(line, rows)])
 
     def write_html(self, path: str | os.PathLike[str]) -> None:
-        """One self-contained page, with a roofline plot and speed against size. It needs matplotlib."""
+        """Write one self-contained page, with a roofline plot and speed against size. It needs matplotlib."""
         ours = [page.Point(e.kernel.name, m.case, m.seconds) for e in self.entries for m in e.measurements]
-        rivals = {
+        peers = {
             (name, m.case.shape, m.case.dtype): page.Point(name, m.case, seconds, is_peer=True)
-            for entry in self.entries
-            for m in entry.measurements
-            for name, seconds in m.rivals.items()
+            for result in self.entries
+            for m in result.measurements
+            for name, seconds in m.peers.items()
         }
-        points = [*ours, *rivals.values()]
+        points = [*ours, *peers.values()]
         page.write(
             Path(path), "anymul lab", self.device, self.facts(), points, self.tables(), self.verdicts()
         )

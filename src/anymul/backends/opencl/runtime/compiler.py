@@ -16,18 +16,18 @@ class BuildError(RuntimeError):
     """The driver's compiler refused a program. The message holds its log."""
 
 
-def compile_source(device: cl.Device, source: str, options: Sequence[str] = ()) -> bytes:
-    """The device's binary for a program."""
+def build_source(device: cl.Device, source: str, options: Sequence[str] = ()) -> cl.Program:
+    """Compile a program for the device. Raises `BuildError`."""
     # Without this option, a float32 quotient or root may be three units off in the last place.
     if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
         options = [*options, "-cl-fp32-correctly-rounded-divide-sqrt"]
-    return bytes(_built(cl.Program(_compiling_context(device), source), device, options).binaries[0])
+    return _built(cl.Program(_compiling_context(device), source), device, options)
 
 
 def cached_binary(device: cl.Device, source: str) -> bytes:
     forced = os.environ.get("PYOPENCL_BUILD_OPTIONS", "")  # PyOpenCL adds these to every build
     key = ("opencl", device.platform.version, device.name, device.driver_version, forced, source)
-    return cache.fetch(key, lambda: compile_source(device, source, ["-w"]))
+    return cache.fetch(key, lambda: bytes(build_source(device, source, ["-w"]).binaries[0]))
 
 
 @lru_cache(maxsize=256)

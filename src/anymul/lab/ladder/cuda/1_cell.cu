@@ -1,4 +1,4 @@
-// One thread for each cell of the result. Neighbouring threads take neighbouring columns, so a warp reads
+// One thread for each element of the result. Neighbouring threads take neighbouring columns, so a warp reads
 // one element of a and one contiguous piece of b at each step.
 //
 // anymul: ROWS = 4, 8, 16

@@ -1,4 +1,4 @@
-// Still one thread for each cell. With b stored by columns, both operands of a dot product are contiguous,
+// Still one thread for each element. With b stored by columns, both operands of a dot product are contiguous,
 // and one load fetches four terms.
 //
 // anymul: layout = nt

@@ -1,5 +1,5 @@
 // Each thread keeps CELLS x CELLS sums in registers, so 2 * CELLS reads of shared memory feed CELLS * CELLS
-// multiply-adds. A thread's cells lie BLOCK apart, which keeps neighbouring threads on neighbouring columns.
+// multiply-adds. A thread's elements lie BLOCK apart, so neighbouring threads take neighbouring columns.
 //
 // anymul: BLOCK = 8, 16
 // anymul: CELLS = 2, 4, 8

@@ -69,9 +69,9 @@ matmul(int m, int n, int k, const half *__restrict__ a, const half *__restrict__
     for (int i = 0; i < 16; i++) {
         store_matrix_sync(finished[warp], sums[i], 16, mem_row_major);
         __syncwarp();
-        for (int cell = threadIdx.x % 32; cell < 16 * 16; cell += 32) {
-            const long row = top + y + i / 4 * 16 + cell / 16, column = left + x + i % 4 * 16 + cell % 16;
-            if (row < m && column < n) c[row * n + column] = finished[warp][cell];
+        for (int element = threadIdx.x % 32; element < 16 * 16; element += 32) {
+            const long row = top + y + i / 4 * 16 + element / 16, column = left + x + i % 4 * 16 + element % 16;
+            if (row < m && column < n) c[row * n + column] = finished[warp][element];
         }
         __syncwarp();
     }

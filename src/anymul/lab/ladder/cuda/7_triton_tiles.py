@@ -31,8 +31,8 @@ def matmul(  # type: ignore[no-untyped-def]
         from_b = tl.load(b + down.to(tl.int64) * n + columns, (down < k) & (columns < n), other=0)
         sums = tl.dot(from_a, from_b, sums)
 
-    cells, inside = c + rows * n + columns, (rows < m) & (columns < n)
+    elements, inside = c + rows * n + columns, (rows < m) & (columns < n)
     if SPLITS == 1:
-        tl.store(cells, sums, inside)
+        tl.store(elements, sums, inside)
     else:
-        tl.atomic_add(cells, sums, inside, sem="relaxed")
+        tl.atomic_add(elements, sums, inside, sem="relaxed")

@@ -1,4 +1,4 @@
-// One work-item for each cell of the result. Neighbouring work-items take neighbouring columns.
+// One work-item for each element of the result. Neighbouring work-items take neighbouring columns.
 //
 // anymul: ROWS = 1, 4
 // anymul: block = 16, ROWS

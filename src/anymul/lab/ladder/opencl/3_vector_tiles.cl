@@ -13,7 +13,7 @@ typedef WIDE(float, WIDTH) lanes;
 kernel void matmul(int m, int n, int k, global const float *a, global const float *b, global float *c) {
     const long left = get_global_id(0) * WIDTH, top = get_global_id(1) * ROWS;
 
-    if (top + ROWS > m || left + WIDTH > n) {  // a tile that crosses an edge goes cell by cell
+    if (top + ROWS > m || left + WIDTH > n) {  // a tile that crosses an edge goes element by element
         for (long row = top; row < min(top + ROWS, (long)m); row++)
             for (long column = left; column < min(left + WIDTH, (long)n); column++) {
                 float sum = 0;
