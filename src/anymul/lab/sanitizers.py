@@ -21,6 +21,7 @@ from typing import Any, ClassVar, NamedTuple, cast
 
 import numpy as np
 
+from anymul.compile import workers
 from anymul.core.operands import arguments
 from anymul.lab.declaration import Variant
 from anymul.lab.kernel import MNK, UserKernel
@@ -70,14 +71,15 @@ class Sanitizer(ABC):
 
     def run(self, kernel: UserKernel, shapes: Mapping[Variant, Sequence[MNK]], timeout: float) -> Outcome:
         """Launch each variant on its shapes under the tool, for at most `timeout` seconds each."""
-        environment = {name: text for name, text in os.environ.items() if not name.startswith("OCLGRIND_")}
+        inherited = workers.child_environment({})
+        environment = {name: text for name, text in inherited.items() if not name.startswith("OCLGRIND_")}
         with tempfile.TemporaryDirectory(prefix="anymul-") as name:
             folder = Path(name)
             log, progress, output = (folder / x for x in ("log", "progress", "output"))
             (folder / "job").write_bytes(pickle.dumps((self, kernel, dict(shapes), timeout)))
             progress.touch()
             log.touch()
-            child = [sys.executable, "-P", "-c", f"from {__name__} import _serve; _serve()", name]
+            child = [*workers.python_command(f"from {__name__} import _serve; _serve()"), name]
             try:
                 with output.open("wb") as file:
                     status = subprocess.call(
@@ -85,7 +87,7 @@ class Sanitizer(ABC):
                         stdin=subprocess.DEVNULL,
                         stdout=file,
                         stderr=file,
-                        env=environment | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                        env=environment,
                         timeout=_START_SECONDS + timeout * len(shapes),
                     )
             except (OSError, subprocess.TimeoutExpired) as error:
