@@ -10,20 +10,25 @@ from anymul.core.epilogue.expression import Expression, apply
 Operand = Expression | complex
 
 
+def _named(function: Any, operation: str, summary: str) -> Any:
+    """Give the function the name that it has in this module, by which `pickle` finds it."""
+    name = {"absolute": "abs", "conjugate": "conj", "rint": "round"}.get(operation, operation)
+    function.__name__, function.__qualname__, function.__doc__ = name, name, summary
+    return function
+
+
 def _unary(operation: str, summary: str) -> Callable[[Operand], Expression]:
     def function(x: Operand) -> Expression:
         return apply(operation, x)
 
-    function.__name__, function.__doc__ = operation, summary
-    return function
+    return _named(function, operation, summary)
 
 
 def _binary(operation: str, summary: str) -> Callable[[Operand, Operand], Expression]:
     def function(x: Operand, y: Operand) -> Expression:
         return apply(operation, x, y)
 
-    function.__name__, function.__doc__ = operation, summary
-    return function
+    return _named(function, operation, summary)
 
 
 add = _binary("add", "`x + y`.")

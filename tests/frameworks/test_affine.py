@@ -67,3 +67,18 @@ def test_bad_input():
         anymul.linear(A, B.T[None])
     with pytest.raises(ValueError, match=r"\(5,\)"):
         anymul.gemm(A, B, C[:, 0])
+
+
+def test_dtypes_that_have_no_epilogues_take_the_plain_forms():
+    a, b, out = A.astype(object), B.astype(object), C.astype(object)
+    np.testing.assert_array_equal(anymul.gemm(a, b, out=out), A @ B)
+    np.testing.assert_array_equal(anymul.gemm(a, b, out, beta=0.0), A @ B)
+    np.testing.assert_array_equal(anymul.linear(a, b.T, out=out), A @ B)
+
+
+@pytest.mark.opencl
+def test_a_long_k_is_sliced_without_wrapping(set_environment):
+    set_environment(ANYMUL_DEVICE_MEMORY="100kB")
+    a = np.full((3, 200_000), -128, "i1")
+    result = anymul.gemm(a, a.T.copy(), np.ones(3, "f4"), alpha=0.5, device="opencl")
+    np.testing.assert_array_equal(result, np.full((3, 3), 200_000 * 2.0**13 + 1), strict=True)

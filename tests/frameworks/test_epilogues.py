@@ -212,12 +212,18 @@ def test_epilogues_travel_to_a_spawned_process():
         scaled_and_shifted(3, bias=bias),
         anymul.epilogue(lambda acc: acc * third),
         anymul.epilogue(lambda acc, unused, x: acc - x)(None, 1j),
-        anymul.epilogue(ops.relu),
+        anymul.epilogue(lambda acc, shift=4: acc + shift),
+        anymul.epilogue(ops.maximum)(20),
     ]
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         for epilogue in epilogues:
             call = partial(anymul.matmul, a, a, epilogue=epilogue)
             np.testing.assert_array_equal(pool.apply(call), call(), strict=True)
+
+
+def test_every_function_of_ops_can_be_pickled():
+    functions = [f for name, f in vars(ops).items() if getattr(f, "__module__", "") == ops.__name__]
+    assert ops.abs in functions and pickle.loads(pickle.dumps(functions)) == functions
 
 
 def test_a_pickled_epilogue_can_still_be_given_arguments():

@@ -74,22 +74,36 @@ def gemm(
 
     `c` broadcasts against the product, and is not read if `beta` is the number 0.
     """
-    epilogue: Epilogue | None
+    epilogue = scaling(c, alpha, beta, promoting_affine)
     if c is not None and isinstance(beta, NUMBERS) and beta == 0:
-        factor = None if type(alpha) is int and alpha == 1 else alpha
-        if isinstance(c, NUMBERS):
-            epilogue = Epilogue(promoting_affine, (type(c)(0), factor, beta))
-        else:
-            epilogue = Epilogue(_WITHOUT_READING[dtypes.parse(_dtype_of(c)).name], (factor, beta))
-    else:
-        epilogue = scaling(c, alpha, beta, promoting_affine)
-        if epilogue is None and (out is not None or "bool" in str(_dtype_of(a))):
-            epilogue = Epilogue(promoting_affine, (None,))  # `1 * a` is an integer
+        epilogue = _scaling_without_reading(a, b, c, alpha, beta) or epilogue
+    if epilogue is None and (_may_be_wider(out, a) or "bool" in str(_dtype_of(a))):
+        epilogue = Epilogue(promoting_affine, (None,))  # `1 * a` is an integer where `a` holds bools
     return matmul(a, b, out, epilogue=epilogue, **options)
+
+
+def _scaling_without_reading(a: Array, b: Array, c: Any, alpha: Any, beta: Any) -> Epilogue | None:
+    """The epilogue of `gemm` for a `beta` of 0, or None where `beta * c` has no say in the dtype."""
+    factor = None if type(alpha) is int and alpha == 1 else alpha
+    if isinstance(c, NUMBERS):
+        return Epilogue(promoting_affine, (type(c)(0), factor, beta))
+    dtype = _dtype_of(c)
+    if type(beta) is int and dtype == _dtype_of(a) == _dtype_of(b):
+        return None
+    try:
+        return Epilogue(_WITHOUT_READING[dtypes.parse(dtype).name], (factor, beta))
+    except TypeError:  # one of the dtypes that only NumPy's own product takes
+        return None
 
 
 def _dtype_of(array: Array) -> Any:
     return array.dtype if hasattr(array, "dtype") else np.asarray(array).dtype
+
+
+def _may_be_wider(out: Any, operand: Array) -> bool:
+    """Whether `out` could hold more than the product does, which is at least as wide as `operand`."""
+    array = out[0] if isinstance(out, tuple) and out else out
+    return hasattr(array, "dtype") and array.dtype != _dtype_of(operand)
 
 
 def linear(
@@ -111,7 +125,7 @@ def linear(
         else:
             weight = weight.T
     epilogue = layer(bias, activation)
-    if epilogue is None and options.get("out") is not None:
+    if epilogue is None and options and _may_be_wider(options.get("out"), x):
         epilogue = Epilogue(affine, (None,))  # a wider `out` takes the sums before they are rounded
     return matmul(x, weight, epilogue=epilogue, **options)
 

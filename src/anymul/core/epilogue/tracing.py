@@ -113,7 +113,7 @@ class Epilogue:
 
         A function that may still be given arguments cannot be traced yet, and is pickled by name.
         """
-        if not self.arguments and len(inspect.signature(self.function).parameters) > 1:
+        if not self.arguments and _awaits_arguments(self.function):
             _name_through_its_epilogue(self.function)
             return Epilogue, (self.function, (), (), self.activation)
         key, nodes = self.key, recording.dumps(recording.nodes_of(self.key.expression))
@@ -181,6 +181,16 @@ class Epilogue:
                 for number in numbers
             ]
         )
+
+
+def _awaits_arguments(function: Function) -> bool:
+    """Whether the function has parameters after `acc`. Defaults stand for them if it has no name to go by."""
+    if isinstance(function, recording.Recorded):
+        return False
+    _, *others = inspect.signature(function).parameters.values()
+    if "<" in getattr(function, "__qualname__", ""):
+        return any(parameter.default is parameter.empty for parameter in others)
+    return bool(others)
 
 
 def _name_through_its_epilogue(function: Function) -> None:
