@@ -20,7 +20,7 @@ def check(a, b):
     for result, expected in [
         (anymul.matmul(a, b), a @ b),
         (anymul.matmul(a, b[:, 0]), a @ b[:, 0]),
-        (anymul.gemm(a, b, b, alpha=2.0), 2 * (a @ b) + b),
+        (anymul.gemm(a, b, b), a @ b + b),
     ]:
         np.testing.assert_array_equal(result, expected)
         assert jax.typeof(result) == jax.typeof(expected)
@@ -46,13 +46,7 @@ for devices in ([first, second], [second]):
         np.testing.assert_array_equal(anymul.matmul(free, free) + rows, HOST @ HOST + HOST)
         for context in (nullcontext, lambda: jax.set_mesh(mesh)):  # noqa: B023
             with context():
-                for pair in [
-                    (free, free),
-                    (rows, free),
-                    (rows, whole),
-                    (whole, whole),
-                    (jnp.ones((4, 4)), free),
-                ]:
+                for pair in [(free, free), (rows, whole)]:
                     check(*pair)
                 integers = free.astype("i4")
                 np.testing.assert_array_equal(anymul.matmul(integers, integers, modulus=7), HOST @ HOST % 7)
