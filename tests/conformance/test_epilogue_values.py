@@ -118,3 +118,11 @@ def test_gemm_into_a_wider_c(target, narrow, wide, addend):
         target.get(anymul.gemm(a, a, c, out=c)), np.full((32, 32), 320_000 + addend, wide), strict=True
     )
     assert_array_equal(target.get(anymul.gemm(a, a, alpha=0.125)), np.full((32, 32), 40_000))
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_the_cpus_erf_is_within_two_eps(target, dtype):
+    if target.device.kind != "cpu":
+        pytest.skip("the other back ends call their compilers' erf")
+    x = np.concatenate([SPECIAL, np.linspace(-7, 7, 100_001)]).astype(dtype)
+    assert_within(elementwise(target, ops.erf, x), np.vectorize(math.erf)(x.astype(float)), 2)

@@ -77,7 +77,7 @@ def gemm(
     epilogue = scaling(c, alpha, beta, promoting_affine)
     if c is not None and isinstance(beta, NUMBERS) and beta == 0:
         epilogue = _scaling_without_reading(a, b, c, alpha, beta) or epilogue
-    if epilogue is None and (_may_be_wider(out, a) or "bool" in str(_dtype_of(a))):
+    if epilogue is None and (_may_be_wider(out, a) or _holds_bools(a)):
         epilogue = Epilogue(promoting_affine, (None,))  # `1 * a` is an integer where `a` holds bools
     return matmul(a, b, out, epilogue=epilogue, **options)
 
@@ -88,7 +88,8 @@ def _scaling_without_reading(a: Array, b: Array, c: Any, alpha: Any, beta: Any) 
     if isinstance(c, NUMBERS):
         return Epilogue(promoting_affine, (type(c)(0), factor, beta))
     dtype = _dtype_of(c)
-    if type(beta) is int and dtype == _dtype_of(a) == _dtype_of(b):
+    alpha_decides = type(beta) is type(alpha) or (type(beta) is int and type(alpha) is float)
+    if alpha_decides and dtype == _dtype_of(a) == _dtype_of(b):
         return None
     try:
         return Epilogue(_WITHOUT_READING[dtypes.parse(dtype).name], (factor, beta))
@@ -98,6 +99,11 @@ def _scaling_without_reading(a: Array, b: Array, c: Any, alpha: Any, beta: Any) 
 
 def _dtype_of(array: Array) -> Any:
     return array.dtype if hasattr(array, "dtype") else np.asarray(array).dtype
+
+
+def _holds_bools(array: Array) -> bool:
+    dtype = _dtype_of(array)
+    return dtype.kind == "b" if hasattr(dtype, "kind") else "bool" in str(dtype)  # NumPy's `str` is slow
 
 
 def _may_be_wider(out: Any, operand: Array) -> bool:
