@@ -13,7 +13,7 @@ test: .venv/dev
 test-newest-triton: | $(BIN)/pip
 	$(PYTHON) -m venv .venv/newest-triton
 	.venv/newest-triton/bin/pip install --quiet --upgrade ".[cuda]" triton hypothesis pytest pytest-xdist
-	.venv/newest-triton/bin/pytest --numprocesses 2 tests/cuda_backend/test_*_programs.py
+	.venv/newest-triton/bin/pytest --numprocesses 2 --dist worksteal --thorough tests/cuda_backend/test_*_programs.py tests/cuda_backend/test_toolchain.py
 
 lint: .venv/dev
 	$(BIN)/ruff check

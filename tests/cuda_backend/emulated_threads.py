@@ -1,4 +1,4 @@
-"""What the assembly in `programs.threads` does, for Triton's interpreter, which runs none."""
+"""What the assembly in `ptx.threads` does, for Triton's interpreter, which runs none."""
 
 import ctypes
 
@@ -8,6 +8,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from anymul.backends.cuda.common.device.ptx import threads
+from anymul.backends.cuda.toolchain import builtins
 
 
 def _tensor(data, dtype):
@@ -69,4 +70,4 @@ def emulate_threads():
     shared = SharedMemory()
     for name in ("reserve", "start_copy", "close_group", "await_groups", "load", "store"):
         setattr(threads, name, getattr(shared, name))
-    threads.multiply_add, threads.keep_warp_together = _multiply_add, lambda: None
+    threads.multiply_add, builtins.keep_warp_together = _multiply_add, lambda: None

@@ -7,6 +7,7 @@ import pytest
 
 import anymul
 from anymul.accuracy import families
+from anymul.backends.cuda.toolchain import builtins
 from anymul.core import dtypes
 
 from .interpreter import InterpretedDevice
@@ -37,6 +38,16 @@ def test_every_dtype_on_tensor_cores(dtype, layout, pack):
 def test_guarded_planes_meet_the_contract(family, triples):
     case = product("float32", 130, 100, 200, "nn" if triples else "tt", family, mirrored=triples)
     check(case, recipe="pairs", rows=128, columns=128, splits=1, triples=triples)
+
+
+@pytest.mark.parametrize("family", ["normal", "scaled_outer", "lognormal_10"])
+@pytest.mark.parametrize("splits", [1, 2])
+def test_blackwells_form_of_the_main_loop_gives_the_same_bits(family, splits, monkeypatch):
+    case = product("float32", 40, 30, 400, family=family)
+    config = config_of(PORTABLE, case.problem, "pairs", rows=64, columns=64, splits=splits, triples=True)
+    expected = case.run(PORTABLE, config)
+    monkeypatch.setattr(builtins, "has_tensor_memory", lambda: True)
+    np.testing.assert_array_equal(case.run(PORTABLE, config), expected)
 
 
 @pytest.mark.parametrize("family", ["normal", "nearly_real", "identity", "lognormal_10", "infinity"])

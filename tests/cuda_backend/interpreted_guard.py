@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from anymul.accuracy import families, is_exact
-from anymul.backends.cuda.common.arguments import GUARD_CELL, NATIVE, PAIRS, TRIPLES
+from anymul.backends.cuda.common.arguments import BF16X6_LEVEL, FP16X3_LEVEL, GUARD_BLOCK, NATIVE_LEVEL
 from anymul.backends.cuda.steps import Arena
 from anymul.core import dtypes
 
@@ -15,22 +15,22 @@ from .products import config_of, kernel_of, product
 PORTABLE = kernel_of(InterpretedDevice(), "portable")
 
 
-def verdicts(case):
+def fallback_levels(case):
     """The tier of each cell of the result."""
     config = config_of(PORTABLE, case.problem, "pairs", triples=True)
     pack, judge, *_ = PORTABLE.steps(case.problem, config, arena := Arena())
     scratch = np.zeros(arena.nbytes // 4, np.int32)
     interpret([pack, judge], case.a.ctypes.data, case.b.ctypes.data, 0, scratch.ctypes.data)
-    gate = judge.arguments[0]
-    tiers = scratch[gate.verdicts.offset // 4 :][: judge.blocks].reshape(gate.down.value, -1)
-    return np.kron(tiers, np.ones((GUARD_CELL, GUARD_CELL), int))[: case.problem.m, : case.problem.n]
+    predicate = judge.arguments[0]
+    levels = scratch[predicate.levels.offset // 4 :][: judge.blocks].reshape(predicate.down.value, -1)
+    return np.kron(levels, np.ones((GUARD_BLOCK, GUARD_BLOCK), int))[: case.problem.m, : case.problem.n]
 
 
 def check(case, bound=8):
-    tiers = verdicts(case)
-    for tier, model in ((PAIRS, plane_model.pairs), (TRIPLES, plane_model.triples)):
-        assert plane_model.scores(model, case.a, case.b)[tiers == tier].max(initial=0) <= bound
-    return tiers
+    levels = fallback_levels(case)
+    for level, model in ((FP16X3_LEVEL, plane_model.pairs), (BF16X6_LEVEL, plane_model.triples)):
+        assert plane_model.scores(model, case.a, case.b)[levels == level].max(initial=0) <= bound
+    return levels
 
 
 @pytest.mark.parametrize("mirrored", [False, True])
@@ -41,15 +41,18 @@ def test_what_the_guard_admits_is_within_its_bound(family, mirrored):
 
 
 @pytest.mark.parametrize(
-    ("family", "tier"),
+    ("family", "level"),
     [
-        *((family, PAIRS) for family in ("normal", "positive", "relu", "triangular", "sparse", "zero_rows")),
-        *((family, TRIPLES) for family in ("lognormal_10", "scaled_inner", "identity", "near_overflow")),
-        *((family, NATIVE) for family in ("subnormal", "nan", "infinity")),
+        *(
+            (family, FP16X3_LEVEL)
+            for family in ("normal", "positive", "relu", "triangular", "sparse", "zero_rows")
+        ),
+        *((family, BF16X6_LEVEL) for family in ("lognormal_10", "scaled_inner", "identity", "near_overflow")),
+        *((family, NATIVE_LEVEL) for family in ("subnormal", "nan", "infinity")),
     ],
 )
-def test_each_kind_of_data_gets_the_fastest_safe_tier(family, tier):
-    assert (verdicts(product("float32", 40, 30, 200, family=family)) == tier).all()
+def test_each_kind_of_data_gets_the_fastest_safe_tier(family, level):
+    assert (fallback_levels(product("float32", 40, 30, 200, family=family)) == level).all()
 
 
 def test_two_planes_alone_would_fail():
@@ -60,7 +63,7 @@ def test_two_planes_alone_would_fail():
 def test_the_worst_significands_nearly_reach_the_bound():
     case = product("float32", 32, 32, 128)
     case.a[...] = case.b[...] = 1 + 4093 * 2.0**-23
-    assert (check(case) == PAIRS).all()
+    assert (check(case) == FP16X3_LEVEL).all()
     assert plane_model.scores(plane_model.pairs, case.a, case.b).max() > 7.9
 
 
@@ -78,14 +81,14 @@ def test_faint_entries_against_thinning_partners(seed):
 def test_one_faint_entry_in_dense_data_keeps_two_planes():
     case = product("float32", 40, 30, 200, family="relu")
     case.a[3, 5] = 1e-20
-    assert (check(case) == PAIRS).all()
+    assert (check(case) == FP16X3_LEVEL).all()
 
 
 def test_an_outlier_moves_only_its_own_cells():
     case = product("float32", 260, 130, 128)
     case.a[130, 0], case.b[5, 129] = 1e30, np.inf
-    assert verdicts(case)[::GUARD_CELL, ::GUARD_CELL].tolist() == [
-        [PAIRS, NATIVE],
-        [TRIPLES, NATIVE],
-        [PAIRS, NATIVE],
+    assert fallback_levels(case)[::GUARD_BLOCK, ::GUARD_BLOCK].tolist() == [
+        [FP16X3_LEVEL, NATIVE_LEVEL],
+        [BF16X6_LEVEL, NATIVE_LEVEL],
+        [FP16X3_LEVEL, NATIVE_LEVEL],
     ]

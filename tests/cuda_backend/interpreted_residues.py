@@ -10,7 +10,6 @@ from triton.runtime import interpreter
 
 import anymul
 from anymul.accuracy import families
-from anymul.backends.cuda.kernels.residues import packing
 from anymul.backends.cuda.kernels.residues.launches import ResidueSteps
 from anymul.backends.cuda.kernels.residues.schemes import Scheme
 from anymul.backends.cuda.steps import Arena
@@ -51,7 +50,7 @@ def _mend_interpreter():
         vars(module).update(
             {name: x.value for name, x in vars(module).items() if isinstance(x, tl.constexpr)}
         )
-        module.gl = packing.gl
+        module.gl = importlib.import_module("anymul.backends.cuda.common.device.layouts").gl
         module.as_values = lambda record, floats: (
             astuple(value) if is_dataclass(value := record._value) else value
         )
@@ -69,9 +68,9 @@ def check(case, **changes):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(DEVICE, "allocate", lambda nbytes: buffers.append(allocate(nbytes)) or buffers[-1])
         verdict = case.check(RESIDUES, config)
-    ruling = ResidueSteps(Scheme(case.problem), config, DEVICE.card, Arena()).ruling
-    needs = np.empty((case.problem.count * ruling.down.value, ruling.across.value), np.int32)
-    DEVICE.download(needs, buffers[-1].address + ruling.needs.offset)
+    decisions = ResidueSteps(Scheme(case.problem), config, DEVICE.card, Arena()).decisions
+    needs = np.empty((case.problem.count * decisions.down.value, decisions.across.value), np.int32)
+    DEVICE.download(needs, buffers[-1].address + decisions.needs.offset)
     return verdict, needs
 
 

@@ -16,7 +16,12 @@ from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
 from anymul.backends.base import Buffer
-from anymul.backends.cuda.common.device import epilogue, guard, int8_slices, scheduler, split_terms
+from anymul.backends.cuda.common.device import (
+    accumulators,
+    guard,
+    int8_slices,
+    split_terms,
+)
 from anymul.backends.cuda.common.device.ptx import pdl
 from anymul.backends.cuda.device import CudaDevice
 from anymul.backends.cuda.runtime import cards
@@ -62,16 +67,16 @@ def _mend_interpreter():
     libdevice.erf = lambda x: tl.erf(x)
     # It takes constants as plain Python values.
     builtins.tl = SimpleNamespace(**vars(tl) | {"constexpr": lambda value: value})
-    for module in (int8_slices, guard, split_terms, scheduler):
+    for module in (int8_slices, guard, split_terms, accumulators):
         vars(module).update(
             {name: x.value for name, x in vars(module).items() if isinstance(x, tl.constexpr)}
         )
-    epilogue._number = lambda value, dtype: tl.full((), value, dtype)
+    builtins.scalar = lambda value, dtype: tl.full((), value, dtype)
     tl.inline_asm_elementwise = lambda code, constraints, operands, *rest: (
         tl.exp2(*operands) if code.startswith("ex2") else operands[0]
     )
-    pdl._overlaps_launches = lambda: False
-    for function in (pdl.await_inputs, tl.zeros):
+    builtins.has_pdl = builtins.has_tensor_memory = lambda: False
+    for function in (pdl.grid_dependency_wait, tl.zeros):
         interpreter._patch_lang(function.fn)
     tl.tensor.__index__ = lambda self: self.handle.data.item()
     interpreter.InterpretedFunction.__call__ = lambda self, *given, **named: self.rewrite()(*given, **named)
@@ -92,7 +97,7 @@ def _without_layouts(*names):
 
 
 _mend_interpreter()
-_without_layouts("common.device.packing", "kernels.streaming.device")
+_without_layouts("common.device.packing", "common.device.layouts", "kernels.streaming.device")
 emulate_threads()
 
 

@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 
-from anymul.numerics.recipes import FLOAT_CHUNK
+from anymul.numerics.recipes import FLOAT_INTERVAL
 
 UNIT = 2.0**-24
 
@@ -18,9 +18,9 @@ def _half_pair(lines):
 
 def pairs(a, b):
     total = 0
-    for k in range(0, a.shape[1], FLOAT_CHUNK):
-        a_high, a_low = _half_pair(a[:, k : k + FLOAT_CHUNK])
-        b_high, b_low = _half_pair(b[k : k + FLOAT_CHUNK].T)
+    for k in range(0, a.shape[1], FLOAT_INTERVAL):
+        a_high, a_low = _half_pair(a[:, k : k + FLOAT_INTERVAL])
+        b_high, b_low = _half_pair(b[k : k + FLOAT_INTERVAL].T)
         total += a_high @ b_high.T + a_high @ b_low.T + a_low @ b_high.T
     return total
 

@@ -117,7 +117,7 @@ def kernel_of(device, name):
 
 def config_of(kernel, problem, recipe=None, **changes):
     """The cost model's choice among a recipe's configs, with changes."""
-    configs = [c for c in kernel.candidates(problem) if recipe is None or c.recipe == recipe]
+    configs = [c for c in kernel.legal_configs(problem) if recipe is None or c.recipe == recipe]
     return replace(min(configs, key=lambda config: kernel.estimate(problem, config)), **changes)
 
 

@@ -5,6 +5,7 @@ They are of the most promising configs for a seeded sample of shapes, by graph r
 
 import csv
 from collections import defaultdict
+from dataclasses import fields
 from pathlib import Path
 from statistics import geometric_mean, median
 
@@ -12,7 +13,6 @@ import pytest
 
 from anymul.backends import cuda
 from anymul.backends.base import Unsupported
-from anymul.backends.cuda.common.tiled import Tiling
 from anymul.dispatch import panels
 from anymul.dispatch.selection import choose
 
@@ -29,7 +29,8 @@ def races():
         for row in csv.DictReader(file):
             problem = shaped(row.pop("dtype"), *(int(row.pop(size)) for size in "mnk"), row.pop("layout"))
             kernel, seconds = H100.kernel(row.pop("kernel")), float(row.pop("microseconds")) / 1e6
-            config = Tiling(row.pop("recipe"), **{name: int(value) for name, value in row.items()})
+            names = [field.name for field in fields(kernel.config_type)][1:]
+            config = kernel.config_type(row["recipe"], **{name: int(row[name]) for name in names})
             found[problem].append((kernel.estimate(problem, config), seconds))
     return list(found.values())
 
@@ -46,7 +47,7 @@ def test_estimates_are_real_seconds(races):
 
 
 @pytest.mark.parametrize(
-    ("problem", "kernel", "fields"),
+    ("problem", "kernel", "wanted"),
     [
         (shaped("bfloat16", 8192, 8192, 8192), "hopper", {"rows": 128, "columns": 256, "splits": 1}),
         (shaped("float32", 4096, 4096, 4096), "hopper", {"recipe": "pairs", "triples": True}),
@@ -59,10 +60,10 @@ def test_estimates_are_real_seconds(races):
     ],
     ids=str,
 )
-def test_clear_cases(problem, kernel, fields):
+def test_clear_cases(problem, kernel, wanted):
     chosen, config, _ = choose(problem, H100)
     assert chosen.name == kernel
-    assert {name: getattr(config, name) for name in fields} == fields
+    assert {name: getattr(config, name) for name in wanted} == wanted
 
 
 def test_a_product_whose_last_wave_is_split_is_never_cut_into_panels():
@@ -73,7 +74,7 @@ def test_a_product_whose_last_wave_is_split_is_never_cut_into_panels():
         config.tail
         and panels.panel_shape(problem, kernel, config, kernel.scratch(problem, config) - 1) is None
     )
-    assert not choose(problem, H100, copied=True).config.tail
+    assert not choose(problem, H100, copied=True).config.order.last_wave
 
 
 def test_host_arrays_do_not_stream_through_the_unaligned_kernel():

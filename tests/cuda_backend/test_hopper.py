@@ -29,10 +29,11 @@ def hopper():
 
 def configs(kernel, case, **wanted):
     """One candidate for each tile, among those with the wanted fields."""
-    wanted = {"cluster": 1, "turns": False, "overlap": 0} | wanted
+    plain = {"cluster": 1, "turns": False} if kernel.name == "hopper" else {}
+    wanted = plain | {"overlap": 0} | wanted
     found = {
         (config.rows, config.columns): config
-        for config in kernel.candidates(case.problem)
+        for config in kernel.legal_configs(case.problem)
         if all(
             test(getattr(config, name)) if callable(test) else getattr(config, name) == test
             for name, test in wanted.items()

@@ -45,11 +45,11 @@ def test_the_longest_sums_reduce_rightly():
 @pytest.mark.parametrize("dtype", ["float64", "complex128"])
 def test_float64_sums_each_limb_exactly(dtype):
     scheme = Scheme(product(dtype, 1, 1, 1).problem)
-    for rung in scheme.rungs:
-        tops = np.array(scheme.moduli[: rung.planes // len(rung.weights)], object) - 1
+    for crt in scheme.crts:
+        tops = np.array(scheme.moduli[: crt.planes // len(crt.weights)], object) - 1
         ranges = [(0 * tops, 2 * tops), (-tops, tops)] if scheme.is_complex else [(0 * tops, tops)]
-        for limbs, (low, high) in zip(rung.weights, ranges, strict=True):
-            fractions = np.sum(limbs, axis=0)[:-1] * rung.reciprocal
+        for limbs, (low, high) in zip(crt.weights, ranges, strict=True):
+            fractions = np.sum(limbs, axis=0)[:-1] * crt.reciprocal
             least, most = reach(fractions, low, high)
             for limb in limbs:
                 whole = [int(weight) for weight in limb]
@@ -62,7 +62,7 @@ def test_float64_sums_each_limb_exactly(dtype):
 def test_fixed_point_quotients_neither_overflow_nor_round_wrongly(count):
     """26 moduli hold 2**63 products of the largest residues."""
     basis, one = Basis(MODULI[:count]), 2**moduli.FRACTION_BITS
-    fractions = moduli.integer_rung(basis.moduli, 0, None).fractions
+    fractions = moduli.integer_crt(basis.moduli, 0, None).fractions
     quotient = max(map(abs, reach(fractions, [0] * count, basis.moduli))) // one + 1
     assert (sum(basis.moduli) + quotient + 2) * one // 2 < 2**31
     widest = basis.capacity * 32 // 33

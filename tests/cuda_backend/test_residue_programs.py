@@ -5,6 +5,7 @@ import pytest
 from anymul.backends import cuda
 from anymul.backends.cuda.steps import Arena
 from anymul.backends.cuda.toolchain import cache as cubins
+from anymul.backends.cuda.toolchain.installation import triton_version
 
 from .binaries import MOST_SPILLED, spilled_bytes
 from .products import config_of, kernel_of, product, shaped
@@ -25,7 +26,7 @@ def test_no_pass_spills(architecture, dtype, layout, modulus):
     problem = product(dtype, 256, 256, 256, layout, modulus=modulus).problem
     steps = kernel.steps(problem, config_of(kernel, problem), Arena())
     # The limits on registers are tuned to 3.6, and later releases need a few more in the survey.
-    allowed = 0 if cubins.triton_version().startswith("3.6.") else MOST_SPILLED
+    allowed = 0 if triton_version().startswith("3.6.") else MOST_SPILLED
     for binary in cubins.binaries(steps, kernel.card.capability):
         assert spilled_bytes(binary) <= allowed, binary.name
 

@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 
 import anymul
+from anymul import records
 from anymul.backends import cuda
 from anymul.backends.base import Unsupported
-from anymul.backends.cuda.kernels.hopper.device import clusters
 from anymul.backends.cuda.steps import Arena
-from anymul.backends.cuda.toolchain.cache import triton_version
+from anymul.backends.cuda.toolchain import multicast
+from anymul.backends.cuda.toolchain.installation import triton_version
 from anymul.core import dtypes
 from anymul.dispatch.selection import choose
 
@@ -71,7 +72,7 @@ def test_clusters_multicast_both_operands_and_release_stages_in_every_block():
 @pytest.mark.parametrize("code", ["ret;", "@%p1 mbarrier.arrive.shared::cta.b64 _, [%r1];\n$L__BB0_2:"])
 def test_code_that_clusters_do_not_know_is_refused(code):
     with pytest.raises(RuntimeError, match="clusters cannot use"):
-        clusters.rewrite(f"// cluster arrive 2\n{code}\n// cluster end")
+        multicast.rewrite(f"// cluster arrive 2\n{code}\n// cluster end")
 
 
 def test_a_long_epilogue_is_hidden_by_turns():
@@ -99,7 +100,7 @@ def test_unaligned(problem):
     # Its registers were shared out under Triton 3.6, and later releases want more for the widest tile.
     most_spilled = MOST_SPILLED * (1 if triton_version().startswith("3.6.") else 4)
     ptx = compiled("sm_90", "unaligned", problem, most_spilled=most_spilled)
-    assert "wgmma" in ptx and ptx.count(".entry") == 1 + ("add_parts" in ptx)
+    assert "wgmma" in ptx and ptx.count(".entry") == 1 + ("entry reduce" in ptx)
     # It finds its four tensor maps by their places among the parameters.
     maps = re.findall(r"\.param \.align \d+ \.b8 (\w+)\[128\]", ptx)
     assert set(maps) == set(re.findall(r"mov\.u64 \S+ (multiply_param_\d+);", ptx)) and len(maps) == 4
@@ -179,6 +180,20 @@ def test_planes_are_chosen_only_where_they_pay(architecture, pays):
     assert ("planes" in kernel.recipe(problem, config)) == pays
 
 
+@pytest.mark.parametrize("name", ["hopper", "unaligned", "portable", "streaming", "general"])
+def test_a_kernel_that_does_not_declare_a_modulus_is_never_given_one(name):
+    with pytest.raises(Unsupported, match="takes no modulus"):
+        cuda.target("sm_90").kernel(name).legal_configs(shaped("int8", 8, 8, 8, modulus=7))
+
+
+def test_a_record_with_hoppers_fields_names_another_kernels_config():
+    kernel = cuda.target("sm_90").kernel("residues")
+    config = config_of(kernel, shaped("float64", *LARGE))
+    released = {"tail": False, "overlap": 0, "cluster_rows": 1, "cluster_columns": 1, "turns": False}
+    assert not released.keys() & vars(config).keys()
+    assert records.names({"kernel": "residues", "config": vars(config) | released}, "residues", config)
+
+
 def test_a_cached_kernel_needs_no_triton(tmp_path, monkeypatch):
     monkeypatch.setenv("ANYMUL_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("PYTHONPATH", ":".join(sys.path))
@@ -190,7 +205,7 @@ from anymul.backends import cuda
 from anymul.core.problem import Problem, dense
 view = dense(dtypes.float16, (64, 64))
 kernel, problem = cuda.target("sm_80").kernel("general"), Problem(view, view, view, dtypes.float16)
-kernel.precompile(problem, next(kernel.candidates(problem)))
+kernel.precompile(problem, kernel.legal_configs(problem)[0])
 print("triton" in sys.modules, "torch" in sys.modules)
 """
     runs = [subprocess.check_output([sys.executable, "-c", script], text=True).strip() for _ in range(2)]

@@ -17,7 +17,7 @@ from cuda.bindings import driver as cu
 from anymul.backends.base import Launch
 from anymul.backends.cuda.device import CudaDevice
 from anymul.backends.cuda.runtime.driver import check
-from anymul.backends.cuda.toolchain.cache import Binary
+from anymul.backends.cuda.toolchain.binary import Binary
 from anymul.core.problem import ALIGNMENT, Problem
 from anymul.lab.declaration import SIZES, Variant
 from anymul.lab.kernel import CompileError, Resources, UserKernel, from_first_error

@@ -19,6 +19,7 @@ from anymul.backends.cuda.kernels.streaming.host import Streaming
 from anymul.backends.cuda.kernels.unaligned.host import Unaligned
 from anymul.backends.cuda.runtime import cards, driver
 from anymul.backends.cuda.runtime.driver import check
+from anymul.backends.cuda.toolchain import installation
 from anymul.core.dtypes import DType
 
 _FAMILIES = (Hopper, Unaligned, Portable, Streaming, General, Residues, Modular)
@@ -35,6 +36,10 @@ class CudaDevice(Device):
         self.measured = card.capability == 90
         self.kernels = [family(self) for family in _FAMILIES] if card.capability >= cards.OLDEST else []
 
+    def has_kernels(self) -> bool:
+        """Whether its kernels can be built, which takes Triton. This does not import Triton."""
+        return bool(self.kernels) and installation.find() is not None
+
     @cached_property
     def context(self) -> driver.Context:
         if not self._is_present:
@@ -46,7 +51,7 @@ class CudaDevice(Device):
         return self.card.bandwidth
 
     def peak(self, dtype: DType) -> float:
-        return 2 * self.card.processors * self.card.rate(dtype, tensor_cores=dtype.itemsize <= 2)
+        return 2 * self.card.sms * self.card.rate(dtype, tensor_cores=dtype.itemsize <= 2)
 
     def allocate(self, nbytes: int) -> Buffer:
         with self.context.current():
@@ -54,16 +59,16 @@ class CudaDevice(Device):
         return Buffer(memory.address, memory)
 
     def upload(self, target: int, source: np.ndarray) -> None:
-        with self.context.current():
+        with self.context.callers():
             check(cu.cuMemcpyHtoD(target, source.ctypes.data, source.nbytes))
             check(cu.cuStreamSynchronize(self.stream))
 
     def download(self, target: np.ndarray, source: int) -> None:
-        with self.context.current():
+        with self.context.callers():
             check(cu.cuMemcpyDtoH(target.ctypes.data, source, target.nbytes))
 
     def seconds(self, work: Callable[[Stream], object]) -> float:
-        """The work is captured in a graph first, so that the host's pace does not count."""
+        """Time the work by replaying it as a CUDA graph, so that the host's pace does not count."""
         with self.context.current():
             stream, start, stop = self._timing
             check(cu.cuStreamBeginCapture(stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))

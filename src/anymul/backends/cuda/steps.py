@@ -5,16 +5,15 @@ An argument is one of the classes below, a tuple of arguments, or else a compile
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from anymul.backends.base import round_up
 from anymul.core.dtypes import DType
+from anymul.core.operands import Slot
 from anymul.core.problem import ALIGNMENT
-
-# A launch's addresses and numbers, by position. The epilogue's arrays and scalars follow.
-A, B, C, SCRATCH, EXTRAS = range(5)
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ class Scalar:
 
 @dataclass(frozen=True)
 class TensorMap:
-    """A stack of row-major matrices as Hopper's copy engine sees it. Strides count elements."""
+    """A stack of row-major matrices as TMA sees it. Strides count elements."""
 
     pointer: Pointer
     shape: tuple[int, int, int]
@@ -64,25 +63,27 @@ Parameter = Pointer | Number | Scalar | TensorMap
 
 @dataclass(frozen=True)
 class Step:
-    program: str  # "module.function" within `programs`
+    """One launch of a program."""
+
+    program: str  # "module.function" within this back end
     arguments: tuple[Any, ...]
     blocks: int
     warps: int = 4
     stages: int = 1
     registers: int | None = None  # a cap for each thread
-    room: int = 0  # bytes of shared memory past the compiler's, for `programs.warps.room`
+    room: int = 0  # bytes of shared memory past the compiler's, for `ptx.warps.room`
     reserved: int = 0  # bytes of shared memory to ask for at least, which keeps blocks from crowding
     cluster: int = 1  # consecutive blocks that run together, and can reach each other's shared memory
 
     def leaves(self) -> Iterator[tuple[tuple[int, ...], Any]]:
-        """Each argument that is not a tuple, in order, with the indices that lead to it."""
+        """Yield each argument that is not a tuple, in order, with the indices that lead to it."""
         return _leaves(self.arguments, ())
 
     def parameters(self) -> list[Parameter]:
         return [leaf for _, leaf in self.leaves() if isinstance(leaf, Parameter)]
 
     def specialisation(self) -> tuple[object, ...]:
-        """All that the compiler is told."""
+        """Return all that the compiler is told of the step."""
         leaves = tuple((path, _known(leaf)) for path, leaf in self.leaves())
         return self.program, leaves, self.warps, self.stages, self.registers
 
@@ -115,6 +116,24 @@ class Arena:
         self.nbytes = 0
 
     def reserve(self, dtype: DType, elements: int) -> Pointer:
-        pointer = Pointer(SCRATCH, dtype, offset=self.nbytes)
+        pointer = Pointer(Slot.SCRATCH, dtype, offset=self.nbytes)
         self.nbytes += round_up(elements * dtype.itemsize, 256)
         return pointer
+
+
+def relocated(argument: Any, homes: dict[int, Pointer]) -> Any:
+    """Return an argument of a nested problem's step, with each slot in `homes` moved to that pointer."""
+    match argument:
+        case tuple():
+            items = [relocated(item, homes) for item in argument]
+            return argument._make(items) if hasattr(argument, "_make") else tuple(items)
+        case TensorMap():
+            return replace(argument, pointer=relocated(argument.pointer, homes))
+        case Pointer(slot=slot) if slot in homes:
+            return replace(argument, slot=homes[slot].slot, offset=homes[slot].offset + argument.offset)
+    return argument
+
+
+def volume(sizes: tuple[Number, ...]) -> int:
+    """Return the product of the numbers' values."""
+    return math.prod(size.value for size in sizes)

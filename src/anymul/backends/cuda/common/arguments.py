@@ -1,7 +1,13 @@
-"""The records that programs take as arguments. Fields with a plain type are compile-time constants."""
+"""The structs that the shared GPU code takes as arguments, and the constants that it shares with the host.
+
+A field with a plain Python type is a compile-time constant. An operand is A or B.T, so its rows are rows of A
+or columns of B, and its columns run along K. A plane is one packed matrix in scratch memory: a copy of an
+operand, or one of its split terms, int8 slices or residues.
+"""
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from anymul.backends.cuda.steps import Number, Pointer, Scalar, TensorMap
@@ -9,11 +15,11 @@ from anymul.core import dtypes
 from anymul.core.dtypes import DType
 from anymul.core.epilogue.program import Program
 
-GROUP_ROWS = 64  # of a Hopper tile, for each warpgroup
-GUARD_CELL = 128  # the float32 guard gives one verdict to a square of this side
-DIGIT_CELL = 256  # this many lines of an integer operand share a count of digits
-PAIRS, TRIPLES, NATIVE = range(3)  # the guard's verdicts
-WORD = dtypes.int32  # of notes, counts and flags
+WARPGROUP_ROWS = 64  # the M of one wgmma
+GUARD_BLOCK = 128  # a guard makes one decision for each square block of C with this side
+ROW_BLOCK = 256  # this many rows of an operand share a count of int8 slices, or of moduli
+FP16X3_LEVEL, BF16X6_LEVEL, NATIVE_LEVEL = range(3)  # the float32 guard's fallback levels
+WORD = dtypes.int32  # of statistics, counts and flags
 
 Stride = Number | int | None  # a unit stride is the constant 1, which lets the compiler use vectors
 
@@ -32,9 +38,9 @@ class Matrix(NamedTuple):
 
 
 class Result(NamedTuple):
-    """Where sums go, and what happens to them on the way."""
+    """Where the accumulators go: C, and the epilogue that is applied on the way."""
 
-    c: Matrix  # with two columns for each cell of a complex product
+    c: Matrix  # with two columns for each element of a complex product
     batch: tuple[Number, ...]
     extras: tuple[Matrix, ...]  # a broadcast axis has the stride None
     scalars: tuple[Scalar, ...]
@@ -43,26 +49,26 @@ class Result(NamedTuple):
     symmetric: bool
 
 
-class Feed(NamedTuple):
-    """An operand as a main loop reads it: lines (rows of A, columns of B) by K."""
+class OperandDescriptor(NamedTuple):
+    """How a main loop reads an operand: through pointers or a tensor map, in place or from packed planes."""
 
     source: Matrix | TensorMap
     places: tuple[Number, ...] = ()  # batch strides, counted in matrices
     dtype: DType | None = None  # what a `Matrix` is converted to as it is read
     side: int = 0  # 0 for A and 1 for B
-    transposed: bool = False  # its blocks are read as K by lines
+    transposed: bool = False  # its blocks are read as K by rows
     compact: bool = False  # a tensor map of complex numbers, whose blocks have half the rows of the real ones
     conjugate: bool = False  # of a compact one
-    rim: TensorMap | None = None  # of B, for the columns by which a tile is wider than a power of two
-    slots: int = 1  # planes stored for each matrix
+    n_remainder: TensorMap | None = None  # of B, for the columns by which a tile is wider than a power of two
+    plane_count: int = 1  # planes stored for each matrix
     plane_stride: Number | int = 0
-    scales: Pointer | None = None  # [matrix, chunk, line]
-    counts: Pointer | None = None  # of digits: [matrix, cell]
+    scales: Pointer | None = None  # [matrix, interval of K, row]
+    counts: Pointer | None = None  # of slices: [matrix, block of rows]
     pitch: Number | None = None  # of the last axis of `scales` or `counts`
 
 
 class Schedule(NamedTuple):
-    """The work items: `whole` tiles, then each split of each of the `cut` tiles that remain."""
+    """The tile scheduler's work items: `whole_tiles`, then each split-K slice of the `split_tiles`."""
 
     batch: tuple[Number, ...]
     m: Number
@@ -70,12 +76,12 @@ class Schedule(NamedTuple):
     k: Number
     down: Number  # this and the next two count clusters of tiles
     across: Number
-    band: Number
-    whole: Number
-    cut: Number
-    stretch: Number  # the K of one split
+    group_m: Number  # rows of clusters in a raster group
+    whole_tiles: Number
+    split_tiles: Number
+    k_per_split: Number
     items: Number
-    partials: Pointer | None  # [split, cut tile, row, column]
+    partials: Pointer | None  # [split, tile, row, column]
     rows: int
     columns: int
     triangular: bool
@@ -85,50 +91,74 @@ class Schedule(NamedTuple):
 
 
 class Packing(NamedTuple):
-    """One operand's share of the packing pass, in blocks of `rows` lines by `columns` of K."""
+    """One operand's job in the packing pass, which takes it in blocks of `rows` by `columns` of K."""
 
     source: Matrix
     batch: tuple[Number, ...]
     target: Matrix  # the planes of the distinct matrices, each with aligned runs
     plane_stride: Number
-    blocks: Number  # along the lines
-    chunks: Number  # along K
+    blocks: Number  # along the rows
+    k_blocks: Number  # along K
     total: Number
     rows: int
     columns: int
-    slots: int
+    plane_count: int
     dtype: DType
     side: int
-    across_k: bool  # the source runs along its lines
+    across_k: bool  # the source runs along its rows
     vector: int  # source elements in one load
     run: int  # of K, that a thread writes side by side
-    notes: Pointer | None = None  # one word a block: the guard's note, or a count of digits
+    statistics: Pointer | None = None  # one word a block: its range statistics, or a count of slices
     counts: Pointer | None = None
     scales: Pointer | None = None
     scales_pitch: Number | None = None
-    wanted: Pointer | None = None  # [matrix, cell]: whether the guard asks for three planes
+    wanted: Pointer | None = None  # [matrix, block of rows]: whether the guard asks for BF16x6
 
 
-class Notes(NamedTuple):
-    """What the guard reads of one `Packing`."""
+class RangeStatistics(NamedTuple):
+    """The words that one `Packing` leaves for the float32 guard, one for each of its blocks."""
 
     words: Pointer | None
     places: tuple[Number, ...]
     blocks: Number
-    chunks: Number
+    k_blocks: Number
     wanted: Pointer | None
-    lines: int  # in a block
+    rows: int  # in a block
 
 
-class Gate(NamedTuple):
-    """Lets a launch compute only the tiles that the guard gave to its tier."""
+class Ranges(NamedTuple):
+    """What the float32 guard decides from: both operands' statistics for each `interval` of K."""
 
-    tier: int
-    a: Notes
-    b: Notes
+    a: RangeStatistics
+    b: RangeStatistics
     k: Number
-    down: Number
+    interval: int
+
+
+class TilePredicate(NamedTuple):
+    """Lets a launch compute only the tiles in those guard blocks that were given to its `level`."""
+
+    level: int
+    ranges: Ranges | None  # of the float32 guard
+    down: Number  # this and the next count guard blocks
     across: Number
-    verdicts: Pointer | None  # [matrix, cell row, cell column]
-    busy: Pointer | None  # for each tier, whether it has a cell
-    chunk: int
+    levels: Pointer | None  # [matrix, down, across]; with None, each tile works its level out from `ranges`
+    busy: Pointer | None  # for each level, whether it has a block
+    may_be_idle: bool = True  # the launch reads `busy` first, and may end at once
+
+
+class DensePartials(NamedTuple):
+    """Split-K partial sums that lie as [split, matrix, row, column]."""
+
+    pointer: Pointer
+    elements: Number  # real numbers in each split
+
+
+@dataclass(frozen=True)
+class ReductionSizes:
+    """The share of the split-K reduction that one block takes."""
+
+    rows: int
+    columns: int
+    lanes: int  # threads that share an element and divide its splits. With several, `rows` is 1
+    at_once: int  # splits that a thread loads before it adds

@@ -1,4 +1,4 @@
-"""What every CUDA kernel shares: it describes a launch as steps, and the rest follows."""
+"""The base of every CUDA kernel: a subclass lists its launches as steps, and this compiles and runs them."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class CudaKernel(Kernel[Config]):
 
     @abstractmethod
     def steps(self, problem: Problem, config: Config, arena: Arena) -> list[Step]:
-        """The launches that compute the product, in order. Their scratch comes from `arena`."""
+        """Return the launches that compute the product, in order. Their scratch comes from `arena`."""
 
     def scratch(self, problem: Problem, config: Config) -> int:
         self.steps(problem, config, arena := Arena())
@@ -39,4 +39,4 @@ class CudaKernel(Kernel[Config]):
     def build(self, problem: Problem, config: Config) -> Launch:
         steps = self.steps(problem, config, Arena())
         binaries = cubins.binaries(steps, self.card.capability)
-        return launcher(self.device.context, steps, binaries, overlap=self.card.capability >= 90)
+        return launcher(self.device.context, steps, binaries, pdl=self.card.capability >= 90)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 
 from anymul.backends.cuda.common.arguments import Matrix, Result
-from anymul.backends.cuda.steps import EXTRAS, C, Number, Pointer, Scalar
+from anymul.backends.cuda.steps import Number, Pointer, Scalar
+from anymul.core.operands import Operand, Slot, first_scalar, operands
 from anymul.core.problem import ALIGNMENT, Problem, View
 
 
@@ -18,22 +19,22 @@ def numbers(values: tuple[int, ...], wide: bool = False) -> tuple[Number, ...]:
 
 
 def distinct(view: View) -> tuple[int, ...]:
-    """The batch, with 1 along each axis on which the operand is broadcast."""
+    """Return the batch with 1 along each axis on which the operand is broadcast."""
     return tuple(n if stride else 1 for n, stride in view.axes()[:-2])
 
 
 def places(batch: tuple[int, ...]) -> tuple[int, ...]:
-    """The batch strides of whatever is kept for each of these matrices, counted in matrices."""
+    """Return the dense strides of a batch, counted in matrices, with 0 for axes of length 1."""
     return tuple(math.prod(batch[i + 1 :]) * (n > 1) for i, n in enumerate(batch))
 
 
 def is_across_k(view: View) -> bool:
-    """Whether an operand whose rows are its lines runs from line to line in memory."""
+    """Whether an operand is MN-major: its rows lie closer together in memory than its steps along K."""
     return 0 < abs(view.row_stride) < abs(view.column_stride)
 
 
 def vector_length(view: View) -> int:
-    """How many consecutive elements can always be moved as one aligned access, edges included."""
+    """Return how many consecutive elements can always be moved as one aligned access, edges included."""
     if not view.aligned or 1 not in view.strides[-2:]:
         return 1
     run = -1 if view.column_stride == 1 else -2
@@ -57,12 +58,13 @@ def matrix(view: View, pointer: Pointer, wide: bool) -> Matrix:
     )
 
 
-def pointer_to(view: View, slot: int) -> Pointer:
-    return Pointer(slot, view.dtype.real, view.aligned)
+def pointer_to(operand: Operand) -> Pointer:
+    """Return a pointer to the operand's real numbers."""
+    return Pointer(operand.slot, operand.view.dtype.real, operand.view.aligned)
 
 
 def as_reals(view: View) -> View:
-    """A row-major complex matrix as the real one with twice the columns."""
+    """View a row-major complex matrix as the real one with twice the columns."""
     *outer, (columns, _) = view.axes()
     axes = [(n, 2 * stride) for n, stride in outer] + [(2 * columns, 1)]
     return View(view.dtype.real, (), (), view.aligned).with_axes(axes)
@@ -72,18 +74,19 @@ def result(problem: Problem, symmetric: bool = False) -> Result:
     wide, view = needs_wide_indices(problem), problem.c
     if problem.dtype.is_complex and view.row_major:
         view = as_reals(view)
-    c = matrix(view, pointer_to(view, C), wide)
+    c = matrix(view, pointer_to(Operand(view, Slot.C)), wide)
     if problem.dtype.is_complex and view.dtype.is_complex:
         c = c._replace(columns=Number(2 * view.columns, wide, 2))
 
-    def extra(slot: int, view: View) -> Matrix:
-        record = matrix(view, pointer_to(view, slot), wide)
-        return record._replace(
-            row_stride=record.row_stride if view.row_stride else None,
-            column_stride=record.column_stride if view.column_stride else None,
+    def extra(operand: Operand) -> Matrix:
+        view = operand.view
+        described = matrix(view, pointer_to(operand), wide)
+        return described._replace(
+            row_stride=described.row_stride if view.row_stride else None,
+            column_stride=described.column_stride if view.column_stride else None,
         )
 
-    extras = tuple(extra(slot, view) for slot, view in enumerate(problem.extras, EXTRAS))
-    program, first = problem.epilogue, EXTRAS + len(extras)
+    extras = tuple(extra(operand) for operand in operands(problem) if operand.slot >= Slot.EXTRAS)
+    program, first = problem.epilogue, first_scalar(problem)
     scalars = tuple(Scalar(first + i, program.dtype) for i in range(program.scalars)) if program else ()
     return Result(c, numbers(problem.batch, wide), extras, scalars, problem.dtype, program, symmetric)

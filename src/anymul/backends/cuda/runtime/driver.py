@@ -11,9 +11,9 @@ import numpy as np
 from cuda.bindings import driver as cu
 
 from anymul.backends.cuda.steps import TensorMap
-from anymul.backends.cuda.toolchain.cache import Binary
+from anymul.backends.cuda.toolchain.binary import Binary
 
-# The copy engine only moves bytes, except that it can round float32 to tf32 on the way in.
+# TMA only moves bytes, except that it can round float32 to tf32 on the way in.
 _MAP_TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}
 _MAP_BYTES = 128
 _PLACEHOLDER = 1 << 20  # any aligned address will do: it is replaced before the first launch
@@ -24,12 +24,20 @@ class CudaError(RuntimeError):
 
 
 def fail(status: int) -> Exception:
+    """Return the exception for a status of the driver."""
     name = cu.CUresult(status).name
-    return MemoryError("the GPU is out of memory") if name == "CUDA_ERROR_OUT_OF_MEMORY" else CudaError(name)
+    if name == "CUDA_ERROR_OUT_OF_MEMORY":
+        return MemoryError("the GPU is out of memory")
+    if name in ("CUDA_ERROR_INVALID_IMAGE", "CUDA_ERROR_NO_BINARY_FOR_GPU"):
+        advice = "update it (CUDA 13 needs release 580), or install an older Triton"
+        return CudaError(
+            f"{name}: the driver cannot load the kernel. If it is older than the compiler, {advice}"
+        )
+    return CudaError(name)
 
 
 def check(reply: tuple[Any, ...]) -> Any:
-    """The value in a reply from the driver."""
+    """Return the value in a reply from the driver, or raise its error."""
     status, *values = reply
     if status:
         raise fail(status)
@@ -46,34 +54,51 @@ class Context:
     """A device's primary context, which array libraries share. It is retained for the life of the process."""
 
     def __init__(self, index: int) -> None:
-        device = check(cu.cuDeviceGet(index))
-        self.handle = check(cu.cuDevicePrimaryCtxRetain(device))
-        self._most_shared = attribute(device, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-        self._functions: dict[bytes, Any] = {}
+        self.device = check(cu.cuDeviceGet(index))
+        self.handle = check(cu.cuDevicePrimaryCtxRetain(self.device))
+        self.is_only_device = check(cu.cuDeviceGetCount()) == 1
+        self._most_shared = attribute(self.device, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        self._kernels: dict[bytes, Any] = {}
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
+        """Make the primary context current."""
         check(cu.cuCtxPushCurrent(self.handle))
         try:
             yield
         finally:
             check(cu.cuCtxPopCurrent())
 
-    def function(self, binary: Binary) -> Any:
-        if binary.cubin not in self._functions:
+    def callers(self) -> contextlib.AbstractContextManager[None]:
+        """Keep the thread's context if it is on this device, or else make the primary one current.
+
+        Each context, green ones included, has its own default stream, and the caller's work is on its own.
+        """
+        status, device = cu.cuCtxGetDevice()
+        return contextlib.nullcontext() if not status and int(device) == int(self.device) else self.current()
+
+    def kernel(self, binary: Binary) -> Any:
+        """Load a cubin as a `CUkernel`, which runs in the context of whatever stream it is launched on."""
+        if binary.cubin not in self._kernels:
             with self.current():
-                module = check(cu.cuModuleLoadData(binary.cubin))
-                function = check(cu.cuModuleGetFunction(module, binary.name.encode()))
+                library = check(cu.cuLibraryLoadData(binary.cubin, [], [], 0, [], [], 0))
+                kernel = check(cu.cuLibraryGetKernel(library, binary.name.encode()))
                 names = cu.CUfunction_attribute
+                function = check(cu.cuKernelGetFunction(kernel))  # loads it now, and not at the first launch
                 static = check(cu.cuFuncGetAttribute(names.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
                 dynamic = names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-                check(cu.cuFuncSetAttribute(function, dynamic, self._most_shared - static))
-            self._functions[binary.cubin] = function
-        return self._functions[binary.cubin]
+                check(cu.cuKernelSetAttribute(dynamic, self._most_shared - static, kernel, self.device))
+            self._kernels[binary.cubin] = kernel
+        return self._kernels[binary.cubin]
+
+    def function(self, binary: Binary) -> Any:
+        """Return the cubin's `CUfunction` in the primary context."""
+        with self.current():
+            return check(cu.cuKernelGetFunction(self.kernel(binary)))
 
 
 def encode(tensor_map: TensorMap, expected: dict[str, Any]) -> np.ndarray:
-    """The driver's form of a tensor map, with an address still to be filled in."""
+    """Return the driver's form of a tensor map, with an address still to be filled in."""
     dtype, (one, rows, columns) = tensor_map.pointer.dtype, expected["block_size"]
     kind = "TFLOAT32" if tensor_map.rounds else _MAP_TYPES[dtype.itemsize]
     encoded = check(

@@ -7,17 +7,16 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from triton import knobs
 from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.experimental.gluon._runtime import GluonASTSource
 
-from anymul.backends.cuda.kernels.hopper.device import clusters
-from anymul.backends.cuda.kernels.hopper.device.mma import stage_layout
 from anymul.backends.cuda.steps import Number, Parameter, Pointer, Scalar, Step, TensorMap
-from anymul.backends.cuda.toolchain import miscompiles
-from anymul.backends.cuda.toolchain.builtins import constant, element_name, element_type
-from anymul.backends.cuda.toolchain.cache import Binary
+from anymul.backends.cuda.toolchain import miscompiles, multicast
+from anymul.backends.cuda.toolchain.binary import Binary
+from anymul.backends.cuda.toolchain.builtins import constant, element_name, element_type, stage_layout
 from anymul.core.problem import ALIGNMENT
 
 _front_end = threading.Lock()  # it parses and caches in shared Python objects
@@ -44,13 +43,18 @@ def compile_step(step: Step, capability: int, parsed: Callable[[], None] = lambd
 def compile_source(
     source: Any, capability: int, requested: dict[str, Any], parsed: Callable[[], None] = lambda: None
 ) -> Binary:
-    """What `triton.compile` does, less its cache, whose key takes a second to compute.
+    """Compile as `triton.compile` does, but without its cache, whose key takes a second to compute.
 
     It calls `parsed` as it leaves the front end, which is the part that holds the GIL.
     """
     target = GPUTarget("cuda", capability, 32)
     backend = make_backend(target)
-    options = backend.parse_options({"enable_reflect_ftz": False, "enable_fp_fusion": True, **requested})
+    # Naming the architecture keeps TRITON_OVERRIDE_ARCH from compiling for another card than the launch's.
+    # Triton would take PTXAS_OPTIONS as it was on import, and not as the cache's key has it.
+    fixed = {"arch": f"sm{capability}", "ptx_options": knobs.nvidia.ptxas_options}
+    options = backend.parse_options(
+        {"enable_reflect_ftz": False, "enable_fp_fusion": True, **fixed, **requested}
+    )
     metadata: dict[str, Any] = {"target": target, **vars(options)}
     stages: dict[str, Any] = {}
     backend.add_stages(stages, options, source.language)
@@ -65,7 +69,7 @@ def compile_source(
     outputs = {}
     for name, stage in stages.items():
         code = stage(code, metadata)
-        outputs[name] = code = miscompiles.avoided(clusters.rewrite(code)) if name == "ptx" else code
+        outputs[name] = code = miscompiles.avoided(multicast.rewrite(code)) if name == "ptx" else code
     if metadata["global_scratch_size"]:
         raise ValueError(f"{metadata['name']} asks Triton for scratch memory, which anymul does not give it")
     maps = metadata.get("tensordesc_meta") or []

@@ -12,7 +12,7 @@ _EXTREME = re.compile(r"(?<![\w.])((?:min|max)\.[su]32\s+%r\d+), (\S+), (\S+);")
 
 
 def _differences(ptx: str) -> set[str]:
-    """The registers that hold a difference, or that ptxas could rearrange into one."""
+    """Return the registers that hold a difference, or that ptxas could rearrange into one."""
     steps = [
         (
             target,

@@ -1,25 +1,19 @@
-"""Turns finished sums into cells of C, by way of the epilogue. `result` is a `records.Result`.
+"""Applies the epilogue to finished accumulators, and stores them in C. `result` is an `arguments.Result`.
 
-`rows` and `columns` are a column and a row of indices. A complex product has two columns for each cell.
+`rows` and `columns` are a column and a row of indices. A complex product has two columns for each element.
 """
 
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from anymul.backends.cuda.common.device.elements import convert
-from anymul.backends.cuda.common.device.matrices import batch_offset
-
-
-@tl.core.builtin
-def _number(value, dtype, _semantic=None):
-    """`tl.full` with no axes, which Gluon does not take."""
-    return _semantic.scalar_constant(tl.core._unwrap_if_constexpr(value), tl.core._unwrap_if_constexpr(dtype))
+from anymul.backends.cuda.common.device.matrices import batch_offset, convert
+from anymul.backends.cuda.toolchain import builtins
 
 
 @triton.jit
 def _rough_exp(x):
-    """`tl.exp` spends three instructions of five on subnormal results, which this gives as 0."""
+    """Return `exp(x)` with subnormal results as 0, on which `tl.exp` spends three instructions of five."""
     return tl.inline_asm_elementwise(
         "ex2.approx.ftz.f32 $0, $1;", "=f,f", [x * 1.4426950408889634], tl.float32, True, 1
     )
@@ -27,7 +21,7 @@ def _rough_exp(x):
 
 @triton.jit
 def _apply(operation: tl.constexpr, x, y, z, ROUGH: tl.constexpr):
-    """`ROUGH` allows an error of a few units in the last place of a float32."""
+    """Apply one operation of an epilogue. `ROUGH` allows an error of a few float32 ulps."""
     if operation == "add":
         value = x + y
     elif operation == "subtract":
@@ -70,7 +64,7 @@ def _apply(operation: tl.constexpr, x, y, z, ROUGH: tl.constexpr):
 
 @triton.jit
 def _load_extra(result, extra, matrix, rows, columns, part: tl.constexpr):
-    """An axis that is broadcast stays of length 1, so that a bias costs one load for each column."""
+    """Load a tile of one of the epilogue's arrays. A broadcast axis stays of length 1, to save loads."""
     pointers = extra.pointer + batch_offset(matrix, result.batch, extra.batch_strides) + part
     inside = result.c.rows > 0
     if extra.row_stride is not None:
@@ -84,10 +78,10 @@ def _load_extra(result, extra, matrix, rows, columns, part: tl.constexpr):
 
 
 @triton.jit
-def _step_value(step: tl.constexpr, values, result, matrix, rows, columns, sums):
+def _step_value(step: tl.constexpr, values, result, matrix, rows, columns, acc):
     WORKING: tl.constexpr = result.epilogue.dtype.triton
     if step.operation == "sum":
-        value = sums[step.arguments[0]].to(WORKING)
+        value = acc[step.arguments[0]].to(WORKING)
     elif step.operation == "array":
         value = _load_extra(
             result, result.extras[step.arguments[0]], matrix, rows, columns, step.arguments[1]
@@ -95,7 +89,7 @@ def _step_value(step: tl.constexpr, values, result, matrix, rows, columns, sums)
     elif step.operation == "scalar":
         value = result.scalars[step.arguments[0]]
     elif step.operation == "constant":
-        value = _number(step.arguments[0], WORKING)
+        value = builtins.scalar(step.arguments[0], WORKING)
     else:
         inputs = ()
         for i in tl.static_range(3):
@@ -106,42 +100,42 @@ def _step_value(step: tl.constexpr, values, result, matrix, rows, columns, sums)
 
 
 @triton.jit
-def _evaluate(result, matrix, rows, columns, sums):
+def _evaluate(result, matrix, rows, columns, acc):
     program: tl.constexpr = result.epilogue
     values = ()
     for i in tl.static_range(len(program.steps)):
-        values += (_step_value(program.steps[i], values, result, matrix, rows, columns, sums),)
+        values += (_step_value(program.steps[i], values, result, matrix, rows, columns, acc),)
     parts = ()
     for part in tl.static_range(len(program.outputs)):
-        whole, _ = tl.broadcast(values[program.outputs[part]], sums[0])
+        whole, _ = tl.broadcast(values[program.outputs[part]], acc[0])
         parts += (convert(whole, program.dtype, result.c.dtype),)
     return parts
 
 
 @triton.jit
-def neighbours(sums):
-    """Each column exchanged with the other of its pair."""
-    even, odd = tl.split(sums.reshape(sums.shape[0], sums.shape[1] // 2, 2))
-    return tl.join(odd, even).reshape(sums.shape[0], sums.shape[1])
+def neighbours(acc):
+    """Return the tile with each column exchanged with the other of its pair."""
+    even, odd = tl.split(acc.reshape(acc.shape[0], acc.shape[1] // 2, 2))
+    return tl.join(odd, even).reshape(acc.shape[0], acc.shape[1])
 
 
 @triton.jit
-def finish(result, matrix, rows, columns, sums, others):
-    """The values to store, as a tuple: two only if the epilogue makes a real product complex.
+def finish(result, matrix, rows, columns, acc, others):
+    """Return the values to store, as a tuple: two only if the epilogue makes a real product complex.
 
-    `others` is `neighbours(sums)` in the layout of `sums`; only a complex epilogue reads it.
+    `others` is `neighbours(acc)` in the layout of `acc`; only a complex epilogue reads it.
     """
     if result.product.is_exact or result.epilogue is None:
-        sums = convert(sums, result.product.accumulator, result.product)
+        acc = convert(acc, result.product.accumulator, result.product)
     if result.epilogue is None:
-        parts = (sums,)
+        parts = (acc,)
     elif result.product.is_complex:
         is_real = columns % 2 == 0
-        cells = tl.where(is_real, sums, others), tl.where(is_real, others, sums)
-        real, imaginary = _evaluate(result, matrix, rows, columns // 2, cells)
+        elements = tl.where(is_real, acc, others), tl.where(is_real, others, acc)
+        real, imaginary = _evaluate(result, matrix, rows, columns // 2, elements)
         parts = (tl.where(is_real, real, imaginary),)
     else:
-        parts = _evaluate(result, matrix, rows, columns, (sums,))
+        parts = _evaluate(result, matrix, rows, columns, (acc,))
     return parts
 
 
@@ -157,17 +151,17 @@ def put(result, matrix, rows, columns, parts):
     inside = (rows < result.c.rows) & (columns < result.c.columns)
     if result.symmetric:
         PARTS: tl.constexpr = 2 if result.product.is_complex else 1
-        cells = columns // PARTS
+        elements = columns // PARTS
         mirrored = (
             rows * result.c.column_stride * (1 if result.c.dtype.is_complex else PARTS) + columns % PARTS
         )
-        tl.store(start + cells * result.c.row_stride + mirrored, parts[0], inside & (rows < cells))
-        inside &= rows <= cells
+        tl.store(start + elements * result.c.row_stride + mirrored, parts[0], inside & (rows < elements))
+        inside &= rows <= elements
     for part in tl.static_range(len(parts)):
         tl.store(start + down + across + part, parts[part], inside)
 
 
 @triton.jit
-def store(result, matrix, rows, columns, sums):
-    others = neighbours(sums) if result.product.is_complex else sums
-    put(result, matrix, rows, columns, finish(result, matrix, rows, columns, sums, others))
+def store(result, matrix, rows, columns, acc):
+    others = neighbours(acc) if result.product.is_complex else acc
+    put(result, matrix, rows, columns, finish(result, matrix, rows, columns, acc, others))

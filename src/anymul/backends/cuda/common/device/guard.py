@@ -1,6 +1,7 @@
-"""Decides, for each cell of a float32 product, which recipe meets the contract. See docs/accuracy.md.
+"""The float32 guard, which gives each guard block of C a fallback level, and the tests of a tile predicate.
 
-The splitting pass sums up each block of an operand in a note: one word with these flags and two counts.
+The packing pass leaves one word of range statistics for each block of an operand: the flags below and two
+counts. docs/internals/proofs.md defines the terms, and proves the test.
 """
 
 import triton
@@ -8,28 +9,28 @@ import triton.language as tl
 
 from anymul.backends.cuda.common import arguments
 from anymul.backends.cuda.common.device.matrices import batch_offset
-from anymul.backends.cuda.common.device.ptx.pdl import await_inputs
+from anymul.backends.cuda.common.device.ptx.pdl import grid_dependency_wait
 from anymul.backends.cuda.toolchain.builtins import given
 
-CELL = tl.constexpr(arguments.GUARD_CELL)
-PAIRS, TRIPLES, NATIVE = (
-    tl.constexpr(tier) for tier in (arguments.PAIRS, arguments.TRIPLES, arguments.NATIVE)
+GUARD_BLOCK = tl.constexpr(arguments.GUARD_BLOCK)
+FP16X3_LEVEL, BF16X6_LEVEL, NATIVE_LEVEL = (
+    tl.constexpr(level) for level in (arguments.FP16X3_LEVEL, arguments.BF16X6_LEVEL, arguments.NATIVE_LEVEL)
 )
 
-HAS_LOW = tl.constexpr(1)  # some entry needs more than the leading plane
-HAS_INTEGERS = tl.constexpr(2)  # some line holds only integers, so the result may have to be exact
-UNPAIRED = tl.constexpr(4)  # the block has no usable pair of planes
-EXTREME = tl.constexpr(8)  # some entry is not finite, or is too small for three planes
+HAS_LOW = tl.constexpr(1)  # some entry needs more than the leading term
+HAS_INTEGERS = tl.constexpr(2)  # some row holds only integers, so the result may have to be exact
+NEEDS_BF16X6 = tl.constexpr(4)  # the block cannot use FP16x3
+EXTREME = tl.constexpr(8)  # some entry is not finite, or is too small for BF16x6
 
-# A line's surplus is its strong entries less its faint ones. A note holds the least over the lines that are
+# A row's surplus is its strong entries less its faint ones. A word holds the least over the rows that are
 # not all zero, and the least over those with a faint entry.
 _SURPLUS_BITS = tl.constexpr(11)
 _SURPLUS_BIAS = tl.constexpr(512)
-NO_LINE = tl.constexpr(1024)
+NO_ROW = tl.constexpr(1024)
 
 
 @triton.jit
-def make_note(flags, surplus, faint_surplus):
+def make_stats(flags, surplus, faint_surplus):
     return flags | (surplus + _SURPLUS_BIAS) << 4 | (faint_surplus + _SURPLUS_BIAS) << 4 + _SURPLUS_BITS
 
 
@@ -39,67 +40,90 @@ def either(x, y):
 
 
 @triton.jit
-def _read_notes(notes, place, line, chunks):
-    """For each of these chunks, the flags and both surpluses of the cell's lines."""
-    blocks = line // CELL * (CELL // notes.lines) + tl.arange(0, CELL // notes.lines)[:, None]
-    inside = (blocks < notes.blocks) & (chunks < notes.chunks)[None, :]
-    words = notes.words + (place * notes.blocks + blocks).to(tl.int64) * notes.chunks + chunks[None, :]
-    note = tl.load(words, inside, other=make_note(0, NO_LINE, NO_LINE))
-    surplus = tl.min(note >> 4 & (1 << _SURPLUS_BITS) - 1, 0) - _SURPLUS_BIAS
-    return tl.reduce(note & 15, 0, either), surplus, tl.min(note >> 4 + _SURPLUS_BITS, 0) - _SURPLUS_BIAS
+def _read_stats(statistics, place, row, k_blocks):
+    """Return the flags and both surpluses of a guard block's rows, for each of these intervals of K."""
+    blocks = (
+        row // GUARD_BLOCK * (GUARD_BLOCK // statistics.rows)
+        + tl.arange(0, GUARD_BLOCK // statistics.rows)[:, None]
+    )
+    inside = (blocks < statistics.blocks) & (k_blocks < statistics.k_blocks)[None, :]
+    words = (
+        statistics.words
+        + (place * statistics.blocks + blocks).to(tl.int64) * statistics.k_blocks
+        + k_blocks[None, :]
+    )
+    stats = tl.load(words, inside, other=make_stats(0, NO_ROW, NO_ROW))
+    surplus = tl.min(stats >> 4 & (1 << _SURPLUS_BITS) - 1, 0) - _SURPLUS_BIAS
+    return tl.reduce(stats & 15, 0, either), surplus, tl.min(stats >> 4 + _SURPLUS_BITS, 0) - _SURPLUS_BIAS
 
 
 @triton.jit
-def verdict(gate, batch, matrix, row, column):
-    a_place, b_place = batch_offset(matrix, batch, gate.a.places), batch_offset(matrix, batch, gate.b.places)
+def choose_level(ranges, batch, matrix, row, column):
+    """Return the fastest level that meets the contract on the guard block at this row and column."""
+    a_place, b_place = (
+        batch_offset(matrix, batch, ranges.a.places),
+        batch_offset(matrix, batch, ranges.b.places),
+    )
     found = tl.zeros((128,), tl.int32)
-    for first in range(0, gate.a.chunks, 128):
-        chunks = first + tl.arange(0, 128)
-        a_flags, a_surplus, a_faint = _read_notes(gate.a, a_place, row, chunks)
-        b_flags, b_surplus, b_faint = _read_notes(gate.b, b_place, column, chunks)
-        width = tl.minimum(gate.k - chunks * gate.chunk, gate.chunk)
+    for first in range(0, ranges.a.k_blocks, 128):
+        k_blocks = first + tl.arange(0, 128)
+        a_flags, a_surplus, a_faint = _read_stats(ranges.a, a_place, row, k_blocks)
+        b_flags, b_surplus, b_faint = _read_stats(ranges.b, b_place, column, k_blocks)
+        width = tl.minimum(ranges.k - k_blocks * ranges.interval, ranges.interval)
         too_faint = (a_faint + b_surplus < width) | (b_faint + a_surplus < width)
         a_exact, b_exact = a_flags & HAS_INTEGERS != 0, b_flags & HAS_INTEGERS != 0
         inexact = a_exact & (b_flags & HAS_LOW != 0) | b_exact & (a_flags & HAS_LOW != 0)
-        found |= a_flags | b_flags | tl.where(too_faint | inexact, UNPAIRED, 0)
+        found |= a_flags | b_flags | tl.where(too_faint | inexact, NEEDS_BF16X6, 0)
     flags = tl.reduce(found, 0, either)
-    return tl.where(flags & UNPAIRED == 0, PAIRS, tl.where(flags & EXTREME == 0, TRIPLES, NATIVE))
+    return tl.where(
+        flags & NEEDS_BF16X6 == 0, FP16X3_LEVEL, tl.where(flags & EXTREME == 0, BF16X6_LEVEL, NATIVE_LEVEL)
+    )
 
 
 @triton.jit
-def judge(gate, batch):
-    """Record each cell's verdict, the tiers that have any work, and the lines that need three planes."""
-    cell = tl.program_id(0)
-    matrix = cell // (gate.down * gate.across)
-    i, j = cell // gate.across % gate.down, cell % gate.across
-    await_inputs()
-    tier = verdict(gate, batch, matrix, i * CELL, j * CELL)
-    tl.store(gate.verdicts + cell, tier)
-    if tier != PAIRS:
-        tl.store(gate.busy + tier, 1)
-    if tier == TRIPLES:
-        tl.store(gate.a.wanted + batch_offset(matrix, batch, gate.a.places) * gate.down + i, 1)
-        tl.store(gate.b.wanted + batch_offset(matrix, batch, gate.b.places) * gate.across + j, 1)
+def assign_levels(predicate, batch):
+    """Record each guard block's level, the levels that have any work, and the rows that need BF16x6."""
+    block = tl.program_id(0)
+    matrix = block // (predicate.down * predicate.across)
+    i, j = block // predicate.across % predicate.down, block % predicate.across
+    grid_dependency_wait()
+    level = choose_level(predicate.ranges, batch, matrix, i * GUARD_BLOCK, j * GUARD_BLOCK)
+    tl.store(predicate.levels + block, level)
+    if level != FP16X3_LEVEL:
+        tl.store(predicate.busy + level, 1)
+    if level == BF16X6_LEVEL:
+        tl.store(
+            predicate.ranges.a.wanted
+            + batch_offset(matrix, batch, predicate.ranges.a.places) * predicate.down
+            + i,
+            1,
+        )
+        tl.store(
+            predicate.ranges.b.wanted
+            + batch_offset(matrix, batch, predicate.ranges.b.places) * predicate.across
+            + j,
+            1,
+        )
 
 
 @triton.jit
-def is_open(gate):
+def is_open(predicate):
     """Whether the launch may have any work."""
-    if given(gate) and gate.verdicts is not None and gate.tier != PAIRS:
-        opened = tl.load(gate.busy + gate.tier) != 0
+    if given(predicate) and predicate.levels is not None and predicate.may_be_idle:
+        opened = tl.load(predicate.busy + predicate.level) != 0
     else:
         opened = True
     return opened
 
 
 @triton.jit
-def admits(gate, schedule, matrix, row, column):
-    """Whether this launch computes the tile. With no verdicts on record, it redoes what pairs got wrong."""
-    if not given(gate):
+def admits(predicate, schedule, matrix, row, column):
+    """Whether this launch computes the tile. With no levels on record, it redoes what FP16x3 got wrong."""
+    if not given(predicate):
         admitted = True
-    elif gate.verdicts is None:
-        admitted = verdict(gate, schedule.batch, matrix, row, column) != PAIRS
+    elif predicate.levels is None:
+        admitted = choose_level(predicate.ranges, schedule.batch, matrix, row, column) != FP16X3_LEVEL
     else:
-        cell = (matrix * gate.down + row // CELL) * gate.across + column // CELL
-        admitted = tl.load(gate.verdicts + cell) == gate.tier
+        block = (matrix * predicate.down + row // GUARD_BLOCK) * predicate.across + column // GUARD_BLOCK
+        admitted = tl.load(predicate.levels + block) == predicate.level
     return admitted

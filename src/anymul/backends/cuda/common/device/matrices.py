@@ -1,14 +1,26 @@
-"""Reads and writes tiles of a `records.Matrix`."""
+"""Converts elements, and loads tiles of an `arguments.Matrix`."""
 
 import triton
 import triton.language as tl
 
-from anymul.backends.cuda.common.device.elements import convert
+
+@triton.jit
+def convert(x, source: tl.constexpr, target: tl.constexpr):
+    """Convert stored elements of `source` to `target`, rounding or wrapping as NumPy would."""
+    if source.kind == "b" or target.kind == "b":
+        x = x != 0
+    elif source.name == "float8_e5m2" and target.itemsize > 1:
+        x = (x.to(tl.uint16) << 8).to(tl.float16, bitcast=True)
+    elif source.name == "float8_e4m3fn" and target.itemsize > 1:
+        bits = x.to(tl.uint16)
+        rebiased = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.float16, bitcast=True) * 256
+        x = tl.where(bits & 0x7F == 0x7F, float("nan"), rebiased)
+    return x.to(target.triton)
 
 
 @triton.jit
 def batch_offset(index, sizes, strides):
-    """Where matrix number `index` of a batch starts."""
+    """Return where matrix number `index` of a batch starts."""
     offset = 0
     for axis in tl.static_range(len(sizes) - 1, 0, -1):
         offset += index % sizes[axis] * strides[axis]
@@ -19,26 +31,26 @@ def batch_offset(index, sizes, strides):
 
 
 @triton.constexpr_function
-def cells_in(length, axis, dtype, side):
-    """The rows (`axis` 0) or columns of an operand that make up this length of a real tile.
+def elements_in(length, axis, dtype, side):
+    """Return how many rows (`axis` 0) or columns of an operand make up this length of a real tile.
 
-    A complex product is the real one of twice the K and twice the N, in which the left `side` (0) has cells
-    [re, im] and the right side (1) has [[re, -im], [im, re]]. Its result is interleaved as C is.
+    A complex product is the real one of twice the K and twice the N, in which the left `side` (0) has
+    elements [re, im] and the right side (1) has [[re, -im], [im, re]]. Its result is interleaved as C is.
     """
     return length // 2 if dtype.is_complex and (axis or side) else length
 
 
 @triton.jit
-def load_tile(matrix, offset, line, k, rows, columns, dtype: tl.constexpr, side: tl.constexpr):
-    """A real tile of an operand whose rows are its lines and whose columns run along K; zero past the edges.
+def load_tile(matrix, offset, row, k, rows, columns, dtype: tl.constexpr, side: tl.constexpr):
+    """Load a real tile of an operand, with zeros past its edges.
 
-    `rows` and `columns` are a column and a row of indices from 0, as many as `cells_in` says.
+    `rows` and `columns` are a column and a row of indices from 0, as many as `elements_in` says.
     """
     if dtype.is_complex:
-        line, k = line // (1 + side), k // 2
-    inside = (line + rows < matrix.rows) & (columns < matrix.columns - k)
+        row, k = row // (1 + side), k // 2
+    inside = (row + rows < matrix.rows) & (columns < matrix.columns - k)
     # K goes into the scalar offset, so that a loop over it computes the rest only once.
-    pointers = matrix.pointer + (line + rows) * matrix.row_stride + columns * matrix.column_stride
+    pointers = matrix.pointer + (row + rows) * matrix.row_stride + columns * matrix.column_stride
     pointers += offset + k * matrix.column_stride
     tile = convert(tl.load(pointers, inside, other=0), matrix.dtype, dtype)
     if dtype.is_complex:

@@ -1,16 +1,16 @@
 """Stores a warpgroup's sums in aligned vectors, although the rows of C start anywhere.
 
 Memory takes a part of a word at a third of its rate. So where tiles overlap, each row changes hands at the
-boundary of a sector, and only the ends of C's rows are stored a cell at a time. A warp passes its rows
+boundary of a sector, and only the ends of C's rows are stored an element at a time. A warp passes its rows
 through shared memory eight at a time, each at its own shift from a boundary.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from anymul.backends.cuda.common.device import layouts
 from anymul.backends.cuda.common.device.matrices import batch_offset
 from anymul.backends.cuda.common.device.ptx import threads, warps
-from anymul.backends.cuda.kernels.unaligned.device import row_classes
 
 
 @gluon.jit
@@ -19,8 +19,8 @@ def _move(staged, start, offset, wanted, TYPE: gl.constexpr, NBYTES: gl.constexp
 
 
 @gluon.jit
-def _drain(staged, start, low, high, lane, WIDTH: gl.constexpr, dtype: gl.constexpr):
-    """Four lanes store bytes `low` to `high` of a row, which starts at `start` in C."""
+def _copy_row(staged, start, low, high, lane, WIDTH: gl.constexpr, dtype: gl.constexpr):
+    """Copy bytes `low` to `high` of a staged row to C, where it begins at `start`. Four lanes share a row."""
     phase = start.to(gl.int32)
     first = 16 * lane - (phase & 63)  # so that no store of the four straddles a sector
     from_vector, to_vector = staged + first, start + first
@@ -29,10 +29,12 @@ def _drain(staged, start, low, high, lane, WIDTH: gl.constexpr, dtype: gl.conste
 
     if ((phase + low) | (phase + high)) & 15 != 0:
         head = gl.minimum(low + (-(phase + low) & 15), high)
-        tail, cell = head + (high - head & -16), lane * dtype.itemsize
+        tail, element = head + (high - head & -16), lane * dtype.itemsize
         for at in gl.static_range(0, 16, 4 * dtype.itemsize):
-            _move(staged, start, low + cell + at, low + cell + at < head, dtype.triton, dtype.itemsize)
-            _move(staged, start, tail + cell + at, tail + cell + at < high, dtype.triton, dtype.itemsize)
+            _move(staged, start, low + element + at, low + element + at < head, dtype.triton, dtype.itemsize)
+            _move(
+                staged, start, tail + element + at, tail + element + at < high, dtype.triton, dtype.itemsize
+            )
 
 
 @gluon.jit
@@ -40,10 +42,10 @@ def _stage(values, address, FIRST: gl.constexpr, SIZE: gl.constexpr):
     """Write each thread's row number `FIRST` to its address."""
     LAYOUT: gl.constexpr = values.type.layout
     rows, columns = (
-        row_classes.indices(values.shape[0], 0, LAYOUT),
-        row_classes.indices(values.shape[1], 1, LAYOUT),
+        layouts.split_indices(values.shape[0], 0, LAYOUT),
+        layouts.split_indices(values.shape[1], 1, LAYOUT),
     )
-    places = row_classes.settled(address + columns.own * SIZE) + columns.fixed * SIZE
+    places = layouts.settled(address + columns.own * SIZE) + columns.fixed * SIZE
     threads.store(places, (values,), rows.fixed == FIRST)
 
 
@@ -58,7 +60,7 @@ def store(pieces, c, batch, matrix, row, column, overlap, memory, PERIOD: gl.con
     length = gl.minimum(gl.maximum(c.columns - column, 0), WIDTH + 1) * c.dtype.itemsize
     grain = gl.where(overlap > 0, overlap, 1) * c.dtype.itemsize
     for first in gl.static_range(0, 16, 8):
-        own_row = row + row_classes.by_class(thread // 32 * 16 + first + thread // 4 % 8, ROWS, PERIOD)
+        own_row = row + layouts.by_class(thread // 32 * 16 + first + thread // 4 % 8, ROWS, PERIOD)
         start = (corner + own_row * c.row_stride).to(gl.int64)
         staged = memory + thread // 4 * (WIDTH + 16) + (start.to(gl.int32) & 15)
         warps.meet()
@@ -68,4 +70,4 @@ def store(pieces, c, batch, matrix, row, column, overlap, memory, PERIOD: gl.con
         skip = -start.to(gl.int32) & grain - 1
         low = gl.where(column == 0, 0, skip)
         high = gl.where(length <= WIDTH, length, WIDTH - overlap * c.dtype.itemsize + skip)
-        _drain(staged, start, low, gl.where(own_row < c.rows, high, low), thread % 4, WIDTH, c.dtype)
+        _copy_row(staged, start, low, gl.where(own_row < c.rows, high, low), thread % 4, WIDTH, c.dtype)

@@ -1,11 +1,11 @@
-"""Splits a block of float32 lines into planes, and sums it up in a note for the guard."""
+"""Splits a block of float32 rows into the terms of FP16x3 or BF16x6, and takes its range statistics."""
 
 import triton
 import triton.language as tl
 
 from anymul.backends.cuda.common.device import guard
 
-# Biased float32 exponents. A line's largest entry is scaled to 2^14; strong and faint are relative to that.
+# Biased float32 exponents. A row's largest entry is scaled to 2^14; strong and faint are relative to that.
 _SCALED_TOP = tl.constexpr(14)
 _STRONG = tl.constexpr(8)
 _FAINT = tl.constexpr(27)
@@ -16,7 +16,7 @@ _NOT_FINITE = tl.constexpr(255)
 
 @triton.jit
 def _magnitudes(x):
-    """As integers, which order as the floats do and put NaN above infinity."""
+    """Return the magnitudes' bits, which order as the floats do and put NaN above infinity."""
     return x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
 
 
@@ -28,7 +28,7 @@ def _has_fraction(x):
 
 @triton.jit
 def _below(bits, exponent):
-    """Which magnitudes are under a power of two, and not zero."""
+    """Return which magnitudes are under a power of two, and not zero."""
     return (bits - 1).to(tl.uint32, bitcast=True) < tl.cast((exponent << 23) - 1, tl.uint32)
 
 
@@ -38,48 +38,48 @@ def _scaled(x, top):
 
 
 @triton.jit
-def _full_note(x, largest, least, top, strong):
+def _full_stats(x, largest, least, top, strong):
     scaled = _scaled(x, top)
     has_low = scaled.to(tl.float16).to(tl.float32) != scaled
     is_faint = _below(_magnitudes(x), (top - _FAINT)[:, None])
     # One reduction makes three counts, in fields of 10 bits.
     counts = tl.sum(is_faint + tl.where(_has_fraction(x), 1 << 10, 0) + tl.where(has_low, 1 << 20, 0), 1)
     faint, fractions, lows = counts & 1023, counts >> 10 & 1023, counts >> 20
-    surplus = tl.where(largest > 0, strong - faint, guard.NO_LINE)
-    faint_surplus = tl.min(tl.where(faint > 0, surplus, guard.NO_LINE), 0)
+    surplus = tl.where(largest > 0, strong - faint, guard.NO_ROW)
+    faint_surplus = tl.min(tl.where(faint > 0, surplus, guard.NO_ROW), 0)
     flags = (
         tl.where(lows + faint > 0, guard.HAS_LOW, 0)
         | tl.where((fractions == 0) & _below(least, 127 + 24), guard.HAS_INTEGERS, 0)
-        | tl.where((largest > 0) & (top != largest >> 23), guard.UNPAIRED, 0)
+        | tl.where((largest > 0) & (top != largest >> 23), guard.NEEDS_BF16X6, 0)
         | tl.where((largest >> 23 == _NOT_FINITE) | _below(least, _LEAST_TRIPLE), guard.EXTREME, 0)
     )
-    # A block that could pass only beside a nearly uniform partner goes straight to three planes.
-    hopeless = tl.where(faint_surplus < x.shape[1] // 16, guard.UNPAIRED, 0)
-    return guard.make_note(tl.reduce(flags, 0, guard.either) | hopeless, tl.min(surplus, 0), faint_surplus)
+    # A block that could pass only beside a nearly uniform partner goes straight to BF16x6.
+    hopeless = tl.where(faint_surplus < x.shape[1] // 16, guard.NEEDS_BF16X6, 0)
+    return guard.make_stats(tl.reduce(flags, 0, guard.either) | hopeless, tl.min(surplus, 0), faint_surplus)
 
 
 @triton.jit
 def survey(x):
-    """The block's note, and the exponent by which each line is scaled."""
+    """Return the block's word of range statistics, and the exponent by which each row is scaled."""
     bits = _magnitudes(x)
     largest = tl.max(bits, 1)
     least = tl.min((bits - 1).to(tl.uint32, bitcast=True), 1).to(tl.int32, bitcast=True) + 1  # zeros apart
     top = tl.minimum(tl.maximum(largest >> 23, _LEAST_TOP), _GREATEST_TOP)
     strong = tl.sum((bits >= ((top - _STRONG) << 23)[:, None]).to(tl.int32), 1)
-    # Most blocks have no line that is faint, out of range or integer, and need no closer look.
+    # Most blocks have no row that is faint, out of range or integer, and need no closer look.
     is_plain = (top == largest >> 23) & ~_below(least, top - _FAINT)
     is_plain &= _has_fraction(largest.to(tl.float32, bitcast=True))
     surplus = tl.min(tl.where(is_plain, strong, -1), 0)
     if surplus >= 0:
-        note = guard.make_note(guard.HAS_LOW, surplus, guard.NO_LINE)
+        stats = guard.make_stats(guard.HAS_LOW, surplus, guard.NO_ROW)
     else:
-        note = _full_note(x, largest, least, top, strong)
-    return note, top
+        stats = _full_stats(x, largest, least, top, strong)
+    return stats, top
 
 
 @triton.jit
-def pairs(x, top):
-    """Two float16 planes, and the power of two that takes each line back to its size."""
+def to_fp16x3(x, top):
+    """Return two float16 terms, and the power of two that takes each row back to its size."""
     scaled = _scaled(x, top)
     high = scaled.to(tl.float16)
     low = ((scaled - high.to(tl.float32)) * 2048).to(tl.float16)
@@ -87,8 +87,8 @@ def pairs(x, top):
 
 
 @triton.jit
-def thirds(x):
-    """Three floats of eight bits each that add up to `x`."""
+def three_terms(x):
+    """Return three float32 numbers of eight bits each that add up to `x`."""
     # Truncating the first keeps it finite, and keeps every partial sum of integers in range.
     high = (x.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
     # Rounding by hand spares a conversion of one element, which runs at a quarter of the rate.
@@ -97,6 +97,6 @@ def thirds(x):
 
 
 @triton.jit
-def triples(x):
-    high, middle, low = thirds(x)
+def to_bf16x6(x):
+    high, middle, low = three_terms(x)
     return high.to(tl.bfloat16), middle.to(tl.bfloat16), low.to(tl.bfloat16)

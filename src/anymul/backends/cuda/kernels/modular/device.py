@@ -1,4 +1,4 @@
-"""Products modulo a number, from operands where they lie. A job is a `modular.Job`.
+"""Multiplies modulo a number, reading the operands in place.
 
 A sum is held exactly, as a tuple of limbs: 32 bits of each product, lowest first, added up in 64.
 """
@@ -9,10 +9,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from anymul.backends.cuda.common.device import epilogue
-from anymul.backends.cuda.common.device.elements import convert
-from anymul.backends.cuda.common.device.matrices import batch_offset
-from anymul.backends.cuda.common.device.packing import indices
-from anymul.backends.cuda.common.device.ptx.pdl import await_inputs
+from anymul.backends.cuda.common.device.layouts import indices
+from anymul.backends.cuda.common.device.matrices import batch_offset, convert
+from anymul.backends.cuda.common.device.ptx.pdl import grid_dependency_wait
 
 
 @triton.jit
@@ -22,7 +21,7 @@ def _halves(word):
 
 @triton.jit
 def _product(x, y, LIMBS: tl.constexpr):
-    """Only the last limb has a sign."""
+    """Return the limbs of `x * y`. Only the last has a sign."""
     WIDE: tl.constexpr = tl.int64 if x.dtype.is_int_signed() or y.dtype.is_int_signed() else tl.uint64
     left, right = tl.broadcast(x.to(tl.int64).to(tl.uint64), y.to(tl.int64).to(tl.uint64))
     if LIMBS == 1:
@@ -62,16 +61,16 @@ def _layout(lanes, warps, block_warps):
 
 
 @gluon.jit
-def _locate(job, block):
-    """A column of items with their matrices, first rows and columns, and a row of lanes.
+def _locate(schedule, block):
+    """Return a column of work items with their matrices, first rows and columns, and a row of lanes.
 
     Items past the last repeat it, so that nothing needs a mask for them.
     """
-    LAYOUT: gl.constexpr = _layout(job.lanes, job.warps, job.block_warps)
-    items, lanes = indices(job.items, job.lanes * job.warps, LAYOUT)
-    items = gl.minimum(block * job.items + items, job.total - 1)
-    line = items // job.n
-    return items, line // job.groups, line % job.groups * job.rows, items % job.n, lanes
+    LAYOUT: gl.constexpr = _layout(schedule.lanes, schedule.warps, schedule.block_warps)
+    items, lanes = indices(schedule.items, schedule.lanes * schedule.warps, LAYOUT)
+    items = gl.minimum(block * schedule.items + items, schedule.total - 1)
+    group = items // schedule.n
+    return items, group // schedule.groups, group % schedule.groups * schedule.rows, items % schedule.n, lanes
 
 
 @triton.jit
@@ -80,48 +79,38 @@ def _load(matrix, pointers, inside):
 
 
 @gluon.jit
-def multiply(a, b, job, modulus, result):
-    """The columns of `a` and of `b` both run along K. An item is `job.rows` cells of a column of C."""
-    LANES: gl.constexpr = job.lanes * job.warps
-    block = gl.program_id(0).to(job.total.dtype)
-    split = block % job.splits
-    items, matrix, row, column, lanes = _locate(job, block // job.splits)
+def multiply(a, b, schedule, modulus, result):
+    """Compute a block's items, each `schedule.rows` elements of a column of C. `b` is B.T."""
+    LANES: gl.constexpr = schedule.lanes * schedule.warps
+    block = gl.program_id(0).to(schedule.total.dtype)
+    split = block % schedule.splits
+    items, matrix, row, column, lanes = _locate(schedule, block // schedule.splits)
     right = b.pointer + batch_offset(matrix, result.batch, b.batch_strides) + column * b.row_stride
     first = a.pointer + batch_offset(matrix, result.batch, a.batch_strides)
     lefts = ()
-    for i in gl.static_range(job.rows):
+    for i in gl.static_range(schedule.rows):
         lefts += (first + gl.minimum(row + i, a.rows - 1) * a.row_stride,)
-    sums = ((gl.zeros_like((items + lanes).to(gl.int64)),) * job.limbs,) * job.rows
-    await_inputs()
-    for start in range(split * job.run * LANES, a.columns, job.splits * job.run * LANES):
+    sums = ((gl.zeros_like((items + lanes).to(gl.int64)),) * schedule.limbs,) * schedule.rows
+    grid_dependency_wait()
+    for start in range(split * schedule.run * LANES, a.columns, schedule.splits * schedule.run * LANES):
         terms = ()
-        for j in gl.static_range(job.run):
+        for j in gl.static_range(schedule.run):
             k = start + j * LANES + lanes
             factors = (_load(b, right + k * b.column_stride, k < a.columns),)
-            for i in gl.static_range(job.rows):
+            for i in gl.static_range(schedule.rows):
                 factors += (_load(a, lefts[i] + k * a.column_stride, k < a.columns),)
             terms += (factors,)
         totals = ()
-        for i in gl.static_range(job.rows):
+        for i in gl.static_range(schedule.rows):
             limbs = sums[i]
-            for j in gl.static_range(job.run):
-                limbs = _added(limbs, _product(terms[j][i + 1], terms[j][0], job.limbs))
+            for j in gl.static_range(schedule.run):
+                limbs = _added(limbs, _product(terms[j][i + 1], terms[j][0], schedule.limbs))
             totals += (limbs,)
         sums = totals
-    for i in gl.static_range(job.rows):
-        if job.partials is None:
+    for i in gl.static_range(schedule.rows):
+        if schedule.partials is None:
             epilogue.store(result, matrix, row + i, column, _residue(sums[i], modulus))
         else:
-            gl.store(job.partials + (items * job.rows + i) * job.splits + split, _residue(sums[i], modulus))
-
-
-@gluon.jit
-def add_splits(job, modulus, result):
-    items, matrix, row, column, lanes = _locate(job, gl.program_id(0))
-    await_inputs()
-    for i in gl.static_range(job.rows):
-        partials = job.partials + (items * job.rows + i) * job.splits + lanes
-        limbs = _halves(gl.load(partials, lanes < job.splits, other=0))
-        for start in range(job.lanes * job.warps, job.splits, job.lanes * job.warps):
-            limbs = _added(limbs, _halves(gl.load(partials + start, start + lanes < job.splits, other=0)))
-        epilogue.store(result, matrix, row + i, column, _residue(limbs, modulus))
+            matrices = schedule.total // (schedule.groups * schedule.n)
+            index = ((split * matrices + matrix) * a.rows + row + i) * schedule.n + column
+            gl.store(schedule.partials + index, _residue(sums[i], modulus), row + i < a.rows)

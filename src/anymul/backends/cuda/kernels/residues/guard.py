@@ -1,140 +1,124 @@
-"""The launches and records of the guard of residue arithmetic. Its programs are `programs.scaling`."""
+"""The scratch memory and launches of the residue kernel's guard."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from anymul.backends.base import ceil_div
-from anymul.backends.cuda.common.arguments import DIGIT_CELL, GUARD_CELL, NATIVE, TRIPLES, WORD, Gate
+from anymul.backends.cuda.common.arguments import GUARD_BLOCK, ROW_BLOCK, WORD
+from anymul.backends.cuda.common.operands import GemmOperand
 from anymul.backends.cuda.common.views import numbers
-from anymul.backends.cuda.kernels.residues.moduli import Rung
-from anymul.backends.cuda.kernels.residues.packing import Factor
-from anymul.backends.cuda.steps import Arena, Number, Pointer, Step
+from anymul.backends.cuda.kernels.residues.arguments import (
+    COUNTED,
+    GRADES,
+    SUMS,
+    Decisions,
+    OperandStatistics,
+)
+from anymul.backends.cuda.kernels.residues.moduli import CrtTable
+from anymul.backends.cuda.kernels.residues.packing import residue_job
+from anymul.backends.cuda.steps import Arena, Number, Step
 from anymul.core import dtypes
 from anymul.core.problem import Problem
 
-RESIDUES, FALLBACK = TRIPLES, NATIVE  # the tiers whose launches end at once if they have no cell
-COUNTED = 3  # the word of `busy` that says whether integers are split into digits, and those counted
-SUMS = 4  # of a part of a line: square roots, magnitudes, squares, and the lowest bit
-GRADES = 3  # of a cell of lines: length, error and evenness
 _MOST_PARTS = 16
-_LONGEST_LINE = 2.0**62  # so that each entry fits two words
-
-
-class Side(NamedTuple):
-    """What the guard knows of an operand. A cell is `DIGIT_CELL` lines, so no panel cuts one."""
-
-    places: tuple[Number, ...]
-    lines: Number
-    cells: Number
-    total: Number  # cells of all the distinct matrices
-    pitch: Number
-    wanted: Pointer  # [matrix, cell]: how many planes
-    grades: Pointer | None = None  # [matrix, cell, grade]; of integers, [matrix, cell] counts of digits
-    sums: Pointer | None = None  # [matrix, part, sum, line]
-    scales: Pointer | None = None  # [matrix, line]
-
-
-class Ruling(NamedTuple):
-    """The guard's decisions, for each square of C with the side `GUARD_CELL`."""
-
-    a: Side
-    b: Side
-    down: Number
-    across: Number
-    busy: Pointer  # for each tier, whether it has a square
-    tiers: Pointer  # [matrix, row, column, part], because the fallback's columns count real numbers
-    needs: Pointer  # [matrix, row, column]: how many planes, or 0 for a square that is not rebuilt
-    products: Pointer  # [matrix, plane, row, column]: RESIDUES where that plane is multiplied
-    slots: int
-    parts: int  # of a cell: 2 if it is complex
-    mirrors: bool
-    price: Number | None  # of a product of residues, where one of digits costs 100
-
-    def gate(self, tier: int, column: int = 0) -> Gate:
-        """For a launch whose first column is this one of C."""
-        verdicts, parts = (self.products, 1) if tier == RESIDUES else (self.tiers, self.parts)
-        across, verdicts = Number(parts * self.across.value), verdicts.advanced(parts * column // GUARD_CELL)
-        return Gate(tier, None, None, None, self.down, across, verdicts, self.busy, 0)  # type: ignore[arg-type]
+_LONGEST_ROW = 2.0**62  # so that each entry fits two words
 
 
 def mirrors(problem: Problem) -> bool:
     return problem.symmetric and not (problem.dtype.is_complex or problem.modulus)
 
 
-def reserve(problem: Problem, factors: Sequence[Factor], slots: int, arena: Arena) -> tuple[Ruling, int]:
-    """A ruling, and how many words from `busy` on have to be cleared before it is made."""
+def reserve(
+    problem: Problem, operands: Sequence[GemmOperand], plane_count: int, arena: Arena
+) -> tuple[Decisions, int]:
+    """Reserve the `Decisions`. Return them, and how many words from `busy` on must be cleared first."""
     busy, sides = arena.reserve(WORD, 4), []
-    for factor in factors:
-        cells = ceil_div(factor.view.rows, DIGIT_CELL)
-        lines, each, total = numbers((factor.view.rows, cells, factor.matrices * cells))
-        pitch, wanted = Number(cells * DIGIT_CELL, True, 16), arena.reserve(WORD, total.value)
-        sides.append(Side(numbers(factor.places), lines, each, total, pitch, wanted))
+    for operand in operands:
+        blocks = ceil_div(operand.view.rows, ROW_BLOCK)
+        rows, each, total = numbers((operand.view.rows, blocks, operand.matrices * blocks))
+        pitch, wanted = Number(blocks * ROW_BLOCK, True, 16), arena.reserve(WORD, total.value)
+        sides.append(OperandStatistics(numbers(operand.places), rows, each, total, pitch, wanted))
     flags = (arena.nbytes - busy.offset) // WORD.itemsize
     if not problem.dtype.is_exact:
         sides = [
             side._replace(
                 grades=arena.reserve(dtypes.float64, side.total.value * GRADES),
-                sums=arena.reserve(dtypes.float64, side.total.value * DIGIT_CELL * SUMS * _parts(problem)[0]),
-                scales=arena.reserve(dtypes.float64, side.total.value * DIGIT_CELL),
+                sums=arena.reserve(dtypes.float64, side.total.value * ROW_BLOCK * SUMS * _parts(problem)[0]),
+                scales=arena.reserve(dtypes.float64, side.total.value * ROW_BLOCK),
             )
             for side in sides
         ]
-    down, across = Number(ceil_div(problem.m, GUARD_CELL)), Number(ceil_div(problem.n, GUARD_CELL))
+    down, across = Number(ceil_div(problem.m, GUARD_BLOCK)), Number(ceil_div(problem.n, GUARD_BLOCK))
     parts = 1 + problem.dtype.is_complex
-    tiers, needs, products = (
-        arena.reserve(WORD, problem.count * down.value * across.value * each) for each in (parts, 1, slots)
+    levels, needs, products = (
+        arena.reserve(WORD, problem.count * down.value * across.value * each)
+        for each in (parts, 1, plane_count)
     )
-    ruling = Ruling(
-        sides[0], sides[-1], down, across, busy, tiers, needs, products, slots, parts, mirrors(problem), None
+    decisions = Decisions(
+        sides[0],
+        sides[-1],
+        down,
+        across,
+        busy,
+        levels,
+        needs,
+        products,
+        plane_count,
+        parts,
+        mirrors(problem),
+        None,
     )
-    return ruling, flags
+    return decisions, flags
 
 
 def terms(problem: Problem) -> int:
-    """The real products in one sum."""
+    """Return the number of real products in one sum."""
     return problem.k * (1 + problem.dtype.is_complex)
 
 
 def _parts(problem: Problem) -> tuple[int, int]:
-    """Into how many parts the survey cuts a line, and the blocks in each."""
+    """Return into how many parts the survey cuts a row, and the blocks in each."""
     blocks = ceil_div(terms(problem), 128)
     span = max(min(4, blocks), ceil_div(blocks, _MOST_PARTS))
     return ceil_div(blocks, span), span
 
 
-def grading(ruling: Ruling, factors: Sequence[Factor], rungs: Sequence[Rung]) -> Iterator[Step]:
-    """Scale each line of floats to the length that one of the last two rungs has room for."""
-    problem = factors[0].problem
-    (parts, span), sides, jobs = _parts(problem), (ruling.a, ruling.b)[: len(factors)], []
-    for factor, side in zip(factors, sides, strict=True):
-        job = factor.job(0, problem.k, ruling.busy, 0)
-        total = Number(factor.matrices * job.blocks.value * parts)
-        jobs.append(job._replace(chunks=Number(parts), total=total, notes=side.sums, scales_pitch=side.pitch))
+def grading(
+    decisions: Decisions, operands: Sequence[GemmOperand], crts: Sequence[CrtTable]
+) -> Iterator[Step]:
+    """Yield the launches that scale each row of floats to the length that the moduli have room for."""
+    problem = operands[0].problem
+    (parts, span), sides, jobs = _parts(problem), (decisions.a, decisions.b)[: len(operands)], []
+    for operand, side in zip(operands, sides, strict=True):
+        job = residue_job(operand, decisions.busy, 0)
+        total = Number(operand.matrices * job.blocks.value * parts)
+        jobs.append(
+            job._replace(k_blocks=Number(parts), total=total, statistics=side.sums, scales_pitch=side.pitch)
+        )
     yield Step(
         "kernels.residues.device.guard.survey",
         (tuple(jobs), Number(span)),
         sum(job.total.value for job in jobs),
         registers=96,
     )
-    targets = tuple(min(rung.limit**0.5, _LONGEST_LINE) * (1 - 2**-10) for rung in rungs[-2:])
+    targets = tuple(min(crt.limit**0.5, _LONGEST_ROW) * (1 - 2**-10) for crt in crts[-2:])
     arguments = sides, Number(parts), Number(terms(problem)), targets
     yield Step(
         "kernels.residues.device.guard.grade", arguments, sum(side.total.value for side in sides), warps=8
     )
 
 
-def glance(ruling: Ruling, a: Factor, b: Factor) -> Step:
-    arguments = a.source(0, a.problem.k), b.source(0, a.problem.k), ruling.busy.advanced(COUNTED)
-    return Step("kernels.residues.device.guard.glance", (*arguments, a.read_as, b.read_as), 1)
+def sample_widths(decisions: Decisions, a: GemmOperand, b: GemmOperand) -> Step:
+    arguments = a.matrix(), b.matrix(), decisions.busy.advanced(COUNTED)
+    return Step("kernels.residues.device.guard.sample_widths", (*arguments, a.read_as, b.read_as), 1)
 
 
-def judgement(problem: Problem, ruling: Ruling, rungs: Sequence[Rung]) -> Step:
-    arguments = ruling, numbers(problem.batch), tuple(rungs), 1 << (ruling.slots - 1).bit_length()
+def decision_step(problem: Problem, decisions: Decisions, crts: Sequence[CrtTable]) -> Step:
+    arguments = decisions, numbers(problem.batch), tuple(crts), 1 << (decisions.plane_count - 1).bit_length()
     return Step(
-        "kernels.residues.device.guard.judge",
+        "kernels.residues.device.guard.decide",
         arguments,
-        problem.count * ruling.down.value * ruling.across.value,
+        problem.count * decisions.down.value * decisions.across.value,
         warps=1,
     )

@@ -3,135 +3,128 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 from anymul.backends.base import ceil_div
-from anymul.backends.cuda.common import views
-from anymul.backends.cuda.common.arguments import DIGIT_CELL, GUARD_CELL, WORD
+from anymul.backends.cuda.common import packing, views
+from anymul.backends.cuda.common.arguments import GUARD_BLOCK, ROW_BLOCK, WORD
+from anymul.backends.cuda.common.operands import padded
 from anymul.backends.cuda.common.tiled import Tiled
 from anymul.backends.cuda.kernels.residues import guard, moduli, nesting
-from anymul.backends.cuda.kernels.residues.guard import COUNTED, FALLBACK, RESIDUES, Ruling
+from anymul.backends.cuda.kernels.residues.arguments import (
+    COUNTED,
+    FALLBACK,
+    RESIDUES,
+    Decisions,
+    Reconstruction,
+    ResidueConfig,
+)
 from anymul.backends.cuda.kernels.residues.nesting import Nested
-from anymul.backends.cuda.kernels.residues.packing import padded
-from anymul.backends.cuda.kernels.residues.schemes import REDUCER_WORDS, Modulus, Scheme
+from anymul.backends.cuda.kernels.residues.packing import residue_job
+from anymul.backends.cuda.kernels.residues.schemes import REDUCER_WORDS, Scheme
 from anymul.backends.cuda.runtime.cards import Card
-from anymul.backends.cuda.steps import EXTRAS, A, Arena, B, C, Number, Pointer, Step
+from anymul.backends.cuda.steps import Arena, Number, Pointer, Step, relocated
 from anymul.core import dtypes
+from anymul.core.operands import Slot
 
-_CELLS = 512  # real numbers that a block rebuilds at a time
+_ELEMENTS = 512  # real numbers that a block rebuilds at a time
 _MERGED = 4096  # bytes at a time
 _CLEARED = 1024  # words to a block
 
 
-@dataclass(frozen=True)
-class Portions:
-    """How much of the problem has its residues held at one time."""
-
-    stretch: int  # of K
-    strip: int  # of N, or 0 for all. Strips are only for one unsymmetric matrix, in one stretch
-
-
-class Rebuilding(NamedTuple):
-    """The residues of the sums, [matrix, plane, row, column], in blocks of `rows` by `columns`."""
-
-    residues: Pointer
-    plane_stride: Number
-    pitch: Number
-    first: Number  # the column of C at which they start
-    down: Number
-    across: Number
-    total: Number
-    ruling: Ruling | None
-    modulus: Modulus | None
-    slots: int
-    rows: int
-    columns: int
-    run: int  # residues that a thread reads side by side
-    vector: int  # real numbers that it stores side by side
-
-
 class ResidueSteps:
-    """C is made a strip of columns at a time, so that the planes of A serve all of B in little memory."""
+    """Reserves a product's scratch memory, and makes its launches.
 
-    def __init__(self, scheme: Scheme, config: Portions, card: Card, arena: Arena) -> None:
+    C is computed a strip of columns at a time, so that the planes of A serve all of B in little memory.
+    """
+
+    def __init__(self, scheme: Scheme, config: ResidueConfig, card: Card, arena: Arena) -> None:
         self.scheme, self.problem, self.config, self.card = scheme, scheme.problem, config, card
-        self.slots, self.width = len(scheme.planes), config.strip or self.problem.n
-        self.table = arena.reserve(WORD, self.slots * REDUCER_WORDS)
-        self.ruling, self.flags = None, 0
+        self.plane_count, self.width = len(scheme.planes), config.strip or self.problem.n
+        self.table = arena.reserve(WORD, self.plane_count * REDUCER_WORDS)
+        self.decisions, self.flags = None, 0
         if not self.problem.modulus:
-            self.ruling, self.flags = guard.reserve(self.problem, scheme.factors, self.slots, arena)
+            self.decisions, self.flags = guard.reserve(self.problem, scheme.operands, self.plane_count, arena)
         self.borrowed = Arena()  # for the fallback, which is done before any plane is written
         self.borrowed.nbytes = arena.nbytes
-        strip, line = scheme.strip(0, self.width), self.slots * padded(min(config.stretch, self.problem.k))
-        self.planes = [arena.reserve(dtypes.int8, x.matrices * x.lines * line) for x in strip.factors]
-        size = self.problem.count * self.slots * self.problem.m * strip.pitch
+        strip, row = (
+            scheme.strip(0, self.width),
+            self.plane_count * padded(min(config.stretch, self.problem.k)),
+        )
+        self.planes = [arena.reserve(dtypes.int8, x.matrices * x.rows * row) for x in strip.operands]
+        size = self.problem.count * self.plane_count * self.problem.m * strip.pitch
         self.residues = arena.reserve(dtypes.uint8, size)
         self.more = arena.reserve(dtypes.uint8, size * (config.stretch < self.problem.k))
 
     def preparing(self) -> Step:
         reducers = tuple(moduli.reducer(plane.modulus)[:REDUCER_WORDS] for plane in self.scheme.planes)
-        flags = self.ruling.busy if self.ruling else self.table
+        flags = self.decisions.busy if self.decisions else self.table
         arguments = self.table, reducers, flags, Number(self.flags), _CLEARED
         return Step("kernels.residues.device.splitting.prepare", arguments, 1 + self.flags // _CLEARED)
 
-    def guarding_floats(self, ruling: Ruling, fallback: Nested) -> Iterator[Step]:
-        """Judge each cell, and compute those that residues do not take."""
-        *packing, loop = fallback.steps(self.borrowed, ruling.gate(FALLBACK))
-        yield from guard.grading(ruling, self.scheme.factors, self.scheme.rungs)
-        yield guard.judgement(self.problem, ruling, self.scheme.rungs)
-        for pack in packing:
-            yield self._pass(
-                "common.device.packing.pack_if_busy", pack.arguments[:1], pack.blocks, 8, FALLBACK, 5
-            )
-        yield loop
+    def guarding_floats(self, decisions: Decisions, fallback: Nested) -> Iterator[Step]:
+        """Yield the launches that decide each block's level, and compute the fallback's blocks."""
+        prepared = fallback.prepare(self.borrowed)
+        yield from guard.grading(decisions, self.scheme.operands, self.scheme.crts)
+        yield guard.decision_step(self.problem, decisions, self.scheme.crts)
+        if jobs := prepared.jobs:
+            grid = self._grid(packing.blocks(jobs), share=8, occupancy=5)
+            yield packing.pack_if_busy_step(jobs, decisions.busy.advanced(FALLBACK), grid)
+        yield fallback.kernel.multiply(prepared, decisions.predicate(FALLBACK))
 
-    def guarding_integers(self, ruling: Ruling, fallback: Nested, price: int) -> Iterator[Step]:
-        """Splitting into digits counts them too, so small values pay for no other pass."""
-        pack, count, loop = fallback.steps(self.borrowed, ruling.gate(FALLBACK))
-        yield guard.glance(ruling, self.scheme.a, self.scheme.b)
-        jobs, counted = pack.arguments[0], ruling.busy.advanced(COUNTED)
-        blocks = max(job.total.value for job in jobs)
-        yield replace(
-            pack, program="common.device.packing.pack_if_busy", arguments=(jobs, counted), blocks=blocks
-        )
-        yield count
-        a, b = (x._replace(grades=feed.counts) for x, feed in zip(ruling[:2], loop.arguments, strict=False))
-        yield guard.judgement(self.problem, ruling._replace(a=a, b=b, price=Number(price)), self.scheme.rungs)
-        yield loop
+    def guarding_integers(self, decisions: Decisions, fallback: Nested, price: int) -> Iterator[Step]:
+        """Yield the same for integers. The fallback's packing counts their slices, which decide the level."""
+        prepared = fallback.prepare(self.borrowed)
+        assert prepared.a and prepared.b, "operands of several slices are always packed"
+        yield guard.sample_widths(decisions, self.scheme.a, self.scheme.b)
+        grid = max(job.total.value for job in prepared.jobs)
+        yield packing.pack_if_busy_step(prepared.jobs, decisions.busy.advanced(COUNTED), grid)
+        yield from packing.count_steps(prepared.jobs)
+        a, b = decisions.a._replace(grades=prepared.a.counts), decisions.b._replace(grades=prepared.b.counts)
+        priced = decisions._replace(a=a, b=b, price=Number(price))
+        yield guard.decision_step(self.problem, priced, self.scheme.crts)
+        yield fallback.kernel.multiply(prepared, decisions.predicate(FALLBACK))
 
-    def multiplying(self, kernels: tuple[Tiled, ...]) -> Iterator[Step]:
+    def multiplying(self, kernels: tuple[Tiled[Any], ...]) -> Iterator[Step]:
         problem, config = self.problem, self.config
-        constants = dict(enumerate(map(self.table.advanced, range(REDUCER_WORDS)), EXTRAS))
+        constants = dict(enumerate(map(self.table.advanced, range(REDUCER_WORDS)), Slot.EXTRAS))
         for first in range(0, problem.n, self.width):
             strip = self.scheme.strip(first, self.width)
-            gate = self.ruling and self.ruling.gate(RESIDUES, first)
+            predicate = self.decisions and self.decisions.predicate(RESIDUES, first)
             for start in range(0, problem.k, config.stretch):
                 depth = min(config.stretch, problem.k - start)
                 yield self._splitting(strip, first, start, depth)
-                (loop,) = nesting.fastest(kernels, strip.inner(depth)).steps(Arena(), gate)
-                homes = {A: self.planes[0], B: self.planes[-1], C: self.more if start else self.residues}
-                yield replace(loop, arguments=nesting.moved(loop.arguments, homes | constants))
+                inner = nesting.fastest(kernels, strip.inner(depth))
+                loop = inner.kernel.multiply(inner.prepare(Arena()), predicate)
+                homes: dict[int, Pointer] = {
+                    Slot.A: self.planes[0],
+                    Slot.B: self.planes[-1],
+                    Slot.C: self.more if start else self.residues,
+                }
+                yield replace(loop, arguments=relocated(loop.arguments, homes | constants))
                 if start:
                     yield self._merging(strip)
-            yield self._rebuilding(strip, first)
+            yield self._reconstructing(strip, first)
 
     def _merging(self, strip: Scheme) -> Step:
-        """To read the residues so far in the products' epilogue would double their time."""
+        """Return the launch that adds a slice's residues. In the products' epilogue it would double their
+        time.
+        """
         size = self.problem.m * strip.pitch
         pieces = ceil_div(size, _MERGED)
-        total = self.problem.count * self.slots * pieces
+        total = self.problem.count * self.plane_count * pieces
         sizes = Number(size, True, 16), Number(pieces, True), Number(total, True)
-        arguments = self.residues, self.more, self.table, *sizes, self.slots, REDUCER_WORDS, _MERGED
-        return self._pass("kernels.residues.device.splitting.merge", arguments, total, 8, RESIDUES, 8)
+        arguments = self.residues, self.more, self.table, *sizes, self.plane_count, REDUCER_WORDS, _MERGED
+        return self._pass("kernels.residues.device.splitting.merge", arguments, total, 8, 8)
 
     def _splitting(self, strip: Scheme, first: int, start: int, depth: int) -> Step:
         jobs = []
-        for factor in strip.factors[first > 0 :]:
-            job = factor.job(start, depth, self.planes[factor.side], self.slots)
-            if self.ruling:
-                side = self.ruling.b if factor.side else self.ruling.a
-                wanted = side.wanted.advanced(first // DIGIT_CELL)
+        for operand in strip.operands[first > 0 :]:
+            job = residue_job(operand.k_slice(start, depth), self.planes[operand.side], self.plane_count)
+            if self.decisions:
+                side = self.decisions.b if operand.side else self.decisions.a
+                wanted = side.wanted.advanced(first // ROW_BLOCK)
                 scales = side.scales and side.scales.advanced(first)
                 job = job._replace(scales=scales, scales_pitch=side.pitch, wanted=wanted)
             jobs.append(job)
@@ -141,48 +134,47 @@ class ResidueSteps:
             arguments,
             max(job.total.value for job in jobs),
             1,
-            RESIDUES,
             4,
         )
 
-    def _rebuilding(self, strip: Scheme, first: int) -> Step:
+    def _reconstructing(self, strip: Scheme, first: int) -> Step:
         scheme, problem, wide = self.scheme, self.problem, views.needs_wide_indices(self.problem)
-        columns = GUARD_CELL if strip.pitch > 32 else 16
-        rows = 8 if problem.m <= 16 and columns == 16 else _CELLS // (1 + scheme.is_complex) // columns
+        columns = GUARD_BLOCK if strip.pitch > 32 else 16
+        rows = 8 if problem.m <= 16 and columns == 16 else _ELEMENTS // (1 + scheme.is_complex) // columns
         down, across = ceil_div(problem.m, rows), ceil_div(strip.problem.n, columns)
         total, run = problem.count * down * across, rows * columns // 128
-        job = Rebuilding(
+        job = Reconstruction(
             residues=self.residues,
             plane_stride=Number(problem.m * strip.pitch, True, 16),
             pitch=Number(strip.pitch, wide, 16),
-            first=Number(first, wide, DIGIT_CELL),
+            first=Number(first, wide, ROW_BLOCK),
             down=Number(down, wide),
             across=Number(across, wide),
             total=Number(total, wide),
-            ruling=self.ruling,
+            decisions=self.decisions,
             modulus=scheme.modulus,
-            slots=self.slots,
+            plane_count=self.plane_count,
             rows=rows,
             columns=columns,
             run=run,
             vector=2 if scheme.is_complex else min(run, views.vector_length(problem.c)),
         )
-        arguments = job, scheme.rungs, views.result(problem, guard.mirrors(problem))
+        arguments = job, scheme.crts, views.result(problem, guard.mirrors(problem))
         each = 5 if scheme.is_complex or problem.modulus else 6 if problem.dtype.is_exact else 7
-        return self._pass(
-            "kernels.residues.device.reconstruction.rebuild", arguments, total, 4, RESIDUES, each
+        return self._pass("kernels.residues.device.reconstruction.reconstruct", arguments, total, 4, each)
+
+    def _pass(self, name: str, arguments: tuple[Any, ...], items: int, share: int, occupancy: int) -> Step:
+        """Return a launch that ends at once if no block takes residues, with registers for this occupancy."""
+        busy = self.decisions and self.decisions.busy.advanced(RESIDUES)
+        return Step(
+            name, (*arguments, busy), self._grid(items, share, occupancy), registers=64 // occupancy * 8
         )
 
-    def _pass(
-        self, name: str, arguments: tuple[Any, ...], items: int, share: int, tier: int, each: int
-    ) -> Step:
-        """A launch that ends at once if its tier is idle, with registers for `each` blocks to a processor.
+    def _grid(self, items: int, share: int, occupancy: int) -> int:
+        """Return the thread blocks of a pass in which each takes `share` items.
 
-        A block takes `share` items. Many blocks balance better, but for small integers an idle launch must be
-        as cheap as one wave.
+        Many blocks balance better, but for small integers an idle launch must be as cheap as one wave.
         """
-        busy = self.ruling and self.ruling.busy.advanced(tier)
-        if self.ruling and self.problem.dtype.is_exact:
+        if self.decisions and self.problem.dtype.is_exact:
             share = items
-        blocks = min(items, max(items // share, each * self.card.processors), 2**30)
-        return Step(name, (*arguments, busy), blocks, registers=64 // each * 8)
+        return min(items, max(items // share, occupancy * self.card.sms), 2**30)

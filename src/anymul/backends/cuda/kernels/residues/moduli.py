@@ -1,4 +1,4 @@
-"""The constants with which programs turn integers into residues, and back. docs/residues.md derives them."""
+"""The constants that turn integers into residues, and back. docs/internals/proofs.md derives them."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _FLOAT_BIAS_BITS = 0x4B000000
 
 @dataclass(frozen=True)
 class Plane:
-    """Gives a plane of residues from the bytes of integers whose sign bits are flipped."""
+    """The constants that give a plane of residues from the bytes of integers whose sign bits are flipped."""
 
     modulus: int
     reciprocal: float
@@ -38,26 +38,26 @@ class Reducer(NamedTuple):
 
 
 @dataclass(frozen=True)
-class FloatRung:
-    """Rebuilds a real or complex sum from the first few planes."""
+class FloatCrt:
+    """The constants that reconstruct a real or complex sum from the first few planes."""
 
     planes: int
-    limit: float  # on the product of the lines' lengths
+    limit: float  # on the product of the rows' lengths
     weights: tuple[tuple[tuple[float, ...], ...], ...]  # [part, limb, modulus], and then the quotient's
     reciprocal: float  # of the product of the moduli
 
 
-class IntegerRung(NamedTuple):
-    """Rebuilds a sum modulo 2**64, or modulo the problem's modulus, from the first few planes."""
+class IntegerCrt(NamedTuple):
+    """The constants that reconstruct a sum modulo 2**64, or the problem's modulus, from the first planes."""
 
     planes: int
-    limit: int  # on the digits of two lines together
+    limit: int  # on the slices of two rows together
     fractions: tuple[int, ...]  # of the product of the moduli, that each residue stands for
     weights: tuple[int | Number, ...]  # of each residue, and then of the quotient
     shares: tuple[Number, ...] | None  # each weight as a fraction of the problem's modulus
 
 
-Rung = FloatRung | IntegerRung
+CrtTable = FloatCrt | IntegerCrt
 
 
 def _centred(value: int, modulus: int) -> int:
@@ -70,7 +70,9 @@ def _root_of_minus_one(modulus: int) -> int | None:
 
 @cache
 def float_moduli(is_complex: bool) -> tuple[int, ...]:
-    """Modulo an odd number for which -1 is a square, a complex product is two real ones."""
+    """Return the moduli for floats. Modulo an odd number with a root of -1, a complex product is two real
+    ones.
+    """
     if not is_complex:
         return MODULI[:16]
     chosen: list[int] = []
@@ -81,13 +83,15 @@ def float_moduli(is_complex: bool) -> tuple[int, ...]:
 
 
 def integer_moduli(magnitude: int) -> tuple[int, ...]:
-    """Enough for sums of this magnitude, with room for the error of a fixed-point quotient."""
+    """Return enough moduli for sums of this magnitude, with room for a fixed-point quotient's error."""
     return basis_for(magnitude + magnitude // 32).moduli
 
 
 @cache
 def planes(moduli: tuple[int, ...], words: int, is_complex: bool) -> tuple[Plane, ...]:
-    """A complex integer has two planes for each modulus, in which i is either root of -1."""
+    """Return the constants of each plane. Complex integers have two for each modulus, one for each root of
+    -1.
+    """
     if not is_complex:
         return tuple(_plane(modulus, words, [1]) for modulus in moduli)
     roots = [(modulus, _root_of_minus_one(modulus) or 0) for modulus in moduli]
@@ -106,21 +110,21 @@ def _plane(modulus: int, words: int, units: list[int]) -> Plane:
 
 @cache
 def reducer(modulus: int) -> Reducer:
-    """Of the fractions `factor / modulus` in lowest terms, it takes the one that 32 bits hold best."""
-    factors = (factor for factor in range(1, modulus) if math.gcd(factor, modulus) == 1)
-    error, factor = min((abs(_centred(factor << 32, modulus)), factor) for factor in factors)
+    """Return the reducer with the fraction `factor / modulus`, in lowest terms, that 32 bits hold best."""
+    operands = (factor for factor in range(1, modulus) if math.gcd(factor, modulus) == 1)
+    error, factor = min((abs(_centred(factor << 32, modulus)), factor) for factor in operands)
     multiplier, half = (_centred(round(x * 2**32 / modulus), 2**32) for x in (factor, 0.5))
     return Reducer(modulus, multiplier, half, factor, (2**31 - modulus) // max(error, 1))
 
 
 def longest_sum(moduli: Iterable[int]) -> int:
-    """How many products of residues may be added before they are reduced: a power of two."""
+    """Return how many products of residues may be added before they are reduced: a power of two."""
     terms = min(reducer(modulus).largest // min(modulus // 2 + 1, 128) ** 2 for modulus in moduli)
     return 1 << terms.bit_length() - 1
 
 
 def _weights(basis: Basis, divisors: Iterable[int]) -> list[int]:
-    """What each reduced sum is multiplied by, if it is the true residue times its divisor."""
+    """Return what each reduced sum is multiplied by, if it is the true residue times its divisor."""
     return [
         cofactor * _centred(inverse * pow(divisor * reducer(modulus).factor, -1, modulus), modulus)
         for modulus, cofactor, inverse, divisor in zip(
@@ -130,8 +134,8 @@ def _weights(basis: Basis, divisors: Iterable[int]) -> list[int]:
 
 
 @cache
-def float_rung(moduli: tuple[int, ...], is_complex: bool) -> FloatRung:
-    """Its limbs are so short that float64 sums them without rounding."""
+def float_crt(moduli: tuple[int, ...], is_complex: bool) -> FloatCrt:
+    """Return the table for these moduli, with limbs so short that float64 sums them without rounding."""
     basis = Basis(moduli)
     width = -(-basis.product.bit_length() // FLOAT_LIMBS)
 
@@ -148,16 +152,16 @@ def float_rung(moduli: tuple[int, ...], is_complex: bool) -> FloatRung:
         parts = [[2] * len(moduli), [2 * (_root_of_minus_one(modulus) or 0) for modulus in moduli]]
     weights = (zip(*map(limbs, [*_weights(basis, part), -basis.product]), strict=True) for part in parts)
     limit = basis.capacity * (1 - 2**-10)
-    return FloatRung(len(moduli) * len(parts), limit, tuple(map(tuple, weights)), 1 / basis.product)
+    return FloatCrt(len(moduli) * len(parts), limit, tuple(map(tuple, weights)), 1 / basis.product)
 
 
 @cache
-def integer_rung(moduli: tuple[int, ...], limit: int, modulus: int | None) -> IntegerRung:
+def integer_crt(moduli: tuple[int, ...], limit: int, modulus: int | None) -> IntegerCrt:
     basis = Basis(moduli)
     whole = _weights(basis, [1] * len(moduli))
     fractions = tuple(round(weight * 2**FRACTION_BITS / basis.product) for weight in whole)
     weights = tuple(_centred(weight, modulus or 2**64) for weight in (*whole, -basis.product))
     if modulus is None:
-        return IntegerRung(len(moduli), limit, fractions, weights, None)
+        return IntegerCrt(len(moduli), limit, fractions, weights, None)
     shares = tuple(Number(round(weight * 2**FRACTION_BITS / modulus)) for weight in weights)
-    return IntegerRung(len(moduli), limit, fractions, tuple(Number(w, wide=True) for w in weights), shares)
+    return IntegerCrt(len(moduli), limit, fractions, tuple(Number(w, wide=True) for w in weights), shares)

@@ -6,23 +6,28 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
 
 from anymul.backends.cuda.common import views
 from anymul.backends.cuda.common.arguments import WORD
+from anymul.backends.cuda.common.operands import GemmOperand, padded
 from anymul.backends.cuda.kernels.residues import guard, moduli
-from anymul.backends.cuda.kernels.residues.moduli import Plane, Rung
-from anymul.backends.cuda.kernels.residues.packing import Factor, padded
+from anymul.backends.cuda.kernels.residues.arguments import BarrettModulus
+from anymul.backends.cuda.kernels.residues.moduli import CrtTable, Plane
 from anymul.backends.cuda.steps import Number
 from anymul.core import dtypes
 from anymul.core.epilogue.program import Program, Step
+from anymul.core.operands import Slot
 from anymul.core.problem import Problem, View
+from anymul.numerics import recipes
 from anymul.numerics.crt import MODULI
 
 REDUCER_WORDS = 3  # that the products' epilogue reads for each plane
-_FLOAT_RUNGS = {False: (4, 7, 10, 13, 15, 16), True: (8, 13, 16, 17)}  # counts of moduli, real and complex
-_DIGIT_RUNGS = (8, 10, 12)  # digits of two lines together; the last rung takes any
-_USUAL_TERMS = 12_000  # up to here, normal floats take the last rung but one
+_FLOAT_MODULI_COUNTS = {
+    False: (4, 7, 10, 13, 15, 16),
+    True: (8, 13, 16, 17),
+}  # counts of moduli, real and complex
+_SLICE_TOTALS = (8, 10, 12)  # slices of two rows together; the last table takes any
+_USUAL_TERMS = 12_000  # up to here, normal floats take the last table but one
 
 # The epilogue of a `moduli.Reducer`, whose first fields are its arrays.
 _REDUCTION = Program(
@@ -39,26 +44,22 @@ _REDUCTION = Program(
 )
 
 
-class Modulus(NamedTuple):
-    value: Number
-    reciprocal: Number  # in units of 2**-64
-
-
 class Scheme:
     def __init__(self, problem: Problem, b_offset: int = 0) -> None:
         self.problem, self.is_complex = problem, problem.dtype.is_complex
-        self.a, self.b = Factor(problem, 0), Factor(problem, 1, b_offset)
-        self.factors = (self.a,) if problem.symmetric else (self.a, self.b)
+        self.a = GemmOperand.of(problem, recipes.INT8_RESIDUES, 0, Slot.A)
+        self.b = replace(GemmOperand.of(problem, recipes.INT8_RESIDUES, 1, Slot.B), offset=b_offset)
+        self.operands = (self.a,) if problem.symmetric else (self.a, self.b)
         self.modulus = None
         if problem.modulus:
-            self.modulus = Modulus(
+            self.modulus = BarrettModulus(
                 Number(problem.modulus, True), Number((2**64 - 1) // problem.modulus, True)
             )
 
     @cached_property
     def reduces(self) -> bool:
         """Whether the operands are first reduced by the problem's modulus."""
-        modulus, digits = self.problem.modulus, max(x.read_as.digits for x in self.factors)
+        modulus, digits = self.problem.modulus, max(x.read_as.digits for x in self.operands)
         return bool(modulus and 2**digits > (modulus // 2 if modulus > MODULI[0] else 2**63))
 
     @cached_property
@@ -81,49 +82,54 @@ class Scheme:
         return moduli.planes(self.moduli, words, self.is_complex)
 
     @cached_property
-    def rungs(self) -> tuple[Rung, ...]:
-        """The counts of moduli that the guard chooses from."""
+    def crts(self) -> tuple[CrtTable, ...]:
+        """A table for each number of moduli that the guard can choose."""
         problem = self.problem
         if not problem.dtype.is_exact:
             return tuple(
-                moduli.float_rung(self.moduli[:n], self.is_complex) for n in _FLOAT_RUNGS[self.is_complex]
+                moduli.float_crt(self.moduli[:n], self.is_complex)
+                for n in _FLOAT_MODULI_COUNTS[self.is_complex]
             )
-        # Signed digits reach a little further below zero than two's complement does.
+        # Signed slices reach a little further below zero than two's complement does.
         fewer = {
-            moduli.integer_moduli(problem.k * 65 << 8 * n - 8): n for n in _DIGIT_RUNGS if not problem.modulus
+            moduli.integer_moduli(problem.k * 65 << 8 * n - 8): n
+            for n in _SLICE_TOTALS
+            if not problem.modulus
         }
         limits = {some: n for some, n in fewer.items() if len(some) < len(self.moduli)} | {self.moduli: 16}
-        return tuple(moduli.integer_rung(some, n, problem.modulus) for some, n in limits.items())
+        return tuple(moduli.integer_crt(some, n, problem.modulus) for some, n in limits.items())
 
     @property
     def usual_planes(self) -> int:
         is_usual = not self.problem.dtype.is_exact and guard.terms(self.problem) <= _USUAL_TERMS
-        return self.rungs[-2 if is_usual else -1].planes
+        return self.crts[-2 if is_usual else -1].planes
 
     @property
     def pitch(self) -> int:
-        """Of the rows of the sums' residues."""
-        return padded(self.b.lines)
+        """The bytes between rows of the sums' residues."""
+        return padded(self.b.rows)
 
     def strip(self, first: int, width: int) -> Scheme:
-        """That of up to `width` columns, from the `first` on."""
+        """Return the scheme of up to `width` columns, from the `first` on."""
         problem = self.problem
         b, c = (view.resized(-1, min(width, problem.n - first)) for view in (problem.b, problem.c))
         return Scheme(replace(problem, b=b, c=c), first * problem.b.column_stride)
 
     def inner(self, depth: int) -> Problem:
-        """The products of a stretch's planes as one batch."""
-        problem, slots = self.problem, len(self.planes)
+        """Return the batched int8 problem that multiplies the planes of one slice of K."""
+        problem, plane_count = self.problem, len(self.planes)
 
-        def stack(dtype: dtypes.DType, places: Sequence[int], rows: int, columns: int, lines: int) -> View:
-            size = lines * padded(columns)
-            batch = [(n, place * slots * size) for n, place in zip(problem.batch, places, strict=True)]
-            axes = [*batch, (slots, size), (rows, padded(columns)), (columns, 1)]
+        def stack(
+            dtype: dtypes.DType, places: Sequence[int], rows: int, columns: int, operand_rows: int
+        ) -> View:
+            size = operand_rows * padded(columns)
+            batch = [(n, place * plane_count * size) for n, place in zip(problem.batch, places, strict=True)]
+            axes = [*batch, (plane_count, size), (rows, padded(columns)), (columns, 1)]
             return View(dtype, (), (), aligned=True).with_axes(axes)
 
-        a = stack(dtypes.int8, self.a.places, problem.m, padded(depth), self.a.lines)
-        b = stack(dtypes.int8, self.b.places, self.b.lines, padded(depth), self.b.lines)
-        c = stack(dtypes.uint8, views.places(problem.batch), problem.m, self.b.lines, problem.m)
+        a = stack(dtypes.int8, self.a.places, problem.m, padded(depth), self.a.rows)
+        b = stack(dtypes.int8, self.b.places, self.b.rows, padded(depth), self.b.rows)
+        c = stack(dtypes.uint8, views.places(problem.batch), problem.m, self.b.rows, problem.m)
         strides = [0] * len(problem.batch) + [REDUCER_WORDS, 0, 0]
         constant = View(WORD, (), ()).with_axes(list(zip(c.shape, strides, strict=True)))
         return Problem(a, b.T, c, dtypes.int32, epilogue=_REDUCTION, extras=(constant,) * REDUCER_WORDS)

@@ -1,8 +1,8 @@
-"""The streaming kernel's config, and the records that its program takes.
+"""The streaming kernel's config, and the arguments that its program takes.
 
-A problem's axes are numbered in the order batch, M, N, K. Pitches, strides and offsets count bytes.
-A work item is one thread's share of a tile, and its number has a digit for each batch axis, then for its lane
-along K, its place down and its place across, and last the two by which a warp divides a tensor-core product.
+A problem's axes are numbered in the order batch, M, N, K. Pitches, strides and offsets count bytes. A work
+item is one thread's share of a tile. Its number has a digit for each batch axis, then for its lane along K,
+its place down and its place across, and last the two by which a warp divides a tensor-core product.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ LINE = 128  # bytes in a line of the cache, and across the banks of shared memor
 
 
 @dataclass(frozen=True)
-class Sharing:
+class StreamingConfig:
     """How a product is shared among blocks, and a block's tile among threads."""
 
     recipe: str  # a key of `recipes_for`
@@ -30,14 +30,14 @@ class Sharing:
     own_rows: int  # that one thread reads
     own_columns: int
     run: int  # of K, that a thread reads at a time
-    lanes: int  # threads, or warps on the tensor cores, that share a cell and divide K
+    lanes: int  # threads, or warps on the tensor cores, that share an element and divide K
     warps: int
     stages: int  # 1 if the tile holds all of K
     splits: int = 1  # of K, among blocks
 
     @property
     def group(self) -> int:
-        """The lines over which a warp's product spreads its threads."""
+        """The rows over which a warp's product spreads its threads."""
         return 8 if self.tensor_cores else 1
 
     @property
@@ -57,8 +57,8 @@ class Access:
 
 
 @dataclass(frozen=True)
-class Image:
-    """An operand's tile in a stage: runs of global memory, each at its own address modulo `VECTOR`."""
+class SharedLayout:
+    """An operand's tile in shared memory: runs of global memory, each at its own address modulo `VECTOR`."""
 
     dtype: DType
     conjugate: bool
@@ -81,7 +81,7 @@ class Image:
 
 @dataclass(frozen=True)
 class Deposit:
-    """How a thread leaves its sums in shared memory."""
+    """How a thread writes its accumulators to shared memory."""
 
     access: Access
     order: tuple[int, ...]  # its sums by address
@@ -91,8 +91,8 @@ class Deposit:
 
 
 @dataclass(frozen=True)
-class Outlet:
-    """The tile's sums in shared memory, on axes that are merged wherever they and C both allow."""
+class StoreLayout:
+    """The tile of C in shared memory, on axes that are merged wherever it and C both allow."""
 
     dtype: DType
     offset: int
@@ -108,13 +108,15 @@ class Outlet:
 
 
 @dataclass(frozen=True)
-class Work:
+class LoopSizes:
+    """The compile-time sizes of the main loop."""
+
     extents: tuple[int, ...]
     radices: tuple[int, ...]
     k_weights: tuple[int, ...]
     items: int
     primitive: DType
-    sums: DType
+    accumulator: DType
     parts: int  # 2 for a complex product
     pair: int  # 2 on the tensor cores, which take rows in pairs and give a thread two sums for each column
     rows: int
@@ -122,17 +124,17 @@ class Work:
     run: int
     steps: int  # whole ones in a stage
     remainder: int  # of the stage's depth
-    period: int  # stages between drains, or 0
+    period: int  # stages between promotions, or 0
     warps: int
     stages: int
     stage_bytes: int
     shared: int
 
 
-class Source(NamedTuple):
+class StreamedOperand(NamedTuple):
     pointer: Pointer
     strides: tuple[Number | int, ...]
-    image: Image
+    smem: SharedLayout
 
 
 class Grid(NamedTuple):

@@ -1,4 +1,14 @@
-"""Where each element of a streaming kernel's tile lies in shared memory, and which thread takes it."""
+"""Lays a streaming tile out in shared memory, and assigns its elements to threads.
+
+    global memory                shared memory, one stage            shared memory        global
+    ..|xxAAAA|AAAAAx|..  cp.async  |xxAAAA|AAAAAx| pad    gather,     | lane 0: C tile |    add the lanes,
+    ..|xAAAAA|AAAAxx|..  ------->  |xAAAAA|AAAAxx| pad    multiply    | lane 1: C tile |    epilogue
+    ..|BBBBBB|BBBxxx|..            |BBBBBB|BBBxxx| pad    -------->   | ...            |    ------->  C
+      '16 B'                       `SharedLayout`         `Access`    `StoreLayout`
+
+Each contiguous run is copied in whole vectors, so it keeps its address modulo 16. The padding staggers the
+banks.
+"""
 
 from __future__ import annotations
 
@@ -17,29 +27,30 @@ from anymul.backends.cuda.kernels.streaming.arguments import (
     Access,
     Deposit,
     Grid,
-    Image,
-    Outlet,
-    Sharing,
-    Source,
-    Work,
+    LoopSizes,
+    SharedLayout,
+    StoreLayout,
+    StreamedOperand,
+    StreamingConfig,
 )
-from anymul.backends.cuda.steps import A, B, Number, Pointer, Step
+from anymul.backends.cuda.steps import Number, Pointer, Step
 from anymul.core import dtypes
+from anymul.core.operands import operands
 from anymul.core.problem import Problem, View, dense
 from anymul.numerics.recipes import Recipe
 
 
-def longest_chain(problem: Problem, recipe: Recipe) -> int | None:
-    """How much of K one accumulator may take before its rounding errors threaten the contract."""
-    if problem.dtype.is_exact or recipe.sums is not problem.dtype.accumulator.real:
+def promotion_interval(problem: Problem, recipe: Recipe) -> int | None:
+    """Return how much of K one accumulator may take before its rounding errors threaten the contract."""
+    if problem.dtype.is_exact or recipe.accumulator is not problem.dtype.accumulator.real:
         return None
     return 128 if recipe.primitive in dtypes.HALVES else 64
 
 
-class Staging:
-    """The records that follow from a problem and a config."""
+class TileLayout:
+    """Works out the program's arguments from a problem and a config."""
 
-    def __init__(self, problem: Problem, config: Sharing, recipe: Recipe) -> None:
+    def __init__(self, problem: Problem, config: StreamingConfig, recipe: Recipe) -> None:
         self.problem, self.config, self.recipe = problem, config, recipe
         self.sizes = (*problem.c.shape, problem.k)
         self.extents = (*batch_extents(problem, config.matrices), config.rows, config.columns, config.depth)
@@ -53,8 +64,8 @@ class Staging:
         self.radices = (*self.extents[:-3], config.lanes, *self.spread, self.group, self.quad)
         self.step = config.lanes * self.quad * config.run
         self.adjacent = [1, 1]  # of a thread's rows and columns, how many lie side by side
-        self.a = self._image(0, 0)
-        self.b = self._image(1, self.a.nbytes)
+        self.a = self._shared_layout(0, 0)
+        self.b = self._shared_layout(1, self.a.nbytes)
         if problem.symmetric and config.rows == config.columns >= problem.m:  # one copy serves both
             self.b = replace(self.b, offset=0, vectors=0, nbytes=max(0, self.b.nbytes - self.a.nbytes))
 
@@ -71,12 +82,12 @@ class Staging:
         core = (0, view.column_stride, view.row_stride) if side else (view.row_stride, 0, view.column_stride)
         return tuple(stride * view.dtype.itemsize for stride in (*view.batch_strides, *core))
 
-    def _lines(self, side: int) -> list[int]:
-        """A thread's lines, from its first. Neighbouring threads take the lines between them."""
+    def _own_rows(self, side: int) -> list[int]:
+        """Return a thread's rows of an operand, from its first. Its neighbours take those in between."""
         adjacent, threads = self.adjacent[side], self.spread[side] * self.group
         return [i // adjacent * adjacent * threads + i % adjacent for i in range(self.own[side])]
 
-    def _image(self, side: int, offset: int) -> Image:
+    def _shared_layout(self, side: int, offset: int) -> SharedLayout:
         view, strides, config = self.problem.views[side], self.strides(side), self.config
         size, real = view.dtype.itemsize, view.dtype.real.itemsize
         moves = (
@@ -107,26 +118,26 @@ class Staging:
             pitches[axis] = _staggered(span + strides[axis] % VECTOR)
             span = ceil_div(pitches[axis] * self.extents[axis], VECTOR) * VECTOR
 
-        line, k = pitches[self.m + side], pitches[self.k]
-        if line == size:
+        row, k = pitches[self.m + side], pitches[self.k]
+        if row == size:
             alignment = math.gcd(grain, *pitches[: self.m], k)
             self.adjacent[side] = math.gcd(self.own[side], max(1, alignment // size))
-        thread = self.adjacent[side] * line
+        thread = self.adjacent[side] * row
         places = (0, thread * self.group) if side else (thread * self.group, 0)
         weights = (*pitches[: self.m], self.quad * config.run * k, *places, thread, config.run * k)
         imaginary = (0, size - real)[: self.parts]
         offsets = [
-            i * line + part + j * k
-            for i in self._lines(side)
+            i * row + part + j * k
+            for i in self._own_rows(side)
             for part in imaginary
             for j in range(config.run)
         ]
         steps = ceil_div(config.depth, self.step)
         access = self._access(weights, offsets, real, math.gcd(grain, self.step * k * (steps > 1)))
-        # Threads whose lines or K overhang the tile read on past it.
+        # Threads whose rows or K overhang the tile read on past it.
         reach = VECTOR + self._reach(access) + (steps - 1) * self.step * k
         radices = (*(self.extents[axis] for axis in reversed(axes)), vectors)
-        return Image(
+        return SharedLayout(
             view.dtype,
             view.conjugate,
             self.recipe.primitive if self.problem.dtype.holds(view.dtype) else self.problem.dtype,
@@ -147,7 +158,7 @@ class Staging:
         )
 
     def _access(self, weights: Sequence[int], offsets: list[int], size: int, grain: int) -> Access:
-        """The widest accesses that are aligned for every thread and hold nothing but its elements."""
+        """Return the widest accesses that are aligned for every thread and hold only its elements."""
         weights = tuple(weight * (radix > 1) for weight, radix in zip(weights, self.radices, strict=True))
         ordered, width = sorted(set(offsets)), math.gcd(grain, *weights)
         while len({offset // width for offset in ordered}) * width > len(ordered) * size:
@@ -160,12 +171,12 @@ class Staging:
 
     @cached_property
     def partials(self) -> View:
-        """Each split's sums."""
+        """The view of split-K's partial sums."""
         return dense(self.problem.dtype.accumulator, (self.splits, *self.problem.c.shape))
 
     @cached_property
-    def stored(self) -> tuple[Outlet, Problem]:
-        """The outlet, and the problem with its results on the outlet's axes."""
+    def stored(self) -> tuple[StoreLayout, Problem]:
+        """The layout of the store, and the problem with its results on that layout's axes."""
         problem, lanes = self.problem, self.config.lanes
         sizes, extents = (*self.sizes[:-1], self.splits), (*self.extents[:-1], 1)
         strides = [(*view.strides, 0) for view in problem.views[2:]]
@@ -175,42 +186,44 @@ class Staging:
         dtype = (problem.dtype if lanes == 1 and not problem.epilogue else problem.dtype.accumulator).real
 
         pitches, span = [0] * len(sizes), self.parts * dtype.itemsize
-        levels: list[_Level] = []
+        dims: list[_MergedAxis] = []
         for axis in sorted(range(len(sizes)), key=lambda axis: (sizes[axis] == 1, abs(strides[0][axis]))):
             pitches[axis] = _staggered(span) if extents[axis] > 1 else span
             span = pitches[axis] * extents[axis]
-            level = _Level(axis, sizes[axis], extents[axis], pitches[axis], tuple(s[axis] for s in strides))
-            if level.size > 1:
-                levels[:1] = levels[0].within(level) if levels else [level]
-        while len(levels) < 2:
-            levels.insert(0, _Level(None, 1, 1, 0, (0,) * len(strides)))
+            dim = _MergedAxis(
+                axis, sizes[axis], extents[axis], pitches[axis], tuple(s[axis] for s in strides)
+            )
+            if dim.size > 1:
+                dims[:1] = dims[0].within(dim) if dims else [dim]
+        while len(dims) < 2:
+            dims.insert(0, _MergedAxis(None, 1, 1, 0, (0,) * len(strides)))
         c, *extras = (
-            view.with_axes([(level.size, level.strides[i]) for level in levels])
+            view.with_axes([(dim.size, dim.strides[i]) for dim in dims])
             for i, view in enumerate(problem.views[2:])
         )
 
-        lane_pitch, inner = _staggered(span), levels[-1]
+        lane_pitch, inner = _staggered(span), dims[-1]
         vector = math.gcd(views.vector_length(c), inner.extent) if c.column_stride == 1 else 1
         while vector > 1 and math.prod(extents) < vector * 32 * self.config.warps:
             vector //= 2
-        radices = (*(level.extent for level in levels[:-1]), inner.extent // vector)
-        steps = (*(level.pitch for level in levels[:-1]), inner.pitch * vector)
+        radices = (*(dim.extent for dim in dims[:-1]), inner.extent // vector)
+        steps = (*(dim.pitch for dim in dims[:-1]), inner.pitch * vector)
         vector *= self.parts
         in_passes = math.prod(self.radices) > 32 * self.config.warps
-        outlet = Outlet(
+        store_layout = StoreLayout(
             dtype,
             (self.a.nbytes + self.b.nbytes) * in_passes,
             self._deposit(pitches, lane_pitch, dtype.itemsize),
             lanes,
             lane_pitch,
-            tuple(level.axis for level in levels),
+            tuple(dim.axis for dim in dims),
             steps,
             radices,
             vector,
             math.gcd(VECTOR, vector * dtype.itemsize, lane_pitch, *steps),
             math.prod(radices),
         )
-        return outlet, replace(problem, c=c, extras=tuple(extras))
+        return store_layout, replace(problem, c=c, extras=tuple(extras))
 
     def _deposit(self, pitches: list[int], lane_pitch: int, size: int) -> Deposit:
         (row, column), (rows, columns) = pitches[self.m : self.k], self.extents[self.m : self.k]
@@ -220,60 +233,60 @@ class Staging:
         weights = [i * row + j * column for i, j in zip(by_row, by_column, strict=True)]
         weights[: self.m + 1] = *pitches[: self.m], lane_pitch
         twins = range(1 + self.config.tensor_cores)
-        sums = itertools.product(self._lines(0), self._lines(1), twins, range(self.parts))
-        cells = {
+        acc = itertools.product(self._own_rows(0), self._own_rows(1), twins, range(self.parts))
+        elements = {
             i * row + j * column + part * size: (index, (rows - i, columns - j))
-            for index, (i, line, twin, part) in enumerate(sums)
-            if i < rows and (j := line + twin * across) < columns
+            for index, (i, row_pitch, twin, part) in enumerate(acc)
+            if i < rows and (j := row_pitch + twin * across) < columns
         }
         # No access may lie across an edge that some threads overhang.
         ends = (rows * row, columns * column)
         overhung = (self.spread[i] * self.group * self.own[i] > self.extents[self.m + i] > 1 for i in (0, 1))
         grain = math.gcd(VECTOR, *itertools.compress(ends, overhung))
-        access = self._access(weights, list(cells), size, grain)
-        order = tuple(cells[offset][0] for offset in sorted(cells))
-        return Deposit(access, order, by_row, by_column, tuple(cells[start][1] for start in access.starts))
+        access = self._access(weights, list(elements), size, grain)
+        order = tuple(elements[offset][0] for offset in sorted(elements))
+        return Deposit(access, order, by_row, by_column, tuple(elements[start][1] for start in access.starts))
 
     @cached_property
-    def work(self) -> Work:
-        config, (outlet, _) = self.config, self.stored
-        chain, stage_bytes = longest_chain(self.problem, self.recipe), self.a.nbytes + self.b.nbytes
-        drains = chain and self.problem.k > chain * config.lanes
-        return Work(
+    def loop(self) -> LoopSizes:
+        config, (store_layout, _) = self.config, self.stored
+        interval, stage_bytes = promotion_interval(self.problem, self.recipe), self.a.nbytes + self.b.nbytes
+        promotions = interval and self.problem.k > interval * config.lanes
+        return LoopSizes(
             self.extents,
             self.radices,
             (*[0] * self.m, self.quad * config.run, 0, 0, 0, config.run),
             math.prod(self.radices),
             self.recipe.primitive,
-            self.recipe.sums,
+            self.recipe.accumulator,
             self.parts,
             1 + config.tensor_cores,
             config.own_rows,
             config.own_columns,
             config.run,
             *divmod(config.depth, self.step),
-            max(1, chain * config.lanes // config.depth) if chain and drains else 0,
+            max(1, interval * config.lanes // config.depth) if interval and promotions else 0,
             config.warps,
             config.stages,
             stage_bytes,
-            max(config.stages * stage_bytes, outlet.offset + config.lanes * outlet.lane_pitch),
+            max(config.stages * stage_bytes, store_layout.offset + config.lanes * store_layout.lane_pitch),
         )
 
     def main_step(self, partials: Pointer | None) -> Step:
-        (outlet, stored), sources = self.stored, []
-        for side, (slot, image) in enumerate(((A, self.a), (B, self.b))):
+        (store_layout, stored), sources = self.stored, []
+        for side, (operand, smem) in enumerate(zip(operands(self.problem), (self.a, self.b), strict=False)):
             strides = tuple(Number(stride, True) if stride else 0 for stride in self.strides(side))
-            sources.append(Source(views.pointer_to(self.problem.views[side], slot), strides, image))
+            sources.append(StreamedOperand(views.pointer_to(operand), strides, smem))
         counts = tuple(Number(count) if count > 1 else 1 for count in self.counts)
         grid = Grid(views.numbers(self.sizes, True), counts, Number(self.splits * self.config.depth, True))
         result = views.result(stored)
         if partials:
             result = result._replace(c=result.c._replace(pointer=partials))
-        arguments = (*sources, grid, result, self.work, outlet)
+        arguments = (*sources, grid, result, self.loop, store_layout)
         return Step("kernels.streaming.device.multiply", arguments, self.blocks, self.config.warps)
 
 
-class _Level(NamedTuple):
+class _MergedAxis(NamedTuple):
     """An axis of the results."""
 
     axis: int | None
@@ -282,8 +295,8 @@ class _Level(NamedTuple):
     pitch: int
     strides: tuple[int, ...]  # of C and of each of the epilogue's arrays, in elements
 
-    def within(self, outer: _Level) -> list[_Level]:
-        """One level if a single stride walks both this and `outer`, and otherwise the two."""
+    def within(self, outer: _MergedAxis) -> list[_MergedAxis]:
+        """Merge this axis with `outer` if a single stride walks both, or else return the two."""
         walked = (self.size * self.pitch, tuple(self.size * stride for stride in self.strides))
         if self.extent != self.size or (outer.pitch, outer.strides) != walked:
             return [outer, self]
@@ -291,7 +304,7 @@ class _Level(NamedTuple):
 
 
 def batch_extents(problem: Problem, matrices: int) -> list[int]:
-    """A tile of at most this many matrices, with the last axes whole as far as they fit."""
+    """Return the batch axes of a tile of at most this many matrices, the last whole as far as they fit."""
     extents = []
     for size in reversed(problem.batch):
         extents.append(min(size, matrices))
@@ -309,5 +322,5 @@ def _continues(stride: int, span: int) -> bool:
 
 
 def _staggered(pitch: int) -> int:
-    """Rows at this pitch start in different banks of shared memory."""
+    """Pad a pitch so that consecutive rows start in different banks of shared memory."""
     return pitch + VECTOR * (pitch % (4 * VECTOR) == 0)

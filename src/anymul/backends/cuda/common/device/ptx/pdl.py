@@ -1,26 +1,23 @@
-"""Lets each launch start while the one before it finishes, on cards that can."""
+"""Programmatic dependent launch (PDL): from sm_90 on, each launch starts while the one before it finishes."""
 
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-
-@tl.core.builtin
-def _overlaps_launches(_semantic=None):
-    return tl.constexpr(int(_semantic.builder.options.arch.removeprefix("sm")) >= 90)
+from anymul.backends.cuda.toolchain import builtins
 
 
 @triton.jit
-def await_inputs():
-    """Every program calls this before it touches global memory or returns."""
-    if _overlaps_launches():
+def grid_dependency_wait():
+    """Wait for the previous launch. Every program must, before it touches global memory or returns."""
+    if builtins.has_pdl():
         gdc_wait()
         gdc_launch_dependents()
 
 
 @triton.jit
-def await_inputs_after(value):
-    """The same, but only once `value` has been worked out: the compiler would put that off until later."""
-    if _overlaps_launches():
+def grid_dependency_wait_after(value):
+    """Wait likewise, but compute `value` first, which the compiler would put off until later."""
+    if builtins.has_pdl():
         tl.inline_asm_elementwise("// $0 $1", "=r,r", [value], tl.int32, False, 1)
-    await_inputs()
+    grid_dependency_wait()

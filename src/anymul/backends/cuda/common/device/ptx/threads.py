@@ -1,4 +1,4 @@
-"""What single threads do that Triton has no words for: use shared memory by address, and feed tensor cores.
+"""Per-thread instructions that Triton lacks: `cp.async`, shared memory by address, and `mma.sync`.
 
 Every tensor here has one element for each thread of the block.
 """
@@ -47,7 +47,7 @@ def _access(nbytes, word):
 
 @triton.jit
 def reserve(NBYTES: tl.constexpr):
-    """The address of this much shared memory, which is the block's for as long as it runs."""
+    """Return the address of this much static shared memory."""
     CODE: tl.constexpr = text("{{ .shared .align 128 .b8 room[{}]; mov.u32 $0, room; }}", NBYTES)
     return tl.inline_asm_elementwise(CODE, "=r", [], tl.int32, False, 1)
 
@@ -74,7 +74,7 @@ def await_groups(PENDING: tl.constexpr):
 
 @triton.jit
 def packed(values):
-    """Elements side by side in 32-bit words, or 64-bit ones if they are that wide."""
+    """Pack elements side by side into 32-bit words, or 64-bit ones if they are that wide."""
     SIZE: tl.constexpr = values[0].dtype.primitive_bitwidth // 8
     WORD: tl.constexpr = _word_bytes(values[0].dtype)
     words = ()
@@ -86,7 +86,7 @@ def packed(values):
 
 @triton.jit
 def load(address, TYPE: tl.constexpr, NBYTES: tl.constexpr):
-    """The elements in one aligned access to shared memory."""
+    """Load the elements of one aligned access to shared memory."""
     SIZE: tl.constexpr = TYPE.primitive_bitwidth // 8
     WORD: tl.constexpr = _word_bytes(TYPE)
     COUNT: tl.constexpr = (NBYTES + WORD - 1) // WORD
@@ -111,16 +111,6 @@ def store(address, values, wanted):
     tl.inline_asm_elementwise(CODE, KINDS, (address, wanted) + words, tl.int32, False, 1)
 
 
-@tl.core.extern
-def keep_warp_together(_semantic=None):
-    """Call this beside `multiply_add`, which hangs if LLVM copies it into branches that divide a warp.
-
-    Triton cannot mark assembly as convergent. A vote is, so LLVM leaves the code around it whole.
-    """
-    vote = {(tl.int32, tl.int1): ("llvm.nvvm.vote.all.sync", tl.int1)}
-    return tl.core.extern_elementwise("", "", [-1, True], vote, is_pure=False, _semantic=_semantic)
-
-
 @triton.constexpr_function
 def _multiply_code(primitive):
     if primitive == tl.float64:
@@ -135,17 +125,17 @@ def _multiply_code(primitive):
 
 
 @triton.jit
-def multiply_add(sums, upper, lower, column):
-    """A warp's product of 16 rows by 8 columns. The arguments are tuples.
+def multiply_add(acc, upper, lower, column):
+    """Add a warp's `mma.sync` product of 16 rows by 8 columns to `acc`. The arguments are tuples.
 
     Thread `4 * g + t` gives the `t`th 8 bytes along K of rows `g` and `g + 8` and of column `g`, and holds
     the sums of those two rows with columns `2 * t` and `2 * t + 1`.
     """
     CODE: tl.constexpr = _multiply_code(column[0].dtype)
     upper, lower = packed(upper), packed(lower)
-    operands = sums
+    operands = acc
     for i in tl.static_range(len(upper)):
         operands += (upper[i], lower[i])
     return tl.inline_asm_elementwise(
-        CODE[0], CODE[1], operands + packed(column), _types(sums[0].dtype, 4), False, 1
+        CODE[0], CODE[1], operands + packed(column), _types(acc[0].dtype, 4), False, 1
     )

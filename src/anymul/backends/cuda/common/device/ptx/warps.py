@@ -1,4 +1,4 @@
-"""Barriers and copies for warps that keep their own pace, where Gluon's would make a whole partition meet.
+"""Mbarriers and TMA loads for single warps, where Gluon's would synchronise a whole partition.
 
 They take plain addresses. Triton keeps a scalar in every thread, so here one may differ between threads.
 """
@@ -20,13 +20,13 @@ def _run(CODE: tl.constexpr, KINDS: tl.constexpr, operands):
 
 @triton.jit
 def thread_in(WARPS: tl.constexpr):
-    """The thread's number in a partition that starts at a multiple of this many warps."""
+    """Return the thread's number in a partition that starts at a multiple of this many warps."""
     return _run("mov.u32 $0, %tid.x;", "", ()) & 32 * WARPS - 1
 
 
 @triton.jit
 def uniform(value):
-    """A value on which the warp's threads agree. The shuffle shows ptxas that they do."""
+    """Return a value on which the warp's threads agree, through a shuffle that shows ptxas that they do."""
     return _run("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", ",r", (value,))
 
 
@@ -42,25 +42,25 @@ def any_bits(words, MASK: tl.constexpr):
 
 
 @gluon.jit
-def take_turn():
-    """Wait for the previous warpgroup's `give_turn`. Triton's own barriers have lower numbers."""
+def ping_pong_wait():
+    """Wait for the previous warpgroup's `ping_pong_signal`. Triton's own barriers have lower numbers."""
     _run("bar.sync $1, 256;", ",r", (8 + thread_in(gl.num_warps()) // 128,))
 
 
 @gluon.jit
-def give_turn():
+def ping_pong_signal():
     _run("bar.arrive $1, 256;", ",r", (8 + (thread_in(gl.num_warps()) // 128 + 1) % (gl.num_warps() // 4),))
 
 
 @triton.jit
 def room(NBYTES: tl.constexpr):
-    """The address of the step's `room`, which unlike static shared memory may pass 48 KB."""
+    """Return the address of the step's `room`, which unlike static shared memory may pass 48 KB."""
     return _run("mov.u32 $0, global_smem;", "", ()) + _run("mov.u32 $0, %dynamic_smem_size;", "", ()) - NBYTES
 
 
 @triton.jit
 def map_address(INDEX: tl.constexpr):
-    """Of one of the tensor maps that lead the arguments of a program named `multiply`."""
+    """Return the address of one of the tensor maps that lead the arguments of a program named `multiply`."""
     CODE: tl.constexpr = text(
         "mov.u64 $0, multiply_param_{}; cvta.param.u64 $0, $0;", INDEX * _MAP_PARAMETERS
     )
@@ -88,7 +88,7 @@ def wait(barrier, phase):
 
 @triton.jit
 def arrive(barrier):
-    """Once for the whole warp."""
+    """Arrive at an mbarrier once for the whole warp."""
     meet()
     _run(
         "{ .reg .pred p; elect.sync _|p, -1; @p mbarrier.arrive.shared::cta.b64 _, [$1]; }", ",r", (barrier,)

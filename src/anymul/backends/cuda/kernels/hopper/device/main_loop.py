@@ -1,9 +1,17 @@
-"""The tiled product for Hopper: persistent and warp-specialised, on TMA and wgmma.
+"""The Hopper GEMM: persistent and warp-specialised, on TMA and wgmma.
 
-One warp fills a ring of stages in shared memory; four do, for an A that TMA cannot address. Each warpgroup
-multiplies its own band of the tile's rows and never waits for the others, so one can drain or store its sums
-while another keeps the tensor cores busy. For a long epilogue that is not enough, so two warpgroups can also
-take turns, each with a whole tile.
+    global memory        ring of stages          consumers
+    A, B --TMA--> [ stage 0 | stage 1 | ... ] --wgmma--> warpgroup 0: rows 0-63   --epilogue--> C
+            ^          | full barrier ------------------> warpgroup 1: rows 64-127 --epilogue--> C
+       producer warp <-- empty barrier <------------------------'
+
+One warp produces; four do, for an A that TMA cannot address. The consumers never wait for each other, so one
+can promote or store its accumulators while another keeps the tensor cores busy. For a long epilogue that is
+not enough. In ping-pong, as in CUTLASS, two warpgroups each take whole tiles, and a barrier orders their
+loops:
+
+    warpgroup 0:  | multiply 0 | store 0    | multiply 2 | store 2    |
+    warpgroup 1:               | multiply 1 | store 1    | multiply 3 |
 """
 
 from typing import Any, NamedTuple
@@ -17,23 +25,17 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     tma,
 )
 
-from anymul.backends.cuda.common.device import guard, scheduler
+from anymul.backends.cuda.common.device import accumulators, guard, scheduler
 from anymul.backends.cuda.common.device.ptx import warps
-from anymul.backends.cuda.common.device.ptx.pdl import await_inputs, await_inputs_after
+from anymul.backends.cuda.common.device.ptx.pdl import grid_dependency_wait, grid_dependency_wait_after
 from anymul.backends.cuda.kernels.hopper.device import clusters, mma, stores
-from anymul.backends.cuda.kernels.hopper.device.mma import (
-    Ring,
-    as_matrix,
-    lines_layout,
-    stage_layout,
-    sums_layout,
-)
-from anymul.backends.cuda.toolchain.builtins import given
+from anymul.backends.cuda.kernels.hopper.device.mma import Ring, accumulator_layout, as_matrix, row_layout
+from anymul.backends.cuda.toolchain.builtins import each, given, stage_layout
 from anymul.backends.cuda.toolchain.versions import barrier, copy_to_shared
 
 
-class Work(NamedTuple):
-    """An item, and which planes of the operands it multiplies."""
+class WorkItem(NamedTuple):
+    """A tile with its range of K, and which planes of the operands it multiplies."""
 
     item: Any
     matrix: Any
@@ -42,29 +44,29 @@ class Work(NamedTuple):
     start: Any
     stop: Any
     a_place: Any
-    a_digits: Any
+    a_slices: Any
     b_place: Any
-    b_digits: Any
+    b_slices: Any
 
 
 @gluon.jit
-def _corner(feed, matrix, line, k):
-    top, left = (k, line) if feed.transposed else (line, k)
-    return matrix, top // (1 + feed.compact), left
+def _corner(descriptor, matrix, row, k):
+    top, left = (k, row) if descriptor.transposed else (row, k)
+    return matrix, top // (1 + descriptor.compact), left
 
 
 @gluon.jit
-def _allocate(feed, dtype: gl.constexpr, COUNT: gl.constexpr, LINES: gl.constexpr, DEPTH: gl.constexpr):
-    HEIGHT: gl.constexpr = (DEPTH if feed.transposed else LINES) // (1 + feed.compact)
-    WIDTH: gl.constexpr = LINES if feed.transposed else DEPTH
+def _allocate(descriptor, dtype: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr, DEPTH: gl.constexpr):
+    HEIGHT: gl.constexpr = (DEPTH if descriptor.transposed else ROWS) // (1 + descriptor.compact)
+    WIDTH: gl.constexpr = ROWS if descriptor.transposed else DEPTH
     return gl.allocate_shared_memory(dtype, [COUNT, 1, HEIGHT, WIDTH], stage_layout(HEIGHT, WIDTH, dtype))
 
 
 @gluon.jit
 def _gather(matrix, corner, buffer):
-    """Copy a block that the copy engine cannot address, an element at a time."""
+    """Copy a block that TMA cannot address, an element at a time."""
     offset, top, left = corner
-    LAYOUT: gl.constexpr = lines_layout(buffer.shape[1], 1)
+    LAYOUT: gl.constexpr = row_layout(buffer.shape[1], 1)
     rows = gl.arange(0, 16, gl.SliceLayout(1, LAYOUT))[:, None]
     columns = gl.arange(0, buffer.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
     pointers = matrix.pointer + rows * matrix.row_stride + columns * matrix.column_stride
@@ -76,167 +78,189 @@ def _gather(matrix, corner, buffer):
 
 
 @gluon.jit
-def _await_room(ring, step, shape: gl.constexpr):
-    stage = step % shape.stages
-    mbarrier.wait(ring.empty.index(stage), (step // shape.stages & 1) ^ 1)
+def _await_room(ring, step, sizes: gl.constexpr):
+    stage = step % sizes.stages
+    mbarrier.wait(ring.empty.index(stage), (step // sizes.stages & 1) ^ 1)
     return stage
 
 
 @gluon.jit
-def _fill(step, a, b, a_first, b_first, work, k, schedule, ring, recipe: gl.constexpr, shape: gl.constexpr):
-    """`a_first` and `b_first` are the matrices of the first planes, or for a gathered A its offset."""
-    stage = _await_room(ring, step, shape)
+def _fill(step, a, b, a_first, b_first, work, k, schedule, ring, recipe: gl.constexpr, sizes: gl.constexpr):
+    """Start the loads of one stage. `a_first` and `b_first` number the first planes; a gathered A's is an
+    offset.
+    """
+    stage = _await_room(ring, step, sizes)
     filled = ring.full.index(stage)
-    if shape.gathers:
-        for group in gl.static_range(shape.groups):
-            corner = _corner(a, a_first, work.row + group * shape.rows, k)
-            _gather(a.source, corner, as_matrix(ring.a.index(stage * shape.groups + group), False))
+    if sizes.gathers:
+        for group in gl.static_range(sizes.groups):
+            corner = _corner(a, a_first, work.row + group * sizes.rows, k)
+            _gather(a.source, corner, as_matrix(ring.a.index(stage * sizes.groups + group), False))
         async_copy.mbarrier_arrive(filled)
         barrier()  # the stage must know of every thread's copies before its one arrival
-    LINES: gl.constexpr = shape.rim + (0 if shape.gathers else shape.groups * shape.copied_rows)
-    CELLS: gl.constexpr = LINES * shape.depth + ring.b.shape[2] * ring.b.shape[3]
-    mbarrier.expect(filled, recipe.stored_planes * CELLS * ring.b.dtype.primitive_bitwidth // 8)
-    for plane in gl.static_range(recipe.stored_planes):
-        slot = stage * recipe.stored_planes + plane
-        for group in gl.static_range(0 if shape.gathers else shape.groups):
-            corner = _corner(a, a_first + plane, work.row + group * shape.rows, k)
-            buffer = ring.a.index(slot * shape.groups + group)
+    ROWS: gl.constexpr = sizes.n_remainder + (0 if sizes.gathers else sizes.groups * sizes.copied_rows)
+    ELEMENTS: gl.constexpr = ROWS * sizes.depth + ring.b.shape[2] * ring.b.shape[3]
+    mbarrier.expect(filled, recipe.stored_terms * ELEMENTS * ring.b.dtype.primitive_bitwidth // 8)
+    for plane in gl.static_range(recipe.stored_terms):
+        index = stage * recipe.stored_terms + plane
+        for group in gl.static_range(0 if sizes.gathers else sizes.groups):
+            corner = _corner(a, a_first + plane, work.row + group * sizes.rows, k)
+            buffer = ring.a.index(index * sizes.groups + group)
             clusters.copy(a.source, corner, filled, buffer, step + group, schedule, 0)
         corner = _corner(b, b_first + plane, work.column, k)
-        clusters.copy(b.source, corner, filled, ring.b.index(slot), step, schedule, 1)
-    if shape.rim > 0:
-        corner = _corner(b, b_first, work.column + shape.columns, k)
-        clusters.copy(b.rim, corner, filled, ring.rim.index(stage), step + 1, schedule, 1)
+        clusters.copy(b.source, corner, filled, ring.b.index(index), step, schedule, 1)
+    if sizes.n_remainder > 0:
+        corner = _corner(b, b_first, work.column + sizes.columns, k)
+        clusters.copy(b.n_remainder, corner, filled, ring.n_remainder.index(stage), step + 1, schedule, 1)
 
 
 @gluon.jit
-def _produce(step, work, a, b, schedule, ring, recipe: gl.constexpr, shape: gl.constexpr):
-    for order in range(scheduler.digit_orders(work.a_digits, work.b_digits, recipe) - 1, -1, -1):
-        first, last = scheduler.digit_pairs(order, work.a_digits, work.b_digits)
+def _produce(step, work, a, b, schedule, ring, recipe: gl.constexpr, sizes: gl.constexpr):
+    for order in range(accumulators.slice_orders(work.a_slices, work.b_slices, recipe) - 1, -1, -1):
+        first, last = accumulators.slice_pairs(order, work.a_slices, work.b_slices)
         for i in range(first, last):
-            a_first, b_first = work.a_place * a.slots + i, work.b_place * b.slots + order - i
-            for k in range(work.start, work.stop, shape.depth):
-                _fill(step, a, b, a_first, b_first, work, k, schedule, ring, recipe, shape)
+            a_first, b_first = work.a_place * a.plane_count + i, work.b_place * b.plane_count + order - i
+            for k in range(work.start, work.stop, sizes.depth):
+                _fill(step, a, b, a_first, b_first, work, k, schedule, ring, recipe, sizes)
                 step += 1
     return step
 
 
 @gluon.jit
-def _sums(step, work, a, b, schedule, ring, recipe: gl.constexpr, shape: gl.constexpr, ROLE: gl.constexpr):
-    """A warpgroup's part of a tile, as a tuple of tensors that lie side by side."""
-    LAYOUT: gl.constexpr = sums_layout(shape.columns, recipe.primitive)
-    total = gl.zeros((shape.rows, shape.columns), recipe.sums.triton, LAYOUT)
-    high = gl.zeros((shape.rows, shape.columns), recipe.primitive.accumulator.triton, LAYOUT)
-    if shape.rim > 0:
-        low = gl.zeros((shape.rows, shape.rim), total.dtype, sums_layout(shape.rim, recipe.primitive))
+def _accumulate(
+    step, work, a, b, schedule, ring, recipe: gl.constexpr, sizes: gl.constexpr, ROLE: gl.constexpr
+):
+    """Return a warpgroup's part of a tile as a tuple of tensors that lie side by side, and the next step."""
+    LAYOUT: gl.constexpr = accumulator_layout(sizes.columns, recipe.primitive)
+    total = gl.zeros((sizes.rows, sizes.columns), recipe.accumulator.triton, LAYOUT)
+    high = gl.zeros((sizes.rows, sizes.columns), recipe.primitive.accumulator.triton, LAYOUT)
+    if sizes.n_remainder > 0:
+        low = gl.zeros(
+            (sizes.rows, sizes.n_remainder),
+            total.dtype,
+            accumulator_layout(sizes.n_remainder, recipe.primitive),
+        )
     else:
         low = high
-    for order in range(scheduler.digit_orders(work.a_digits, work.b_digits, recipe) - 1, -1, -1):
-        first, last = scheduler.digit_pairs(order, work.a_digits, work.b_digits)
-        count = (last - first) * gl.cdiv(work.stop - work.start, shape.depth)
+    for order in range(accumulators.slice_orders(work.a_slices, work.b_slices, recipe) - 1, -1, -1):
+        first, last = accumulators.slice_pairs(order, work.a_slices, work.b_slices)
+        count = (last - first) * gl.cdiv(work.stop - work.start, sizes.depth)
         if recipe.orders > 1:
             total <<= 8
-        if recipe.inline:
-            total, step = mma.with_splitting(total, step, count, a, b, ring, shape, ROLE)
+        if recipe.algorithm == "inline bf16x6":
+            total, step = mma.with_splitting(total, step, count, a, b, ring, sizes, ROLE)
         elif recipe.primitive.itemsize == 8:
-            total, step = mma.in_float64(total, step, count, a, b, ring, recipe, shape, ROLE)
-        elif recipe.chunk == 0:
-            total, low, step = mma.by_wgmma(total, low, step, count, a, b, ring, recipe, shape, ROLE)
+            total, step = mma.in_float64(total, step, count, a, b, ring, recipe, sizes, ROLE)
+        elif recipe.interval == 0:
+            total, low, step = mma.by_wgmma(total, low, step, count, a, b, ring, recipe, sizes, ROLE)
         else:
-            for done in range(0, count, recipe.chunk // shape.depth):
+            for done in range(0, count, recipe.interval // sizes.depth):
                 row_scales, column_scales = None, None
-                if recipe.scaled:
-                    k = work.start + done * shape.depth
-                    lines = work.row + ROLE * shape.rows + gl.arange(0, shape.rows, gl.SliceLayout(1, LAYOUT))
-                    row_scales = scheduler.load_scales(a, schedule, work.a_place, lines, k, recipe)
-                    lines = work.column + gl.arange(0, shape.columns, gl.SliceLayout(0, LAYOUT))
-                    column_scales = scheduler.load_scales(b, schedule, work.b_place, lines, k, recipe)
-                length = gl.minimum(count - done, recipe.chunk // shape.depth)
-                high, low, step = mma.by_wgmma(high, low, step, length, a, b, ring, recipe, shape, ROLE)
-                total = scheduler.drain(total, high, low, row_scales, column_scales, recipe)
-    return (total, low) if shape.rim > 0 else (total,), step
+                if recipe.algorithm == "fp16x3":
+                    k = work.start + done * sizes.depth
+                    rows = work.row + ROLE * sizes.rows + gl.arange(0, sizes.rows, gl.SliceLayout(1, LAYOUT))
+                    row_scales = accumulators.load_scales(a, schedule, work.a_place, rows, k, recipe)
+                    rows = work.column + gl.arange(0, sizes.columns, gl.SliceLayout(0, LAYOUT))
+                    column_scales = accumulators.load_scales(b, schedule, work.b_place, rows, k, recipe)
+                length = gl.minimum(count - done, recipe.interval // sizes.depth)
+                high, low, step = mma.by_wgmma(high, low, step, length, a, b, ring, recipe, sizes, ROLE)
+                total = accumulators.promote(total, high, low, row_scales, column_scales, recipe)
+    return (total, low) if sizes.n_remainder > 0 else (total,), step
 
 
 @gluon.jit
 def _walk(
-    a, b, schedule, result, outlet, gate, ring, recipe: gl.constexpr, shape: gl.constexpr, ROLE: gl.constexpr
+    a,
+    b,
+    schedule,
+    result,
+    c_descriptor,
+    predicate,
+    ring,
+    recipe: gl.constexpr,
+    sizes: gl.constexpr,
+    ROLE: gl.constexpr,
 ):
     """Fetch or multiply each of the block's items. `step` counts the stages that have gone round the ring."""
-    FETCHES: gl.constexpr = shape.groups * shape.teams == ROLE
-    TEAM: gl.constexpr = 0 if FETCHES else ROLE // shape.groups
-    SIZES: gl.constexpr = shape.finishing
+    FETCHES: gl.constexpr = sizes.groups * sizes.tiles_in_flight == ROLE
+    TILE: gl.constexpr = 0 if FETCHES else ROLE // sizes.groups
+    STORE: gl.constexpr = sizes.store
     staging = None
-    if given(outlet) and not FETCHES:
-        staging = _allocate(outlet, outlet.source.dtype, SIZES.buffers, shape.rows, SIZES.piece)
-    elif SIZES.span > 0 and not FETCHES:
-        staging = warps.room(shape.room) + ROLE * SIZES.group_bytes
-    step = TEAM * gl.cdiv(schedule.k, shape.depth)
-    first = gl.program_id(0) + TEAM * gl.num_programs(0)
-    for item in range(first, schedule.items, gl.num_programs(0) * (1 if FETCHES else shape.teams)):
+    if given(c_descriptor) and not FETCHES:
+        staging = _allocate(c_descriptor, c_descriptor.source.dtype, STORE.buffers, sizes.rows, STORE.piece)
+    elif STORE.span > 0 and not FETCHES:
+        staging = warps.room(sizes.room) + ROLE * STORE.group_bytes
+    step = TILE * gl.cdiv(schedule.k, sizes.depth)
+    first = gl.program_id(0) + TILE * gl.num_programs(0)
+    for item in range(first, schedule.items, gl.num_programs(0) * (1 if FETCHES else sizes.tiles_in_flight)):
         matrix, row, column, start, stop = scheduler.locate(schedule, item)
-        await_inputs_after(matrix + row + column + start + stop)
-        if guard.admits(gate, schedule, matrix, row, column):
-            a_place, a_digits = scheduler.planes_at(a, schedule, matrix, row)
-            b_place, b_digits = scheduler.planes_at(b, schedule, matrix, column)
-            work = Work(item, matrix, row, column, start, stop, a_place, a_digits, b_place, b_digits)
+        grid_dependency_wait_after(matrix + row + column + start + stop)
+        if guard.admits(predicate, schedule, matrix, row, column):
+            a_place, a_slices = accumulators.planes_at(a, schedule, matrix, row)
+            b_place, b_slices = accumulators.planes_at(b, schedule, matrix, column)
+            work = WorkItem(item, matrix, row, column, start, stop, a_place, a_slices, b_place, b_slices)
             if FETCHES:
-                step = _produce(step, work, a, b, schedule, ring, recipe, shape)
+                step = _produce(step, work, a, b, schedule, ring, recipe, sizes)
             else:
-                sums, step = _sums(step, work, a, b, schedule, ring, recipe, shape, ROLE)
-                top = ROLE % shape.groups * shape.rows
-                stores.finish(sums, work, top, schedule, result, outlet, staging, recipe, SIZES)
-    if FETCHES and shape.cluster > 1:
-        for late in range(step, step + shape.stages):  # the other blocks have yet to arrive at its barriers
-            _await_room(ring, late, shape)
-    if given(outlet) and not FETCHES:
+                acc, step = _accumulate(step, work, a, b, schedule, ring, recipe, sizes, ROLE)
+                top = ROLE % sizes.groups * sizes.rows
+                stores.finish(acc, work, top, schedule, result, c_descriptor, staging, recipe, STORE)
+    if FETCHES and sizes.cluster > 1:
+        for late in range(step, step + sizes.stages):  # the other blocks have yet to arrive at its barriers
+            _await_room(ring, late, sizes)
+    if given(c_descriptor) and not FETCHES:
         tma.store_wait(0)
 
 
 @gluon.jit
 def _take_part(
-    a, b, schedule, result, outlet, gate, ring, recipe: gl.constexpr, shape: gl.constexpr, ROLE: gl.constexpr
+    a,
+    b,
+    schedule,
+    result,
+    c_descriptor,
+    predicate,
+    ring,
+    recipe: gl.constexpr,
+    sizes: gl.constexpr,
+    ROLE: gl.constexpr,
 ):
-    """The warpgroups that multiply come first, then the warps that fetch, and last any that are idle."""
-    if shape.cluster > 1:
+    """Run one role. The consumer warpgroups come first, then the producer, and last any idle warps."""
+    if sizes.cluster > 1:
         clusters.meet()
-    if shape.groups * shape.teams >= ROLE:
-        _walk(a, b, schedule, result, outlet, gate, ring, recipe, shape, ROLE)
-
-
-@gl._core.builtin
-def _each(count, _semantic=None):
-    """`range`, for a comprehension."""
-    return gl.tuple([gl.constexpr(i) for i in range(count)])
+    if sizes.groups * sizes.tiles_in_flight >= ROLE:
+        _walk(a, b, schedule, result, c_descriptor, predicate, ring, recipe, sizes, ROLE)
 
 
 @gluon.jit
-def multiply(a, b, schedule, result, outlet, gate, recipe: gl.constexpr, shape: gl.constexpr):
-    """`outlet` is C as a tensor map, where it can be one. `result` is None if every tile is split."""
-    full = gl.allocate_shared_memory(gl.int64, [shape.stages, 1], mbarrier.MBarrierLayout())
-    empty = gl.allocate_shared_memory(gl.int64, [shape.stages, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(shape.stages):
+def multiply(a, b, schedule, result, c_descriptor, predicate, recipe: gl.constexpr, sizes: gl.constexpr):
+    """Compute the schedule's tiles. `c_descriptor` is for TMA stores; `result` is None if all tiles are
+    split.
+    """
+    full = gl.allocate_shared_memory(gl.int64, [sizes.stages, 1], mbarrier.MBarrierLayout())
+    empty = gl.allocate_shared_memory(gl.int64, [sizes.stages, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(sizes.stages):
         mbarrier.init(full.index(stage), count=1)
-        mbarrier.init(empty.index(stage), count=shape.groups * shape.cluster)
-    turn, rim = (), ()
-    if shape.teams > 1:
-        turn = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
-        mbarrier.init(turn, count=1)
+        mbarrier.init(empty.index(stage), count=sizes.groups * sizes.cluster)
+    ping_pong, n_remainder = (), ()
+    if sizes.tiles_in_flight > 1:
+        ping_pong = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
+        mbarrier.init(ping_pong, count=1)
     fence_async_shared()
-    SLOTS: gl.constexpr = shape.stages * recipe.stored_planes
-    a_type: gl.constexpr = b.source.dtype if shape.gathers else a.source.dtype
-    left = _allocate(a, a_type, SLOTS * shape.groups, shape.rows, shape.depth)
-    right = _allocate(b, b.source.dtype, SLOTS, shape.columns, shape.depth)
-    if shape.rim > 0:
-        rim = _allocate(b, b.source.dtype, SLOTS, shape.rim, shape.depth)
-    ring = Ring(left, right, rim, full, empty, turn)
-    if given(gate):
-        await_inputs()  # otherwise each warp waits only once it has worked out its first tile
-    if guard.is_open(gate):
+    BUFFERS: gl.constexpr = sizes.stages * recipe.stored_terms
+    a_type: gl.constexpr = b.source.dtype if sizes.gathers else a.source.dtype
+    left = _allocate(a, a_type, BUFFERS * sizes.groups, sizes.rows, sizes.depth)
+    right = _allocate(b, b.source.dtype, BUFFERS, sizes.columns, sizes.depth)
+    if sizes.n_remainder > 0:
+        n_remainder = _allocate(b, b.source.dtype, BUFFERS, sizes.n_remainder, sizes.depth)
+    ring = Ring(left, right, n_remainder, full, empty, ping_pong)
+    if given(predicate):
+        grid_dependency_wait()  # otherwise each warp waits only once it has worked out its first tile
+    if guard.is_open(predicate):
         gl.warp_specialize(
             [
-                (_take_part, (a, b, schedule, result, outlet, gate, ring, recipe, shape, role))
-                for role in _each(len(shape.roles))
+                (_take_part, (a, b, schedule, result, c_descriptor, predicate, ring, recipe, sizes, role))
+                for role in each(len(sizes.roles))
             ],
-            [shape.roles[i + 1].warps for i in _each(len(shape.roles) - 1)],
-            [shape.roles[i + 1].registers for i in _each(len(shape.roles) - 1)],
+            [sizes.roles[i + 1].warps for i in each(len(sizes.roles) - 1)],
+            [sizes.roles[i + 1].registers for i in each(len(sizes.roles) - 1)],
         )

@@ -1,22 +1,22 @@
-"""Takes a warpgroup's sums in the Hopper program to C, or to the parts of a split tile."""
+"""The Hopper kernel's epilogue store: takes a warpgroup's accumulators to C, or to split-K's partial sums."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
-from anymul.backends.cuda.common.device import epilogue, scheduler, sectors
-from anymul.backends.cuda.kernels.hopper.device.mma import as_matrix, sums_layout
+from anymul.backends.cuda.common.device import epilogue, scheduler, sectors, split_k
+from anymul.backends.cuda.kernels.hopper.device.mma import accumulator_layout, as_matrix
 from anymul.backends.cuda.toolchain.builtins import given
 from anymul.backends.cuda.toolchain.versions import tma_store
 
 
 @gluon.jit
-def _pieces(sums, WIDTH: gl.constexpr, primitive: gl.constexpr):
-    """The sums cut into runs of `WIDTH` columns, which costs no data movement."""
-    if sums.shape[1] == WIDTH:
-        pieces = (gl.convert_layout(sums, sums_layout(WIDTH, primitive)),)
+def _pieces(acc, WIDTH: gl.constexpr, primitive: gl.constexpr):
+    """Cut the accumulator into tensors of `WIDTH` columns, which moves no data."""
+    if acc.shape[1] == WIDTH:
+        pieces = (gl.convert_layout(acc, accumulator_layout(WIDTH, primitive)),)
     else:
-        left, right = sums.reshape(sums.shape[0], 2, sums.shape[1] // 2).permute(0, 2, 1).split()
+        left, right = acc.reshape(acc.shape[0], 2, acc.shape[1] // 2).permute(0, 2, 1).split()
         pieces = _pieces(left, WIDTH, primitive) + _pieces(right, WIDTH, primitive)
     return pieces
 
@@ -37,17 +37,21 @@ def _values(piece, matrix, row, column, result):
 
 
 @gluon.jit
-def _by_pieces(pieces, matrix, row, column, result, outlet, staging, sizes: gl.constexpr):
+def _by_pieces(pieces, matrix, row, column, result, c_descriptor, staging, sizes: gl.constexpr):
     for i in gl.static_range(len(pieces)):
         left = column + i * sizes.piece
         parts = _values(pieces[i], matrix, row, left, result)
-        if given(outlet):
+        if given(c_descriptor):
             buffer = staging.index(i % sizes.buffers)
             tma.store_wait(sizes.buffers - 1)
-            as_matrix(buffer, outlet.transposed).store(parts[0])
+            as_matrix(buffer, c_descriptor.transposed).store(parts[0])
             fence_async_shared()
-            corner = (left, row) if outlet.transposed else (row, left)
-            tma_store(outlet.source, [scheduler.place(outlet, result, matrix), corner[0], corner[1]], buffer)
+            corner = (left, row) if c_descriptor.transposed else (row, left)
+            tma_store(
+                c_descriptor.source,
+                [scheduler.place(c_descriptor, result, matrix), corner[0], corner[1]],
+                buffer,
+            )
         else:
             rows, columns = _indices(pieces[i])
             epilogue.put(result, matrix, row + rows, left + columns, parts)
@@ -65,20 +69,22 @@ def _by_spans(pieces, matrix, row, column, overlap, result, staging, sizes: gl.c
 
 
 @gluon.jit
-def finish(sums, work, top, schedule, result, outlet, staging, recipe: gl.constexpr, sizes: gl.constexpr):
-    """`sums` are tensors that lie side by side, from row `top` of the tile down."""
-    if schedule.partials is not None and (not given(result) or work.item >= schedule.whole):
-        for i in gl.static_range(len(sums)):
-            rows, columns = _indices(sums[i])
-            columns += i * sums[0].shape[1]
-            scheduler.store_partial(schedule, work.item, work.row, work.column, top + rows, columns, sums[i])
+def finish(
+    acc, work, top, schedule, result, c_descriptor, staging, recipe: gl.constexpr, sizes: gl.constexpr
+):
+    """Store a tuple of accumulators that lie side by side, from row `top` of the tile down."""
+    if schedule.partials is not None and (not given(result) or work.item >= schedule.whole_tiles):
+        for i in gl.static_range(len(acc)):
+            rows, columns = _indices(acc[i])
+            columns += i * acc[0].shape[1]
+            split_k.store_partial(schedule, work.item, work.row, work.column, top + rows, columns, acc[i])
     elif given(result):
         pieces = ()
-        for i in gl.static_range(len(sums)):
-            pieces += _pieces(sums[i], sizes.piece, recipe.primitive)
+        for i in gl.static_range(len(acc)):
+            pieces += _pieces(acc[i], sizes.piece, recipe.primitive)
         if sizes.span > 0:
             _by_spans(
                 pieces, work.matrix, work.row + top, work.column, schedule.overlap, result, staging, sizes
             )
         else:
-            _by_pieces(pieces, work.matrix, work.row + top, work.column, result, outlet, staging, sizes)
+            _by_pieces(pieces, work.matrix, work.row + top, work.column, result, c_descriptor, staging, sizes)
