@@ -57,7 +57,8 @@ def test_every_released_record_is_still_used(name, empty_cache):
     for key, record in stored.items():
         kernel, config, reason = selection.choose(problems[key], device)
         assert kernel.name == record["kernel"] and "your tuning record" in reason, key
-        assert record["config"].items() <= asdict(config).items()
+        dropped = {"tail": False}  # only Hopper's config still has it
+        assert record["config"].items() <= (dropped | asdict(config)).items()
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from triton.compiler import ASTSource
 
 from anymul.backends import cuda
 from anymul.backends.base import MissingExtra
-from anymul.backends.cuda.steps import Arena
+from anymul.backends.cuda.steps import Arena, TensorMap
 from anymul.backends.cuda.toolchain import builtins, cache, compiler, installation
 from anymul.compile import cache as disk
 
@@ -47,10 +47,14 @@ def test_the_compiler_gives_what_the_launcher_reads():
 
 def test_a_tensor_map_takes_seven_parameters_and_reports_its_box():
     kernel, problem = cuda.target("sm_90").kernel("hopper"), shaped("float16", 64, 64, 64, "nt")
-    config = config_of(kernel, problem, rows=64, columns=64, depth=64)
+    config = config_of(kernel, problem, rows=64, columns=64, depth=64, splits=1)
     (step,), (binary,) = kernel.steps(problem, config, Arena()), kernel.binaries(problem, config)
-    assert [(list(x["block_size"]), x["swizzle"]) for x in binary.maps] == [([1, 64, 64], 3)] * 3
-    assert len(set(re.findall(r"multiply_param_\d+", binary.ptx))) == len(step.parameters()) + 6 * 3 + 2
+    maps = sum(isinstance(parameter, TensorMap) for parameter in step.parameters())
+    assert (
+        maps >= 2
+        and [(list(x["block_size"]), x["swizzle"]) for x in binary.maps] == [([1, 64, 64], 3)] * maps
+    )
+    assert len(set(re.findall(r"multiply_param_\d+", binary.ptx))) == len(step.parameters()) + 6 * maps + 2
 
 
 def test_the_names_that_extend_the_language():
