@@ -121,8 +121,10 @@ def test_gemm_into_a_wider_c(target, narrow, wide, addend):
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
-def test_the_cpus_erf_is_within_two_eps(target, dtype):
+def test_the_cpus_erf_is_within_two_eps_and_is_not_fitted(target, dtype, tmp_path, monkeypatch):
     if target.device.kind != "cpu":
         pytest.skip("the other back ends call their compilers' erf")
+    monkeypatch.setenv("ANYMUL_CACHE_DIR", str(tmp_path))
+    monkeypatch.delattr(np.linalg, "lstsq")
     x = np.concatenate([SPECIAL, np.linspace(-7, 7, 100_001)]).astype(dtype)
     assert_within(elementwise(target, ops.erf, x), np.vectorize(math.erf)(x.astype(float)), 2)
