@@ -119,9 +119,7 @@ def _sine(shift: int, x: Expression, dtype: DType) -> Expression:
     return where(quadrant > 1, -value, value)
 
 
-FUNCTIONS: dict[str, Callable[[Expression, DType], Expression]] = {
-    "expm1": _expm1,
-    "log1p": _log1p,
-    "sin": functools.partial(_sine, 0),
-    "cos": functools.partial(_sine, 1),
-}
+Formula = Callable[[Expression, DType], Expression]
+FUNCTIONS: dict[str, Formula] = {"expm1": _expm1, "log1p": _log1p}
+# These take hundreds of steps, so they stay whole in a program, for back ends that have their own.
+FALLBACKS: dict[str, Formula] = {"sin": functools.partial(_sine, 0), "cos": functools.partial(_sine, 1)}

@@ -8,6 +8,8 @@ from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 from anymul.core.dtypes import DType
+from anymul.core.epilogue import elementary
+from anymul.core.epilogue.expression import Expression, fold
 
 Value = TypeVar("Value")
 
@@ -25,6 +27,7 @@ class Step(NamedTuple):
         minimum, maximum    NaN if either side is
         where(condition, yes, no)  the condition holds unless it is 0
         divide, round (half to even), exp, log, sqrt, tanh, erf  in float programs only
+        sin, cos            likewise; `Program.evaluate` has formulas for a back end that lacks them
     """
 
     operation: str
@@ -62,5 +65,16 @@ class Program:
         values: list[Value] = []
         for operation, arguments in self.steps:
             inputs = arguments if operation in LEAVES else [values[int(position)] for position in arguments]
-            values.append(operations[operation](*inputs))
+            if operation in operations:
+                values.append(operations[operation](*inputs))
+            else:
+                values.append(self._by_formula(operation, values[int(arguments[0])], operations))
         return [values[position] for position in self.outputs]
+
+    def _by_formula(self, operation: str, x: Value, operations: Mapping[str, Callable[..., Value]]) -> Value:
+        def visit(node: Expression, operands: list[Value]) -> Value:
+            if node.operation == "constant":
+                return operations["constant"](float(node.literal))
+            return operations[node.operation.replace("rint", "round")](*operands) if operands else x
+
+        return fold(elementary.FALLBACKS[operation](Expression("sum"), self.dtype), visit)

@@ -54,6 +54,10 @@ def _apply(operation: tl.constexpr, x, y, z, ROUGH: tl.constexpr):
         value = libdevice.log(x)
     elif operation == "sqrt":
         value = libdevice.sqrt_rn(x)
+    elif operation == "sin":
+        value = libdevice.sin(x)
+    elif operation == "cos":
+        value = libdevice.cos(x)
     elif operation == "tanh":
         value = libdevice.tanh(x)
     else:
