@@ -82,33 +82,34 @@ def _load_extra(result, extra, matrix, rows, columns, part: tl.constexpr):
 
 
 @triton.jit
-def _step_value(step: tl.constexpr, values, result, matrix, rows, columns, acc):
-    WORKING: tl.constexpr = result.epilogue.dtype.triton
-    if step.operation == "sum":
-        value = acc[step.arguments[0]].to(WORKING)
-    elif step.operation == "array":
-        value = _load_extra(
-            result, result.extras[step.arguments[0]], matrix, rows, columns, step.arguments[1]
-        )
-    elif step.operation == "scalar":
-        value = result.scalars[step.arguments[0]]
-    elif step.operation == "constant":
-        value = builtins.scalar(step.arguments[0], WORKING)
-    else:
-        inputs = ()
-        for i in tl.static_range(3):
-            inputs += (values[step.arguments[i % len(step.arguments)]],)
-        ROUGH: tl.constexpr = result.c.dtype.kind == "f" and result.c.dtype.itemsize == 2
-        value = _apply(step.operation, inputs[0], inputs[1], inputs[2], ROUGH)
-    return value
-
-
-@triton.jit
 def _evaluate(result, matrix, rows, columns, acc):
+    # Triton compiles a function once for each signature, so no call here may take the growing `values`.
     program: tl.constexpr = result.epilogue
+    WORKING: tl.constexpr = program.dtype.triton
+    ROUGH: tl.constexpr = result.c.dtype.kind == "f" and result.c.dtype.itemsize == 2
     values = ()
     for i in tl.static_range(len(program.steps)):
-        values += (_step_value(program.steps[i], values, result, matrix, rows, columns, acc),)
+        if program.steps[i].operation == "sum":
+            value = acc[program.steps[i].arguments[0]].to(WORKING)
+        elif program.steps[i].operation == "array":
+            value = _load_extra(
+                result,
+                result.extras[program.steps[i].arguments[0]],
+                matrix,
+                rows,
+                columns,
+                program.steps[i].arguments[1],
+            )
+        elif program.steps[i].operation == "scalar":
+            value = result.scalars[program.steps[i].arguments[0]]
+        elif program.steps[i].operation == "constant":
+            value = builtins.scalar(program.steps[i].arguments[0], WORKING)
+        else:
+            x = values[program.steps[i].arguments[0]]
+            y = values[program.steps[i].arguments[1 % len(program.steps[i].arguments)]]
+            z = values[program.steps[i].arguments[-1]]
+            value = _apply(program.steps[i].operation, x, y, z, ROUGH)
+        values += (value,)
     parts = ()
     for part in tl.static_range(len(program.outputs)):
         whole, _ = tl.broadcast(values[program.outputs[part]], acc[0])
