@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 DEFAULT_SCRATCH_LIMIT = "4GiB"
-MOST_COMPILE_WORKERS = 8  # by default: each takes about 300 MB
+MOST_COMPILE_WORKERS = 12  # by default: each takes about 300 MB
 
 
 def parse_size(text: str, prefix: str = "") -> int:
@@ -38,11 +38,11 @@ def library_allowed() -> bool:
 
 
 def compile_workers(cores: int) -> int:
-    """Return how many processes may compile in the background. By default they take half the cores."""
+    """Return how many processes may compile in the background. By default they take most of the cores."""
     text = os.environ.get("ANYMUL_COMPILE_WORKERS", "").strip()
     if text and not text.isdecimal():
         raise ValueError(f"ANYMUL_COMPILE_WORKERS={text!r} is not a count such as 0 or 4")
-    return int(text) if text else min(max(1, cores // 2), MOST_COMPILE_WORKERS)
+    return int(text) if text else min(max(1, cores * 3 // 4), MOST_COMPILE_WORKERS)
 
 
 def journal() -> Path | None:

@@ -40,11 +40,9 @@ class Job(NamedTuple):
 
 def default_set(device: Device, dtype: DType) -> Iterator[Job]:
     """Yield the jobs that build every binary of the dtype's default set, with the kernels taking turns."""
-    lists = (
-        (Job(kernel.name, *build) for build in kernel.default_builds(dtype)) for kernel in device.kernels
-    )
-    for jobs in itertools.zip_longest(*map(list, lists)):
-        yield from filter(None, jobs)
+    lists = (zip(itertools.repeat(kernel.name), kernel.default_builds(dtype)) for kernel in device.kernels)
+    for builds in itertools.zip_longest(*lists):
+        yield from (Job(name, *build) for name, build in filter(None, builds))
 
 
 def usable_cores() -> int:

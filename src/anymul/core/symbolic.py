@@ -263,7 +263,8 @@ def _gathered(value: Any, leaf: Callable[[Any], Any] = _simplest) -> Any:
     elif isinstance(value, tuple) and hasattr(kind, "_make"):
         parts = list(value)
     elif is_dataclass(kind):
-        parts = [getattr(value, field.name) for field in fields(value)]
+        names = [field.name for field in fields(value)]
+        parts = [getattr(value, name) for name in names]
     else:
         return value
     gathered = [_gathered(part, leaf) for part in parts]
@@ -272,6 +273,11 @@ def _gathered(value: Any, leaf: Callable[[Any], Any] = _simplest) -> Any:
     blanks = "{}, " * len(gathered)
     if kind is tuple or kind is list:
         return _apply(f"({blanks})" if kind is tuple else f"[{blanks}]", lambda *x: kind(x), *gathered)
+    if not isinstance(value, tuple) and any(field.kw_only for field in fields(value)):
+        blanks = "".join(f"{name}={{}}, " for name in names)
+        return _apply(
+            f"{{}}({blanks})", lambda _, *x: kind(**dict(zip(names, x, strict=True))), kind, *gathered
+        )
     return _apply(f"{{}}({blanks})", operator.call, kind, *gathered)
 
 

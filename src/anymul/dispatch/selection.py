@@ -192,7 +192,7 @@ class _ShapeClasses(table.Table[tuple[int, ...], _ShapeClass]):
         self._codes: dict[Code, Code] = {}
 
     def __missing__(self, numbers: tuple[int, ...]) -> _ShapeClass:
-        representative = self.family.representative(self.request.device, numbers)
+        representative = self.family.representative(numbers)
         return self.keep(numbers, _ShapeClass(self.request, representative, self._codes))
 
 

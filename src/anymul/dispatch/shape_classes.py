@@ -40,8 +40,9 @@ class Family:
     epilogue: Program | None
     modulus: int | None
     symmetric: bool
+    alignments: tuple[int, ...]  # the levels that its classes tell apart
 
-    def representative(self, device: Device, numbers: Sequence[int]) -> Problem:
+    def representative(self, numbers: Sequence[int]) -> Problem:
         """Return the problem that stands for the class with these numbers."""
         rank = len(self.orders[0].broadcast)
         *batch, m, n, k = numbers[: rank + 1]
@@ -50,7 +51,7 @@ class Family:
         shapes = [(*batch, m, k), (*batch, k, n)] + [(*batch, m, n)] * (len(self.orders) - 2)
         alignments = numbers[rank + 1 :] or [1] * len(shapes)
         a, b, c, *extras = (
-            _view(*parts, device.alignments) for parts in zip(self.orders, shapes, alignments, strict=True)
+            _view(*parts, self.alignments) for parts in zip(self.orders, shapes, alignments, strict=True)
         )
         b = a.T if self.symmetric else b
         return Problem(
@@ -61,11 +62,12 @@ class Family:
 def classify(problem: Problem, device: Device, whole_program: bool) -> tuple[Family, tuple[int, ...]]:
     """Return the problem's family, and its class's numbers: rounded sizes, then each view's alignment."""
     orders = tuple(map(_memory_order, problem.views))
+    levels = device.alignments[-1:] if whole_program else device.alignments
     family = Family(
-        orders, problem.dtype, problem.precision, problem.epilogue, problem.modulus, problem.symmetric
+        orders, problem.dtype, problem.precision, problem.epilogue, problem.modulus, problem.symmetric, levels
     )
     rounded = deferred(device.size_classes(problem, whole_program))
-    if not device.alignments:
+    if not levels:
         return family, tuple(map(rounded, (*problem.batch, problem.m, problem.n, problem.k)))
 
     # Along an axis with a unit stride, it matters whether the length is a whole number of vectors.
@@ -79,9 +81,7 @@ def classify(problem: Problem, device: Device, whole_program: bool) -> tuple[Fam
         *(_as_ragged(rounded(size := getattr(problem, axis)), size, vectors[axis]) for axis in "mnk"),
     ]
     alignments = [
-        _alignment(
-            device.alignments, view.dtype.itemsize, *view.batch_strides, view.strides[-3 - order.inner]
-        )
+        _alignment(levels, view.dtype.itemsize, *view.batch_strides, view.strides[-3 - order.inner])
         for view, order in zip(problem.views, orders, strict=True)
     ]
     return family, (*sizes, *alignments)

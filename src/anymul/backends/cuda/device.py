@@ -4,30 +4,48 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
 from cuda.bindings import driver as cu
 
-from anymul.backends.base import Buffer, Device, Stream, Unavailable
+from anymul.backends.base import Buffer, Device, Stream, Unavailable, power_of_two, round_bits
 from anymul.backends.cuda.kernels.hopper.host import Hopper
 from anymul.backends.cuda.kernels.modular.host import Modular
 from anymul.backends.cuda.kernels.portable.host import General, Portable
 from anymul.backends.cuda.kernels.residues.host import Residues
-from anymul.backends.cuda.kernels.streaming.host import Streaming
+from anymul.backends.cuda.kernels.streaming.host import Streaming, repays_compile
+from anymul.backends.cuda.kernels.streaming.tiles import SHORT
 from anymul.backends.cuda.kernels.unaligned.host import Unaligned
 from anymul.backends.cuda.runtime import cards, driver
 from anymul.backends.cuda.runtime.driver import check
 from anymul.backends.cuda.toolchain import installation
 from anymul.core.dtypes import DType
+from anymul.core.problem import Problem
+from anymul.core.symbolic import maximum, minimum
 
+_HOST_BOUND = 2**28  # operations. In a program, the choice for a smaller product hardly matters
 _FAMILIES = (Hopper, Unaligned, Portable, Streaming, General, Residues, Modular)
+
+
+@cache
+def _rounding(is_coarse: bool, exact: int) -> Callable[[int], int]:
+    """Return the rounding that keeps sizes up to `exact`. Waves decide a choice, so it seldom adds a tile."""
+
+    def rounded(size: int) -> int:
+        if size <= max(exact, SHORT):
+            return size if size <= exact else max(16, power_of_two(size))
+        return round_bits(size, 3 if is_coarse or size <= 256 else 4 if size <= 2048 else 5)
+
+    return rounded
 
 
 class CudaDevice(Device):
     kind = "cuda"
     stream = 0  # the default stream
+    alignments = (128, 16)  # a cache line, and a vector
+    hidden_seconds = 8e-6
 
     def __init__(self, card: cards.Card, name: str, memory: int, index: int | None) -> None:
         self.card, self.name, self.memory = card, name, memory
@@ -35,6 +53,16 @@ class CudaDevice(Device):
         self.architecture = f"sm_{card.capability}"
         self.measured = card.capability == 90
         self.kernels = [family(self) for family in _FAMILIES] if card.capability >= cards.OLDEST else []
+
+    def size_classes(self, problem: Problem, whole_program: bool) -> Callable[[int], int]:
+        """A product that may get the streaming kernel keeps the exact lengths of its short sides."""
+        is_short = minimum(minimum(problem.m, problem.n), problem.k) <= SHORT
+        if is_short and repays_compile(problem, 64 if whole_program else 1):
+            exact = 4 * SHORT if maximum(problem.m, problem.n) <= SHORT else SHORT
+            return _rounding(whole_program, exact)
+        if whole_program and problem.operations < _HOST_BOUND:
+            return power_of_two
+        return _rounding(whole_program, 2)
 
     def has_kernels(self) -> bool:
         """Whether its kernels can be built, which takes Triton. This does not import Triton."""

@@ -9,6 +9,7 @@ from anymul.backends.base import ceil_div, round_up
 from anymul.backends.cuda.common.operands import GemmOperand
 from anymul.backends.cuda.common.product import TiledProduct, Tiling
 from anymul.core.problem import ALIGNMENT, View
+from anymul.core.symbolic import maximum
 
 LAUNCH = 1.5e-6  # what one more launch adds, in a queue of them
 MEMORY_SHARE = 0.88  # of the data sheet's bandwidth that a streaming kernel gets
@@ -105,7 +106,7 @@ def _in_vectors(operand: GemmOperand) -> bool:
 
 def is_ragged(c: View) -> bool:
     """Whether its runs start in the middle of sectors, which two stores then have to share."""
-    return not c.aligned or max(map(abs, c.strides[-2:])) * c.dtype.itemsize % 32 > 0
+    return not c.aligned or maximum(*map(abs, c.strides[-2:])) * c.dtype.itemsize % 32 > 0
 
 
 def estimate(product: TiledProduct[Tiling], loop: LoopCosts, usage: Usage) -> float:

@@ -25,6 +25,7 @@ from anymul.backends.cuda.common.views import numbers
 from anymul.backends.cuda.runtime.cards import Card
 from anymul.backends.cuda.steps import Arena, Number, Step
 from anymul.core.problem import Problem
+from anymul.core.symbolic import maximum, minimum
 from anymul.numerics.recipes import Recipe
 
 
@@ -64,7 +65,7 @@ class Float32Guard:
 
     def repack_step(self, jobs: tuple[Packing, ...]) -> Step:
         """Return the launch that splits into BF16x6's terms the rows which that level reads."""
-        blocks = min(max(job.total.value for job in jobs), 4 * self._product.card.sms)
+        blocks = minimum(maximum(jobs[0].total.value, jobs[-1].total.value), 4 * self._product.card.sms)
         return Step("common.device.packing.pack_bf16x6", (jobs, self.busy), blocks)
 
     def native_level(self, schedule: Schedule) -> tuple[Tiling, LoopInputs]:

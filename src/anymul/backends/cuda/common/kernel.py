@@ -9,7 +9,8 @@ from anymul.backends.base import Config, Kernel, Launch
 from anymul.backends.cuda.runtime.launcher import launcher
 from anymul.backends.cuda.steps import Arena, Step
 from anymul.backends.cuda.toolchain import cache as cubins
-from anymul.core.problem import Problem
+from anymul.backends.cuda.toolchain.binary import Binary
+from anymul.core.problem import Problem, per_problem
 
 if TYPE_CHECKING:
     from anymul.backends.cuda.device import CudaDevice
@@ -23,12 +24,14 @@ class CudaKernel(Kernel[Config]):
     def steps(self, problem: Problem, config: Config, arena: Arena) -> list[Step]:
         """Return the launches that compute the product, in order. Their scratch comes from `arena`."""
 
-    def scratch(self, problem: Problem, config: Config) -> int:
-        self.steps(problem, config, arena := Arena())
-        return arena.nbytes
+    def _launches(self, problem: Problem, config: Config) -> tuple[list[Step], int]:
+        return _steps_and_scratch(problem, self, config)
 
-    def binaries(self, problem: Problem, config: Config) -> list[cubins.Binary]:
-        return cubins.binaries(self.steps(problem, config, Arena()), self.card.capability)
+    def scratch(self, problem: Problem, config: Config) -> int:
+        return self._launches(problem, config)[1]
+
+    def binaries(self, problem: Problem, config: Config) -> list[Binary]:
+        return cubins.binaries(self._launches(problem, config)[0], self.card.capability)
 
     def precompile(self, problem: Problem, config: Config) -> None:
         self.binaries(problem, config)
@@ -37,6 +40,13 @@ class CudaKernel(Kernel[Config]):
         return "\n".join(binary.ptx for binary in self.binaries(problem, config))
 
     def build(self, problem: Problem, config: Config) -> Launch:
-        steps = self.steps(problem, config, Arena())
-        binaries = cubins.binaries(steps, self.card.capability)
+        steps, binaries = self._launches(problem, config)[0], self.binaries(problem, config)
         return launcher(self.device.context, steps, binaries, pdl=self.card.capability >= 90)
+
+
+@per_problem
+def _steps_and_scratch(
+    problem: Problem, kernel: CudaKernel[Config], config: Config
+) -> tuple[list[Step], int]:
+    steps = kernel.steps(problem, config, arena := Arena())
+    return steps, arena.nbytes

@@ -15,6 +15,7 @@ from anymul.core import dtypes
 from anymul.core.dtypes import DType
 from anymul.core.operands import Operand
 from anymul.core.problem import ALIGNMENT, Problem, View, dense
+from anymul.core.symbolic import gcd
 from anymul.numerics import recipes
 from anymul.numerics.recipes import InlineBf16x6, Int8Residues, Recipe, Tf32
 
@@ -41,7 +42,9 @@ def is_mappable(view: View) -> bool:
 
 def _places(view: View) -> tuple[int, tuple[int, ...]]:
     """Return a stride that divides every batch stride, and these as multiples of it."""
-    unit = math.gcd(*view.batch_strides) or ALIGNMENT
+    if len(strides := view.batch_strides) == 1 and strides[0] > 0:
+        return strides[0], (1,)
+    unit = gcd(*strides) or ALIGNMENT
     return unit, tuple(stride // unit for stride in view.batch_strides)
 
 
@@ -219,6 +222,8 @@ class GemmOperand(Operand):
             descriptor = self._mapped(
                 plane.with_axes([stack, plane.axes()[0], (self.depth, 1)]), pointer, block, False
             )
+        if block and job.plane_count == 1:  # a plain copy takes the binary of an operand that lies that way
+            return descriptor._replace(places=numbers(places))
         return descriptor._replace(
             places=numbers(places),
             plane_count=job.plane_count,

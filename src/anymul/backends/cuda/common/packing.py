@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from anymul.backends.base import ceil_div, power_of_two
+from anymul.backends.base import ceil_div
 from anymul.backends.cuda.common import views
 from anymul.backends.cuda.common.arguments import GUARD_BLOCK, ROW_BLOCK, WORD, Packing
 from anymul.backends.cuda.common.operands import GemmOperand
@@ -73,7 +73,7 @@ def _block(operand: GemmOperand) -> tuple[int, int]:
     dtype = operand.view.dtype
     in_vectors = operand.vector * dtype.itemsize == ALIGNMENT
     elements = _BLOCK_BYTES // max(dtype.real.itemsize, operand.read_as.real.itemsize, 2 if in_vectors else 4)
-    columns = min(64 if operand.is_across_k else 128, max(32, power_of_two(operand.depth)))
+    columns = 64 if operand.is_across_k or operand.depth <= 64 else 128
     return elements // columns, columns
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from typing import Generic, NamedTuple, TypeVar
 
 from anymul.backends.cuda.common import views
@@ -14,7 +13,7 @@ from anymul.backends.cuda.runtime.cards import Card
 from anymul.backends.cuda.steps import Arena
 from anymul.core import dtypes
 from anymul.core.operands import Slot
-from anymul.core.problem import Problem
+from anymul.core.problem import Problem, per_problem
 from anymul.numerics import recipes
 from anymul.numerics.recipes import Recipe
 
@@ -47,7 +46,7 @@ class Tiling:
 TilingT = TypeVar("TilingT", bound=Tiling, covariant=True)
 
 
-@lru_cache(64)
+@per_problem
 def recipes_for(problem: Problem, card: Card, fp8: bool) -> dict[str, Recipe]:
     """Return every recipe that meets the problem's precision, by the key that configs store.
 
@@ -69,7 +68,7 @@ def recipes_for(problem: Problem, card: Card, fp8: bool) -> dict[str, Recipe]:
     return found
 
 
-@lru_cache(64)
+@per_problem
 def operands_of(problem: Problem, recipe: Recipe, swap: bool) -> tuple[GemmOperand, GemmOperand]:
     """Return A and B.T, or with `swap` those of the transposed product."""
     problem, left, right = (problem.transposed(), Slot.B, Slot.A) if swap else (problem, Slot.A, Slot.B)

@@ -10,6 +10,7 @@ from anymul.backends.cuda.common.arguments import Schedule
 from anymul.backends.cuda.common.views import numbers
 from anymul.backends.cuda.steps import Arena, Number
 from anymul.core.dtypes import DType
+from anymul.core.symbolic import maximum, minimum
 
 
 class TileOrder(NamedTuple):
@@ -48,14 +49,16 @@ class TileScheduler:
         self.batch, self.order = batch, order
         (self.m, self.n, self.k), (self.rows, self.columns, self.depth) = sizes, tile
         self.down = round_up(ceil_div(self.m, self.rows), order.cluster_rows)
-        across = ceil_div(max(self.n - order.overlap, 1), self.columns - order.overlap)
+        across = ceil_div(
+            maximum(self.n - order.overlap, 1) if order.overlap else self.n, self.columns - order.overlap
+        )
         self.across = round_up(across, order.cluster_columns)
         self.triangular = triangle and self.down > 1
         if self.triangular:
             self.down, self.across = ceil_div(self.down, 2), self.across + 1
         self.tiles = math.prod(batch) * self.down * self.across
         self.k_per_split = ceil_div(self.k, order.splits * grain) * grain
-        self.splits = ceil_div(self.k, self.k_per_split)
+        self.splits = 1 if order.splits == 1 else ceil_div(self.k, self.k_per_split)
         self.split_tiles = 0 if self.splits == 1 else self.tiles % sms if order.last_wave else self.tiles
         self.whole_tiles = self.tiles - self.split_tiles
         self.items = self.whole_tiles + self.split_tiles * self.splits
@@ -71,7 +74,7 @@ class TileScheduler:
             batch=numbers(self.batch, wide),
             down=Number(self.down // order.cluster_rows, wide),
             across=Number(self.across // order.cluster_columns, wide),
-            group_m=Number(ceil_div(min(order.group_m, self.down), order.cluster_rows), wide),
+            group_m=Number(ceil_div(minimum(order.group_m, self.down), order.cluster_rows), wide),
             k_per_split=Number(self.k_per_split, wide, self.depth),
             partials=partials,
             rows=self.rows,

@@ -10,6 +10,7 @@ from anymul.backends.cuda.common.arguments import DensePartials, ReductionSizes,
 from anymul.backends.cuda.common.scheduler import TileScheduler
 from anymul.backends.cuda.steps import Number, Pointer, Step
 from anymul.core.problem import Problem
+from anymul.core.symbolic import minimum, pin
 
 
 def split_counts(tiles: int, longest: int, sms: int) -> list[int]:
@@ -28,7 +29,7 @@ def reduce_tiles(tiles: TileScheduler, schedule: Schedule, result: Result) -> St
 
     Many splits mean few tiles, so each block then takes fewer elements and more splits at a time.
     """
-    at_once, elements = (4, 1024) if tiles.splits <= 4 else (8, 512) if tiles.splits <= 8 else (32, 128)
+    at_once, elements = (8, 512) if tiles.splits <= 8 else (32, 128)
     columns = math.gcd(tiles.columns, elements // 16)
     rows = min(tiles.rows, elements // columns)
     blocks = tiles.split_tiles * (tiles.rows // rows) * (tiles.columns // columns)
@@ -41,7 +42,7 @@ def reduce_dense(problem: Problem, partials: Pointer, splits: int) -> Step:
 
     There may be hundreds of splits of a tiny result, so threads spread over the splits too.
     """
-    lanes = min(power_of_two(splits), 512)
+    lanes = pin(minimum(power_of_two(splits), 512))
     sizes = ReductionSizes(1, max(4, 512 // lanes), lanes, at_once=1)
     elements = problem.count * problem.m * problem.n * (1 + problem.dtype.is_complex)
     modulus = Number(problem.modulus, wide=True) if problem.modulus else None

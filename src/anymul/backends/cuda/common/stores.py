@@ -6,7 +6,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import lru_cache
 
 from anymul.backends.cuda.common import views
 from anymul.backends.cuda.common.arguments import Result
@@ -14,7 +13,7 @@ from anymul.backends.cuda.common.costs import StorePath, is_ragged
 from anymul.backends.cuda.common.operands import is_mappable
 from anymul.backends.cuda.common.product import TiledProduct, Tiling
 from anymul.core import dtypes
-from anymul.core.problem import ALIGNMENT, Problem, View
+from anymul.core.problem import ALIGNMENT, Problem, View, per_problem
 
 SPAN_BYTES = 512  # the most of a row that `device.sectors` holds at a time
 _SECTOR_BYTES = 32
@@ -26,7 +25,12 @@ def path(product: TiledProduct[Tiling], may_map: bool = True) -> StorePath:
     c, nbytes = stored(product.problem), product.config.columns * product.problem.c.dtype.real.itemsize
     if product.mirrors or c.dtype.is_complex:
         return "elements"
-    if may_map and is_mappable_result(c) and not product.scheduler.order.overlap and nbytes >= ALIGNMENT:
+    if (
+        may_map
+        and is_mappable_result(product.problem)
+        and not product.scheduler.order.overlap
+        and nbytes >= ALIGNMENT
+    ):
         return "vectors"
     suits = c.column_stride == 1 and nbytes >= _SECTOR_BYTES
     return "sectors" if suits and product.recipe.primitive is not dtypes.float64 else "elements"
@@ -53,12 +57,13 @@ def result(product: TiledProduct[Tiling], in_sectors: bool) -> Result | None:
     """
     problem = product.problem
     if in_sectors:
-        problem = replace(problem, c=replace(problem.c, aligned=False))
+        problem = problem.with_views(problem.a, problem.b, lambda view: replace(view, aligned=False))
     return views.result(problem, product.mirrors) if product.scheduler.whole_tiles else None
 
 
-@lru_cache(16)
-def is_mappable_result(c: View) -> bool:
+@per_problem
+def is_mappable_result(problem: Problem) -> bool:
+    c = stored(problem)
     c = c if c.row_major else c.T
     # TMA clips a row at the grain of a vector.
     return is_mappable(c) and c.columns * c.dtype.itemsize % ALIGNMENT == 0 and not c.dtype.is_complex

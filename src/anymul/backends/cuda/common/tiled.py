@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 from anymul.backends.base import Unsupported
@@ -17,16 +20,23 @@ from anymul.backends.cuda.common.arguments import (
     Schedule,
     TilePredicate,
 )
+from anymul.backends.cuda.common.defaults import Shortlist, Tiles, probed_sizes, shortlist
 from anymul.backends.cuda.common.guard import Float32Guard, native_recipe
 from anymul.backends.cuda.common.kernel import CudaKernel
 from anymul.backends.cuda.common.operands import GemmOperand
 from anymul.backends.cuda.common.product import LoopInputs, TiledProduct, Tiling, operands_of, recipes_for
 from anymul.backends.cuda.steps import Arena, Step
+from anymul.backends.probes import probes
+from anymul.core.dtypes import DType
 from anymul.core.problem import Feature, Problem
+from anymul.core.symbolic import minimum
 from anymul.numerics import recipes
 from anymul.numerics.recipes import Fp16x3, Recipe
 
 Config = TypeVar("Config", bound=Tiling)
+
+# What the host spends on one more launch, on allocating scratch, and on a main loop's tensor maps.
+_LAUNCH_SECONDS, _SCRATCH_SECONDS, _MAPS_SECONDS = 3e-6, 5e-6, 2e-6
 
 
 class Prepared(NamedTuple):
@@ -48,7 +58,45 @@ class Tiled(CudaKernel[Config]):
     features = Feature.EPILOGUE | Feature.SYMMETRY
     commutes = False
     multiplies_fp8 = False
+    has_maps = False  # whether it reads through TMA's tensor maps
+    traceable = True
+    runtime_fields = ("splits", "band")
     config_type: type[Config]
+    default_tiles: Tiles
+
+    @abstractmethod
+    def configs(self, problem: Problem, wanted: Shortlist | None) -> Iterator[Config]:
+        """Yield the candidates that are on the shortlist, or with None all of them."""
+
+    def candidates(self, problem: Problem) -> Iterator[Config]:
+        return self.configs(problem, None)
+
+    def defaults(self, problem: Problem) -> Iterator[Config]:
+        return self.configs(problem, self._shortlists[False])
+
+    def essentials(self, problem: Problem) -> Iterator[Config]:
+        return self.configs(problem, self._shortlists[True])
+
+    def default_builds(self, dtype: DType) -> Iterator[tuple[Problem, Config]]:
+        seen: set[tuple[object, ...]] = set()
+        for source, sizes in itertools.product((self.essentials, self.defaults), probed_sizes()):
+            for problem in probes(dtype, *sizes):
+                with contextlib.suppress(Unsupported):
+                    for config in self.legal_configs(problem, source):
+                        binaries = {step.specialisation() for step in self.steps(problem, config, Arena())}
+                        if not binaries <= seen:
+                            seen |= binaries
+                            yield problem, config
+
+    @cached_property
+    def _shortlists(self) -> list[Shortlist]:
+        return [shortlist(self.default_tiles, essential) for essential in (False, True)]
+
+    def host_seconds(self, problem: Problem, config: Config) -> float:
+        product = self.product(problem, config)
+        launches = (self.packs(product.a, config) or self.packs(product.b, config)) + (config.splits > 1)
+        launches += isinstance(product.recipe, Fp16x3) * (1 + 3 * config.triples)
+        return _LAUNCH_SECONDS * launches + _SCRATCH_SECONDS * (launches > 0) + _MAPS_SECONDS * self.has_maps
 
     @abstractmethod
     def packs(self, operand: GemmOperand, config: Config) -> bool:
@@ -114,7 +162,8 @@ class Tiled(CudaKernel[Config]):
         )
 
     def steps(self, problem: Problem, config: Config, arena: Arena) -> list[Step]:
-        product, a, b, schedule = prepared = self.prepare(problem, config, arena)
+        # One binary serves a single product and a stack.
+        product, a, b, schedule = prepared = self.prepare(problem.batched(), config, arena)
         if isinstance(product.recipe, Fp16x3) and a and b:
             steps = list(self._guarded(prepared, Float32Guard(product, a, b, arena)))
         else:
@@ -137,7 +186,9 @@ class Tiled(CudaKernel[Config]):
                 prepared._replace(product=retiled), guard.predicate(BF16X6_LEVEL), recipes.BF16X6
             )
             # Rejected tiles lie in rows and columns, which a round count of blocks would leave to a few.
-            yield replace(loop, blocks=loop.blocks - (product.scheduler.items > 4 * loop.blocks))
+            yield replace(
+                loop, blocks=loop.blocks - minimum(1, (product.scheduler.items - 1) // (4 * loop.blocks))
+            )
         else:
             yield self.multiply(prepared)
         yield self.native_loop(product, *guard.native_level(schedule))

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
+from functools import reduce
 
 from anymul.backends.cuda.common.arguments import Matrix, Result
 from anymul.backends.cuda.steps import Number, Pointer, Scalar
 from anymul.core.operands import Operand, Slot, first_scalar, operands
-from anymul.core.problem import ALIGNMENT, Problem, View
+from anymul.core.problem import ALIGNMENT, Problem, View, per_problem
+from anymul.core.symbolic import gcd, maximum, pin
 
 
+@per_problem
 def needs_wide_indices(problem: Problem) -> bool:
-    return max(problem.count, problem.m, problem.n, problem.k) >= 2**29
+    return reduce(maximum, (problem.count, problem.m, problem.n, problem.k)) >= 2**29
 
 
 def numbers(values: tuple[int, ...], wide: bool = False) -> tuple[Number, ...]:
@@ -33,28 +37,40 @@ def is_across_k(view: View) -> bool:
     return 0 < abs(view.row_stride) < abs(view.column_stride)
 
 
-def vector_length(view: View) -> int:
+def longest_vector(view: View) -> int:
     """Return how many consecutive elements can always be moved as one aligned access, edges included."""
-    if not view.aligned or 1 not in view.strides[-2:]:
+    if not view.aligned or 1 not in view.strides[:-3:-1]:
         return 1
     run = -1 if view.column_stride == 1 else -2
     others = [stride for axis, stride in enumerate(view.strides, -len(view.strides)) if axis != run]
-    return math.gcd(ALIGNMENT // view.dtype.itemsize, view.shape[run], *others)
+    return gcd(ALIGNMENT // view.dtype.itemsize, view.shape[run], *others)
 
 
-def matrix(view: View, pointer: Pointer, wide: bool) -> Matrix:
-    parts, vector = 1 + view.dtype.is_complex, vector_length(view)
+def vector_length(view: View) -> int:
+    """Return the elements in an access: a whole vector, or else one. Each width between would be a binary."""
+    whole = ALIGNMENT // view.dtype.itemsize
+    return whole if longest_vector(view) == whole else 1
 
-    def size(axis: int) -> Number:
-        return Number(view.shape[axis], wide, vector if view.strides[axis] == 1 else 1)
+
+def matrix(view: View, pointer: Pointer, wide: bool, vector: int | None = None) -> Matrix:
+    parts, vector = 1 + view.dtype.is_complex, vector or vector_length(view)
+    strides = view.strides[-2:]
+    # A lone column takes the code of rows that lie side by side.
+    is_unit = (False, True) if vector == 1 and view.columns == 1 else [stride == 1 for stride in strides]
 
     def stride(value: int) -> Number:
         return Number(value * parts, True, vector * parts)
 
-    row_stride, column_stride = (parts if value == 1 else stride(value) for value in view.strides[-2:])
+    rows, columns = (
+        Number(n, wide, vector if unit else 1) for n, unit in zip(view.shape[-2:], is_unit, strict=True)
+    )
+    row_stride, column_stride = (
+        parts if unit else stride(x) for x, unit in zip(strides, is_unit, strict=True)
+    )
     batch_strides = tuple(map(stride, view.batch_strides))
+    pointer = replace(pointer, aligned=pointer.aligned and vector * parts > 1)
     return Matrix(
-        pointer, size(-2), size(-1), row_stride, column_stride, batch_strides, view.dtype, view.conjugate
+        pointer, rows, columns, row_stride, column_stride, batch_strides, view.dtype, view.conjugate
     )
 
 
@@ -70,17 +86,23 @@ def as_reals(view: View) -> View:
     return View(view.dtype.real, (), (), view.aligned).with_axes(axes)
 
 
-def result(problem: Problem, symmetric: bool = False) -> Result:
+def result(problem: Problem, symmetric: bool = False, exact: bool = False) -> Result:
+    """Return where the sums go. With `exact`, vectors have whatever width the arrays allow."""
+
+    def described_as(view: View, slot: int) -> Matrix:
+        vector = pin(longest_vector(view)) if exact else None
+        return matrix(view, pointer_to(Operand(view, slot)), wide, vector)
+
     wide, view = needs_wide_indices(problem), problem.c
     if problem.dtype.is_complex and view.row_major:
         view = as_reals(view)
-    c = matrix(view, pointer_to(Operand(view, Slot.C)), wide)
+    c = described_as(view, Slot.C)
     if problem.dtype.is_complex and view.dtype.is_complex:
         c = c._replace(columns=Number(2 * view.columns, wide, 2))
 
     def extra(operand: Operand) -> Matrix:
         view = operand.view
-        described = matrix(view, pointer_to(operand), wide)
+        described = described_as(view, operand.slot)
         return described._replace(
             row_stride=described.row_stride if view.row_stride else None,
             column_stride=described.column_stride if view.column_stride else None,

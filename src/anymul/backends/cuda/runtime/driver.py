@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from typing import Any
 
-import numpy as np
 from cuda.bindings import driver as cu
 
 from anymul.backends.cuda.steps import TensorMap
@@ -15,8 +15,6 @@ from anymul.backends.cuda.toolchain.binary import Binary
 
 # TMA only moves bytes, except that it can round float32 to tf32 on the way in.
 _MAP_TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}
-_MAP_BYTES = 128
-_PLACEHOLDER = 1 << 20  # any aligned address will do: it is replaced before the first launch
 
 
 class CudaError(RuntimeError):
@@ -42,6 +40,18 @@ def check(reply: tuple[Any, ...]) -> Any:
     if status:
         raise fail(status)
     return values[0] if values else None
+
+
+@cache
+def library() -> ctypes.CDLL:
+    """Return the driver. A call through ctypes costs a microsecond less than through the bindings."""
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def call_each(function: Callable[..., int], calls: Iterable[tuple[Any, ...]]) -> None:
+    for arguments in calls:
+        if status := function(*arguments):
+            raise fail(status)
 
 
 def attribute(handle: Any, name: str) -> int:
@@ -77,6 +87,12 @@ class Context:
         status, device = cu.cuCtxGetDevice()
         return contextlib.nullcontext() if not status and int(device) == int(self.device) else self.current()
 
+    def current_test(self) -> Callable[[], bool]:
+        """Return a quick test of whether the thread's context is on this device, for one thread at a time."""
+        get_device, found, own = library().cuCtxGetDevice, ctypes.c_int(), int(self.device)
+        reference = ctypes.byref(found)
+        return lambda: not get_device(reference) and found.value == own
+
     def kernel(self, binary: Binary) -> Any:
         """Load a cubin as a `CUkernel`, which runs in the context of whatever stream it is launched on."""
         if binary.cubin not in self._kernels:
@@ -97,27 +113,34 @@ class Context:
             return check(cu.cuKernelGetFunction(self.kernel(binary)))
 
 
-def encode(tensor_map: TensorMap, expected: dict[str, Any]) -> np.ndarray:
-    """Return the driver's form of a tensor map, with an address still to be filled in."""
-    dtype, (one, rows, columns) = tensor_map.pointer.dtype, expected["block_size"]
-    kind = "TFLOAT32" if tensor_map.rounds else _MAP_TYPES[dtype.itemsize]
-    encoded = check(
-        cu.cuTensorMapEncodeTiled(
-            getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),
-            3,
-            _PLACEHOLDER,
-            [cu.cuuint64_t(n) for n in reversed(tensor_map.shape)],
-            [cu.cuuint64_t(stride * dtype.itemsize) for stride in reversed(tensor_map.strides)],
-            [cu.cuuint32_t(n) for n in (tensor_map.columns or columns, tensor_map.rows or rows, one)],
-            [cu.cuuint32_t(1)] * 3,
-            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            cu.CUtensorMapSwizzle(expected["swizzle"]),
-            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,  # 256 thrashes L2
-            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-        )
+def map_sizes(tensor_map: TensorMap) -> list[int]:
+    """Return a tensor map's lengths and then its byte strides, innermost first as the driver takes them."""
+    itemsize = tensor_map.pointer.dtype.itemsize
+    return [*reversed(tensor_map.shape), *(stride * itemsize for stride in reversed(tensor_map.strides))]
+
+
+def encoding(
+    target: ctypes.c_void_p,
+    source: ctypes.c_void_p,
+    sizes: int,
+    tensor_map: TensorMap,
+    expected: dict[str, Any],
+) -> tuple[Any, ...]:
+    """Return the arguments of `cuTensorMapEncodeTiled`. The `map_sizes` lie at address `sizes`."""
+    one, rows, columns = expected["block_size"]
+    kind = "TFLOAT32" if tensor_map.rounds else _MAP_TYPES[tensor_map.pointer.dtype.itemsize]
+    rank, triple = len(tensor_map.shape), ctypes.c_uint32 * 3
+    return (
+        target,
+        int(getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}")),
+        rank,
+        source,
+        ctypes.c_void_p(sizes),
+        ctypes.c_void_p(sizes + 8 * rank),
+        triple(tensor_map.columns or columns, tensor_map.rows or rows, one),
+        triple(1, 1, 1),
+        int(cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
+        int(expected["swizzle"]),
+        int(cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),  # 256 thrashes L2
+        int(cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
     )
-    # The driver asks for more alignment than the bindings give.
-    room = np.empty(2 * _MAP_BYTES, np.uint8)
-    aligned = room[-room.ctypes.data % _MAP_BYTES :][:_MAP_BYTES]
-    ctypes.memmove(aligned.ctypes.data, encoded.getPtr(), _MAP_BYTES)
-    return aligned

@@ -1,12 +1,19 @@
-"""Launches steps through the driver, with their arguments packed once."""
+"""Launches steps through the driver.
+
+The steps of a traced path share one buffer, at which their parameter lists point:
+
+    | launch configs and numbers | tensor maps | addresses |
+    |<------- one shape's image -------------->|
+
+A new shape packs its image with one call. A launch copies the image in, and fills in the addresses.
+"""
 
 from __future__ import annotations
 
 import ctypes
+import struct
 import threading
-from collections import defaultdict
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,71 +24,141 @@ from anymul.backends.cuda.runtime import driver
 from anymul.backends.cuda.steps import Number, Pointer, Scalar, Step, TensorMap
 from anymul.backends.cuda.toolchain.binary import Binary
 from anymul.core.operands import Slot
+from anymul.core.symbolic import deferred, maximum
 
 _HIDDEN_PARAMETERS = 2  # Triton ends each list with pointers to scratch that these programs do not use
+_WORD, _MAP_BYTES = 8, 128
+# A `CUlaunchConfig`: the grid's X, the other sizes, the shared memory, the stream, and the attributes.
+_CONFIG = struct.Struct("=I20sI4x8x16s")
+_STREAM_WORD = 4
+_PLAIN_SLOTS = Slot.A, Slot.B, Slot.C, Slot.EXTRAS
 
 
-@cache
-def _library() -> ctypes.CDLL:
-    # Calls through ctypes with ready-made arguments cost a microsecond less than through the bindings.
-    return ctypes.CDLL("libcuda.so.1")
+def launcher(context: driver.Context, steps: Sequence[Step], binaries: Sequence[Binary], pdl: bool) -> Launch:
+    """Return the launch of these steps, whose numbers may be symbolic.
+
+    They run in the context of the stream. For a default stream that is the thread's context, or the primary
+    one if the thread has none on this device. With `pdl`, each step may start early, and must begin with
+    `grid_dependency_wait`.
+    """
+    arguments = _Arguments(steps, binaries, pdl)
+    kernels = [ctypes.c_void_p(int(context.kernel(binary))) for binary in binaries]
+    calls = [(*call, None) for call in zip(arguments.configs, kernels, arguments.lists, strict=True)]
+    if arguments.are_plain and len(calls) == 1:
+        return deferred(_one_launch(context, arguments.buffer, *calls))(*arguments.values)
+    return deferred(_launches(context, arguments.buffer, calls))(tuple(arguments.offsets), *arguments.values)
+
+
+def _identity(number: int) -> Hashable:
+    """Tell numbers apart without looking at the value of one that is symbolic."""
+    return number if type(number) is int else (id(number),)
+
+
+class _Buffer:
+    """The memory that the driver reads a launch from, and what each launch must write there."""
+
+    def __init__(self, image: struct.Struct, maps: int, pointers: int, steps: int) -> None:
+        self.pack, self.maps_start = image.pack, round_up(image.size, _MAP_BYTES)
+        self.image_bytes = self.maps_start + maps * _MAP_BYTES
+        room = np.zeros(self.image_bytes + pointers * _WORD + _MAP_BYTES, np.uint8)
+        aligned = room[-room.ctypes.data % _MAP_BYTES :][: len(room) - _MAP_BYTES]
+        self.address, self.bytes = aligned.ctypes.data, aligned.data
+        self.words = self.bytes.cast("Q")
+        self.stream_words = [step * _CONFIG.size // _WORD + _STREAM_WORD for step in range(steps)]
+        self.pointers: list[tuple[int, int]] = []  # the word of each address, and its slot
+        self.scalars: list[tuple[Any, int]] = []  # the variable of each, and its slot
+        self.encodings: list[tuple[Any, ...]] = []  # the arguments that encode each tensor map
+        self.replacements: list[tuple[Any, ...]] = []  # and those that change its address
+        self.kept: list[object] = []  # what the configs point at
+        self.lock = threading.Lock()  # the driver copies what it reads, so the buffer serves threads in turn
 
 
 class _Arguments:
-    """The values that the steps' parameter lists point at, and how each follows a launch's arguments."""
+    """Lays the steps' arguments out in a buffer. Only this object holds the numbers of the present shape."""
 
-    def __init__(self) -> None:
-        self.holders: dict[int, dict[int, ctypes.c_uint64]] = defaultdict(dict)  # by slot, then offset
-        self.maps: dict[int, list[tuple[ctypes.c_void_p, ctypes.c_uint64]]] = defaultdict(list)
-        self.scalars: list[tuple[int, Any]] = []
-        self.kept: list[object] = []
+    def __init__(self, steps: Sequence[Step], binaries: Sequence[Binary], pdl: bool) -> None:
+        configs = [_configuration(step, binary, pdl) for step, binary in zip(steps, binaries, strict=True)]
+        self.values: list[Any] = []  # of the image
+        for step, binary, config in zip(steps, binaries, configs, strict=True):
+            _, sizes, _, attributes = _CONFIG.unpack(ctypes.string_at(config.getPtr(), _CONFIG.size))
+            shared = maximum(round_up(binary.shared, 128) + step.room, step.reserved)
+            self.values += step.blocks, sizes, shared, attributes
+        self._first_number = len(self.values)
+        self._numbers: dict[Hashable, int] = {}
+        self._pointers = {(int(slot), _identity(0)): i for i, slot in enumerate(_PLAIN_SLOTS)}
+        self.offsets = [0] * len(_PLAIN_SLOTS)
+        self._used: set[int] = set()
+        self._maps: list[tuple[TensorMap, dict[str, Any], int, int]] = []
+        self._scalars: list[tuple[Any, int]] = []
+        places = [self._places(step, binary) for step, binary in zip(steps, binaries, strict=True)]
 
-    def holder(self, pointer: Pointer) -> ctypes.c_uint64:
-        return self.holders[pointer.slot].setdefault(pointer.offset, ctypes.c_uint64())
+        image = struct.Struct(
+            "=" + _CONFIG.format[1:] * len(steps) + "q" * (len(self.values) - self._first_number)
+        )
+        self.buffer = buffer = _Buffer(image, len(self._maps), len(self._pointers), len(steps))
+        starts = {
+            "scalar": 0,
+            "number": buffer.address + _CONFIG.size * len(steps),
+            "map": buffer.address + buffer.maps_start,
+            "pointer": buffer.address + buffer.image_bytes,
+        }
+        self.lists = [(ctypes.c_void_p * len(x))(*(starts[kind] + at for kind, at in x)) for x in places]
+        self.configs = [ctypes.c_void_p(buffer.address + i * _CONFIG.size) for i in range(len(steps))]
+        self.are_plain = len(self._pointers) == len(_PLAIN_SLOTS) and not (self._maps or self._scalars)
 
-    def plain_holders(self) -> list[ctypes.c_uint64] | None:
-        """Return the holders of A, B, C and one more array, if nothing else changes between launches."""
-        slots = Slot.A, Slot.B, Slot.C, Slot.EXTRAS
-        others = (slot not in slots or set(holders) != {0} for slot, holders in self.holders.items())
-        if self.scalars or any(self.maps.values()) or any(others):
-            return None
-        return [self.holders.get(slot, {0: ctypes.c_uint64()})[0] for slot in slots]
+        used = [(i, slot) for (slot, _), i in self._pointers.items() if i in self._used]
+        buffer.pointers = [(buffer.image_bytes // _WORD + i, slot) for i, slot in used]
+        self.offsets = [self.offsets[i] for i, _ in used]
+        buffer.scalars, buffer.kept = self._scalars, [*configs]
+        for index, (tensor_map, expected, pointer, sizes) in enumerate(self._maps):
+            target = ctypes.c_void_p(starts["map"] + index * _MAP_BYTES)
+            source = ctypes.c_void_p.from_address(starts["pointer"] + pointer)
+            buffer.encodings.append(
+                driver.encoding(target, source, starts["number"] + sizes, tensor_map, expected)
+            )
+            buffer.replacements.append((target, source))
 
-    def number(self, value: int) -> int:
-        # A 32-bit parameter reads the low half, which comes first on every host that CUDA runs on.
-        self.kept.append(holder := ctypes.c_int64(value))
-        return ctypes.addressof(holder)
-
-    def parameter_list(self, step: Step, binary: Binary) -> Any:
-        addresses, expected = [], iter(binary.maps)
+    def _places(self, step: Step, binary: Binary) -> list[tuple[str, int]]:
+        """Return where each of the program's parameters lies: a region of the buffer, and a byte offset."""
+        places, expected = [], iter(binary.maps)
         for parameter in step.parameters():
             match parameter:
                 case Pointer():
-                    addresses.append(ctypes.addressof(self.holder(parameter)))
+                    places.append(("pointer", self._pointer(parameter)))
                 case Number():
-                    addresses.append(self.number(parameter.value))
+                    places.append(("number", self._number(parameter.value)))
                 case Scalar():
-                    self.scalars.append(
-                        (parameter.slot, np.ctypeslib.as_ctypes_type(parameter.dtype.numpy)())
-                    )
-                    addresses.append(ctypes.addressof(self.scalars[-1][1]))
+                    variable = np.ctypeslib.as_ctypes_type(parameter.dtype.numpy)()
+                    self._scalars.append((variable, int(parameter.slot)))
+                    places.append(("scalar", ctypes.addressof(variable)))
                 case TensorMap():
-                    self.kept.append(encoded := driver.encode(parameter, next(expected)))
-                    handle = ctypes.c_void_p(encoded.ctypes.data)
-                    self.maps[parameter.pointer.slot].append((handle, self.holder(parameter.pointer)))
-                    sizes = (*parameter.shape, *parameter.strides, 1)
-                    addresses += [encoded.ctypes.data, *map(self.number, sizes)]
-        addresses += [self.number(0)] * _HIDDEN_PARAMETERS
-        parameters: Any = (ctypes.c_void_p * len(addresses))(*addresses)
-        parameters.targets = self  # which must live as long as their addresses
-        return parameters
+                    places.append(("map", len(self._maps) * _MAP_BYTES))
+                    sizes = (len(self.values) - self._first_number) * _WORD
+                    self.values += driver.map_sizes(parameter)
+                    self._maps.append((parameter, next(expected), self._pointer(parameter.pointer), sizes))
+                    places += [("number", self._number(n)) for n in (*parameter.shape, *parameter.strides, 1)]
+        return places + [("number", self._number(0))] * _HIDDEN_PARAMETERS
+
+    def _number(self, value: int) -> int:
+        # A 32-bit parameter reads the low half, which comes first on every host that CUDA runs on.
+        if (key := _identity(value)) not in self._numbers:
+            self._numbers[key] = (len(self.values) - self._first_number) * _WORD
+            self.values.append(value)
+        return self._numbers[key]
+
+    def _pointer(self, pointer: Pointer) -> int:
+        if (key := (int(pointer.slot), _identity(pointer.offset))) not in self._pointers:
+            self._pointers[key] = len(self.offsets)
+            self.offsets.append(pointer.offset)
+        self._used.add(self._pointers[key])
+        return self._pointers[key] * _WORD
 
 
 def _configuration(step: Step, binary: Binary, pdl: bool) -> Any:
+    """Return what no shape changes of the launch config."""
     config = cu.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = step.blocks, 1, 1
+    config.gridDimY, config.gridDimZ = 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = binary.threads, 1, 1
-    config.sharedMemBytes = max(round_up(binary.shared, 128) + step.room, step.reserved)
     attributes = []
     if pdl:
         attributes.append(attribute := cu.CUlaunchAttribute())
@@ -96,83 +173,71 @@ def _configuration(step: Step, binary: Binary, pdl: bool) -> Any:
     return config
 
 
-def launcher(context: driver.Context, steps: Sequence[Step], binaries: Sequence[Binary], pdl: bool) -> Launch:
-    """Return a function that launches the steps in the context of the stream that it is given.
+def _launches(
+    context: driver.Context, buffer: _Buffer, calls: Sequence[tuple[Any, ...]]
+) -> Callable[..., Launch]:
+    """Return the function that makes a shape's launch from its scratch offsets and its image's values."""
+    library, is_current = driver.library(), context.current_test()
+    start, words, memory, lock = library.cuLaunchKernelEx, buffer.words, buffer.bytes, buffer.lock
+    loaded = None  # the image, stream and arguments that the buffer holds
 
-    For a default stream that is the thread's context, unless the thread has none on this device: then it is
-    the primary one. With `pdl` each step may start early, and must begin with `pdl.grid_dependency_wait`.
-    """
-    arguments, configs, calls = _Arguments(), [], []
-    with context.current():
-        for step, binary in zip(steps, binaries, strict=True):
-            configs.append(config := _configuration(step, binary, pdl))
-            function = ctypes.c_void_p(int(context.kernel(binary)))
-            parameters = arguments.parameter_list(step, binary)
-            calls.append((ctypes.c_void_p(config.getPtr()), function, parameters, None))
-    slots = [
-        (int(slot), tuple(holders.items()), arguments.maps[slot])
-        for slot, holders in arguments.holders.items()
-    ]
+    def for_shape(offsets: tuple[int, ...], *values: Any) -> Launch:
+        image = buffer.pack(*values)
 
-    library, lock = _library(), threading.Lock()
-    get_device, replace_address, start = (
-        library.cuCtxGetDevice,
-        library.cuTensorMapReplaceAddress if any(arguments.maps.values()) else None,
-        library.cuLaunchKernelEx,
-    )
-    current, own = ctypes.c_int(), int(context.device)
-    current_reference = ctypes.byref(current)
-    known: dict[int, int | None] = dict.fromkeys(arguments.holders)
-    known_stream = 0
+        def enqueue(stream: int, given: tuple[Any, ...]) -> None:
+            nonlocal loaded, image
+            if loaded != (image, stream, given):
+                loaded = None  # in case an interrupt leaves the buffer half written
+                memory[: len(image)] = image
+                for word in buffer.stream_words:
+                    words[word] = stream
+                for (word, slot), offset in zip(buffer.pointers, offsets, strict=False):
+                    words[word] = given[slot] + offset
+                if buffer.encodings and len(image) < buffer.image_bytes:
+                    driver.call_each(library.cuTensorMapEncodeTiled, buffer.encodings)
+                    image = bytes(memory[: buffer.image_bytes])
+                elif buffer.encodings:
+                    driver.call_each(library.cuTensorMapReplaceAddress, buffer.replacements)
+                loaded = image, stream, given
+            for variable, slot in buffer.scalars:
+                variable.value = given[slot]
+            for call in calls:
+                if status := start(*call):
+                    raise driver.fail(status)
 
-    def move_to(stream: int) -> None:
-        nonlocal known_stream
-        for config in configs:
-            config.hStream = cu.CUstream(stream)
-        known_stream = stream
-
-    def enqueue(stream: int, given: tuple[Any, ...]) -> None:
-        if stream != known_stream:
-            move_to(stream)
-        for slot, holders, maps in slots:
-            if (address := given[slot]) != known[slot]:
-                known[slot] = None  # in case an interrupt leaves the slot half done
-                for offset, holder in holders:
-                    holder.value = address + offset
-                for handle, holder in maps:
-                    if status := replace_address(handle, holder):  # type: ignore[misc]
-                        raise driver.fail(status)
-                known[slot] = address
-        for slot, scalar in arguments.scalars:
-            scalar.value = given[slot]
-        for call in calls:
-            if status := start(*call):
-                raise driver.fail(status)
-
-    def launch(stream: int, *given: Any) -> None:
-        # The driver copies the arguments as it launches, so one set serves every thread in turn.
-        with lock:
-            if not get_device(current_reference) and current.value == own:
-                enqueue(stream, given)
-            else:
-                with context.current():
+        def launch(stream: int, *given: Any) -> None:
+            with lock:
+                if is_current():
                     enqueue(stream, given)
+                else:
+                    with context.current():
+                        enqueue(stream, given)
 
-    if len(calls) > 1 or not (plain := arguments.plain_holders()):
         return launch
-    (left, right, result, extra), (only_call,) = plain, calls
-    has_others = not context.is_only_device
 
-    def launch_once(stream: int, a: int, b: int, c: int, scratch: None, array: int = 0) -> None:
-        """The same for products that take the GPU less time than the host. It has no loop."""
-        with lock:
-            left.value, right.value, result.value, extra.value = a, b, c, array
-            if stream != known_stream:
-                move_to(stream)
-            is_elsewhere = has_others and (get_device(current_reference) or current.value != own)
-            if is_elsewhere or start(*only_call):  # the driver refuses it if no context is current
-                with context.current():
-                    if status := start(*only_call):
-                        raise driver.fail(status)
+    return for_shape
 
-    return launch_once
+
+def _one_launch(context: driver.Context, buffer: _Buffer, call: tuple[Any, ...]) -> Callable[..., Launch]:
+    """Return the same, without loops, for one step on plain pointers: it may take less time than the host."""
+    start, is_current = driver.library().cuLaunchKernelEx, context.current_test()
+    words, memory, lock, has_others = buffer.words, buffer.bytes, buffer.lock, not context.is_only_device
+    set_addresses, addresses = struct.Struct("=4Q").pack_into, buffer.image_bytes
+
+    def for_shape(*values: Any) -> Launch:
+        image = buffer.pack(*values)
+        size = len(image)
+
+        def launch(stream: int, a: int, b: int, c: int, scratch: None, array: int = 0) -> None:
+            with lock:
+                memory[:size] = image
+                words[_STREAM_WORD] = stream
+                set_addresses(memory, addresses, a, b, c, array)
+                if (has_others and not is_current()) or start(*call):  # refused if no context is current
+                    with context.current():
+                        if status := start(*call):
+                            raise driver.fail(status)
+
+        return launch
+
+    return for_shape

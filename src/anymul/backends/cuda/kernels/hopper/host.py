@@ -9,6 +9,7 @@ from anymul.backends.base import ceil_div, require
 from anymul.backends.cuda.common import stores, views
 from anymul.backends.cuda.common.arguments import WARPGROUP_ROWS
 from anymul.backends.cuda.common.costs import Usage, is_ragged
+from anymul.backends.cuda.common.defaults import Shortlist, Tile, Tiles, Use, may_win
 from anymul.backends.cuda.common.operands import GemmOperand
 from anymul.backends.cuda.common.product import LoopInputs, TiledProduct, Tiling, operands_of
 from anymul.backends.cuda.common.split_k import split_counts
@@ -19,6 +20,7 @@ from anymul.backends.cuda.kernels.portable.host import loop_step
 from anymul.backends.cuda.steps import Step, TensorMap
 from anymul.core import dtypes
 from anymul.core.problem import Problem
+from anymul.core.symbolic import minimum
 from anymul.numerics.recipes import Fp16x3, InlineBf16x6, Recipe
 
 _COLUMNS = {192: (192, 128, 64), 128: (256, 160, 128, 96, 64, 32), 64: (128, 64, 32, 16, 8)}  # by height
@@ -29,11 +31,49 @@ _STAGES = range(3, 17)
 _BARRIER_BYTES = 2048  # with the alignment of what follows them
 _OTHER_REGISTERS = 32  # what a multiplying thread needs beside its sums
 
+_WHOLE, _SPLIT, _SWAPPED = Use.WHOLE, Use.WHOLE | Use.SPLIT_K, Use.WHOLE | Use.SWAPPED
+DEFAULT_TILES: Tiles = {
+    "narrow": (
+        Tile(128, 256, _WHOLE | Use.LAST_WAVE, essential=_WHOLE),
+        Tile(128, 128, essential=_WHOLE),
+        Tile(64, 64, essential=_WHOLE),
+        Tile(64, 32, _SPLIT),
+        Tile(64, 8),
+        Tile(64, 128),
+        Tile(128, 64),
+        Tile(128, 160),
+        Tile(192, 128),
+        Tile(192, 192),
+        Tile(128, 192, _WHOLE | Use.PING_PONG),
+    ),
+    "pairs": (Tile(128, 128, _SPLIT, essential=_SPLIT), Tile(128, 64), Tile(64, 64)),
+    "tf32": (Tile(128, 256), Tile(192, 128, essential=_WHOLE), Tile(128, 64), Tile(64, 64, _SPLIT, _WHOLE)),
+    "digits": (
+        Tile(128, 256),
+        Tile(128, 128, _SPLIT, essential=_WHOLE),
+        Tile(64, 64, _SPLIT, essential=_SPLIT),
+        Tile(192, 128),
+        Tile(128, 64),
+        Tile(64, 32),
+    ),
+    "native": (
+        Tile(128, 128, _SPLIT | Use.LAST_WAVE, essential=_WHOLE),
+        Tile(128, 64, _SPLIT),
+        Tile(64, 64, _SPLIT, essential=_SPLIT),
+        Tile(64, 32, _SPLIT),
+        Tile(64, 16),
+        Tile(64, 64, _SWAPPED | Use.SPLIT_K),
+        Tile(128, 64, _SWAPPED | Use.SPLIT_K),
+    ),
+}
+
 
 class Hopper(Tiled[HopperTiling]):
     name = "hopper"
     multiplies_fp8 = True
+    has_maps = True
     config_type = HopperTiling
+    default_tiles = DEFAULT_TILES
 
     def packs(self, operand: GemmOperand, config: HopperTiling) -> bool:
         return not operand.is_mappable and (config.pack or not _can_gather(operand))
@@ -41,7 +81,7 @@ class Hopper(Tiled[HopperTiling]):
     def block(self, side: int, config: HopperTiling) -> tuple[int, int]:
         return (config.columns - config.n_remainder if side else config.warpgroup_rows), config.depth
 
-    def candidates(self, problem: Problem) -> Iterator[HopperTiling]:
+    def configs(self, problem: Problem, wanted: Shortlist | None) -> Iterator[HopperTiling]:
         require(self.card.capability == 90, "it needs a Hopper GPU")
         require(not views.needs_wide_indices(problem), "a size is past TMA's reach")
         skipped = ("widened",) if problem.dtype.real is dtypes.float64 else ("native", "widened")
@@ -50,39 +90,65 @@ class Hopper(Tiled[HopperTiling]):
         for key, recipe in usable.items():
             # Tiles are not square, so the transpose may fit them better; but it must not slow the stores.
             # Of complex128 operands only B is read in place in every layout.
-            is_as_fast = not recipe.is_split and stores.is_mappable_result(problem.c)
+            is_as_fast = not (recipe.is_split or problem.dtype.is_complex) and stores.is_mappable_result(
+                problem
+            )
             may_swap = problem.m < problem.n or is_as_fast or problem.dtype is dtypes.complex128
             for swap in (False, True) if may_swap and not problem.symmetric else (False,):
+                if wanted is not None and not any(tile[0] == key and tile[3] == swap for tile in wanted):
+                    continue
                 a, b = operands_of(problem, recipe, swap)
                 for pack in (False, True) if _can_gather(a) else (False,):
-                    for config in self._tilings(HopperTiling(key, 0, 0, 0, 0, 0, swap=swap, pack=pack), a, b):
-                        yield from self._variants(problem, config)
+                    base = HopperTiling(key, 0, 0, 0, 0, 0, swap=swap, pack=pack)
+                    for config in self._tilings(base, a, b, wanted):
+                        uses = wanted and wanted[key, config.rows, config.columns, swap, config.turns]
+                        yield from self._variants(problem, config, uses or None)
 
-    def _tilings(self, base: HopperTiling, a: GemmOperand, b: GemmOperand) -> Iterator[HopperTiling]:
-        recipe, gathers = a.recipe, _can_gather(a) and not base.pack
-        per_element = (
-            recipe.accumulator.itemsize // 4
-            + (recipe.interval > 0)
-            + (recipe.terms > 1)
-            + 2 * isinstance(recipe, InlineBf16x6)
-        )
-        is_plain = _is_plain(recipe)
-        narrowest = 8 if is_plain and not b.maps_transposed else 16
+    def essentials(self, problem: Problem) -> Iterator[HopperTiling]:
+        """A program's FP16x3 products all have the BF16x6 level, so that they share their binaries."""
+        return (replace(x, triples=x.recipe == "pairs") for x in super().essentials(problem))
+
+    def accepts(self, problem: Problem, config: HopperTiling) -> bool:
+        product = self.product(problem.batched(), config)
+        if not _holds(config.rows, config.columns, product.a, product.b, config.pack):
+            return False
+        if config.turns and not _suits_ping_pong(product):
+            return False
+        if config.overlap and config.overlap not in stores.overlaps(product):
+            return False
+        if config.tail and not (_is_in_place(product) and product.scheduler.tiles > self.card.sms):
+            return False
+        return self._fits(product) and (config.cluster == 1 or product.k >= 4 * config.depth)
+
+    def _tilings(
+        self, base: HopperTiling, a: GemmOperand, b: GemmOperand, wanted: Shortlist | None
+    ) -> Iterator[HopperTiling]:
+        recipe, is_plain = a.recipe, _is_plain(a.recipe)
         for rows, columns, turns in self._tiles(a, b):
-            groups = rows // WARPGROUP_ROWS
-            fits = per_element * columns // 2 + _OTHER_REGISTERS <= _registers(groups, gathers)[0]
-            if not (fits and narrowest <= columns < 2 * max(b.rows, narrowest)):
+            if wanted is not None and not (
+                (base.recipe, rows, columns, base.swap, turns) in wanted
+                and may_win(a, b, rows, columns, self.card)
+            ):
+                continue
+            if not (_holds(rows, columns, a, b, base.pack) and columns < 2 * max(b.rows, _narrowest(b))):
                 continue
             depth = _SWIZZLE_BYTES // recipe.primitive.itemsize
             # A stage has a fixed cost, which small tiles and slow products spread over twice the depth.
             is_light = recipe.products == 1 and (rows + columns <= 192 or not is_plain)
+            # Each way to load a short K or M would be one more binary.
+            is_short = (is_light and a.depth <= depth and rows != columns) or (a.rows <= 32 and columns > 64)
+            if wanted is not None and is_plain and is_short:
+                continue
             depth *= 2 if is_light and a.depth > depth and recipe.interval % (2 * depth) == 0 else 1
             band = (1024 if a.nbytes + b.nbytes < self.card.l2 // 2 else 2048) // rows
             config = replace(
-                base, rows=rows, columns=columns, depth=depth, warps=4 * groups, band=band, turns=turns
+                base, rows=rows, columns=columns, depth=depth, warps=rows // 16, band=band, turns=turns
             )
-            yield from self._staged(product := TiledProduct(a, b, config, self.card))
-            if is_plain and not a.problem.symmetric and not turns:
+            staged = list(self._staged(product := TiledProduct(a, b, config, self.card)))
+            yield from (
+                staged if wanted is None or not is_plain else staged[-1:] if columns <= 16 else staged[:1]
+            )
+            if is_plain and not a.problem.symmetric and not turns and wanted is None:
                 for overlap in stores.overlaps(product):
                     yield from self._staged(TiledProduct(a, b, replace(config, overlap=overlap), self.card))
 
@@ -111,7 +177,8 @@ class Hopper(Tiled[HopperTiling]):
         if has_one_accumulator and waves > 2 and a.rows > WARPGROUP_ROWS and not a.problem.symmetric:
             yield from ((128, columns, True) for columns in _PING_PONG_COLUMNS)
 
-    def _variants(self, problem: Problem, config: HopperTiling) -> Iterator[HopperTiling]:
+    def _variants(self, problem: Problem, config: HopperTiling, uses: Use | None) -> Iterator[HopperTiling]:
+        """Yield the tile's split-K, cluster and SYRK variants: those in `uses`, or with None all."""
         product = self.product(problem, config)
         if config.turns and not _suits_ping_pong(product):
             return
@@ -120,21 +187,23 @@ class Hopper(Tiled[HopperTiling]):
         # Below this size three more launches cost every product more than they save the rare one.
         if isinstance(product.recipe, Fp16x3) and problem.operations >= 2**33 and config.columns == 128:
             config = replace(config, triples=True)
-        for split in (config,) if config.turns or config.overlap else self._splits(config, product):
+        for split in (config,) if config.turns or config.overlap else self._splits(config, product, uses):
             yield split
-            yield from self._clusters(split, product)
+            yield from () if uses else self._clusters(split, product)
         if problem.symmetric and config.rows == config.columns and not config.n_remainder:
             config = replace(config, triangle=True)
-            yield from self._splits(config, self.product(problem, config))
+            yield from self._splits(config, self.product(problem, config), uses)
 
-    def _splits(self, config: HopperTiling, product: TiledProduct[HopperTiling]) -> Iterator[HopperTiling]:
-        sms, longest = self.card.sms, product.k // (4 * config.depth)
+    def _splits(
+        self, config: HopperTiling, product: TiledProduct[HopperTiling], uses: Use | None
+    ) -> Iterator[HopperTiling]:
+        sms, tiles, longest = self.card.sms, product.scheduler.tiles, product.k // (4 * config.depth)
         yield config
-        for splits in split_counts(product.scheduler.tiles, longest, sms * self._occupancy(product)):
-            yield replace(config, splits=splits)
-        last_wave = product.scheduler.tiles % sms if product.scheduler.tiles > sms else 0
-        is_in_place = product.a.is_mappable and product.b.is_mappable
-        if last_wave and is_in_place and config.warps > 4 and not config.n_remainder:
+        if uses is None or Use.SPLIT_K in uses:
+            for splits in split_counts(tiles, longest, sms * self._occupancy(product)):
+                yield replace(config, splits=splits)
+        last_wave = tiles % sms if tiles > sms and (uses is None or Use.LAST_WAVE in uses) else 0
+        if last_wave and _is_in_place(product) and config.warps > 4 and not config.n_remainder:
             splits = min(sms // last_wave, longest, 8)
             if splits > 1:
                 yield replace(config, splits=splits, tail=True)
@@ -215,11 +284,11 @@ class Hopper(Tiled[HopperTiling]):
             stores.result(product, store_sizes.span > 0),
             epilogue.tensor_map(product, store_sizes),
         )
-        blocks = min(product.scheduler.items, self.card.sms * self._occupancy(product))
+        blocks = minimum(product.scheduler.items, self.card.sms * self._occupancy(product))
         return Step(
             "kernels.hopper.device.main_loop.multiply",
             (a, b, schedule, result, c_descriptor, predicate, product.with_promotion(recipe), sizes),
-            blocks - blocks % config.cluster,
+            blocks - blocks % config.cluster if config.cluster > 1 else blocks,
             registers=128 if config.warps == 4 else None,
             cluster=config.cluster,
             room=sizes.room,
@@ -241,6 +310,23 @@ class Hopper(Tiled[HopperTiling]):
 def _is_plain(recipe: Recipe) -> bool:
     """Whether it is one product by wgmma."""
     return recipe.products == 1 and recipe.primitive is not dtypes.float64
+
+
+def _narrowest(b: GemmOperand) -> int:
+    return 8 if _is_plain(b.recipe) and not b.maps_transposed else 16
+
+
+def _holds(rows: int, columns: int, a: GemmOperand, b: GemmOperand, pack: bool) -> bool:
+    """Whether a tile is wide enough for these operands' loads, and its accumulators fit the registers."""
+    recipe = a.recipe
+    per_element = recipe.accumulator.itemsize // 4 + (recipe.interval > 0) + (recipe.terms > 1)
+    per_element += 2 * isinstance(recipe, InlineBf16x6)
+    registers, _ = _registers(rows // WARPGROUP_ROWS, _can_gather(a) and not pack)
+    return columns >= _narrowest(b) and per_element * columns // 2 + _OTHER_REGISTERS <= registers
+
+
+def _is_in_place(product: TiledProduct[HopperTiling]) -> bool:
+    return product.a.is_mappable and product.b.is_mappable
 
 
 def _copied_rows(product: TiledProduct[HopperTiling]) -> int:

@@ -28,6 +28,13 @@ _BUSY_WARPS = 32  # to an SM
 class Modular(CudaKernel[ModularConfig]):
     name = "modular"
     features = Feature.SYMMETRY | Feature.MODULUS
+    traceable = True
+    runtime_fields = ("splits",)
+
+    def accepts(self, problem: Problem, config: ModularConfig) -> bool:
+        return (
+            True  # every thread checks its bounds, and no member of a class is larger than the representative
+        )
 
     def candidates(self, problem: Problem) -> Iterator[ModularConfig]:
         require(problem.modulus, "it is for products with a modulus")

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 
 from anymul.backends.base import ceil_div
 from anymul.backends.cuda.common import views
 from anymul.backends.cuda.common.costs import StorePath, Usage
+from anymul.backends.cuda.common.defaults import Shortlist, Tile, Tiles, Use, may_win
 from anymul.backends.cuda.common.operands import GemmOperand
 from anymul.backends.cuda.common.product import LoopInputs, TiledProduct, Tiling, operands_of
 from anymul.backends.cuda.common.split_k import split_counts
 from anymul.backends.cuda.common.tiled import Tiled
 from anymul.backends.cuda.kernels.portable import costs
 from anymul.backends.cuda.steps import Step
-from anymul.core.problem import Problem
+from anymul.core.problem import ALIGNMENT, Problem, per_problem
+from anymul.core.symbolic import deferred, minimum
 from anymul.numerics.recipes import Fp16x3, InlineBf16x6, Recipe
 
 # Rows, columns and warps.
@@ -32,6 +35,24 @@ _TILES = (
 )
 _ACCUMULATOR_REGISTERS = 128
 _STAGES_BYTES = 96 << 10  # what the smallest card has
+
+_SPLIT = Use.WHOLE | Use.SPLIT_K
+_SMALL = Tile(32, 32, _SPLIT, essential=_SPLIT)
+_BESIDE_HOPPER: Tiles = {
+    "narrow": (_SMALL, Tile(16, 16), Tile(32, 64), Tile(64, 64)),
+    "widened": (_SMALL, Tile(16, 16, _SPLIT)),
+    "native": (_SMALL, Tile(16, 16), Tile(128, 64, _SPLIT, essential=Use.WHOLE)),
+    "tf32": (_SMALL, Tile(64, 64, _SPLIT), Tile(128, 128, _SPLIT)),
+    "digits": (_SMALL, Tile(64, 64), Tile(128, 64, _SPLIT)),
+}
+_EVERY_SIZE = (
+    _SMALL,
+    Tile(16, 64, _SPLIT),
+    Tile(64, 64, _SPLIT, essential=_SPLIT),
+    Tile(128, 64, essential=Use.WHOLE),
+    Tile(128, 128, essential=Use.WHOLE),
+)
+_ALONE: Tiles = dict.fromkeys(("narrow", "pairs", "widened", "native", "tf32", "digits"), _EVERY_SIZE)
 
 
 class Portable(Tiled[Tiling]):
@@ -51,20 +72,35 @@ class Portable(Tiled[Tiling]):
     def native_loop(self, product: TiledProduct[Tiling], config: Tiling, inputs: LoopInputs) -> Step:
         return loop_step(product, config, inputs)
 
-    def candidates(self, problem: Problem) -> Iterator[Tiling]:
-        for config in self._tilings(problem):
+    @cached_property
+    def default_tiles(self) -> Tiles:  # type: ignore[override]
+        return _BESIDE_HOPPER if self.card.capability == 90 else _ALONE
+
+    def product(self, problem: Problem, config: Tiling) -> TiledProduct[Tiling]:
+        if not (config.pack or self.recipes(problem)[config.recipe].is_split):
+            problem = _simplified(problem, _is_small(config))
+        return super().product(problem, config)
+
+    def accepts(self, problem: Problem, config: Tiling) -> bool:
+        return True  # it takes any strides, and no member of a class is larger than the representative
+
+    def configs(self, problem: Problem, wanted: Shortlist | None) -> Iterator[Tiling]:
+        for config in self._tilings(problem, wanted):
+            may_split = (
+                wanted is None
+                or Use.SPLIT_K in wanted[config.recipe, config.rows, config.columns, False, False]
+            )
             for triangle in (
                 (False, True) if problem.symmetric and config.rows == config.columns else (False,)
             ):
-                product = self.product(problem, replace(config, triangle=triangle))
-                if product.scheduler.tiles < 2**31:
+                product = self.product(problem, replace(config, triangle=True) if triangle else config)
+                tiles, longest = product.scheduler.tiles, product.k // (4 * config.depth)
+                if tiles < 2**31:
                     yield product.config
-                for splits in split_counts(
-                    product.scheduler.tiles, product.k // (4 * config.depth), self.card.sms
-                ):
+                for splits in split_counts(tiles, longest, self.card.sms) if may_split else ():
                     yield replace(product.config, splits=splits)
 
-    def _tilings(self, problem: Problem) -> Iterator[Tiling]:
+    def _tilings(self, problem: Problem, wanted: Shortlist | None) -> Iterator[Tiling]:
         found = self.recipes(problem)
         for key, recipe in found.items():
             if isinstance(recipe, InlineBf16x6) or (
@@ -73,12 +109,19 @@ class Portable(Tiled[Tiling]):
                 continue
             if recipe.is_split and views.needs_wide_indices(problem):
                 continue
-            yield from self._tiles(key, *operands_of(problem, recipe, False))
+            if wanted is not None and key == "native" and "widened" in found and self.card.capability == 90:
+                continue  # float64 tensor cores are as fast as float32 arithmetic
+            yield from self._tiles(key, *operands_of(problem, recipe, False), wanted)
 
-    def _tiles(self, key: str, a: GemmOperand, b: GemmOperand) -> Iterator[Tiling]:
+    def _tiles(self, key: str, a: GemmOperand, b: GemmOperand, wanted: Shortlist | None) -> Iterator[Tiling]:
         recipe, itemsize = a.recipe, max(map(_staged_size, (a, b)))
         for rows, columns, warps in _TILES:
-            too_large = rows >= 2 * max(a.rows, 16) or columns >= 2 * max(b.rows, 16)
+            if wanted is not None and not (
+                (key, rows, columns, False, False) in wanted and may_win(a, b, rows, columns, self.card)
+            ):
+                continue
+            least = 16 if wanted is None else 32  # the default tiles must serve the smallest products too
+            too_large = rows >= 2 * max(a.rows, least) or columns >= 2 * max(b.rows, least)
             if (
                 too_large
                 or _accumulator_registers(recipe) * rows * columns > _ACCUMULATOR_REGISTERS * 32 * warps
@@ -95,7 +138,10 @@ class Portable(Tiled[Tiling]):
             triples = isinstance(recipe, Fp16x3) and a.problem.operations >= 2**33
             config = Tiling(key, rows, columns, depth, stages, warps, triples=triples)
             yield config
-            if recipe.terms == 1 and any(map(_gains_by_packing, (a, b))):
+            # Beside the Hopper kernel, that one takes the 16-bit products that are worth packing.
+            packs_by_default = not (_is_small(config) or (self.card.capability == 90 and key == "narrow"))
+            may_pack = recipe.terms == 1 and (wanted is None or packs_by_default)
+            if may_pack and any(map(_gains_by_packing, (a, b))):
                 yield replace(config, pack=True)
 
     def estimate(self, problem: Problem, config: Tiling) -> float:
@@ -115,22 +161,46 @@ class General(Portable):
 
     name = "general"
 
-    def _tilings(self, problem: Problem) -> Iterator[Tiling]:
-        yield Tiling("native", 32, 32, 8 if problem.dtype.is_exact else 16, 2, 4)
+    default_tiles: Tiles = {"native": (Tile(32, 32, _SPLIT),)}  # noqa: RUF012
+
+    def _tilings(self, problem: Problem, wanted: Shortlist | None) -> Iterator[Tiling]:
+        if wanted is None or (wanted and problem.dtype.real.itemsize >= (2 if problem.dtype.is_exact else 8)):
+            yield Tiling("native", 32, 32, 8 if problem.dtype.is_exact else 16, 2, 4)
 
 
 def loop_step(product: TiledProduct[Tiling], config: Tiling, inputs: LoopInputs) -> Step:
     """Return a launch of the portable main loop, with the warps, stages and depth of `config`."""
     recipe, a, b, schedule, predicate = inputs
     card, result = product.card, None if product.scheduler.split_tiles else product.result()
-    blocks = min(schedule.items.value, 4 * card.sms + 1) if predicate else schedule.items.value
+    blocks = minimum(schedule.items.value, 4 * card.sms + 1) if predicate else schedule.items.value
     arguments = a, b, schedule, result, predicate, recipe, config.depth
     # Under PDL, blocks that start early would otherwise pile up on whichever SMs fall idle first.
-    each = ceil_div(blocks, card.sms)
-    reserved = card.shared // (each + 1) + 1024 if each <= 4 and not predicate else 0
+    reserved = 0 if predicate else _reserved(ceil_div(blocks, card.sms), card.shared)
     return Step(
         "kernels.portable.device.multiply", arguments, blocks, config.warps, config.stages, reserved=reserved
     )
+
+
+@deferred
+def _reserved(blocks_each: int, shared: int) -> int:
+    """Return the shared memory that a block must ask for, so that an SM takes no more than its share."""
+    return shared // (blocks_each + 1) + 1024 if blocks_each <= 4 else 0
+
+
+def _is_small(config: Tiling) -> bool:
+    return config.rows * config.columns <= 32 * 64
+
+
+@per_problem
+def _simplified(problem: Problem, is_small: bool) -> Problem:
+    """Return the problem without the alignment that gains too little to have a binary of its own.
+
+    Loads are in vectors only if both operands allow it, and small tiles store element by element.
+    """
+    a, b = problem.a, problem.b
+    if not all(views.vector_length(x) * x.dtype.itemsize == ALIGNMENT for x in (a, b)):
+        a, b = replace(a, aligned=False), replace(b, aligned=False)
+    return problem.with_views(a, b, lambda view: replace(view, aligned=False) if is_small else view)
 
 
 def _accumulator_registers(recipe: Recipe) -> int:

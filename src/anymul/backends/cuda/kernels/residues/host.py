@@ -9,6 +9,7 @@ from typing import Any
 from anymul.backends.base import ceil_div, require
 from anymul.backends.cuda.common import views
 from anymul.backends.cuda.common.kernel import CudaKernel
+from anymul.backends.cuda.common.product import Tiling
 from anymul.backends.cuda.common.tiled import Tiled
 from anymul.backends.cuda.kernels.residues import costs, guard, moduli, nesting
 from anymul.backends.cuda.kernels.residues.arguments import GuardedConfig, ResidueConfig
@@ -19,6 +20,7 @@ from anymul.backends.cuda.steps import Arena, Step
 from anymul.core.problem import Feature, Problem
 from anymul.numerics import recipes
 
+_LEAST_OPERATIONS = 2**30  # its launches alone take longer than a smaller product
 _MOST_TERMS = 2**19  # past this, even normal floats need more bits than two words hold
 _K_SLICES = (2**16, 2**14, 2**13, 2**12, 2**11, 2**8)
 _STRIPS = (4096, 2048)
@@ -34,7 +36,21 @@ class Residues(CudaKernel[ResidueConfig]):
     def _loops(self) -> tuple[Tiled[Any], ...]:
         return tuple(x for x in self.device.kernels if isinstance(x, Tiled) and x.name != "general")
 
+    def defaults(self, problem: Problem) -> Iterator[ResidueConfig]:
+        is_large = problem.modulus or problem.operations >= _LEAST_OPERATIONS
+        return self._configs(problem, defaults=True) if is_large else iter(())
+
     def candidates(self, problem: Problem) -> Iterator[ResidueConfig]:
+        return self._configs(problem, defaults=False)
+
+    def accepts(self, problem: Problem, config: ResidueConfig) -> bool:
+        if isinstance(config, GuardedConfig):
+            kernel, tiling = self._fallback_tiling(config)
+            if not kernel.accepts(problem, tiling):
+                return False
+        return not config.strip or config.strip < problem.n
+
+    def _configs(self, problem: Problem, defaults: bool) -> Iterator[ResidueConfig]:
         if problem.modulus:
             return (ResidueConfig(*sizes) for sizes in _portions(problem))
         require(problem.dtype.real.itemsize == 8, "it is for 64-bit types, and for products with a modulus")
@@ -48,7 +64,7 @@ class Residues(CudaKernel[ResidueConfig]):
                 problem.a.dtype.is_complex == problem.b.dtype.is_complex == problem.dtype.is_complex,
                 "an operand is real",
             )
-        fallback = nesting.fastest(self._loops, problem)
+        fallback = nesting.fastest(self._loops, problem, defaults)
         return (
             GuardedConfig(*x, **nesting.shared_fields(fallback.config), fallback=fallback.kernel.name)
             for x in _portions(problem)
@@ -83,9 +99,12 @@ class Residues(CudaKernel[ResidueConfig]):
                 guarding = steps.guarding_floats(steps.decisions, fallback)
         return [steps.preparing(), *guarding, *steps.multiplying(self._loops)]
 
-    def _fallback(self, problem: Problem, config: GuardedConfig) -> Nested:
+    def _fallback_tiling(self, config: GuardedConfig) -> tuple[Tiled[Any], Tiling]:
         kernel = next(x for x in self._loops if x.name == config.fallback)
-        tiling = kernel.config_type(**nesting.shared_fields(config))
+        return kernel, kernel.config_type(**nesting.shared_fields(config))
+
+    def _fallback(self, problem: Problem, config: GuardedConfig) -> Nested:
+        kernel, tiling = self._fallback_tiling(config)
         return Nested(kernel.estimate(problem, tiling), kernel, problem, tiling)
 
     def estimate(self, problem: Problem, config: ResidueConfig) -> float:

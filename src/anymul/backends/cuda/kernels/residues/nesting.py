@@ -28,9 +28,9 @@ class Nested(NamedTuple):
         return self.kernel.prepare(self.problem, self.config, arena)
 
 
-def _ways(kernel: Tiled[Any], problem: Problem) -> Iterable[Nested]:
+def _ways(kernel: Tiled[Any], problem: Problem, defaults: bool) -> Iterable[Nested]:
     with contextlib.suppress(Unsupported):
-        for config in kernel.legal_configs(problem):
+        for config in kernel.legal_configs(problem, kernel.defaults if defaults else None):
             is_plain = config == kernel.config_type(**shared_fields(config))
             is_whole = is_plain and config.splits == 1 and not config.swap
             if is_whole and ROW_BLOCK % config.rows == ROW_BLOCK % config.columns == 0:
@@ -43,7 +43,8 @@ def shared_fields(config: Tiling) -> dict[str, Any]:
 
 
 @lru_cache(256)
-def fastest(kernels: tuple[Tiled[Any], ...], problem: Problem) -> Nested:
-    ways = [way for kernel in kernels for way in _ways(kernel, problem)]
+def fastest(kernels: tuple[Tiled[Any], ...], problem: Problem, defaults: bool = True) -> Nested:
+    """Return the fastest of the kernels' default configs, or of all their candidates."""
+    ways = [way for kernel in kernels for way in _ways(kernel, problem, defaults)]
     require(ways, "no tiled kernel takes it")
     return min(ways, key=lambda way: way.seconds)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import lru_cache
 
 from anymul.backends.base import require
 from anymul.backends.cuda.common import split_k
@@ -17,8 +16,13 @@ from anymul.backends.cuda.kernels.streaming.tiles import SHARED_BYTES, SHORT, th
 from anymul.backends.cuda.runtime.cards import Card
 from anymul.backends.cuda.steps import Arena, Step
 from anymul.core import dtypes
-from anymul.core.problem import Feature, Problem
+from anymul.core.problem import Feature, Problem, per_problem
 from anymul.numerics.recipes import Recipe
+
+
+def repays_compile(problem: Problem, times: int = 1) -> bool:
+    """Whether the product is this many times as large as one that is all latency. Sizes may be symbolic."""
+    return problem.nbytes >= times * (1 << 20 if problem.batch else 1 << 18)
 
 
 class Streaming(CudaKernel[StreamingConfig]):
@@ -26,6 +30,20 @@ class Streaming(CudaKernel[StreamingConfig]):
 
     name = "streaming"
     features = Feature.EPILOGUE | Feature.SYMMETRY
+    traceable = True
+    runtime_fields = ("splits",)
+
+    def defaults(self, problem: Problem) -> tuple[()]:
+        return ()  # its code is made for the short sides' lengths, and for the strides' remainders
+
+    def specialisations(self, problem: Problem) -> list[StreamingConfig]:
+        return self.candidates(problem) if repays_compile(problem) else []
+
+    def accepts(self, problem: Problem, config: StreamingConfig) -> bool:
+        if config.stages == 1 and config.depth != problem.k:
+            return False
+        layout = _layout(problem, config, self.card)
+        return layout.loop.shared <= SHARED_BYTES and layout.blocks < 2**31
 
     def candidates(self, problem: Problem) -> list[StreamingConfig]:
         require(problem.dtype is not dtypes.bool_ or problem.k < 2**31, "a count could overflow")
@@ -92,6 +110,6 @@ def _recipes(problem: Problem, card: Card) -> dict[str, Recipe]:
     return recipes_for(problem, card, False)
 
 
-@lru_cache(256)
+@per_problem
 def _layout(problem: Problem, config: StreamingConfig, card: Card) -> TileLayout:
     return TileLayout(problem, config, _recipes(problem, card)[config.recipe])

@@ -37,6 +37,7 @@ from anymul.backends.cuda.steps import Number, Pointer, Step
 from anymul.core import dtypes
 from anymul.core.operands import operands
 from anymul.core.problem import Problem, View, dense
+from anymul.core.symbolic import concrete, gcd, minimum, pin
 from anymul.numerics.recipes import Recipe
 
 
@@ -56,7 +57,7 @@ class TileLayout:
         self.extents = (*batch_extents(problem, config.matrices), config.rows, config.columns, config.depth)
         self.m, self.n, self.k = range(len(self.sizes))[-3:]
         *counts, self.depths = map(ceil_div, self.sizes, self.extents)
-        self.counts = (*counts, min(self.depths, config.splits))
+        self.counts = (*counts, 1 if config.splits == 1 else minimum(self.depths, config.splits))
         self.parts = 1 + problem.dtype.is_complex
         self.group, self.quad = config.group, config.quad
         self.own = (config.own_rows, config.own_columns)
@@ -93,7 +94,7 @@ class TileLayout:
         moves = (
             stride * n for stride, n, end in zip(strides, self.extents, self.sizes, strict=True) if end > n
         )
-        grain = math.gcd(VECTOR if view.aligned else real, *moves)
+        grain = _gcd(VECTOR if view.aligned else real, *moves)
         # Even a broadcast K is copied out, because its end has to be filled with zeros.
         axes = [axis for axis, n in enumerate(self.extents) if n > 1 and (strides[axis] or axis == self.k)]
         axes.sort(key=lambda axis: abs(strides[axis]))
@@ -111,17 +112,17 @@ class TileLayout:
             whole = run_item + (length - 1) * strides[run_axis]
             if length > extent or (run_axis == self.k and length < extent):
                 break
-        skew = VECTOR - math.gcd(grain, *(strides[axis] for axis in axes))
+        skew = VECTOR - _gcd(grain, *(strides[axis] for axis in axes))
         vectors = ceil_div(span + skew, VECTOR)
         span = vectors * VECTOR
         for axis in axes:
-            pitches[axis] = _staggered(span + strides[axis] % VECTOR)
+            pitches[axis] = _staggered(span + pin(strides[axis] % VECTOR))
             span = ceil_div(pitches[axis] * self.extents[axis], VECTOR) * VECTOR
 
         row, k = pitches[self.m + side], pitches[self.k]
         if row == size:
-            alignment = math.gcd(grain, *pitches[: self.m], k)
-            self.adjacent[side] = math.gcd(self.own[side], max(1, alignment // size))
+            alignment = _gcd(grain, *pitches[: self.m], k)
+            self.adjacent[side] = _gcd(self.own[side], max(1, alignment // size))
         thread = self.adjacent[side] * row
         places = (0, thread * self.group) if side else (thread * self.group, 0)
         weights = (*pitches[: self.m], self.quad * config.run * k, *places, thread, config.run * k)
@@ -133,7 +134,7 @@ class TileLayout:
             for j in range(config.run)
         ]
         steps = ceil_div(config.depth, self.step)
-        access = self._access(weights, offsets, real, math.gcd(grain, self.step * k * (steps > 1)))
+        access = self._access(weights, offsets, real, _gcd(grain, self.step * k * (steps > 1)))
         # Threads whose rows or K overhang the tile read on past it.
         reach = VECTOR + self._reach(access) + (steps - 1) * self.step * k
         radices = (*(self.extents[axis] for axis in reversed(axes)), vectors)
@@ -160,7 +161,7 @@ class TileLayout:
     def _access(self, weights: Sequence[int], offsets: list[int], size: int, grain: int) -> Access:
         """Return the widest accesses that are aligned for every thread and hold only its elements."""
         weights = tuple(weight * (radix > 1) for weight, radix in zip(weights, self.radices, strict=True))
-        ordered, width = sorted(set(offsets)), math.gcd(grain, *weights)
+        ordered, width = sorted(set(offsets)), _gcd(grain, *weights)
         while len({offset // width for offset in ordered}) * width > len(ordered) * size:
             width //= 2
         return Access(weights, width, tuple(ordered[:: width // size]), tuple(map(ordered.index, offsets)))
@@ -203,7 +204,7 @@ class TileLayout:
         )
 
         lane_pitch, inner = _staggered(span), dims[-1]
-        vector = math.gcd(views.vector_length(c), inner.extent) if c.column_stride == 1 else 1
+        vector = _gcd(views.longest_vector(c), inner.extent) if c.column_stride == 1 else 1
         while vector > 1 and math.prod(extents) < vector * 32 * self.config.warps:
             vector //= 2
         radices = (*(dim.extent for dim in dims[:-1]), inner.extent // vector)
@@ -220,7 +221,7 @@ class TileLayout:
             steps,
             radices,
             vector,
-            math.gcd(VECTOR, vector * dtype.itemsize, lane_pitch, *steps),
+            _gcd(VECTOR, vector * dtype.itemsize, lane_pitch, *steps),
             math.prod(radices),
         )
         return store_layout, replace(problem, c=c, extras=tuple(extras))
@@ -242,7 +243,7 @@ class TileLayout:
         # No access may lie across an edge that some threads overhang.
         ends = (rows * row, columns * column)
         overhung = (self.spread[i] * self.group * self.own[i] > self.extents[self.m + i] > 1 for i in (0, 1))
-        grain = math.gcd(VECTOR, *itertools.compress(ends, overhung))
+        grain = _gcd(VECTOR, *itertools.compress(ends, overhung))
         access = self._access(weights, list(elements), size, grain)
         order = tuple(elements[offset][0] for offset in sorted(elements))
         return Deposit(access, order, by_row, by_column, tuple(elements[start][1] for start in access.starts))
@@ -276,13 +277,13 @@ class TileLayout:
         (store_layout, stored), sources = self.stored, []
         for side, (operand, smem) in enumerate(zip(operands(self.problem), (self.a, self.b), strict=False)):
             strides = tuple(Number(stride, True) if stride else 0 for stride in self.strides(side))
-            sources.append(StreamedOperand(views.pointer_to(operand), strides, smem))
+            sources.append(StreamedOperand(views.pointer_to(operand), strides, concrete(smem)))
         counts = tuple(Number(count) if count > 1 else 1 for count in self.counts)
         grid = Grid(views.numbers(self.sizes, True), counts, Number(self.splits * self.config.depth, True))
-        result = views.result(stored)
+        result = views.result(stored, exact=True)
         if partials:
             result = result._replace(c=result.c._replace(pointer=partials))
-        arguments = (*sources, grid, result, self.loop, store_layout)
+        arguments = (*sources, grid, result, concrete(self.loop), concrete(store_layout))
         return Step("kernels.streaming.device.multiply", arguments, self.blocks, self.config.warps)
 
 
@@ -307,9 +308,14 @@ def batch_extents(problem: Problem, matrices: int) -> list[int]:
     """Return the batch axes of a tile of at most this many matrices, the last whole as far as they fit."""
     extents = []
     for size in reversed(problem.batch):
-        extents.append(min(size, matrices))
+        extents.append(pin(minimum(size, matrices)))
         matrices //= extents[-1]
     return extents[::-1]
+
+
+def _gcd(*numbers: int) -> int:
+    """Return their greatest common divisor. It shapes the code, so it is guarded on if it is symbolic."""
+    return pin(gcd(*numbers))
 
 
 def _continues(stride: int, span: int) -> bool:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 
 from anymul.backends.base import require
 from anymul.backends.cuda.common import stores, views
 from anymul.backends.cuda.common.arguments import WARPGROUP_ROWS
+from anymul.backends.cuda.common.defaults import Shortlist, Tile, Tiles, Use
 from anymul.backends.cuda.common.operands import GemmOperand
 from anymul.backends.cuda.common.product import LoopInputs, TiledProduct, operands_of
 from anymul.backends.cuda.common.split_k import split_counts
@@ -17,6 +17,7 @@ from anymul.backends.cuda.kernels.unaligned import costs, row_classes
 from anymul.backends.cuda.kernels.unaligned.arguments import UnalignedSizes, UnalignedTiling
 from anymul.backends.cuda.steps import Number, Step
 from anymul.core.problem import ALIGNMENT, Feature, Problem
+from anymul.core.symbolic import gcd, minimum
 from anymul.numerics.recipes import InlineBf16x6
 
 _COLUMNS = {64: (32, 64, 128), 128: (32, 64, 128), 256: (64,)}  # for each tile height
@@ -26,11 +27,23 @@ _SHORT = 1024  # a product with no side this short repays a packing pass
 _STAGES = range(3, 9)
 _TRITON_BYTES = 256  # for handing warps their roles
 
+_SPLIT = Use.WHOLE | Use.SPLIT_K
+DEFAULT_TILES: Tiles = {
+    "narrow": (Tile(64, 64, _SPLIT, essential=_SPLIT), Tile(64, 128, _SPLIT), Tile(128, 128, _SPLIT)),
+    "inline": (
+        Tile(64, 64, _SPLIT, essential=_SPLIT),
+        Tile(128, 64, _SPLIT),
+        Tile(128, 128, _SPLIT, Use.WHOLE),
+    ),
+}
+
 
 class Unaligned(Tiled[UnalignedTiling]):
     name = "unaligned"
     features = Feature.EPILOGUE
+    has_maps = True
     config_type = UnalignedTiling
+    default_tiles = DEFAULT_TILES
 
     def packs(self, operand: GemmOperand, config: UnalignedTiling) -> bool:
         return False
@@ -39,7 +52,7 @@ class Unaligned(Tiled[UnalignedTiling]):
         """Whether the panels lie in place. A copied single row may be transposed, which reorders K."""
         return not copied
 
-    def candidates(self, problem: Problem) -> Iterator[UnalignedTiling]:
+    def configs(self, problem: Problem, wanted: Shortlist | None) -> Iterator[UnalignedTiling]:
         require(self.card.capability == 90, "it needs a Hopper GPU")
         require(not views.needs_wide_indices(problem), "a size is past TMA's reach")
         require(
@@ -55,27 +68,48 @@ class Unaligned(Tiled[UnalignedTiling]):
             row_classes.has_even_rows(a) and row_classes.has_even_rows(b),
             "it needs aligned arrays of evenly spaced rows",
         )
-        # Only splits take scratch memory, and so may be cut into panels, each of which must be aligned too.
-        strides = (stride * x.view.dtype.itemsize for x in (a, b) for stride in x.view.batch_strides)
-        may_split = math.gcd(*strides) % ALIGNMENT == 0
-        for config in self._tilings(UnalignedTiling(key, 0, 0, 0, 0, 0, swap=swap), a, b):
+        for config in self._tilings(UnalignedTiling(key, 0, 0, 0, 0, 0, swap=swap), a, b, wanted):
             product = TiledProduct(a, b, config, self.card)
             yield config
-            yield from (replace(config, overlap=overlap) for overlap in stores.overlaps(product))
-            longest = product.k // (2 * config.depth) if may_split else 1
+            if wanted is None:
+                yield from (replace(config, overlap=overlap) for overlap in stores.overlaps(product))
+            is_wanted = (
+                wanted is None or Use.SPLIT_K in wanted[key, config.rows, config.columns, False, False]
+            )
+            longest = product.k // (2 * config.depth) if is_wanted and _may_split(a, b) else 1
             for splits in split_counts(product.scheduler.tiles, longest, self.card.sms):
                 yield replace(config, splits=splits)
 
-    def _tilings(self, base: UnalignedTiling, a: GemmOperand, b: GemmOperand) -> Iterator[UnalignedTiling]:
+    def accepts(self, problem: Problem, config: UnalignedTiling) -> bool:
+        product = self.product(problem, config)
+        return (
+            row_classes.has_even_rows(product.a)
+            and row_classes.has_even_rows(product.b)
+            and (config.splits == 1 or _may_split(product.a, product.b))
+            and (not config.overlap or config.overlap in stores.overlaps(product))
+        )
+
+    def _tilings(
+        self, base: UnalignedTiling, a: GemmOperand, b: GemmOperand, wanted: Shortlist | None
+    ) -> Iterator[UnalignedTiling]:
         recipe, least = a.recipe, _STAGE_ROW_BYTES // a.plane_type.itemsize
         # Along rows C is stored fastest, and a narrow B stays in L2 anyway.
         band = 1 if b.nbytes < self.card.l2 // 4 else 16
         for rows, widths in _COLUMNS.items():
             if rows >= 2 * max(a.rows, WARPGROUP_ROWS) or (isinstance(recipe, InlineBf16x6) and rows > 128):
                 continue
-            for columns in (width for width in widths if width < 2 * max(b.rows, 32)):
+            for columns in (
+                width for width in widths if width < 2 * max(b.rows, 32 if wanted is None else 64)
+            ):
+                if wanted is not None and (base.recipe, rows, columns, False, False) not in wanted:
+                    continue
                 # A stage has a fixed cost, which small tiles spread over twice the depth.
-                for depth in (least, 2 * least) if rows + columns <= 192 and a.depth > least else (least,):
+                depths = (least, 2 * least) if rows + columns <= 192 and a.depth > least else (least,)
+                if wanted is not None:  # one depth, the one that wins most often
+                    depths = (
+                        2 * least if rows + columns <= 192 and isinstance(recipe, InlineBf16x6) else least,
+                    )
+                for depth in depths:
                     tile = replace(base, rows=rows, columns=columns, depth=depth, warps=rows // 16, band=band)
                     sizes = _sizes(TiledProduct(a, b, tile, self.card))
                     planes = 2 * recipe.terms * depth * columns * recipe.primitive.itemsize
@@ -99,7 +133,7 @@ class Unaligned(Tiled[UnalignedTiling]):
                 inputs.recipe,
                 sizes,
             ),
-            min(product.scheduler.items, self.card.sms),
+            minimum(product.scheduler.items, self.card.sms),
             config.warps,
             registers=128 if config.warps == 4 else None,
             room=sizes.nbytes,
@@ -108,6 +142,11 @@ class Unaligned(Tiled[UnalignedTiling]):
     def estimate(self, problem: Problem, config: UnalignedTiling) -> float:
         product = self.product(problem, config)
         return costs.seconds(product, stores.path(product, may_map=False))
+
+
+def _may_split(a: GemmOperand, b: GemmOperand) -> bool:
+    """Only split-K takes scratch memory, and so may be cut into panels, each of which must be aligned too."""
+    return gcd(*a.view.batch_strides, *b.view.batch_strides) * a.view.dtype.itemsize % ALIGNMENT == 0
 
 
 def _sizes(product: TiledProduct[UnalignedTiling]) -> UnalignedSizes:
