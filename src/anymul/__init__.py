@@ -5,7 +5,18 @@ from functools import partial
 from types import ModuleType
 
 from anymul import ops
-from anymul.api import devices, gemm, get_num_threads, linear, matmul, plan, set_num_threads
+from anymul.api import (
+    devices,
+    einsum,
+    gemm,
+    get_num_threads,
+    linear,
+    matmul,
+    plan,
+    set_num_threads,
+    tensordot,
+    transpose,
+)
 from anymul.backends.base import Device
 from anymul.core import front_ends
 from anymul.core.epilogue.tracing import epilogue
@@ -17,6 +28,7 @@ __all__ = [
     "Device",
     "Plan",
     "devices",
+    "einsum",
     "epilogue",
     "gemm",
     "get_num_threads",
@@ -25,6 +37,8 @@ __all__ = [
     "ops",
     "plan",
     "set_num_threads",
+    "tensordot",
+    "transpose",
     "tune",
 ]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from enum import Flag, auto
 from functools import cached_property, wraps
@@ -100,6 +100,46 @@ class View:
         return self.with_axes(axes)
 
 
+Axes = tuple[tuple[int, int], ...]  # lengths and strides, outermost first
+
+
+@dataclass(frozen=True)
+class TensorView(View):
+    """A stack of matrices whose rows or columns span several axes of a tensor.
+
+    `shape` has their totals and `strides` the innermost axis's, which is enough for a cost model.
+    Only a kernel with `Feature.GATHER` is given one.
+    """
+
+    row_axes: Axes = ()  # none if one stride walks them
+    column_axes: Axes = ()
+
+    @staticmethod
+    def of(like: View, batch: Sequence[tuple[int, int]], *sides: Sequence[tuple[int, int]]) -> View:
+        """Return a view of the same memory with these axes for the batch, the rows and the columns."""
+        core = [(math.prod(n for n, _ in axes), axes[-1][1] if axes else 0) for axes in sides]
+        view = like.with_axes([*batch, *core])
+        rows, columns = (tuple(axes) if len(axes) > 1 else () for axes in sides)
+        if not (rows or columns):
+            return view
+        return TensorView(view.dtype, view.shape, view.strides, view.aligned, view.conjugate, rows, columns)
+
+    @cached_property
+    def T(self) -> View:
+        shape, strides = ((*each[:-2], each[-1], each[-2]) for each in (self.shape, self.strides))
+        return replace(
+            self, shape=shape, strides=strides, row_axes=self.column_axes, column_axes=self.row_axes
+        )
+
+    def axes(self) -> list[tuple[int, int]]:
+        """The length and stride of each of the tensor's axes."""
+        *batch, rows, columns = super().axes()
+        return [*batch, *(self.row_axes or [rows]), *(self.column_axes or [columns])]
+
+    def with_axes(self, axes: list[tuple[int, int]]) -> View:
+        raise TypeError("a view whose rows or columns span several axes cannot be cut or permuted")
+
+
 def dense(dtype: DType, shape: tuple[int, ...], order: tuple[int, ...] | None = None) -> View:
     """A fresh allocation whose axes lie in `order`, outermost first; by default C order."""
     strides, step = [0] * len(shape), 1
@@ -115,6 +155,7 @@ class Feature(Flag):
     EPILOGUE = auto()
     SYMMETRY = auto()  # `a @ a.T` (SYRK), whose halves must agree bit for bit
     MODULUS = auto()
+    GATHER = auto()  # M, N or K spans several axes: a view is a `TensorView`
 
 
 @dataclass(frozen=True)
@@ -178,6 +219,7 @@ class Problem:
     def features(self) -> Feature:
         asked = Feature.EPILOGUE if self.epilogue else Feature(0)
         asked |= Feature.SYMMETRY if self.symmetric else Feature(0)
+        asked |= Feature.GATHER if TensorView in map(type, self.views) else Feature(0)
         return asked | (Feature(0) if self.modulus is None else Feature.MODULUS)
 
     @cached_property

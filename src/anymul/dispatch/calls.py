@@ -14,6 +14,7 @@ from anymul.arrays.base import Array, Library
 from anymul.backends.base import Device
 from anymul.compile import background
 from anymul.core import front_ends, shapes
+from anymul.core.dtypes import DType
 from anymul.core.epilogue.tracing import Epilogue
 from anymul.core.options import Options
 from anymul.core.problem import Problem, View, dense
@@ -103,11 +104,14 @@ class Call:
         if self._has_out and out is None:  # only its shape matters, since no kernel will write it
             template, rank, count = self._templates[-1]
             out = dense(template.dtype, tuple(numbers[len(numbers) - rank - count :][:rank]))
-        return _Planner(self, numbers, variant, inputs, out, can_write_out).plan()
+        return self.planner(numbers, variant, inputs, out, can_write_out).plan()
+
+    def planner(self, *arguments: Any) -> Planner:
+        return Planner(self, *arguments)
 
 
-class _Planner:
-    """Works out one plan of a call."""
+class Planner:
+    """Works out one plan of a call. The methods down to `_folded` hold `matmul`'s rules for shapes."""
 
     def __init__(
         self,
@@ -121,19 +125,37 @@ class _Planner:
         self.call, self.numbers, self.variant = call, numbers, variant
         self.library, self.device, self.options = call.library, call.device, call.options
         self.inputs, self.out = inputs, out
-        self.shapes = shapes.arrange(inputs[0], inputs[1], out, self.options.axes)
-        self.product, self.program, result = call.types(self.shapes.a.columns)
+        self.product, self.program, result = call.types(self._arrange())
         self.can_write_out = out and can_write_out and out.dtype is result
-        self.extras = tuple(map(self.shapes.as_matrices, inputs[2:]))
-        self.fresh = self.shapes.fresh(result, self._order())
+        self.extras = tuple(self.shapes.as_matrices(view) for view in inputs[2:])
+        self.fresh = self._fresh(result)
         if math.prod(self.fresh.shape) > sys.maxsize // result.itemsize:
             raise ValueError(f"matmul: a result of shape {self.fresh.shape} is too big to exist")
         if out:
             self.library.check_out_layout(out)
 
+    def _arrange(self) -> int:
+        """Check the arrays' shapes, and return K."""
+        self.shapes = shapes.arrange(self.inputs[0], self.inputs[1], self.out, self.options.axes)
+        return self.shapes.a.columns
+
+    def _fresh(self, dtype: DType) -> View:
+        """Return the layout of a new result."""
+        return self.shapes.fresh(dtype, self._order())
+
+    def _may_be_symmetric(self) -> bool:
+        return self.shapes.a.rows != 1 and self.shapes.b == self.shapes.a.T
+
+    def _stacks(self, result: View) -> Sequence[View]:
+        """Return the operands and this result as stacks of matrices."""
+        return self.shapes.a, self.shapes.b, self.shapes.as_matrices(result)
+
+    def _folded(self, problem: Problem) -> tuple[Problem, bool]:
+        return shapes.fold(problem)
+
     def plan(self) -> Plan | None:
-        library, variant, a = self.library, self.variant, self.shapes.a
-        if variant.symmetric is None and not self.program and a.rows != 1 and self.shapes.b == a.T:
+        library, variant = self.library, self.variant
+        if variant.symmetric is None and not self.program and self._may_be_symmetric():
             # Asking JAX for an address would wait for the GPU.
             address = id if library.keeps_stream(self.device) else library.address
             run = execution.by_address(address, self._later(symmetric=True), self._later(symmetric=False))
@@ -153,7 +175,7 @@ class _Planner:
         if plan is None or variant.scratch_limit is not None:
             return plan
         run = deferred(library.around)(plan.run, self.device)
-        return replace(plan, run=run if self.out or self.shapes.result else execution.as_scalar(library, run))
+        return replace(plan, run=run if self.out or self.fresh.shape else execution.as_scalar(library, run))
 
     def _later(self, **changes: bool) -> Run:
         """Return the run of another variant, which is planned on first use."""
@@ -171,13 +193,12 @@ class _Planner:
         if 0 in result.shape:
             run = execution.allocating(library.allocator(self.fresh, self.device))
             return Plan(run, "none", "the result is empty", call.target, recipe="none")
-        a, b, empty_sum = self.shapes.a, self.shapes.b, self.shapes.a.columns == 0
-        if empty_sum:
+        a, b, c = self._stacks(result)
+        if empty_sum := a.columns == 0:
             a, b = (
                 View(self.product, x.resized(k, 1).shape, (0,) * len(x.shape)) for x, k in ((a, -1), (b, -2))
             )
-        c = self.shapes.as_matrices(result)
-        problem, swapped = shapes.fold(
+        problem, swapped = self._folded(
             Problem(a, b, c, self.product, options.precision, self.program, self.extras, options.modulus)
         )
         problem = replace(problem, symmetric=bool(self.variant.symmetric) and problem.b == problem.a.T)

@@ -50,10 +50,14 @@ class PlanCache:
         run = planner.run(numbers) if planner else None
         return self.runs.keep(key, run) if run else None
 
-    def add_kind(self, key: Key, planner: Callable[[Numbers], Run | None]) -> Run | None:
+    def add_kind(
+        self, key: Key, planner: Callable[[Numbers], Run | None], trace_now: bool = True
+    ) -> Run | None:
         """Let `planner` serve every key that differs from this one only in sizes, and return its run."""
-        self._planners.keep(_split(key)[0], Traced(planner))
-        return self.for_new_shape(key)
+        kind, numbers = _split(key)
+        traced = self._planners.keep(kind, Traced(planner))
+        run = (traced.run if trace_now else planner)(numbers)
+        return self.runs.keep(key, run) if run else None
 
 
 def _split(key: Key) -> tuple[Key, Numbers]:
@@ -142,12 +146,17 @@ def build(a: Array, b: Array, out: Array, epilogue: Epilogue | None, options: Op
         return replace(build(*way.converted(a, b, out, epilogue), options), run=way.run)
     if isinstance(way, Plan):
         return way
-    given = a, b, *(epilogue.arrays if epilogue else ()), *(() if out is None else (out,))
-    numbers = _split((None, *map(way.library.signature, given)))[1]
-    plan = way.plan(numbers)
+    return plan_of(way, (a, b, *(epilogue.arrays if epilogue else ())), out)
+
+
+def plan_of(call: Call, inputs: Sequence[Array], out: Array) -> Plan:
+    """Return the call's plan for these arrays."""
+    given = inputs if out is None else (*inputs, out)
+    numbers = _split((None, *map(call.library.signature, given)))[1]
+    plan = call.plan(numbers)
     if plan and plan.device is None:  # `a @ a.T`, or a product with its signature
-        same_address = way.library.address(a) == way.library.address(b)
-        plan = replace(way.plan(numbers, Variant(symmetric=same_address)) or plan, run=plan.run)
+        same_address = call.library.address(inputs[0]) == call.library.address(inputs[1])
+        plan = replace(call.plan(numbers, Variant(symmetric=same_address)) or plan, run=plan.run)
     assert plan, "`resolve` converts what a kernel cannot address"
     return plan
 
@@ -168,7 +177,7 @@ def resolve(
         )
     if out is not None and not library.owns(out):
         raise TypeError(f"matmul: out must be a {library.name} array, not {type(out).__name__}")
-    device = _common_device(given)
+    device = common_device(given)
     if (epilogue or options.axes) and not device.kernels and library.unfused:
         return _handed_over(library.unfused, options, f"anymul has no kernels for {device.name}")
 
@@ -189,7 +198,7 @@ def resolve(
     return call
 
 
-def _common_device(given: Sequence[Array]) -> Device:
+def common_device(given: Sequence[Array]) -> Device:
     device, *others = (arrays.library_of(array).device(array) for array in given)
     for other in others:
         if other != device:

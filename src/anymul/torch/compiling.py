@@ -13,12 +13,15 @@ import torch
 from torch import Tensor
 
 from anymul import api
+from anymul.core.contractions.equations import Axes
 from anymul.core.epilogue import text
 from anymul.core.epilogue.tracing import Epilogue, express
 from anymul.core.options import Options
+from anymul.dispatch import contractions
 
 _CONCRETE = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 _outside_the_graph = torch.compiler.disable(api.matmul)
+_contract_outside_the_graph = torch.compiler.disable(contractions.contract)
 
 
 def matmul(a: Any, b: Any, out: Any, epilogue: Epilogue | None, options: tuple[Any, ...]) -> Any:
@@ -53,6 +56,22 @@ def _in_the_graph(
         text.loads(text.dumps([_fixed(node) for node in nodes], _fixed(numbers)), arrays) if nodes else None
     )
     return api.matmul(a, b, out, epilogue=epilogue, **options)
+
+
+def contract(request: tuple[Any, ...], operands: Sequence[Any], out: Any) -> Any:
+    if not all(isinstance(x, Tensor) for x in operands):
+        return _contract_outside_the_graph(request, operands, out)
+    subscripts, *options = request
+    return _contract_in_the_graph(
+        subscripts if isinstance(subscripts, str) else tuple(subscripts), options, list(operands), out
+    )
+
+
+@torch.compiler.allow_in_graph
+def _contract_in_the_graph(subscripts: Any, options: list[Any], operands: list[Tensor], out: Any) -> Tensor:
+    """Contract fake tensors. The subscripts are a string, or `tensordot`'s axes as a plain tuple."""
+    request = subscripts if isinstance(subscripts, str) else Axes.of(subscripts), *options
+    return contractions.contract(request, operands, out)
 
 
 def _fixed(values: Sequence[Any]) -> tuple[Any, ...]:

@@ -1,0 +1,140 @@
+"""What a contraction needs from each library beside products: reshaping, and `einsum` of one operand."""
+
+from __future__ import annotations
+
+import importlib
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from anymul.arrays.base import Array, Library
+from anymul.core import dtypes
+from anymul.core.contractions.equations import Equation
+from anymul.core.dtypes import DType
+
+numpy_einsum, numpy_tensordot = np.einsum, np.tensordot  # kept, because callers may replace NumPy's
+
+
+class Tensors:
+    """The operations, for a library that follows NumPy."""
+
+    has_sums = True  # whether `unary` can sum, beside permuting and taking diagonals
+
+    def __init__(self, library: Library) -> None:
+        self.library = library
+
+    def einsum(self, subscripts: str, array: Array) -> Array:
+        return importlib.import_module(_MODULES[self.library.name]).einsum(subscripts, array)
+
+    def adopt(self, value: Any) -> Array:
+        return self.library.adopt(value)
+
+    def cast(self, array: Array, dtype: DType) -> Array:
+        return self.library.cast(array, dtype)
+
+    def transpose(self, array: Array, axes: Sequence[int]) -> Array:
+        return array.transpose(tuple(axes))
+
+    def is_fortran(self, array: Array) -> bool:
+        return hasattr(array, "flags") and array.flags.f_contiguous
+
+    def copy(self, array: Array, order: str) -> Array:
+        """Return the array in C or Fortran order, which may be the array itself."""
+        return array.astype(array.dtype, order=order, copy=False) if self.library.has_layouts else array
+
+    def assign(self, out: Array, values: Array) -> None:
+        self.library.check_writable(out)
+        self.library.assign(out, self.cast(values, dtypes.parse(out.dtype)))
+
+    def unary(self, equation: Equation, array: Array, dtype: DType | None) -> Array:
+        """Return `einsum` of one operand in `dtype`, or in its own. It is a view if nothing is summed."""
+        array = array if dtype is None else self.cast(array, dtype)
+        if set(equation.output) == set(equation.inputs[0]):
+            return self.einsum(str(equation), array)
+        dtype = dtypes.parse(array.dtype)
+        wide = array if dtype.is_exact else self.cast(array, dtype.accumulator)
+        return self.cast(self.einsum(str(equation), wide), dtype)
+
+
+class _NumPy(Tensors):
+    def einsum(self, subscripts: str, array: Array) -> Array:
+        return numpy_einsum(subscripts, array)
+
+    def adopt(self, value: Any) -> Array:
+        return super().adopt(value) if self.library.owns(value) else np.asarray(value)
+
+    def cast(self, array: Array, dtype: DType) -> Array:
+        if array.dtype.kind == "c" and dtype.kind not in "cb":
+            array = array.real  # which `astype` would take with a warning
+        return array if array.dtype == dtype.numpy else super().cast(array, dtype)
+
+
+class _PyTorch(Tensors):
+    def transpose(self, array: Array, axes: Sequence[int]) -> Array:
+        return array.permute(tuple(axes))
+
+    def is_fortran(self, array: Array) -> bool:
+        return self.transpose(array, range(array.ndim)[::-1]).is_contiguous()
+
+    def copy(self, array: Array, order: str) -> Array:
+        axes = range(array.ndim)[:: 1 if order == "C" else -1]
+        return self.transpose(self.transpose(array, axes).contiguous(), axes)
+
+    def assign(self, out: Array, values: Array) -> None:
+        if values.requires_grad or (out.requires_grad and importlib.import_module("torch").is_grad_enabled()):
+            raise RuntimeError(
+                "einsum: out= does not support automatic differentiation, but a tensor requires grad"
+            )
+        super().assign(out, values)
+
+
+class _Dask(Tensors):
+    def adopt(self, value: Any) -> Array:
+        return importlib.import_module("dask.array").asanyarray(value)
+
+    def cast(self, array: Array, dtype: DType) -> Array:
+        return array.astype(dtype.numpy)
+
+    def copy(self, array: Array, order: str) -> Array:
+        return array
+
+    def assign(self, out: Array, values: Array) -> None:
+        raise TypeError("einsum: a result of Dask arrays is lazy and takes no out=; use dask.array.store")
+
+
+class _PyOpenCL(Tensors):
+    has_sums = False
+
+    def unary(self, equation: Equation, array: Array, dtype: DType | None) -> Array:
+        array = array if dtype is None else self.cast(array, dtype)
+        (term,), output = equation
+        shape = tuple(array.shape[term.index(label)] for label in output)
+        strides = [sum(s for x, s in zip(term, array.strides, strict=True) if x == label) for label in output]
+        layout = {"data": array.base_data, "offset": array.offset, "strides": tuple(strides)}
+        return type(array)(array.queue, shape, array.dtype, events=array.events, **layout)
+
+    def ones(self, like: Array, shape: tuple[int, ...]) -> Array:
+        """Return true in this shape, broadcast from one byte."""
+        one = importlib.import_module("pyopencl.array").to_device(like.queue, np.ones(1, bool))
+        layout = {"data": one.base_data, "strides": (0,) * len(shape)} if math.prod(shape) else {}
+        return type(like)(like.queue, shape, bool, **layout)
+
+    def copy(self, array: Array, order: str) -> Array:
+        result = type(array)(array.queue, array.shape, array.dtype, order, array.allocator)
+        self.library.assign(result, array)
+        return result
+
+    def assign(self, out: Array, values: Array) -> None:
+        if out.shape != values.shape:
+            raise ValueError(f"einsum: a PyOpenCL out must have the result's shape, {values.shape}")
+        self.library.assign(out, values)
+
+
+_MODULES = {"PyTorch": "torch", "CuPy": "cupy", "JAX": "jax.numpy", "Dask": "dask.array"}
+_SPECIAL = {"NumPy": _NumPy, "PyTorch": _PyTorch, "Dask": _Dask, "PyOpenCL": _PyOpenCL}
+
+
+def of(library: Library) -> Tensors:
+    return _SPECIAL.get(library.name, Tensors)(library)

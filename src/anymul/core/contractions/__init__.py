@@ -1,0 +1,1 @@
+"""Tensor contractions: subscripts, the order of pairwise steps, and each step as a matrix product."""

@@ -1,0 +1,210 @@
+"""A contraction of two tensors as a matrix product, without moving either where that can be done.
+
+    label in     A  B  C
+    batch        x  x  x
+    M            x     x      Axes of one group are merged wherever one stride walks them in every array.
+    N               x  x      If several are left, the others of M and N become batch axes, or else a
+    K            x  x         kernel gathers from them all, or else an array is copied.
+
+Sizes and strides may be symbolic.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from anymul.core.contractions.equations import Equation, Term
+from anymul.core.dtypes import DType
+from anymul.core.problem import TensorView, View, dense
+from anymul.core.symbolic import maximum, minimum
+
+A, B, C = range(3)
+_LONG = 128  # an axis of this length fills tiles well, so the rest of its group may join the batch
+_SMALL = 2**15  # multiplications, below which any way is quick
+
+
+class Groups(NamedTuple):
+    """The labels of each group, outermost first."""
+
+    batch: Term
+    m: Term
+    n: Term
+    k: Term
+
+    @staticmethod
+    def of(equation: Equation) -> Groups:
+        """Return the groups, in the order of the output and, for K, of A."""
+        (a, b), c = equation
+        return Groups(
+            tuple(x for x in c if x in a and x in b),
+            tuple(x for x in c if x not in b),
+            tuple(x for x in c if x not in a),
+            tuple(x for x in a if x in b and x not in c),
+        )
+
+
+class Axis(NamedTuple):
+    length: int
+    strides: tuple[int, ...]  # in A, B and C; 0 in one that lacks it
+
+
+_NO_AXIS = Axis(1, (0, 0, 0))
+
+
+class Pair:
+    """The operands of a pairwise step."""
+
+    def __init__(self, equation: Equation, a: View, b: View) -> None:
+        self.equation, self.operands = equation, (a, b)
+        self.terms = (*equation.inputs, equation.output)
+        self.lengths = dict(zip(self.terms[A] + self.terms[B], a.shape + b.shape, strict=True))
+        self.result = tuple(self.lengths[label] for label in equation.output)
+        self.groups = Groups(
+            *(tuple(x for x in group if self.lengths[x] != 1) for group in Groups.of(equation))
+        )
+        self.count, self.m, self.n, self.k = (
+            math.prod(self.lengths[x] for x in each) for each in self.groups
+        )
+
+    def by_stride(self, labels: Term, array: int, view: View) -> Term:
+        """Return the labels as the array nests them, outermost first."""
+        strides = dict(zip(self.terms[array], view.strides, strict=True))
+        return tuple(sorted(labels, key=lambda label: -abs(strides[label])))
+
+    @cached_property
+    def as_stored(self) -> Groups:
+        """The groups in the order of the operands' memory. The larger operand orders those that both have."""
+        (batch, m, n, k), larger = self.groups, B if len(self.groups.k) > 1 and self.n > self.m else A
+        owners = (batch, larger), (m, A), (n, B), (k, larger)
+        return Groups(*(self.by_stride(labels, array, self.operands[array]) for labels, array in owners))
+
+    def nested(self, array: int, dtype: DType, labels: Term) -> View:
+        """Return a dense layout for the array, with its axes nested as `labels` are."""
+        term = self.terms[array]
+        order = [*(x for x in term if x not in labels), *labels]
+        return dense(dtype, tuple(map(self.lengths.__getitem__, term)), tuple(map(term.index, order)))
+
+    def grouped(self, dtype: DType) -> View:
+        """Return the layout in which the result is a stack of matrices, each side nested as its operand."""
+        (batch, m, n, _), output = self.as_stored, [x for x in self.terms[C] if self.lengths[x] != 1]
+        return self.nested(C, dtype, batch + (n + m if m and output[-1] in m else m + n))
+
+    def suits_c_order(self) -> bool:
+        """Return whether a result in C order needs no transposing, and is not far larger than an operand."""
+        in_order = self.as_stored[1:3] == self.groups[1:3]
+        return in_order and minimum(self.m, self.n) <= 2 * self.k
+
+    def may_be_symmetric(self) -> bool:
+        """Return whether B would be the transpose of A if they had one address."""
+        if self.m != self.n or self.m == 1:
+            return False
+        batch, m, n, k = self.product(self.grouped(self.operands[A].dtype)).axes
+        shared = all(axis.strides[A] == axis.strides[B] for axis in batch + k)
+        return shared and _of(m, A) == _of(n, B)
+
+    def product(self, c: View, a: View | None = None, b: View | None = None) -> Product:
+        """Return the product into `c`, of the operands or of copies with other layouts."""
+        return Product(self, (a or self.operands[A], b or self.operands[B], c))
+
+    def rearranged(self, c: View) -> tuple[View | None, ...]:
+        """Return layouts for A, B and C with which strides suffice, with None for each that can stay."""
+        product, temporary = self.product(c), None
+        if not all(product.runs_well(side) or len(_merged(product.axes[side], C)) == 1 for side in (M, N)):
+            product = self.product(temporary := self.grouped(c.dtype))
+        copies: list[View | None] = []
+        for array, side in ((A, M), (B, N)):
+            if product.runs_well(side) and len(_merged(product.axes[K], array)) <= 1:
+                copies.append(None)
+                continue
+            view, order = self.operands[array], product.order
+            along_k = self.by_stride(order[side] + order.k, array, view)[-1] in order.k
+            inner = order[side] + order.k if along_k else order.k + order[side]
+            copies.append(self.nested(array, view.dtype, order.batch + inner))
+        return (*copies, temporary)
+
+
+BATCH, M, N, K = range(4)
+
+
+class Product:
+    """A pair with a layout for each array, and so with its axes ordered and merged."""
+
+    def __init__(self, pair: Pair, views: tuple[View, View, View]) -> None:
+        self.pair, self.views = pair, views
+        outputs = (pair.by_stride(labels, C, views[C]) for labels in pair.groups[:K])
+        self.order = Groups(*outputs, pair.as_stored.k)  # type: ignore[call-arg]
+        strides = [dict(zip(term, x.strides, strict=True)) for term, x in zip(pair.terms, views, strict=True)]
+        self.axes = [
+            _merged(
+                [Axis(pair.lengths[x], tuple(each.get(x, 0) for each in strides)) for x in labels], A, B, C
+            )
+            for labels in self.order
+        ]
+
+    def _contiguous(self, side: int) -> list[Axis]:
+        """Return the side's axes along which C or its operand is contiguous, C's first."""
+        return [axis for array in (C, side - M) for axis in self.axes[side] if axis.strides[array] == 1]
+
+    def _main(self, side: int) -> Axis:
+        """Return the axis that stands for M or N if the others join the batch."""
+        axes = self.axes[side] or [_NO_AXIS]
+        if len(axes) == 1:
+            return axes[0]
+        return next(iter(self._contiguous(side)), None) or max(reversed(axes), key=lambda axis: axis.length)
+
+    def runs_well(self, side: int) -> bool:
+        """Return whether little is lost if one axis stands for M or N."""
+        pair = self.pair
+        if len(self.axes[side]) <= 1 or pair.count * pair.m * pair.n * maximum(pair.k, 1) <= _SMALL:
+            return True
+        main = self._main(side)
+        return main.length >= _LONG and all(axis is main for axis in self._contiguous(side))
+
+    def strides_suffice(self) -> bool:
+        return self.pair.k == 0 or (len(self.axes[K]) <= 1 and self.runs_well(M) and self.runs_well(N))
+
+    def strided(self) -> tuple[View, ...]:
+        """Return A, B and C as stacks of matrices. K must have one axis, or no elements."""
+        m, n = self._main(M), self._main(N)
+        k = Axis(0, (0, 0, 0)) if self.pair.k == 0 else [_NO_AXIS, *self.axes[K]][-1]
+        batch = [axis for group in self.axes[:K] for axis in group if axis is not m and axis is not n]
+        return tuple(
+            self.views[array].with_axes(_of([*batch, *core], array))
+            for array, core in ((A, (m, k)), (B, (k, n)), (C, (m, n)))
+        )
+
+    def gathered(self) -> tuple[tuple[View, ...], bool]:
+        """Return A, B and C as stacks whose rows and columns span several axes, and whether transposed.
+
+        Vectors run along N, so that is the side on which C is contiguous, unless that side is tiny.
+        """
+        batch, m, n, k = self.axes
+        rows, columns = (abs((axes or [_NO_AXIS])[-1].strides[C]) for axes in (m, n))
+        pair, swapped = self.pair, bool(m) and (not n or rows < columns)
+        wide, other = (pair.m, pair.n) if swapped else (pair.n, pair.m)
+        if wide <= 4 < other:
+            swapped = not swapped
+        a, b, c = (
+            TensorView.of(
+                self.views[array], _of(batch, array), *(_of(_merged(x, array), array) for x in core)
+            )
+            for array, core in ((A, (m, k)), (B, (k, n)), (C, (m, n)))
+        )
+        return ((b.T, a.T, c.T) if swapped else (a, b, c)), swapped
+
+
+def _of(axes: Sequence[Axis], array: int) -> list[tuple[int, int]]:
+    return [(axis.length, axis.strides[array]) for axis in axes]
+
+
+def _merged(axes: Sequence[Axis], *arrays: int) -> list[Axis]:
+    """Return the axes with neighbours joined wherever one stride walks both, in each of these arrays."""
+    merged: list[Axis] = []
+    for axis in axes:
+        if merged and all(merged[-1].strides[x] == axis.length * axis.strides[x] for x in arrays):
+            axis = Axis(merged.pop().length * axis.length, axis.strides)
+        merged.append(axis)
+    return merged
