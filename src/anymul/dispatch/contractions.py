@@ -195,7 +195,7 @@ class Contraction:
             self._call.equation, self._call.target = self.equation, target
 
     def _equation(self, ranks: Sequence[int]) -> Equation:
-        return _equation(self.request.subscripts, tuple(ranks))
+        return equation_of(self.request.subscripts, tuple(ranks))
 
     def _promoted(self, types: Sequence[DType]) -> DType:
         return functools.reduce(self.library.promote, types)
@@ -339,7 +339,8 @@ class Contraction:
 
 
 @functools.lru_cache(maxsize=1024)
-def _equation(subscripts: str | Axes | Equation, ranks: tuple[int, ...]) -> Equation:
+def equation_of(subscripts: str | Axes | Equation, ranks: tuple[int, ...]) -> Equation:
+    """Return the equation for operands with these numbers of axes."""
     return equations.parse(subscripts, ranks) if isinstance(subscripts, str) else subscripts.equation(ranks)
 
 
