@@ -1,0 +1,1 @@
+"""Programs for maintainers. They are not installed: run them from the root of a clone."""
