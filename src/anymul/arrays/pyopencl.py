@@ -6,8 +6,9 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 from operator import attrgetter
-from typing import Any, cast
+from typing import cast
 
+import numpy as np
 import pyopencl as cl
 import pyopencl.array
 
@@ -16,13 +17,12 @@ from anymul.arrays.base import Array, Library
 from anymul.backends.base import Device, Launch
 from anymul.backends.opencl.device import OpenCLDevice
 from anymul.backends.opencl.kernels import copying
+from anymul.backends.opencl.runtime import pyopencl_internals
 from anymul.backends.opencl.runtime.launcher import Location, out_of_memory
 from anymul.core import dtypes
 from anymul.core.dtypes import DType
 from anymul.core.problem import ALIGNMENT, View, dense
 from anymul.core.symbolic import deferred
-
-_NO_MEMORY: Any = object()  # given None, an array would allocate
 
 
 class PyOpenCL(Library):
@@ -74,23 +74,9 @@ class PyOpenCL(Library):
     def adopt(self, array: object) -> Array:
         raise TypeError(f"matmul: PyOpenCL arrays cannot be mixed with a {type(array).__name__}")
 
-    @deferred
     def allocator(self, view: View, device: Device) -> Callable[[Array], Array]:
-        dtype = view.dtype.numpy
-        strides = tuple(stride * dtype.itemsize for stride in view.strides)
-        check = cast(OpenCLDevice, device).check_allocation
-
-        @lru_cache(maxsize=1)
-        def pattern(context: cl.Context) -> Array:
-            """Return an array for `empty_like`, which skips the 30 us that `Array` spends on checks."""
-            check(math.prod(view.shape) * dtype.itemsize)
-            return cl.array.Array(context, view.shape, dtype, strides=strides, data=_NO_MEMORY)
-
-        def allocate(like: Array) -> Array:
-            with out_of_memory():
-                return cl.array.empty_like(pattern(like.context), like.queue, like.allocator)
-
-        return allocate
+        strides = tuple(stride * view.dtype.itemsize for stride in view.strides)
+        return _allocator(cast(OpenCLDevice, device), view.shape, view.dtype.numpy, strides)
 
     def stream(self, device: Device) -> Callable[[Array], cl.CommandQueue]:
         return attrgetter("queue")
@@ -111,18 +97,38 @@ class PyOpenCL(Library):
             launch = _copier(self.device(values), self.view(values), self.view(out))
             launch(values.queue or out.queue, self.address(values), self.address(out))
 
-    @deferred
     def overlap(self, first: View, second: View) -> Callable[[Array, Array], bool]:
         (first_start, first_end), (second_start, second_end) = first.span, second.span
+        return _overlap_test(second_start - first_end, second_end - first_start)
 
-        def overlaps(x: Array, y: Array) -> bool:
-            (x_memory, x_start), (y_memory, y_start) = _place(x), _place(y)
-            return (
-                x_memory == y_memory
-                and second_start - first_end < x_start - y_start < second_end - first_start
+
+@deferred
+def _allocator(
+    device: OpenCLDevice, shape: tuple[int, ...], dtype: np.dtype, strides: tuple[int, ...]
+) -> Callable[[Array], Array]:
+    templates: dict[cl.Context, Array] = {}
+
+    def allocate(like: Array) -> Array:
+        if (template := templates.get(like.context)) is None:
+            device.check_allocation(math.prod(shape) * dtype.itemsize)
+            template = templates[like.context] = pyopencl_internals.template(
+                like.context, shape, dtype, strides
             )
+        with out_of_memory():
+            return cl.array.empty_like(template, like.queue, like.allocator)
 
-        return overlaps
+    return allocate
+
+
+@deferred
+def _overlap_test(low: int, high: int) -> Callable[[Array, Array], bool]:
+    """Return a test of whether two arrays share a buffer, and start between `low` and `high` bytes apart."""
+
+    def overlaps(x: Array, y: Array) -> bool:
+        (x_memory, x_start), (y_memory, y_start) = _place(x), _place(y)
+        return x_memory == y_memory and low < x_start - y_start < high
+
+    return overlaps
 
 
 @lru_cache(maxsize=64)

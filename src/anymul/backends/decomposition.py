@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from anymul.backends.base import Address, Kernel, Launch, Stream
 from anymul.core.problem import Problem
+from anymul.core.symbolic import deferred
 
 
 class Transposable(Protocol):
@@ -100,7 +101,7 @@ class DecomposedKernel(Kernel[Config]):
 
     def build(self, problem: Problem, config: Config) -> Launch:
         launch = self.build_passes(self.decompose(problem, config), config)
-        return partial(_with_operands_exchanged, launch) if config.transposed else launch
+        return deferred(partial)(_with_operands_exchanged, launch) if config.transposed else launch
 
 
 def _with_operands_exchanged(launch: Launch, stream: Stream, a: Address, b: Address, *rest: Any) -> object:

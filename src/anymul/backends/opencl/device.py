@@ -9,15 +9,16 @@ from functools import cached_property
 import numpy as np
 import pyopencl as cl
 
-from anymul.backends.base import Buffer, Device
+from anymul.backends.base import Buffer, Device, round_bits
 from anymul.backends.opencl.hardware import Hardware
 from anymul.backends.opencl.kernels.direct import Direct
 from anymul.backends.opencl.kernels.dots import Dots
 from anymul.backends.opencl.kernels.packed import Packed
 from anymul.backends.opencl.kernels.tiled import Tiled
-from anymul.backends.opencl.kernels.tiny import Tiny
+from anymul.backends.opencl.kernels.tiny import LARGEST_TINY, Tiny
 from anymul.backends.opencl.runtime.launcher import Location, out_of_memory
 from anymul.core.dtypes import DType
+from anymul.core.problem import ALIGNMENT
 
 
 class OpenCLDevice(Device):
@@ -32,12 +33,18 @@ class OpenCLDevice(Device):
         self.architecture = f"{handle.platform.name} {self.name}"
         self.memory = handle.global_mem_size
         self.borrow_limit = self.hardware.allocation_limit if self.hardware.is_cpu else 0
+        self.alignments = () if self.hardware.is_cpu else (ALIGNMENT,)
         large = Packed if self.hardware.is_cpu else Tiled
         self.kernels = [kernel(handle, self.hardware) for kernel in (Direct, large, Dots, Tiny)]
 
     @cached_property
     def stream(self) -> cl.CommandQueue:
-        return cl.CommandQueue(cl.Context([self.handle]))
+        # Threads that come at once each get here, and buffers of two contexts could not meet in a kernel.
+        return vars(self).setdefault("stream", cl.CommandQueue(cl.Context([self.handle])))
+
+    def round_size(self, size: int) -> int:
+        """Return a size up to 32 as it is, since `tiny` compiles it in. A doubling above has four classes."""
+        return size if size <= LARGEST_TINY else round_bits(size, 3)
 
     @property
     def bandwidth(self) -> float:

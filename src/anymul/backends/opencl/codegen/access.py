@@ -8,6 +8,7 @@ epilogue_store(&p, row, column, count, sum)   runs the epilogue on `count` eleme
 
 from __future__ import annotations
 
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from anymul.backends.opencl.codegen import epilogue
@@ -15,6 +16,7 @@ from anymul.backends.opencl.codegen.arithmetic import Arithmetic
 from anymul.backends.opencl.codegen.elements import c_type, convert, parts
 from anymul.core import dtypes
 from anymul.core.problem import ALIGNMENT, Problem, View
+from anymul.core.symbolic import gcd
 
 _STORE_PAIRS = """
 INLINE void store_pairs(global c_lane *at, int count, c_vector real, c_vector imaginary) {
@@ -34,6 +36,8 @@ class Access:
     arithmetic: Arithmetic
     width: int
     is_cpu: bool
+    vector_axes: Mapping[str, str]  # along which the kernel loads vectors of "a" and of "b", if it does
+    generic: Collection[str] = ()  # arrays whose layout is not compiled in, so that one program serves all
 
     @property
     def arrays(self) -> dict[str, View]:
@@ -54,9 +58,15 @@ class Access:
         fetches = [self._fetch(name, view) for name, view in self.arrays.items() if name != "c"]
         return [*fetches, *map(self._fragment, "ab"), epilogue.ERF * has_own_erf, self._epilogue_store()]
 
-    def _is_aligned(self, view: View) -> bool:
+    def unit_axis(self, name: str) -> str | None:
+        """Return the axis along which the program knows an array to be contiguous."""
+        return None if name in self.generic else unit_axis(self.arrays[name])
+
+    def _is_aligned(self, name: str) -> bool:
         """Whether to use aligned vector loads and stores. A CPU gains nothing from them."""
-        return not self.is_cpu and is_aligned(view, self.width)
+        axis = self.vector_axes.get(name) if name in ("a", "b") else "column"
+        has_vectors = self.width > 1 and axis is not None and axis == self.unit_axis(name)
+        return not self.is_cpu and has_vectors and is_aligned(self.arrays[name], self.width)
 
     def _fetch(self, name: str, view: View) -> str:
         lane = c_type(view.dtype)
@@ -64,8 +74,8 @@ class Access:
         if view.dtype.is_complex and self.width > 1:
             whole = f"({lane}N)(vloadN(0, at).even, vloadN(0, at + WIDTH - 1).odd)"
         else:
-            whole = f"*({space} const {lane}N *)at" if self._is_aligned(view) else "vloadN(0, at)"
-        contiguous = {"column": "way == ACROSS", "row": "way == DOWN", None: "false"}[unit_axis(view)]
+            whole = f"*({space} const {lane}N *)at" if self._is_aligned(name) else "vloadN(0, at)"
+        contiguous = {"column": "way == ACROSS", "row": "way == DOWN", None: "false"}[self.unit_axis(name)]
         masked = ""
         if self.overreads and name in ("a", "b"):
             masked = f"""
@@ -102,7 +112,7 @@ INLINE fragment fragment_{name}({name}_stored stored) {{
         statements = []
         if program:
             for name, view in list(self.arrays.items())[3:]:
-                way = "ACROSS" if view.column_stride else "REPEATED"
+                way = "ACROSS" if name in self.generic or view.column_stride else "REPEATED"
                 statements.append(
                     f"const {name}_stored {name} = fetch_{name}(p, ELEMENT({name}), {way}, count);"
                 )
@@ -119,13 +129,15 @@ INLINE fragment fragment_{name}({name}_stored stored) {{
             statements, results, dtype = statements + steps, list(outputs), program.dtype
         lane, newline = c_type(c.dtype), "\n    "
         stored = [convert(result, dtype, c.dtype) for result in results]
-        interleaves = c.dtype.is_complex and self.is_cpu and self.width > 1 and unit_axis(c) == "column"
+        interleaves = (
+            c.dtype.is_complex and self.is_cpu and self.width > 1 and self.unit_axis("c") == "column"
+        )
         if interleaves:
             statements.append(f"store_pairs(ELEMENT(c), count, {', '.join(stored)});")
         else:
             statements += [f"store(ELEMENT(c) + {i}, p->c.column, count, {x});" for i, x in enumerate(stored)]
-        whole = f"*(global {lane}N *)at = x" if self._is_aligned(c) else "vstoreN(x, 0, at)"
-        is_contiguous = interleaves or (unit_axis(c) == "column" and not c.dtype.is_complex)
+        whole = f"*(global {lane}N *)at = x" if self._is_aligned("c") else "vstoreN(x, 0, at)"
+        is_contiguous = interleaves or (self.unit_axis("c") == "column" and not c.dtype.is_complex)
         return f"""
 typedef {lane}N c_vector;
 INLINE void store(global {lane} *at, long stride, int count, c_vector x) {{
@@ -155,4 +167,4 @@ def is_aligned(view: View, width: int) -> bool:
     unit = unit_axis(view)
     across = (*view.batch_strides, view.row_stride if unit == "column" else view.column_stride)
     fits = view.aligned and width * view.dtype.itemsize <= ALIGNMENT
-    return bool(unit and fits and all(stride % width == 0 for stride in across))
+    return bool(unit and fits and gcd(width, *across) == width)

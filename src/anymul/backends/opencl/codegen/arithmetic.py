@@ -7,6 +7,7 @@ So one main loop serves floats, integers, bool, complex numbers and integers mod
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 from anymul.backends.opencl.codegen.elements import c_type, convert
 from anymul.core import dtypes
@@ -178,6 +179,11 @@ INLINE ulongN residue_of_sum(accumulator sum) {{
 
 
 def arithmetic_of(problem: Problem) -> Arithmetic:
-    if problem.modulus:
-        return Modular(problem.dtype, problem.modulus)
-    return {"f": Arithmetic, "c": Complex, "b": Boolean}.get(problem.dtype.kind, Integer)(problem.dtype)
+    return _arithmetic(problem.dtype, problem.modulus)
+
+
+@lru_cache(maxsize=256)
+def _arithmetic(dtype: DType, modulus: int | None) -> Arithmetic:
+    if modulus:
+        return Modular(dtype, modulus)
+    return {"f": Arithmetic, "c": Complex, "b": Boolean}.get(dtype.kind, Integer)(dtype)

@@ -17,7 +17,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from anymul.backends.opencl.codegen import elements
-from anymul.backends.opencl.codegen.access import Access, unit_axis
+from anymul.backends.opencl.codegen.access import Access
 from anymul.backends.opencl.codegen.elements import c_type, parts
 from anymul.core import dtypes
 from anymul.core.dtypes import DType
@@ -112,7 +112,7 @@ class ProgramSource:
         for name, view in self.access.arrays.items():
             strides = {f"batch{axis}": (*view.batch_strides, 0)[axis] for axis in self._axes}
             strides |= {"row": view.row_stride, "column": view.column_stride}
-            if unit := unit_axis(view):
+            if unit := self.access.unit_axis(name):
                 strides[unit] = 1
                 fixed.add(f"{name}.{unit}")
             sizes |= {f"{name}.{axis}": stride * parts(view.dtype) for axis, stride in strides.items()}

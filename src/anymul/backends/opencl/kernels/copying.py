@@ -20,7 +20,7 @@ def build(kernel: Kernel[Any], source: View, target: View) -> Launch:
     # The operands are one byte of the source, repeated. Their product is never used.
     a, b = (View(dtypes.uint8, target.resized(k, 1).shape, (0,) * len(target.shape)) for k in (-1, -2))
     problem = Problem(a, b, target, dtypes.uint8, epilogue=_returning(source, target), extras=(source,))
-    config = min(kernel.candidates(problem), key=lambda config: kernel.estimate(problem, config))
+    config = min(kernel.defaults(problem), key=lambda config: kernel.estimate(problem, config))
     product = kernel.build(problem, config)
 
     def launch(queue: Any, values: Location, out: Location) -> None:

@@ -26,7 +26,7 @@ _STRIDED_STORE_CYCLES = 1.5
 _GATHER_LANE_CYCLES = 0.7
 _STORE_FORWARDING_STALL = 24  # a wide vector is gathered through memory, and waits for its lanes' stores
 _L2_LINE_CYCLES, _FAR_LINE_CYCLES = 1, 2
-_START_SKEW = 0.2  # of a work-group: cores do not start together, and small groups even that out
+START_SKEW = 0.2  # of a work-group: cores do not start together, and small groups even that out
 _UNCACHED_SHARE = 0.3  # of a product's bytes, that come from main memory
 
 _GPU_LINE_BYTES, _GPU_LINE_SLOTS = 128, 5.7
@@ -106,7 +106,7 @@ class CPUCostModel(CostModel):
 
     def seconds(self, item: ItemCost, items: int, group_size: int, nbytes: int) -> float:
         hardware = self.hardware
-        busiest = min((self._waves(items, group_size) + _START_SKEW) * group_size, items)
+        busiest = min((self._waves(items, group_size) + START_SKEW) * group_size, items)
         moving = _UNCACHED_SHARE * nbytes * busiest / items * hardware.compute_units / hardware.bandwidth
         return math.hypot(busiest * item.cycles / hardware.clock, moving)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from anymul.backends.base import ceil_div, power_of_two
+from anymul.backends.opencl.codegen.access import unit_axis
 from anymul.backends.opencl.codegen.arithmetic import Arithmetic
 from anymul.backends.opencl.kernels.base import Config, KernelSpec, OpenCLKernel
 from anymul.backends.opencl.kernels.costs import CACHE_LINE_BYTES, L2_BYTES, WARP, CostModel, ItemCost
@@ -97,7 +98,7 @@ class Direct(OpenCLKernel[DirectConfig]):
 
     def tilings(self, problem: Problem, arithmetic: Arithmetic) -> Iterator[DirectConfig]:
         hardware, widest = self.hardware, self.widest(arithmetic)
-        group = self.hardware.group_size(4 if hardware.is_cpu else 128)
+        group = self._group_size
         for width in {1, min(widest, power_of_two(problem.n))}:
             for vectors in (1, 2, 3, 4, 8) if hardware.is_cpu and width == widest else (1,):
                 for rows in (1, 4, 6, 8) if hardware.is_cpu else (1, 4, 8):
@@ -105,8 +106,32 @@ class Direct(OpenCLKernel[DirectConfig]):
                     if rows * vectors == 1 or (is_filled and self.fits(rows * vectors, width, arithmetic)):
                         yield DirectConfig(width=width, rows=rows, vectors=vectors, group=group)
 
+    def default_tilings(
+        self, problem: Problem, arithmetic: Arithmetic, transposed: bool
+    ) -> Iterator[DirectConfig]:
+        hardware, widest = self.hardware, self.widest(arithmetic)
+        has_vectors = unit_axis(problem.b) != "row"
+        if not hardware.is_cpu:
+            tilings = [(1, 4, 1), *([(widest, 1, 1), (widest, 4, 1)] if has_vectors else [])]
+        else:
+            tilings = _cpu_tilings(widest, self.cpu_registers(arithmetic)) if has_vectors else []
+        for width, rows, vectors in tilings:
+            is_filled = rows < 4 * problem.m and (rows > 1 or problem.m < 4 or len(tilings) == 1)
+            if (is_filled or not hardware.is_cpu) and self.fits(rows * vectors, width, arithmetic):
+                yield DirectConfig(width=width, rows=rows, vectors=vectors, group=self._group_size)
+
+    @property
+    def _group_size(self) -> int:
+        return self.hardware.group_size(4 if self.hardware.is_cpu else 128)
+
     def spec(self, problem: Problem, config: DirectConfig) -> KernelSpec:
-        return KernelSpec(tiles(problem, config), config.group, self.constants(problem, config))
+        generic = ("a",) if config.width > 1 else ("a", "b", "c")
+        return KernelSpec(
+            problem.count * tiles(problem, config),
+            config.group,
+            self.constants(problem, config),
+            generic=generic,
+        )
 
     def constants(self, problem: Problem, config: DirectConfig) -> dict[str, object]:
         is_cpu = self.hardware.is_cpu
@@ -154,11 +179,16 @@ class Direct(OpenCLKernel[DirectConfig]):
         return ItemCost(cycles * (_TALL_SLOWDOWN if config.rows > 6 else _LARGE_SLOWDOWN if is_large else 1))
 
 
+def _cpu_tilings(width: int, registers: int) -> list[tuple[int, int, int]]:
+    """Return the width, rows and vectors of a CPU's default tiles, given how many accumulators fit."""
+    shapes = [(1, 8 if registers > 12 else 4), (4, 4), (6, 4), (6, 1)]
+    fitted = ((rows, min(vectors, registers // rows)) for rows, vectors in shapes)
+    return [(width, rows, vectors) for rows, vectors in dict.fromkeys(fitted) if vectors] or [(width, 1, 1)]
+
+
 def tiles(problem: Problem, config: DirectConfig) -> int:
-    """Return the number of register tiles in the whole batch."""
-    return (
-        problem.count * ceil_div(problem.m, config.rows) * ceil_div(problem.n, config.vectors * config.width)
-    )
+    """Return the number of register tiles in one matrix."""
+    return ceil_div(problem.m, config.rows) * ceil_div(problem.n, config.vectors * config.width)
 
 
 def row_spread(problem: Problem, config: DirectConfig) -> int:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from anymul.backends.base import ceil_div, require
+from anymul.backends.opencl.codegen.access import unit_axis
 from anymul.backends.opencl.codegen.arithmetic import Arithmetic, arithmetic_of
 from anymul.backends.opencl.kernels.base import Config, KernelSpec, OpenCLKernel
 from anymul.backends.opencl.kernels.costs import CACHE_LINE_BYTES, WARP, CostModel, ItemCost
@@ -13,6 +15,10 @@ from anymul.backends.opencl.kernels.split_k import slice_depth
 from anymul.core.problem import Problem
 
 _THICKEST = 32
+# The rows, columns and team of the default tilings. Only operands that are contiguous along K take vectors.
+_CPU_DEFAULTS: Sequence[tuple[int, int, int]] = ((1, 1, 1), (1, 4, 1), (2, 4, 1), (4, 4, 1))
+_GPU_DEFAULTS = ((1, 1, 32), (4, 2, 8), (2, 4, 128), (4, 4, 32))
+_GPU_STRIDED_DEFAULTS = ((1, 1, 32), (1, 4, 8), (1, 4, 32), (1, 4, 128), (4, 2, 128), (4, 4, 32))
 _SETUP_CYCLES = 64
 _SHUFFLE_ADD_CYCLES = 2  # for each round of a horizontal sum
 _EXCHANGE_CYCLES = 8  # to pass one partial sum through local memory
@@ -119,6 +125,7 @@ class DotsConfig(Config):
 
 class Dots(OpenCLKernel[DotsConfig]):
     name = "dots"
+    vector_axes: ClassVar = {"a": "column", "b": "row"}
 
     def orientations(self, problem: Problem) -> tuple[bool, ...]:
         """Make M the short side, so that neighbouring teams share the loads of one column of B."""
@@ -127,7 +134,7 @@ class Dots(OpenCLKernel[DotsConfig]):
 
     def tilings(self, problem: Problem, arithmetic: Arithmetic) -> Iterator[DotsConfig]:
         is_cpu = self.hardware.is_cpu
-        group = self.hardware.group_size(8 if is_cpu else 128, 4 * arithmetic.acc_bytes)
+        group = self._group_size(arithmetic)
         # A short K would leave most of a large team idle.
         teams = {1} if is_cpu else {min(32, group), group} | ({min(8, group)} if problem.k <= 512 else set())
         is_contiguous = problem.a.row_major and problem.b.column_major
@@ -138,12 +145,30 @@ class Dots(OpenCLKernel[DotsConfig]):
                     for team in teams:
                         yield DotsConfig(width=width, rows=rows, columns=columns, team=team, group=group)
 
+    def default_tilings(
+        self, problem: Problem, arithmetic: Arithmetic, transposed: bool
+    ) -> Iterator[DotsConfig]:
+        is_contiguous = (unit_axis(problem.a), unit_axis(problem.b)) == ("column", "row")
+        if self.hardware.is_cpu:
+            tilings = _CPU_DEFAULTS if is_contiguous else ()
+        else:
+            tilings = _GPU_DEFAULTS if is_contiguous else _GPU_STRIDED_DEFAULTS
+        width, group = self.widest(arithmetic) if is_contiguous else 1, self._group_size(arithmetic)
+        for rows, columns, team in tilings:
+            is_filled = rows < 2 * problem.m and columns < 2 * problem.n
+            if rows * columns == 1 or (is_filled and self.fits(rows * columns, width, arithmetic)):
+                yield DotsConfig(width=width, rows=rows, columns=columns, team=min(team, group), group=group)
+
+    def _group_size(self, arithmetic: Arithmetic) -> int:
+        return self.hardware.group_size(8 if self.hardware.is_cpu else 128, 4 * arithmetic.acc_bytes)
+
     def k_lanes(self, config: DotsConfig) -> int:
         return config.width * config.team
 
     def spec(self, problem: Problem, config: DotsConfig) -> KernelSpec:
         tiles = problem.count * ceil_div(problem.m, config.rows) * ceil_div(problem.n, config.columns)
         elements = config.rows * config.columns
+        generic = ("c",) if config.width > 1 else ("a", "b", "c")
         room = self.hardware.group_size(32, 2 * config.group * arithmetic_of(problem).acc_bytes)
         constants = {
             "ROWS": config.rows,
@@ -153,7 +178,7 @@ class Dots(OpenCLKernel[DotsConfig]):
             "UNROLL_K": f'_Pragma("unroll {_unrolling(config)}")',
             "FIRST_LANE(x)": "(x).s0" if config.width > 1 else "(x)",
         }
-        return KernelSpec(tiles * config.team, config.group, constants)
+        return KernelSpec(tiles * config.team, config.group, constants, generic=generic)
 
     def text(self, config: DotsConfig) -> str:
         return _KERNEL

@@ -4,23 +4,29 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 
 from anymul.backends.base import ceil_div, power_of_two, round_up
 from anymul.backends.opencl.codegen.access import unit_axis
-from anymul.backends.opencl.codegen.arithmetic import Arithmetic
+from anymul.backends.opencl.codegen.arithmetic import Arithmetic, arithmetic_of
 from anymul.backends.opencl.kernels.base import Config, KernelSpec, OpenCLKernel
-from anymul.backends.opencl.kernels.costs import CostModel, ItemCost
+from anymul.backends.opencl.kernels.costs import START_SKEW, CostModel, ItemCost
 from anymul.backends.opencl.kernels.split_k import slice_depth
 from anymul.backends.opencl.kernels.syrk import is_worth_mirroring
 from anymul.core.problem import Problem, View
+from anymul.core.symbolic import deferred, item
 
 _MOST_LOCAL_BYTES = 2**20
+_DEEP_ARENA = 100_000  # elements of local memory, from which blocks 256 deep are still wide enough
+_THIN_ROWS = 4
 _SETUP_CYCLES = 120
 _FRAGMENT_LOAD_CYCLES = 0.9
 _TILE_START_CYCLES, _PROMOTION_CYCLES = 6, 0.7  # for each interval: once, and for each accumulator
 _FULL_CACHE_PENALTY = 0.02  # on the products, where the blocks fill all of local memory
+_PACKING_OVER_PRODUCT = 6  # packing an element takes as long as so many multiply-adds of one lane
 _COPY_CYCLES = 2.3  # to pack a vector
 _PREFETCHER_RESTART_CYCLES = 8  # to find each row that does not follow the last
 
@@ -169,7 +175,7 @@ class PackedConfig(Config):
     rows: int  # of the register tile
     vectors: int  # across the register tile
     depth: int  # the k that a packed block has room for (KC)
-    block_rows: int  # at most: a matrix is cut into equal blocks
+    block_rows: int  # at most: a matrix is cut into equal blocks. With 0, each shape gets its own size
     block_columns: int
 
 
@@ -183,9 +189,8 @@ class Packed(OpenCLKernel[PackedConfig]):
         )  # drivers keep a little for themselves
 
     def tilings(self, problem: Problem, arithmetic: Arithmetic) -> Iterator[PackedConfig]:
-        width = self.widest(arithmetic)
-        registers = self.hardware.register_bytes // (width * arithmetic.acc_bytes)
-        most = 4 if registers >= 24 else 2 if registers >= 6 else 1
+        width, registers = self.widest(arithmetic), self.cpu_registers(arithmetic)
+        most = _most_vectors(registers)
         vectors = min(most, power_of_two(ceil_div(problem.n, width)))
         tallest = min(registers // vectors, 12)
         # A thin product streams B, which short intervals keep to a few rows at a time.
@@ -204,11 +209,45 @@ class Packed(OpenCLKernel[PackedConfig]):
                         block_rows=block_rows,
                         block_columns=block_columns,
                     )
-                    if _footprint(config, arithmetic) <= self._arena_bytes:
+                    if _footprint(block_rows, block_columns, config, arithmetic) <= self._arena_bytes:
                         yield config
 
+    def default_tilings(
+        self, problem: Problem, arithmetic: Arithmetic, transposed: bool
+    ) -> Iterator[PackedConfig]:
+        width, registers = self.widest(arithmetic), self.cpu_registers(arithmetic)
+        vectors = _most_vectors(registers)
+        tallest, arena = min(registers // vectors, 12), self._arena_bytes
+        depth = 32 if arena <= 2**18 else 256 if arena >= _DEEP_ARENA * arithmetic.fragment_bytes else 128
+        heights = [] if transposed or min(problem.m, problem.n) == 1 else [tallest]
+        # A thin product needs packing only if B must be transposed: `direct` takes the others.
+        if 1 < problem.m <= 4 * _THIN_ROWS and problem.n > 1 and unit_axis(problem.b) == "row":
+            heights.append(min(_THIN_ROWS, tallest))
+        for rows in dict.fromkeys(heights):
+            config = PackedConfig(
+                width=width, run=depth, rows=rows, vectors=vectors, depth=depth, block_rows=0, block_columns=0
+            )
+            if _footprint(rows, vectors * width, config, arithmetic) <= arena:
+                yield config
+
+    def computes_triangle(self, problem: Problem, config: PackedConfig) -> bool:
+        return is_worth_mirroring(problem, self.hardware)
+
+    def _block(self, problem: Problem, config: PackedConfig) -> tuple[int, int]:
+        """Return the rows and columns of a block (MC and NC)."""
+        tile = config.rows, config.vectors * config.width
+        if config.block_rows:
+            limits = config.block_rows, config.block_columns
+            rows, columns = map(_evened, (problem.m, problem.n), limits, tile)
+            return rows, columns
+        arithmetic, tasks = arithmetic_of(problem), problem.count * config.splits
+        room = self._arena_bytes, arithmetic.acc_bytes, *_packed_bytes(config, arithmetic)
+        cores, is_triangle = self.hardware.compute_units, self.computes_triangle(problem, config)
+        block = _balanced_block(problem.m, problem.n, tasks, cores, is_triangle, tile, room)
+        return item(block, 0), item(block, 1)
+
     def spec(self, problem: Problem, config: PackedConfig) -> KernelSpec:
-        rows, columns = _block(problem, config)
+        rows, columns = self._block(problem, config)
         blocks = ceil_div(problem.m, rows) * ceil_div(problem.n, columns)
         packers = {
             f"PACK_{name}": "PACK_COLUMNS" if unit_axis(view) == "row" else "PACK_ROWS"
@@ -221,15 +260,15 @@ class Packed(OpenCLKernel[PackedConfig]):
             "total_vectors": rows * columns // config.width,
         }
         constants |= {**packers, "ARENA_BYTES": self._arena_bytes}
-        is_mirrored = is_worth_mirroring(problem, self.hardware)
-        return KernelSpec(problem.count * blocks, 1, constants, sizes, is_mirrored=is_mirrored)
+        return KernelSpec(problem.count * blocks, 1, constants, sizes)
 
     def text(self, config: PackedConfig) -> str:
         return _KERNEL
 
     def item_cost(self, problem: Problem, config: PackedConfig, costs: CostModel) -> ItemCost:
         width, depth = config.width, slice_depth(problem, config.splits)
-        down, across = map(ceil_div, (problem.m, problem.n), _block(problem, config))
+        block = self._block(problem, config)
+        down, across = map(ceil_div, (problem.m, problem.n), block)
         rows, columns = ceil_div(problem.m, down), ceil_div(problem.n, across)  # on average
         run, vectors = min(config.run, depth), ceil_div(problem.n, width)
 
@@ -242,7 +281,9 @@ class Packed(OpenCLKernel[PackedConfig]):
 
         whole, rest = divmod(vectors, config.vectors)
         tiles = ceil_div(problem.m, config.rows) * (whole * tile(config.vectors) + (rest and tile(rest)))
-        crowding = 1 + _FULL_CACHE_PENALTY * (_footprint(config, costs.arithmetic) / self._arena_bytes) ** 2
+        crowding = (
+            1 + _FULL_CACHE_PENALTY * (_footprint(*block, config, costs.arithmetic) / self._arena_bytes) ** 2
+        )
         packing = _packing(problem.a, rows, run, costs) + _packing(problem.b, run, columns, costs)
         writing = rows * ceil_div(columns, width) * (1 + costs.write(problem))
         share = (down + 1) / (2 * down) if is_worth_mirroring(problem, self.hardware) else 1
@@ -268,21 +309,62 @@ def _block_limits(length: int, tile: int) -> list[int]:
     return limits[: bisect.bisect_left(limits, length) + 1]
 
 
-def _block(problem: Problem, config: PackedConfig) -> tuple[int, int]:
-    """Return the rows and columns of a block (MC and NC), evened out within the config's limits."""
-
-    def evened(length: int, limit: int, tile: int) -> int:
-        return ceil_div(length, ceil_div(length, limit) * tile) * tile
-
-    return (
-        evened(problem.m, config.block_rows, config.rows),
-        evened(problem.n, config.block_columns, config.vectors * config.width),
-    )
+def _most_vectors(registers: int) -> int:
+    """Return the vectors across the widest register tile (NR over the width)."""
+    return 4 if registers >= 24 else 2 if registers >= 6 else 1
 
 
-def _footprint(config: PackedConfig, arithmetic: Arithmetic) -> int:
-    """Return the bytes of local memory that the totals and both packed blocks take."""
-    packed = config.block_rows * (config.depth + config.width) + config.block_columns * (config.depth + 1)
-    return (
-        config.block_rows * config.block_columns * arithmetic.acc_bytes + packed * arithmetic.fragment_bytes
-    )
+def _evened(length: int, limit: int, tile: int) -> int:
+    """Return the size of the equal blocks, in whole tiles, that cover `length` and are at most `limit`."""
+    return ceil_div(length, ceil_div(length, limit) * tile) * tile
+
+
+@deferred
+@lru_cache(maxsize=64)
+def _balanced_block(
+    m: int, n: int, tasks: int, cores: int, is_triangle: bool, tile: tuple[int, int], room: tuple[int, ...]
+) -> tuple[int, int]:
+    """Return a block that fits local memory, repacks little, and gives each core the same work.
+
+    `tasks` counts matrices and split-K slices. `room` holds the bytes of local memory, of a total, of a
+    packed row of A and of a packed column of B. It runs for each new shape, so it tries few cuts.
+    """
+    (tile_rows, tile_columns), (arena, total_bytes, row_bytes, column_bytes) = tile, room
+    side = (
+        math.isqrt(row_bytes**2 + total_bytes * arena) - row_bytes
+    ) // total_bytes  # of the largest square
+    height = max(round_up(min(m, side), tile_rows), tile_rows)
+    widest = (arena - height * row_bytes) // (height * total_bytes + column_bytes)
+    fewest = ceil_div(n, max(widest - widest % tile_columns, tile_columns))
+    best = math.inf, tile_rows, tile_columns
+    for across in {
+        fewest,
+        fewest + 1,
+        max(fewest, math.isqrt(cores * n // (tasks * m)), ceil_div(cores, tasks * ceil_div(m, tile_rows))),
+    }:
+        columns = ceil_div(n, across * tile_columns) * tile_columns
+        strips = tasks * ceil_div(n, columns)
+        tallest = (arena - columns * column_bytes) // (columns * total_bytes + row_bytes)
+        if tallest < tile_rows:
+            continue
+        least = ceil_div(m, tallest - tallest % tile_rows)
+        even = max(least, ceil_div(least * strips, cores) * cores // strips)  # fills the last wave
+        for down in (2 * even, 4 * even, 8 * even) if is_triangle else {even, even + 1}:
+            rows = ceil_div(m, down * tile_rows) * tile_rows
+            block_rows = ceil_div(m, rows)
+            waves = min(ceil_div(block_rows * strips, cores) + START_SKEW, block_rows * strips)
+            cost = waves * (rows * columns + _PACKING_OVER_PRODUCT * (rows + columns))
+            best = min(best, (cost * (1 + is_triangle / block_rows), rows, columns))
+    return best[1:]
+
+
+def _packed_bytes(config: PackedConfig, arithmetic: Arithmetic) -> tuple[int, int]:
+    """Return the bytes of a packed row of A and of a packed column of B, with their padding."""
+    size = arithmetic.fragment_bytes
+    return (config.depth + config.width) * size, (config.depth + 1) * size
+
+
+def _footprint(rows: int, columns: int, config: PackedConfig, arithmetic: Arithmetic) -> int:
+    """Return the bytes of local memory that a block's totals and its packed operands take."""
+    row_bytes, column_bytes = _packed_bytes(config, arithmetic)
+    return rows * columns * arithmetic.acc_bytes + rows * row_bytes + columns * column_bytes

@@ -14,18 +14,24 @@ from anymul.backends.opencl.codegen.arithmetic import arithmetic_of
 from anymul.backends.opencl.codegen.program import Pass
 from anymul.backends.opencl.hardware import Hardware
 from anymul.core.problem import Problem
+from anymul.core.symbolic import deferred, minimum
 
 SLICE_MULTIPLE = 32  # a slice starts on a whole vector and a whole step of every kernel
-LONGEST_INTERVAL = 256
+LONGEST_INTERVAL, SHORTEST_INTERVAL = 256, 64
+_SMALL_PRODUCT = 2**20  # multiply-adds, up to which a BLAS uses its kernels for small matrices
 MOST_PROMOTIONS = 128  # intervals that one work-item may add up
 
 
-def promotion_interval(problem: Problem) -> int:
-    """Return how many k may be summed in one register: fewer where NumPy's own kernels sum fewer."""
+def promotion_interval(problem: Problem, margin: int = 1) -> int:
+    """Return how many k may be summed in one register: fewer where NumPy's own kernels sum fewer.
+
+    The answer also holds for a product with `margin` times fewer operations.
+    """
     if problem.dtype.is_exact:
         return LONGEST_INTERVAL
-    is_blocked = min(problem.m, problem.n) > 1 and problem.m * problem.n * problem.k > 2**20
-    return (LONGEST_INTERVAL if is_blocked else 64) // (2 if problem.dtype.is_complex else 1)
+    is_large = problem.m * problem.n * problem.k > margin * _SMALL_PRODUCT
+    is_blocked = is_large and minimum(problem.m, problem.n) > 1
+    return (LONGEST_INTERVAL if is_blocked else SHORTEST_INTERVAL) // (2 if problem.dtype.is_complex else 1)
 
 
 def slice_depth(problem: Problem, splits: int) -> int:
@@ -38,7 +44,7 @@ def reduction_pass(problem: Problem, hardware: Hardware, width: int, splits: int
     sizes = {
         "splits": splits,
         "slice_depth": slice_depth(problem, splits),
-        "reduce_interval": math.isqrt(splits // team) + 8,
+        "reduce_interval": deferred(math.isqrt)(splits // team) + 8,
     }
     items = problem.count * problem.m * ceil_div(problem.n, width) * team
     return Pass("reduce_splits", items, group, _REDUCE, {"REDUCE_GROUP": group, "REDUCE_TEAM": team}, sizes)

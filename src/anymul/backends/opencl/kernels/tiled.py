@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import ClassVar
 
 from anymul.backends.base import ceil_div
 from anymul.backends.opencl.codegen.access import unit_axis
@@ -189,33 +191,54 @@ _TILINGS = (
     (16, 128, 4, 4),
     (32, 32, 2, 2),
 )
+# The defaults. Each is the first of its line that is legal for the dtype and device.
+_DEFAULTS = (
+    ((128, 128, 8, 8),),
+    ((64, 64, 8, 4), (64, 64, 4, 4)),
+    ((32, 32, 4, 4),),
+    ((32, 32, 2, 2),),  # only for 8-byte accumulators
+)
 
 
 class Tiled(OpenCLKernel[TiledConfig]):
     name = "tiled"
+    vector_axes: ClassVar = {"a": "row", "b": "column"}
 
     def orientations(self, problem: Problem) -> tuple[bool, ...]:
         return (problem.n < min(problem.m, NARROW),)
 
     def tilings(self, problem: Problem, arithmetic: Arithmetic) -> Iterator[TiledConfig]:
-        hardware, width = self.hardware, self.widest(arithmetic)
-        for block_rows, block_columns, rows, columns in _TILINGS:
-            if block_rows > max(2 * problem.m, 32) or block_columns > max(2 * problem.n, 32):
-                continue
-            tile_bytes = rows * columns * arithmetic.acc_bytes
-            spills = 2 * tile_bytes > hardware.register_bytes
-            for depth in (8, 16, 32):
-                config = TiledConfig(
-                    width=width,
-                    block_rows=block_rows,
-                    block_columns=block_columns,
-                    depth=depth,
-                    rows=rows,
-                    columns=columns,
-                    spills=spills,
-                )
-                if tile_bytes <= hardware.register_bytes and self._is_legal(config, arithmetic):
-                    yield config
+        for tiling in _TILINGS:
+            if _is_filled(problem, tiling):
+                yield from self._depths(tiling, arithmetic)
+
+    def default_tilings(
+        self, problem: Problem, arithmetic: Arithmetic, transposed: bool
+    ) -> Iterator[TiledConfig]:
+        for choices in _DEFAULTS:
+            if _is_filled(problem, choices[0]):
+                legal = (config for tiling in choices for config in self._depths(tiling, arithmetic))
+                yield from itertools.islice(legal, 1)
+
+    def _depths(self, tiling: tuple[int, int, int, int], arithmetic: Arithmetic) -> Iterator[TiledConfig]:
+        """Yield the tiling at each legal depth, the deepest first."""
+        block_rows, block_columns, rows, columns = tiling
+        tile_bytes, register_bytes = rows * columns * arithmetic.acc_bytes, self.hardware.register_bytes
+        for depth in (32, 16, 8) if tile_bytes <= register_bytes else ():
+            config = TiledConfig(
+                width=self.widest(arithmetic),
+                block_rows=block_rows,
+                block_columns=block_columns,
+                depth=depth,
+                rows=rows,
+                columns=columns,
+                spills=2 * tile_bytes > register_bytes,
+            )
+            if self._is_legal(config, arithmetic):
+                yield config
+
+    def computes_triangle(self, problem: Problem, config: TiledConfig) -> bool:
+        return config.block_rows == config.block_columns and is_worth_mirroring(problem, self.hardware)
 
     def _is_legal(self, config: TiledConfig, arithmetic: Arithmetic) -> bool:
         sides, fetched_at_once = (config.block_rows, config.block_columns), config.group * config.width
@@ -243,9 +266,9 @@ class Tiled(OpenCLKernel[TiledConfig]):
             # An array that is indexed at run time cannot live in registers.
             "UNROLL_STORES": "ROLLED" if config.spills else "UNROLL",
         }
-        is_mirrored = config.block_rows == config.block_columns and is_worth_mirroring(problem, self.hardware)
+        is_mirrored = self.computes_triangle(problem, config)
         blocks = problem.count * (down * (down + 1) // 2 if is_mirrored else down * across)
-        return KernelSpec(blocks * config.group, config.group, constants, is_mirrored=is_mirrored)
+        return KernelSpec(blocks * config.group, config.group, constants)
 
     def text(self, config: TiledConfig) -> str:
         return _KERNEL
@@ -261,3 +284,8 @@ class Tiled(OpenCLKernel[TiledConfig]):
         cycles = _SETUP_SLOTS + steps * (step + _SPILL_SLOTS * vectors * config.spills)
         cycles += vectors * costs.write(problem)
         return ItemCost(cycles, waits=_SETUP_WAITS + stalls, accumulators=2 * vectors + int(2 * reads))
+
+
+def _is_filled(problem: Problem, tiling: tuple[int, ...]) -> bool:
+    """Whether the result fills at least half of a block each way. The smallest blocks always count."""
+    return tiling[0] <= max(2 * problem.m, 32) and tiling[1] <= max(2 * problem.n, 32)

@@ -9,15 +9,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from anymul.backends.base import ceil_div, power_of_two, require
+from anymul.backends.decomposition import oriented
 from anymul.backends.opencl.codegen.arithmetic import Arithmetic
 from anymul.backends.opencl.codegen.elements import parts
 from anymul.backends.opencl.kernels.base import KernelSpec
 from anymul.backends.opencl.kernels.costs import CostModel, ItemCost
 from anymul.backends.opencl.kernels.direct import TILE, Direct, DirectConfig, row_spread, tiles
+from anymul.core.dtypes import DType
 from anymul.core.problem import Problem, View
+from anymul.core.symbolic import maximum, minimum
 
-_LARGEST = 32
+LARGEST_TINY = 32
 _LARGEST_STAGED = 64
+_LEAST_ELEMENTS = 2**15  # in all arrays: a smaller product would never repay a compile
 _STAGE_BYTES = 24 * 1024  # several groups must fit in a unit, so that one copies while another multiplies
 _REGISTER_GATHER_GAIN = 0.65  # with its strides compiled in, a CPU gathers a vector in registers
 _STEPS_PER_WAIT, _STAGED_WAITS = 12, 1.3
@@ -66,9 +70,27 @@ class Tiny(Direct):
 
     def orientations(self, problem: Problem) -> tuple[bool, ...]:
         require(
-            _is_tiny(problem) or self._can_stage(problem), f"it needs K, and M or N, to be at most {_LARGEST}"
+            _is_tiny(problem) or self._can_stage(problem),
+            f"it needs K, and M or N, to be at most {LARGEST_TINY}",
         )
         return (False, True) if problem.n < problem.m and problem.a.column_major else (False,)
+
+    def default_tilings(
+        self, problem: Problem, arithmetic: Arithmetic, transposed: bool
+    ) -> Iterator[TinyConfig]:
+        yield from ()
+
+    def default_builds(self, dtype: DType) -> Iterator[tuple[Problem, DirectConfig]]:
+        yield from ()
+
+    def specialisations(self, problem: Problem) -> list[DirectConfig]:
+        is_large = problem.nbytes >= _LEAST_ELEMENTS * problem.dtype.itemsize
+        return self.candidates(problem) if is_large else []
+
+    def accepts(self, problem: Problem, config: DirectConfig) -> bool:
+        if _is_staged(config):
+            return self._can_stage(problem) and self._has_room(oriented(problem, config.transposed), config)
+        return _is_tiny(problem)
 
     def tilings(self, problem: Problem, arithmetic: Arithmetic) -> Iterator[TinyConfig]:
         for config in self._tiles(problem, arithmetic):
@@ -96,11 +118,15 @@ class Tiny(Direct):
         yield 1
 
     def _can_stage(self, problem: Problem) -> bool:
-        is_stack = len(problem.batch) == 1 and max(problem.m, problem.n, problem.k) <= _LARGEST_STAGED
-        is_forward = all(min(view.strides) >= 0 for view in (problem.a, problem.b))
-        return is_stack and is_forward and not self.hardware.is_cpu
+        is_stack = len(problem.batch) == 1 and all(
+            n <= _LARGEST_STAGED for n in (problem.m, problem.n, problem.k)
+        )
+        if self.hardware.is_cpu:
+            return False
+        is_forward = all(stride >= 0 for stride in (*problem.a.strides, *problem.b.strides))
+        return is_stack and is_forward
 
-    def _has_room(self, problem: Problem, config: TinyConfig) -> bool:
+    def _has_room(self, problem: Problem, config: DirectConfig) -> bool:
         matrices = _matrices(problem, config)
         copies = sum(_copy_bytes(view, matrices) for view in (problem.a, problem.b))
         return matrices > 0 and copies <= min(_STAGE_BYTES, self.hardware.local_bytes, 192 * config.group)
@@ -110,13 +136,13 @@ class Tiny(Direct):
         constants |= {"UNROLL_STORES": "UNROLL"}
         if problem.k * config.rows * config.vectors <= 128:
             constants |= {"UNROLL_K": "UNROLL"}
-        largest = _LARGEST_STAGED if _is_staged(config) else _LARGEST
+        largest = _LARGEST_STAGED if _is_staged(config) else LARGEST_TINY
         fixed = ["k", "interval", *(name for name in "mn" if getattr(problem, name) <= largest)]
         for name, view in zip("abc", problem.views, strict=False):
             strides = zip(("column", "row", "batch0"), reversed(view.strides), strict=False)
             fixed += [f"{name}.{axis}" for axis, stride in strides if abs(stride) <= largest**2]
         if not _is_staged(config):
-            return KernelSpec(tiles(problem, config), config.group, constants, fixed=fixed)
+            return KernelSpec(problem.count * tiles(problem, config), config.group, constants, fixed=fixed)
         matrices = constants["MATRICES"] = _matrices(problem, config)
         for name, view in (("A", problem.a), ("B", problem.b)):
             constants[f"{name}_COPY"] = _copy_bytes(view, matrices) * parts(view.dtype) // view.dtype.itemsize
@@ -148,7 +174,7 @@ class Tiny(Direct):
 
 
 def _is_tiny(problem: Problem) -> bool:
-    return max(problem.k, min(problem.m, problem.n)) <= _LARGEST
+    return maximum(problem.k, minimum(problem.m, problem.n)) <= LARGEST_TINY
 
 
 def _is_staged(config: DirectConfig) -> bool:
@@ -157,7 +183,7 @@ def _is_staged(config: DirectConfig) -> bool:
 
 def _matrices(problem: Problem, config: DirectConfig) -> int:
     """Return how many matrices one group multiplies."""
-    return config.group // (tiles(problem, config) // problem.count)
+    return config.group // tiles(problem, config)
 
 
 def _copy_bytes(view: View, matrices: int) -> int:

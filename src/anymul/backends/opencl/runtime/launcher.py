@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
-from anymul.backends.base import ceil_div
-from anymul.backends.opencl.codegen.program import Pass
+from anymul.backends.base import Launch
 from anymul.backends.opencl.runtime.compiler import load
+from anymul.backends.opencl.runtime.pyopencl_internals import replace_events
+from anymul.core.operands import Slot
+from anymul.core.symbolic import deferred
 
 _launching = threading.Lock()  # a kernel object holds its arguments until it is enqueued
 _UNORDERED = cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
@@ -44,26 +46,33 @@ class out_of_memory:
             raise MemoryError(f"the OpenCL device is out of memory: {error}") from error
 
 
-class Launcher:
-    """Runs a program's passes, one after another, on any queue of a device.
+class Executable:
+    """A compiled program, which serves every shape, and any queue of its device.
 
-    Every pass takes `sizes`, then a buffer and an offset for each array, then the scalars.
+    Every pass takes the sizes, then a buffer and an offset for each array, then the scalars.
     """
 
     def __init__(
-        self, binary: bytes, passes: Sequence[Pass], sizes: Sequence[int], scalar_type: Any, swap: bool
+        self, binary: bytes, passes: Sequence[tuple[str, int]], sizes: int, scalar_type: Any
     ) -> None:
-        self._binary, self._names = binary, [step.name for step in passes]
-        self._grids = [((ceil_div(step.items, step.group_size),), (step.group_size,)) for step in passes]
-        self._sizes, self._scalar_type, self._swap = sizes, scalar_type, swap
-        self._kernels = lru_cache(maxsize=8)(self._find_kernels)
+        """`passes` holds each one's name and work-group size, and `sizes` counts the leading arguments."""
+        self._binary, self._passes, self._sizes, self._scalar_type = binary, passes, sizes, scalar_type
+        self._kernels = lru_cache(maxsize=32)(self._make_kernels)
 
-    def __call__(self, queue: cl.CommandQueue, a: Location, b: Location, c: Location, *rest: Any) -> None:
-        arguments: list[Any] = [*self._sizes]
+    @deferred
+    def bind(self, sizes: tuple[int, ...], groups: tuple[int, ...]) -> Launch:
+        """Return the launch for these sizes, with this many work-groups in each pass."""
+        return partial(self._launch, sizes, groups)
+
+    def _launch(
+        self, sizes: Sequence[int], groups: Sequence[int], queue: cl.CommandQueue, *slots: Any
+    ) -> None:
+        arguments: list[Any] = [*sizes]
         kinds: list[type | None] = []
         waits: list[cl.Event] = []
-        superseded = len(c.events)
-        for item in (b, a, c, *rest) if self._swap else (a, b, c, *rest):
+        written = slots[Slot.C].events
+        superseded = len(written)
+        for item in slots:
             if isinstance(item, Location):
                 arguments += item.buffer, item.offset
                 kinds.append(type(item.buffer))
@@ -71,22 +80,34 @@ class Launcher:
             elif item is not None:
                 arguments.append(item)
                 kinds.append(None)
-        kernels = self._kernels(queue.context, queue.device, *kinds)
         with _launching, out_of_memory():
-            for kernel, grid in zip(kernels, self._grids, strict=True):
-                waits = [kernel(queue, *grid, *arguments, g_times_l=True, wait_for=waits)]
+            kernels = self._kernels(queue.context, queue.device, *kinds)
+            for (kernel, group_size), count in zip(kernels, groups, strict=True):
+                waits = [kernel(queue, (count,), group_size, *arguments, g_times_l=True, wait_for=waits)]
             if queue.properties & _UNORDERED and not {*kinds} <= {cl.Buffer, None}:
                 _hold(arguments, until=waits[0])
-        # The new event follows the old, so it replaces them. `Array.add_event` would wait for them.
-        c.events[:superseded] = waits
+        replace_events(written, superseded, waits[0])
 
-    def _find_kernels(self, context: cl.Context, device: cl.Device, *kinds: type | None) -> list[cl.Kernel]:
-        """Return each pass's kernel. `kinds` has each array's class of memory, and None for a scalar."""
-        types: list[Any] = [np.int64] * len(self._sizes)
+    def _make_kernels(
+        self, context: cl.Context, device: cl.Device, *kinds: type | None
+    ) -> list[tuple[cl.Kernel, tuple[int]]]:
+        """Return each pass's kernel object and work-group size.
+
+        `kinds` has each array's class of memory, and None for a scalar. Each mix gets objects of its own:
+        once an argument has held shared virtual memory, NVIDIA's driver refuses a buffer in its place.
+        """
+        types: list[Any] = [np.int64] * self._sizes
         for kind in kinds:
             types += [None, np.int64] if kind else [self._scalar_type]
         program = load(context, device, self._binary)
-        return [_kernel(program, name, tuple(types), kinds) for name in self._names]
+        kernels = [(cl.Kernel(program, name), (group_size,)) for name, group_size in self._passes]
+        for kernel, _ in kernels:
+            kernel.set_scalar_arg_dtypes(types)
+        return kernels
+
+
+# Each path of each kind of call builds its own launch, and making kernel objects takes milliseconds.
+executable = lru_cache(maxsize=512)(Executable)
 
 
 def _hold(memory: object, until: cl.Event) -> None:
@@ -97,14 +118,3 @@ def _hold(memory: object, until: cl.Event) -> None:
     while _in_use and _in_use[0][0].command_execution_status <= cl.command_execution_status.COMPLETE:
         _in_use.popleft()
     _in_use.append((until, memory))
-
-
-@lru_cache(maxsize=512)
-def _kernel(program: cl.Program, name: str, types: tuple[Any, ...], kinds: Hashable) -> cl.Kernel:
-    """Return a kernel object, a separate one for each mix of `kinds`.
-
-    Once an argument has held shared virtual memory, NVIDIA's driver refuses a buffer in its place.
-    """
-    kernel = cl.Kernel(program, name)
-    kernel.set_scalar_arg_dtypes(types)
-    return kernel
