@@ -32,7 +32,7 @@ _CLASS_SPREAD = 2  # a class's representative has at most so many times the oper
 _DEFAULT_SPLITS = 3  # of the numbers of slices that fill a device, a default choice weighs the largest few
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Config:
     width: int  # lanes in a vector
     # The promotion interval: so many k are summed in registers, and then added to the total.

@@ -84,11 +84,11 @@ KERNEL(GROUP) multiply(PARAMETERS) {
 }"""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class DirectConfig(Config):
-    rows: int  # of the register tile
-    vectors: int  # across the register tile
-    group: int  # work-items in a work-group
+    rows: int = 1  # of the register tile
+    vectors: int = 1  # across the register tile
+    group: int = 1  # work-items in a work-group
 
 
 class Direct(OpenCLKernel[DirectConfig]):

@@ -115,12 +115,12 @@ KERNEL(GROUP) multiply(PARAMETERS) {
 }"""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class DotsConfig(Config):
-    rows: int
-    columns: int
-    team: int  # work-items that share one tile's K, and reduce through local memory
-    group: int
+    rows: int = 1
+    columns: int = 1
+    team: int = 1  # work-items that share one tile's K, and reduce through local memory
+    group: int = 1
 
 
 class Dots(OpenCLKernel[DotsConfig]):

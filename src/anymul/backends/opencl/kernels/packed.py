@@ -170,13 +170,13 @@ KERNEL(1) multiply(PARAMETERS) {
 }"""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class PackedConfig(Config):
-    rows: int  # of the register tile
-    vectors: int  # across the register tile
-    depth: int  # the k that a packed block has room for (KC)
-    block_rows: int  # at most: a matrix is cut into equal blocks. With 0, each shape gets its own size
-    block_columns: int
+    rows: int = 1  # of the register tile
+    vectors: int = 1  # across the register tile
+    depth: int = 1  # the k that a packed block has room for (KC)
+    block_rows: int = 0  # at most: a matrix is cut into equal blocks. With 0, each shape gets its own size
+    block_columns: int = 0
 
 
 class Packed(OpenCLKernel[PackedConfig]):
@@ -224,9 +224,7 @@ class Packed(OpenCLKernel[PackedConfig]):
         if 1 < problem.m <= 4 * _THIN_ROWS and problem.n > 1 and unit_axis(problem.b) == "row":
             heights.append(min(_THIN_ROWS, tallest))
         for rows in dict.fromkeys(heights):
-            config = PackedConfig(
-                width=width, run=depth, rows=rows, vectors=vectors, depth=depth, block_rows=0, block_columns=0
-            )
+            config = PackedConfig(width=width, run=depth, rows=rows, vectors=vectors, depth=depth)
             if _footprint(rows, vectors * width, config, arithmetic) <= arena:
                 yield config
 

@@ -160,14 +160,14 @@ KERNEL(GROUP) multiply(PARAMETERS) {
 }"""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class TiledConfig(Config):
-    block_rows: int
-    block_columns: int
-    depth: int
-    rows: int  # of a work-item's register tile
-    columns: int
-    spills: bool  # keep the totals in private memory, which frees registers, since they change rarely
+    block_rows: int = 1
+    block_columns: int = 1
+    depth: int = 1
+    rows: int = 1  # of a work-item's register tile
+    columns: int = 1
+    spills: bool = False  # keep the totals, which change rarely, in private memory to free registers
 
     @property
     def group(self) -> int:

@@ -59,7 +59,7 @@ KERNEL(GROUP) multiply(PARAMETERS) {
 }"""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class TinyConfig(DirectConfig):
     staged: bool = False
 
