@@ -2,12 +2,15 @@
 
 import contextlib
 import ctypes
+import gc
 import hashlib
 import random
 import struct
+import weakref
 from types import SimpleNamespace
 
 import pytest
+from cuda.bindings import driver as cu
 
 import anymul
 from anymul import backends
@@ -84,6 +87,21 @@ def check(launches, steps, stream, addresses):
         assert [words(at, len(x)) for at, x in zip(places, [*expected, (0,), (0,)], strict=True)][
             :-2
         ] == expected
+
+
+def test_a_launch_keeps_the_attributes_that_its_config_points_at(launches, monkeypatch):
+    class Config(cu.CUlaunchConfig):
+        alive = weakref.WeakSet()
+
+        def __init__(self):
+            super().__init__()
+            self.alive.add(self)
+
+    monkeypatch.setattr(cu, "CUlaunchConfig", Config)
+    problem = probes.probe(dtypes.float16, 64, 64, 64, "nt", False)
+    launch = H100.kernel("portable").build(problem, selection.choose(problem, H100, "portable").config)
+    gc.collect()
+    assert launch and len(Config.alive) == 1
 
 
 def problem_from(dtype, numbers):

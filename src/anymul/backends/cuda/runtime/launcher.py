@@ -69,7 +69,6 @@ class _Buffer:
         self.scalars: list[tuple[Any, int]] = []  # the variable of each, and its slot
         self.encodings: list[tuple[Any, ...]] = []  # the arguments that encode each tensor map
         self.replacements: list[tuple[Any, ...]] = []  # and those that change its address
-        self.kept: list[object] = []  # what the configs point at
         self.lock = threading.Lock()  # the driver copies what it reads, so the buffer serves threads in turn
 
 
@@ -109,7 +108,9 @@ class _Arguments:
         used = [(i, slot) for (slot, _), i in self._pointers.items() if i in self._used]
         buffer.pointers = [(buffer.image_bytes // _WORD + i, slot) for i, slot in used]
         self.offsets = [self.offsets[i] for i, _ in used]
-        buffer.scalars, buffer.kept = self._scalars, [*configs]
+        buffer.scalars = self._scalars
+        for parameters, config in zip(self.lists, configs, strict=True):
+            parameters.targets = buffer, config  # type: ignore[attr-defined]  # they must live as long as it
         for index, (tensor_map, expected, pointer, sizes) in enumerate(self._maps):
             target = ctypes.c_void_p(starts["map"] + index * _MAP_BYTES)
             source = ctypes.c_void_p.from_address(starts["pointer"] + pointer)
