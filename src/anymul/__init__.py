@@ -17,6 +17,7 @@ from anymul.api import (
     tensordot,
     transpose,
 )
+from anymul.api.acceleration import accelerate
 from anymul.backends.base import Device
 from anymul.core import front_ends
 from anymul.core.epilogue.tracing import epilogue
@@ -27,6 +28,7 @@ __version__ = "0.2.0"
 __all__ = [
     "Device",
     "Plan",
+    "accelerate",
     "devices",
     "einsum",
     "epilogue",
@@ -52,11 +54,14 @@ def _compiling() -> ModuleType:
 
 front_ends.LOADERS.update(
     {
+        "cupy.accelerate": partial(importlib.import_module, "anymul.hooks.cupy"),
         "dask": partial(importlib.import_module, "anymul.large.dask"),
         "jax": partial(importlib.import_module, "anymul.jax.front_end"),
+        "numpy.accelerate": partial(importlib.import_module, "anymul.hooks.numpy"),
         "offload": partial(importlib.import_module, "anymul.large.offload"),
         "pandas": partial(importlib.import_module, "anymul.pandas.front_end"),
         "torch": partial(importlib.import_module, "anymul.torch.front_end"),
+        "torch.accelerate": partial(importlib.import_module, "anymul.torch.acceleration"),
         "torch.compile": _compiling,
     }
 )

@@ -10,7 +10,10 @@ import typer
 import anymul
 from anymul.backends.base import Unavailable
 
-COMMANDS = ("demo", "devices", "multiply", "explain", "tune", "compile", "bench", "verify", "lab", "cache")
+COMMANDS = (
+    *("demo", "devices", "run", "multiply", "explain"),
+    *("tune", "compile", "bench", "verify", "lab", "cache"),
+)
 
 app = typer.Typer(
     help="One fast, accurate matmul for any array, dtype and shape.",
@@ -52,4 +55,5 @@ def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
 
 
 for _name in COMMANDS:
-    app.command()(reporting_errors(getattr(importlib.import_module(f"{__name__}.{_name}"), _name)))
+    _module = importlib.import_module(f"{__name__}.{_name}")
+    app.command(context_settings=getattr(_module, "CONTEXT", None))(reporting_errors(getattr(_module, _name)))

@@ -14,7 +14,7 @@ from typer import Argument, Option
 
 from anymul import timing
 from anymul.cli import bench_programs, products
-from anymul.cli.bench_programs import NEW_SHAPES, PROGRAMS, STEPS
+from anymul.cli.bench_programs import ACCELERATE, JIT, NEW_SHAPES, PROGRAMS, STEPS
 
 if TYPE_CHECKING:
     from anymul.bench.runner import Result
@@ -28,7 +28,8 @@ class Format(StrEnum):
 
 
 TARGETS = f"""{products.TARGETS} With none, the device's suites are listed. Or, alone: `{PROGRAMS}` for whole
-PyTorch programs, or `{NEW_SHAPES}` for the host's time on a shape's first call."""
+PyTorch programs, `{NEW_SHAPES}` for the host's time on a shape's first call, `{ACCELERATE}` for unchanged
+NumPy or CuPy code, or `{JIT}` for JAX's."""
 ONLY = "A regex on group and product, or a list of programs."
 STEP_COUNT = f"Of a program ({STEPS[PROGRAMS]}), or new sizes for each of M, N and K ({STEPS[NEW_SHAPES]})."
 JOBS = "Programs that start, and run from an empty cache, at once."
@@ -37,6 +38,8 @@ SHARED_OPTIONS = {"targets", "device", "seed", "json_path"}
 OWN_OPTIONS = {
     PROGRAMS: {"steps", "cache", "timeout", "jobs", "small", "only"},
     NEW_SHAPES: {"steps", "cache", "timeout"},
+    ACCELERATE: {"only", "budget", "small"},
+    JIT: {"only", "budget", "small"},
 }
 CALLS = "A list of matmul, plan, gemm, linear, accelerate."
 CHOICE, INTERFACES, OUTPUT = products.CHOICE, "Interfaces", "Output"
@@ -93,6 +96,8 @@ def bench(
     hardware = products.find_device(device)
     if json_path and targets:
         json_path.open("a").close()  # so that a bad path costs no run
+    if alone in (ACCELERATE, JIT):
+        raise typer.Exit(int(not bench_programs.statements(alone, hardware, only, budget, small, json_path)))
     if alone:
         request = bench_programs.Request(hardware, steps or STEPS[alone], cache, seed, timeout, json_path)
         if alone == PROGRAMS:
@@ -105,6 +110,8 @@ def bench(
             typer.echo(f"{name:<10} {len(members):>3} cases, from {members[0]} to {members[-1]}")
         typer.echo(f"{PROGRAMS:<10} whole PyTorch programs, plain and under accelerate()")
         typer.echo(f"{NEW_SHAPES:<10} the host's time for a shape's first call")
+        typer.echo(f"{ACCELERATE:<10} NumPy or CuPy statements, plain and under accelerate()")
+        typer.echo(f"{JIT:<10} jitted JAX functions, with jnp.matmul and with anymul.matmul")
         return
 
     try:

@@ -1,4 +1,4 @@
-"""`anymul bench programs` and `anymul bench new-shapes`, which time what happens in a fresh process."""
+"""The targets of `anymul bench` that stand alone: `programs`, `new-shapes`, `accelerate` and `jit`."""
 
 import json
 import statistics
@@ -11,12 +11,12 @@ import typer
 
 from anymul.backends.base import Device
 
-PROGRAMS, NEW_SHAPES = "programs", "new-shapes"
+PROGRAMS, NEW_SHAPES, ACCELERATE, JIT = "programs", "new-shapes", "accelerate", "jit"
 STEPS = {PROGRAMS: 24, NEW_SHAPES: 100}
 
 
 class Request(NamedTuple):
-    """The options of `anymul bench` that these two targets share."""
+    """The options of `anymul bench` that `programs` and `new-shapes` share."""
 
     device: Device
     steps: int
@@ -94,6 +94,31 @@ def new_shapes(request: Request) -> None:
     ):
         typer.echo(warning)
     typer.echo(f"device: {request.device} {request.device.name}")
+
+
+def statements(
+    target: str, device: Device, only: str, budget: float | None, small: bool, json_path: Path | None
+) -> bool:
+    """Time the target's statements, printing each row as it ends, and return whether all results agreed."""
+    from anymul.bench import report, statements
+    from anymul.timing import contention
+
+    known = statements.TABLES.get((target, device.kind))
+    if not known:
+        raise ValueError(f"{target} runs on cpu and cuda, not on {device}")
+    results, waiting = [], contention()
+    names = _names(only, list(known), "--only")
+    _echo(statements.HEADINGS, statements.WIDTHS)
+    for name in names:
+        results.append(statements.measure(name, known[name], device, 1 if budget is None else budget, small))
+        _echo(results[-1].row(), statements.WIDTHS)
+        if json_path:
+            content = {"device": f"{device} {device.name}", "results": [x._asdict() for x in results]}
+            json_path.write_text(json.dumps(content, indent=1), encoding="utf-8")
+    if warning := report.too_busy(waiting()):
+        typer.echo(warning)
+    typer.echo(f"device: {device} {device.name}")
+    return all(result.agrees for result in results)
 
 
 def _names(text: str, known: Sequence[str], option: str) -> list[str]:

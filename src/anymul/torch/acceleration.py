@@ -7,7 +7,6 @@ operators nothing, where a `TorchFunctionMode` would put Python in the way of ev
 
 from __future__ import annotations
 
-import threading
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anymul.api.acceleration import Acceleration, Undo
 from anymul.api.affine import scaling
+from anymul.api.profile import ANYMUL, Profile
 from anymul.arrays import torch_private
 from anymul.arrays.torch import memory_signature
 from anymul.arrays.torch_matmul import this_thread
@@ -23,8 +24,8 @@ from anymul.backends.base import Unavailable
 from anymul.core.epilogue.tracing import Epilogue
 from anymul.dispatch.execution import Run
 from anymul.dispatch.plan_cache import Key, PlanCache
+from anymul.dispatch.vendors import LEFT
 from anymul.torch import routing
-from anymul.torch.routing import LEFT
 
 # Each operator, and the dimensions of its two operands. Those that add a third tensor take it first.
 PRODUCTS = {"mm": (2, 2), "bmm": (3, 3), "mv": (2, 1), "dot": (1, 1)}
@@ -46,7 +47,7 @@ class _Bias:
         return ()
 
 
-def _kernel(operator: str, key: str) -> Callable[..., Tensor]:
+def _kernel(operator: str, key: str, profile: Profile | None) -> Callable[..., Tensor]:
     """Return the replacement for one operator's kernel under a dispatch key.
 
     It runs below autograd, autocast and every mode, so only the tensors' memory matters. PyTorch passes by
@@ -55,6 +56,8 @@ def _kernel(operator: str, key: str) -> Callable[..., Tensor]:
     name = operator.removesuffix(".out")
     ranks, known_run = (PRODUCTS | SUMS)[name], _cache.runs.get
     pytorch = torch.library.get_kernel(f"aten::{operator}", key).call_boxed
+    if profile:
+        pytorch = profile.crediting("PyTorch", pytorch)
     keys = torch.DispatchKeySet(getattr(torch.DispatchKey, key))
     setting = torch_private.FLOAT32_SETTINGS[key.lower()]
 
@@ -103,41 +106,30 @@ def _kernel(operator: str, key: str) -> Callable[..., Tensor]:
     return kernel
 
 
-class Acceleration:
-    """One call of `accelerate()`. The kernels stay replaced until every such call is undone."""
+def _timed(kernel: Callable[..., Tensor], operator: str, key: str, profile: Profile) -> Callable[..., Tensor]:
+    def timed(*tensors: Tensor, **named: Any) -> Tensor:
+        def wait() -> None:
+            if key == "CUDA" and not torch.cuda.is_current_stream_capturing():
+                torch.cuda.current_stream(tensors[-1].device).synchronize()
 
-    _lock = threading.Lock()
-    _active: set[Acceleration] = set()  # noqa: RUF012
-    _library: Any = None
+        return profile.time(f"torch.{operator}", tensors, ANYMUL, lambda: kernel(*tensors, **named), wait)
 
-    def __enter__(self) -> Acceleration:
-        with self._lock:
-            if not self._active:
-                Acceleration._library = _replace_kernels()
-            self._active.add(self)
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.undo()
-
-    def undo(self) -> None:
-        """Give PyTorch its own kernels back."""
-        with self._lock:
-            if self._active == {self}:
-                torch_private.unregister(self._library)
-            self._active.discard(self)
+    torch_private.hide_from_dynamo(timed)
+    return timed
 
 
-def _replace_kernels() -> torch.library.Library:
+def install(profile: Profile | None) -> Undo:
+    """Replace PyTorch's kernels, and return the function that restores them."""
     keys = ["CPU", "CUDA"] if torch.backends.cuda.is_built() else ["CPU"]
     operators = [name + overload for name in PRODUCTS | SUMS for overload in ("", ".out")]
-    kernels = [(operator, _kernel(operator, key), key) for operator in operators for key in keys]
+    kernels = [(operator, _kernel(operator, key, profile), key) for operator in operators for key in keys]
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for operator, kernel, key in kernels:
-            library.impl(operator, kernel, key, allow_override=True)
-    return library
+            chosen = _timed(kernel, operator, key, profile) if profile else kernel
+            library.impl(operator, chosen, key, allow_override=True)
+    return lambda: torch_private.unregister(library)
 
 
 def accelerate() -> Acceleration:
@@ -145,4 +137,4 @@ def accelerate() -> Acceleration:
 
     Use the result as a context manager, or call its `undo()`, to give PyTorch its own kernels back.
     """
-    return Acceleration().__enter__()
+    return Acceleration(["torch"]).__enter__()

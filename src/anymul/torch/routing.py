@@ -16,11 +16,11 @@ from anymul.backends.base import Device, Unavailable
 from anymul.core import dtypes, forking, shapes
 from anymul.core.epilogue.tracing import Epilogue
 from anymul.core.options import Options
-from anymul.core.problem import ALIGNMENT, View
-from anymul.core.symbolic import gcd, minimum
-from anymul.dispatch import selection
+from anymul.core.problem import View
+from anymul.dispatch import selection, vendors
 from anymul.dispatch.calls import Call, Numbers
 from anymul.dispatch.execution import Run
+from anymul.dispatch.vendors import LEFT
 
 # The types that PyTorch multiplies on the CPU. For any other it has an error to raise.
 _TYPES = {
@@ -28,15 +28,7 @@ _TYPES = {
     for dtype in dtypes.ALL
     if dtype not in (dtypes.bool_, dtypes.uint16, dtypes.uint32, dtypes.uint64, *dtypes.FP8)
 }
-_TILE = 128  # with every size at least this, a vendor's tiled kernel runs near its peak
 _SMALL_ON_CPU = 2**15  # multiplications that PyTorch finishes in the time that a launch from Python takes
-
-
-def _left(a: Tensor, b: Tensor, out: Tensor | None, epilogue: Epilogue | None) -> Tensor:
-    raise AssertionError("this call is for PyTorch's own kernel")
-
-
-LEFT: Run = _left  # stands for leaving a call, and its errors, to PyTorch
 
 
 class _BelowAutograd(PyTorch):
@@ -138,23 +130,9 @@ def result_shape(a: Tensor | View, b: Tensor | View) -> tuple[int, ...]:
 
 def _pytorch_is_as_fast(device: Device, a: View, b: View, precision: str) -> bool:
     """Return whether to leave the product to PyTorch for the sake of speed. The sizes may be symbolic."""
-    columns, dtype = b.shape[-1] if len(b.shape) > 1 else 1, a.dtype
-    if device.kind == "cpu":
-        if math.prod(a.shape) * columns < _SMALL_ON_CPU:
-            return True
-        in_16_bits = dtype in dtypes.HALVES or precision == "bf16"
-        at_the_limit = in_16_bits and torch_private.onednn_supports(native(dtype))
-    else:
-        is_plain = precision != "ieee" or dtype in (*dtypes.HALVES, dtypes.float64) or not device.measured
-        at_the_limit = is_plain and not dtype.is_exact
-    if not at_the_limit or len(a.shape) < 2 or minimum(minimum(a.rows, a.columns), columns) < _TILE:
-        return False
-    return device.kind == "cpu" or _are_aligned(a, b, columns)
-
-
-def _are_aligned(a: View, b: View, columns: int) -> bool:
-    """Return whether cuBLAS can use its widest loads and stores: on every row or column, from end to end."""
-    if not all(view.aligned and 1 in view.strides[-2:] for view in (a, b)):
-        return False
-    steps = [n if stride == 1 else stride for view in (a, b) for n, stride in view.axes()]
-    return gcd(columns, *steps) * a.dtype.itemsize % ALIGNMENT == 0
+    if device.kind != "cpu":
+        return vendors.cublas_is_as_fast(device, a, b, is_lowered=precision != "ieee")
+    if math.prod(a.shape) * vendors.columns_of(b) < _SMALL_ON_CPU:
+        return True
+    in_16_bits = a.dtype in dtypes.HALVES or precision == "bf16"
+    return in_16_bits and torch_private.onednn_supports(native(a.dtype)) and vendors.fills_tiles(a, b)
