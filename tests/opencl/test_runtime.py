@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pyopencl as cl
 import pyopencl.array
+import pyopencl.tools
 import pytest
 
 from anymul.backends.opencl.runtime import compiler, pyopencl_internals
@@ -86,12 +87,13 @@ def test_pyopencl_keeps_no_copy_of_a_binary(queue, monkeypatch):
     assert not consulted
 
 
-def test_an_array_like_the_template_has_its_layout_and_memory_of_its_own(queue):
-    template = pyopencl_internals.template(queue.context, (3, 5), np.dtype(np.int16), (2, 6))
-    first, second = (cl.array.empty_like(template, queue) for _ in range(2))
-    assert (first.shape, first.strides, first.queue, first.base_data.size) == ((3, 5), (2, 6), queue, 30)
-    assert first.base_data != second.base_data
-    assert first.events is not second.events
+@pytest.mark.parametrize(("shape", "strides"), [((3, 5), (2, 6)), ((), ()), ((0, 4), (8, 2))])
+def test_a_quickly_made_array_equals_the_constructors(queue, shape, strides):
+    like = cl.array.empty(queue, 1, np.int8, allocator=cl.tools.ImmediateAllocator(queue))
+    ours = pyopencl_internals.empty(shape, np.dtype(np.int16), strides, like)
+    theirs = cl.array.Array(queue, shape, np.int16, strides=strides, allocator=like.allocator)
+    assert vars(ours) | {"base_data": None} == vars(theirs) | {"base_data": None}
+    assert (ours.base_data.size if ours.size else 0) == theirs.nbytes
 
 
 def test_an_array_and_its_views_see_a_replaced_event(queue):

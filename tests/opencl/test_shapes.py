@@ -38,7 +38,7 @@ def listed(device):
 def test_default_choices_use_only_the_listed_programs(device, style):
     device = OpenCLDevice(0, device.handle, STYLES[style])
     programs = listed(device)
-    assert len(programs) < 80
+    assert len(programs) < 110
     for problem in drawn(200):
         kernel, config, _ = selection.choose(problem, device)
         assert kernel.name == "tiny" or kernel.source(problem, config) in programs, (problem, config)

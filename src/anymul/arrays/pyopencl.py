@@ -106,16 +106,12 @@ class PyOpenCL(Library):
 def _allocator(
     device: OpenCLDevice, shape: tuple[int, ...], dtype: np.dtype, strides: tuple[int, ...]
 ) -> Callable[[Array], Array]:
-    templates: dict[cl.Context, Array] = {}
+    nbytes = math.prod(shape) * dtype.itemsize
 
     def allocate(like: Array) -> Array:
-        if (template := templates.get(like.context)) is None:
-            device.check_allocation(math.prod(shape) * dtype.itemsize)
-            template = templates[like.context] = pyopencl_internals.template(
-                like.context, shape, dtype, strides
-            )
+        device.check_allocation(nbytes)
         with out_of_memory():
-            return cl.array.empty_like(template, like.queue, like.allocator)
+            return pyopencl_internals.empty(shape, dtype, strides, like)
 
     return allocate
 

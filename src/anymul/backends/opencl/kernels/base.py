@@ -105,8 +105,10 @@ class OpenCLKernel(DecomposedKernel[C]):
         return configs
 
     def defaults(self, problem: Problem) -> list[C]:
-        interval = split_k.promotion_interval(problem, _CLASS_SPREAD)
-        return self._configs(problem, self.default_tilings, interval, _DEFAULT_SPLITS)
+        # The smallest members of a class may need a shorter interval than its representative.
+        intervals = dict.fromkeys(split_k.promotion_interval(problem, x) for x in (1, _CLASS_SPREAD))
+        lists = (self._configs(problem, self.default_tilings, x, _DEFAULT_SPLITS) for x in intervals)
+        return [config for configs in lists for config in configs]
 
     def _configs(
         self,
@@ -130,7 +132,7 @@ class OpenCLKernel(DecomposedKernel[C]):
 
     def default_builds(self, dtype: DType) -> Iterator[tuple[Problem, C]]:
         sources = set()
-        for problem in default_set.probes(dtype, aligns=not self.hardware.is_cpu):
+        for problem in default_set.problems(dtype, aligns=not self.hardware.is_cpu):
             with contextlib.suppress(Unsupported):
                 for config in self.defaults(problem):
                     if (source := self.source(problem, config)) not in sources:

@@ -125,7 +125,8 @@ class Direct(OpenCLKernel[DirectConfig]):
         return self.hardware.group_size(4 if self.hardware.is_cpu else 128)
 
     def spec(self, problem: Problem, config: DirectConfig) -> KernelSpec:
-        generic = ("a",) if config.width > 1 else ("a", "b", "c")
+        # A CPU has too few address registers for rows of A at unknown strides.
+        generic = () if self.hardware.is_cpu else ("a",) if config.width > 1 else ("a", "b", "c")
         return KernelSpec(
             problem.count * tiles(problem, config),
             config.group,
@@ -181,7 +182,7 @@ class Direct(OpenCLKernel[DirectConfig]):
 
 def _cpu_tilings(width: int, registers: int) -> list[tuple[int, int, int]]:
     """Return the width, rows and vectors of a CPU's default tiles, given how many accumulators fit."""
-    shapes = [(1, 8 if registers > 12 else 4), (4, 4), (6, 4), (6, 1)]
+    shapes = [(1, 8 if registers > 12 else 4), (4, 4), (6, 4), (4, 2), (6, 1)]
     fitted = ((rows, min(vectors, registers // rows)) for rows, vectors in shapes)
     return [(width, rows, vectors) for rows, vectors in dict.fromkeys(fitted) if vectors] or [(width, 1, 1)]
 

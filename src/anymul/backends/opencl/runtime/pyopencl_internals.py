@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,17 +10,25 @@ import numpy as np
 import pyopencl as cl
 import pyopencl.array
 
-_NO_MEMORY: Any = object()
-
 
 def build_uncached(program: cl.Program, device: cl.Device, options: Sequence[str]) -> cl.Program:
     """Build a program without PyOpenCL's own cache, whose key lacks the driver's settings."""
     return program.build(options, [device], cache_dir=False)  # type: ignore[arg-type]
 
 
-def template(context: cl.Context, shape: tuple[int, ...], dtype: np.dtype, strides: tuple[int, ...]) -> Any:
-    """Return an array with no memory, for `empty_like`. That skips the checks that make `Array` slow."""
-    return cl.array.Array(context, shape, dtype, strides=strides, data=_NO_MEMORY)
+def empty(shape: tuple[int, ...], dtype: np.dtype, strides: tuple[int, ...], like: Any) -> Any:
+    """Return a new dense array with another's queue and allocator, without `Array`'s 30 us of checks."""
+    return cl.array.Array(
+        None,
+        shape,
+        dtype,
+        allocator=like.allocator,
+        strides=strides,
+        _fast=True,
+        _size=math.prod(shape),
+        _context=like.context,
+        _queue=like.queue,
+    )
 
 
 def replace_events(events: list[cl.Event], count: int, successor: cl.Event) -> None:
