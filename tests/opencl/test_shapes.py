@@ -11,6 +11,9 @@ import anymul
 from anymul.backends.opencl.codegen.arithmetic import arithmetic_of
 from anymul.backends.opencl.device import OpenCLDevice
 from anymul.backends.opencl.kernels import packed
+from anymul.backends.opencl.runtime import compiler
+from anymul.core.problem import Problem, dense
+from functools import partial
 from anymul.bench.cases import LAYOUTS, Case
 from anymul.compile import workers
 from anymul.core import dtypes, shapes, symbolic
@@ -47,8 +50,6 @@ def test_default_choices_use_only_the_listed_programs(device, style):
 def test_a_layer_with_a_bias_is_listed(device, queue, monkeypatch):
     if not device.hardware.is_cpu:
         pytest.skip("a GPU's list takes seconds to make")
-    from anymul.backends.opencl.runtime import compiler
-
     sources, binary = [], compiler.cached_binary
     monkeypatch.setattr(compiler, "cached_binary", lambda *x: sources.append(x[1]) or binary(*x))
     plan_cache.forget()
@@ -100,3 +101,27 @@ def test_only_a_large_stack_gets_a_program_for_its_shape(device):
 
     assert chosen(1000) != "tiny"
     assert chosen(1_000_000) == "tiny"
+
+
+@pytest.mark.parametrize("style", ["gpu", "avx512"])
+def test_a_replayed_path_gives_the_launch_that_plain_sizes_give(device, style, monkeypatch):
+    device, draw = OpenCLDevice(0, device.handle, STYLES[style]), random.Random(0)
+    monkeypatch.setattr(compiler, "cached_binary", lambda handle, source: source)
+
+    def launch(numbers, symmetric):
+        count, m, n, k = numbers
+        a, b, c = (dense(dtypes.float32, (count, *shape)) for shape in ((m, k), (k, n), (m, n)))
+        problem = Problem(a, a.T if symmetric else b, c, dtypes.float32, symmetric=symmetric)
+        kernel, config, _ = selection.choose(problem, device)
+        return kernel.scratch(problem, config), kernel.build(problem, config)
+
+    def spelled(x):
+        return (spelled(x.func), *map(spelled, x.args)) if isinstance(x, partial) else x
+
+    for symmetric in (False, True):
+        traced = symbolic.Traced(partial(launch, symmetric=symmetric))
+        for _ in range(60):
+            count, side = draw.choice(((2, 3000), (2, 100), (50000, 64), (50000, 8)))
+            m, n, k = (1 + round(side ** draw.random()) for _ in range(3))
+            numbers = count, m, m if symmetric else n, k * draw.choice((1, 1, 500) if count == 2 else (1,))
+            assert [*map(spelled, traced.run(numbers))] == [*map(spelled, launch(numbers, symmetric))]
