@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,11 +13,10 @@ from anymul.backends.opencl.codegen.arithmetic import arithmetic_of
 from anymul.backends.opencl.device import OpenCLDevice
 from anymul.backends.opencl.kernels import packed
 from anymul.backends.opencl.runtime import compiler
-from anymul.core.problem import Problem, dense
-from functools import partial
 from anymul.bench.cases import LAYOUTS, Case
 from anymul.compile import workers
 from anymul.core import dtypes, shapes, symbolic
+from anymul.core.problem import Problem, dense
 from anymul.dispatch import plan_cache, selection
 
 from .test_kernels import STYLES
