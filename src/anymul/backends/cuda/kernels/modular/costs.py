@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from anymul.backends.base import ceil_div
-from anymul.backends.cuda.common.costs import LAUNCH, MEMORY_SHARE, longest
+from anymul.backends.cuda.common.costs import LAUNCH_SECONDS, MEMORY_SHARE, longest
 from anymul.backends.cuda.kernels.modular.arguments import ModularConfig, item_count, limb_count
 from anymul.backends.cuda.runtime.cards import Card
 from anymul.core.problem import Problem, View
@@ -27,7 +27,7 @@ def seconds(problem: Problem, config: ModularConfig, card: Card) -> float:
     cycles = rounds * config.run * step + config.rows * limbs * finish + _START_CYCLES
     busy = ceil_div(warps, card.sms) * cycles / card.clock
     memory = problem.nbytes / (card.bandwidth * MEMORY_SHARE)
-    return LAUNCH * (2 + (config.splits > 1)) + longest(busy, memory, rounds * _ROUND_SECONDS)
+    return LAUNCH_SECONDS * (2 + (config.splits > 1)) + longest(busy, memory, rounds * _ROUND_SECONDS)
 
 
 def _cache_lines(view: View, lanes: int, rows: int, step: int) -> int:

@@ -1,4 +1,4 @@
-"""The streaming kernel's cost model. Its constants are a least-squares fit to timings of an H100."""
+"""The streaming kernel's cost model."""
 
 from __future__ import annotations
 
@@ -13,41 +13,65 @@ from anymul.backends.cuda.kernels.streaming.layout import TileLayout
 from anymul.backends.cuda.runtime.cards import Card
 from anymul.core import dtypes
 
+_REGISTER_FILE, _MOST_REGISTERS = 65536, 255
+_LEAST_REGISTERS = 32  # with fewer, the limit of 2,048 threads on an SM binds
+_SYSTEM_SHARED_BYTES = 1024  # that the driver reserves for each block
+_BASE_REGISTERS, _PIPELINE_REGISTERS = 24, 32  # of a thread, beside its operands and accumulators
+_INTEGER_RATE = _FP64_RATE = 64  # multiply-adds a cycle on an SM's CUDA cores, at most
+_FP8_INSTRUCTIONS = 8  # to convert one element
+
 
 class StreamingCosts(NamedTuple):
-    start: float  # us for the launch
-    memory: float  # times what the data sheet's bandwidth allows
-    seek: float  # bytes that each separate run of an operand costs beyond its own
-    crowd: float  # more of the memory's time for each long-lived block past two on an SM
-    reread: float  # the share of their bytes that copies of a reused operand cost
-    issue: float  # cycles for each instruction of a warp
-    bank: float  # cycles for each of shared memory's
-    multiply: float  # times what the multiply unit's peak allows
-    copy: float  # cycles for each vector that is copied
-    first: float  # us until a block's first stage arrives
-    latency: float  # us that the later stages in flight share
-    serial: float  # cycles for each instruction of a warp that runs alone
-    tail: float  # us for each 10 KB in the last stage, which nothing overlaps
-    reduce_start: float  # us
-    reduce: float  # ps a byte
+    """The fitted constants. Their names end in their units, as in `common.costs`."""
+
+    start_us: float
+    memory_factor: float  # on what the data sheet's bandwidth allows
+    issue_cycles: float  # for each instruction of a warp
+    bank_factor: float  # on the cycles of shared memory
+    multiply_factor: float  # on what the multiply unit's peak allows
+    latency_us: float  # which the later stages in flight share
+    reduce_us: float  # for split-K's second launch
+    reduce_ps_per_byte: float = 0
+    seek_bytes: float = 0  # that each separate run of an operand costs beyond its own
+    contention_extra: float = 0  # on memory's time, for each long-lived block past two on an SM
+    reread_share: float = 0  # of their bytes, that copies of a reused operand cost
+    copy_cycles: float = 0  # for each vector
+    first_stage_us: float = 0  # until it arrives
+    serial_cycles: float = 0  # for each instruction of a warp that runs alone
+    last_stage_ps_per_byte: float = 0  # which nothing overlaps
+    # What a warp issues beside its loads, multiplies and stores:
+    start_instructions: float = 0
+    copy_instructions: float = 0  # for each vector
+    stage_instructions: float = 0  # for each after the first
+    promotion_instructions: float = 0  # for each accumulator
+    loop_instructions: float = 0  # for each pass over the tile, and each vector that is stored
+    index_instructions: float = 0  # for each axis of a vector that is stored
+    epilogue_instructions: float = 0  # for each element and step
 
 
 COSTS = StreamingCosts(
-    start=1.02,
-    memory=1.08,
-    seek=9.79,
-    crowd=0.014,
-    reread=0.045,
-    issue=0.294,
-    bank=1.04,
-    multiply=0.858,
-    copy=0.394,
-    first=0.05,
-    latency=0.752,
-    serial=0.604,
-    tail=0.519,
-    reduce_start=1.22,
-    reduce=1.01,
+    start_us=1.02,
+    memory_factor=1.08,
+    seek_bytes=9.79,
+    contention_extra=0.014,
+    reread_share=0.045,
+    issue_cycles=0.294,
+    bank_factor=1.04,
+    multiply_factor=0.858,
+    copy_cycles=0.394,
+    first_stage_us=0.05,
+    latency_us=0.752,
+    serial_cycles=0.604,
+    last_stage_ps_per_byte=51.9,
+    reduce_us=1.22,
+    reduce_ps_per_byte=1.01,
+    start_instructions=80,
+    copy_instructions=18,
+    stage_instructions=40,
+    promotion_instructions=5,
+    loop_instructions=8,
+    index_instructions=6,
+    epilogue_instructions=3,
 )
 
 
@@ -65,23 +89,23 @@ def seconds(layout: TileLayout, card: Card) -> float:
     loop, load, occupancy = layout.loop, _load(layout, card), _occupancy(layout.loop, card)
     each, per_cycle = ceil_div(layout.blocks, card.sms), 1e6 / card.clock
 
-    waste = COSTS.seek * sum(_seeks(layout, side) for side in (0, 1))
-    waste += COSTS.reread * VECTOR * sum(x.vectors for x in (layout.a, layout.b) if x.reused)
+    waste = COSTS.seek_bytes * sum(_seeks(layout, side) for side in (0, 1))
+    waste += COSTS.reread_share * VECTOR * sum(x.vectors for x in (layout.a, layout.b) if x.reused)
     moved = layout.problem.nbytes + waste * load.trips * layout.blocks
-    memory = moved * COSTS.memory * 1e6 / card.bandwidth
-    memory *= 1 + COSTS.crowd * max(0, min(each, occupancy) - 2) * (loop.stages > 1)
+    memory = moved * COSTS.memory_factor * 1e6 / card.bandwidth
+    memory *= 1 + COSTS.contention_extra * max(0, min(each, occupancy) - 2) * (loop.stages > 1)
     busy = longest(
-        COSTS.issue * load.instructions,
-        COSTS.bank * load.banks,
-        COSTS.multiply * load.multiplies,
-        COSTS.copy * load.vectors,
+        COSTS.issue_cycles * load.instructions,
+        COSTS.bank_factor * load.banks,
+        COSTS.multiply_factor * load.multiplies,
+        COSTS.copy_cycles * load.vectors,
     )
-    alone = COSTS.first + COSTS.latency * (load.trips - 1) / max(1, loop.stages - 1)
-    alone += COSTS.serial * load.instructions / loop.warps * per_cycle
-    micros = COSTS.start + COSTS.tail * loop.stage_bytes / 1e4
+    alone = COSTS.first_stage_us + COSTS.latency_us * (load.trips - 1) / max(1, loop.stages - 1)
+    alone += COSTS.serial_cycles * load.instructions / loop.warps * per_cycle
+    micros = COSTS.start_us + COSTS.last_stage_ps_per_byte * loop.stage_bytes / 1e6
     micros += longest(memory, each * busy * per_cycle, ceil_div(each, occupancy) * alone)
     if layout.splits > 1:
-        micros += COSTS.reduce_start + COSTS.reduce * layout.partials.nbytes / 1e6
+        micros += COSTS.reduce_us + COSTS.reduce_ps_per_byte * layout.partials.nbytes / 1e6
     return micros / 1e6
 
 
@@ -89,8 +113,10 @@ def _occupancy(loop: LoopSizes, card: Card) -> int:
     """Return how many blocks an SM holds at once."""
     acc = loop.rows * loop.columns * loop.parts**2 * loop.pair * loop.accumulator.itemsize // 4
     operands = (loop.rows + loop.columns) * loop.parts * loop.run * loop.primitive.itemsize // 4
-    registers = min(255, acc * (1 + (loop.period > 0)) + operands + (24 if loop.stages == 1 else 56))
-    return max(1, min(card.shared // (loop.shared + 1024), 2048 // (max(32, registers) * loop.warps)))
+    others = _BASE_REGISTERS + _PIPELINE_REGISTERS * (loop.stages > 1)
+    registers = min(_MOST_REGISTERS, acc * (1 + (loop.period > 0)) + operands + others)
+    by_registers = _REGISTER_FILE // (max(_LEAST_REGISTERS, registers) * 32 * loop.warps)
+    return max(1, min(card.shared // (loop.shared + _SYSTEM_SHARED_BYTES), by_registers))
 
 
 def _seeks(layout: TileLayout, side: int) -> int:
@@ -122,15 +148,16 @@ def _load(layout: TileLayout, card: Card) -> BlockLoad:
     promotions = passes * ceil_div(trips, loop.period) if loop.period else 0
     stores = ceil_div(store_layout.vectors, threads) * loop.warps
     collected = store_layout.lanes * store_layout.vector * store_layout.dtype.itemsize // store_layout.width
-    epilogue = len(stored.epilogue.steps) if stored.epilogue else 0
-    indexing = 6 * sum(radix > 1 for radix in store_layout.radices)
+    epilogue = COSTS.epilogue_instructions * len(stored.epilogue.steps) if stored.epilogue else 0
+    indexing = COSTS.index_instructions * sum(radix > 1 for radix in store_layout.radices)
     instructions = (
-        80 * loop.warps
-        + 18 * copies
+        COSTS.start_instructions * loop.warps
+        + COSTS.copy_instructions * copies
         + steps * (sum(len(smem.access.starts) for smem in smems) + conversions + multiplies)
-        + 5 * promotions * acc
-        + passes * (8 + 40 * (trips - 1) + acc + len(store_layout.deposit.access.starts))
-        + stores * (8 + indexing + collected + store_layout.vector * (store_layout.lanes + 3 * epilogue))
+        + COSTS.promotion_instructions * promotions * acc
+        + passes * (COSTS.stage_instructions * (trips - 1) + acc + len(store_layout.deposit.access.starts))
+        + stores * (indexing + collected + store_layout.vector * (store_layout.lanes + epilogue))
+        + COSTS.loop_instructions * (passes + stores)
     )
     banks = (
         4 * copies
@@ -145,7 +172,7 @@ def _conversions(smem: SharedLayout, layout: TileLayout) -> int:
     """Return the instructions that turn one step's elements into what the multiply unit takes."""
     dtype, elements = smem.dtype.real, len(smem.access.ranks)
     if dtype in dtypes.FP8:
-        return 8 * elements
+        return _FP8_INSTRUCTIONS * elements
     in_words = smem.access.width >= 4 and smem.step == layout.step * dtype.itemsize
     return 0 if dtype is layout.recipe.primitive and (dtype.itemsize >= 4 or in_words) else elements
 
@@ -156,8 +183,8 @@ def _multiplies(loop: LoopSizes, card: Card) -> tuple[int, float]:
     if loop.pair == 2:
         return count, count * 16 * 8 * 4 * loop.run * card.clock / card.rate(loop.primitive)
     count *= loop.run * (4 if loop.primitive is dtypes.int64 else 1)
-    rates = {dtypes.float32: card.single_rate, dtypes.float64: min(64, card.double_rate)}
-    return count, count * 32 / rates.get(loop.primitive, 64)
+    rates = {dtypes.float32: card.single_rate, dtypes.float64: min(_FP64_RATE, card.double_rate)}
+    return count, count * 32 / rates.get(loop.primitive, _INTEGER_RATE)
 
 
 @lru_cache(1024)
