@@ -64,7 +64,7 @@ def test_real_powers(target, dtype, eps):
 
 
 def test_a_float_exponent_makes_floats_of_integers(target):
-    x = np.array([50_000, -3], "i4")
+    x = np.array([2**16, -3], "i4")  # whose square wraps, and whose results PyTorch's float32 holds too
     assert_array_equal(elementwise(target, lambda x: x**2.0 + x**1.0, x), x**2.0 + x)
     assert_array_equal(elementwise(target, lambda x: x**3, x), x**3, strict=True)
     assert_array_equal(elementwise(target, lambda x: 1 / -(x * 0), x), [math.inf] * 2)

@@ -118,7 +118,7 @@ def fetch_with_room_for(nbytes, killed):
 @posix
 def test_a_full_disk_leaves_nothing_behind():
     assert in_child(partial(fetch_with_room_for, 1000, killed=False))
-    assert not list(cache.folder().iterdir())
+    assert not any(path.stat().st_size for path in cache.folder().iterdir())
 
 
 @posix

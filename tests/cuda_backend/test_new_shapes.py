@@ -90,18 +90,18 @@ def check(launches, steps, stream, addresses):
 
 
 def test_a_launch_keeps_the_attributes_that_its_config_points_at(launches, monkeypatch):
-    class Config(cu.CUlaunchConfig):
-        alive = weakref.WeakSet()
+    alive = weakref.WeakSet()
 
+    class Config(cu.CUlaunchConfig):
         def __init__(self):
             super().__init__()
-            self.alive.add(self)
+            alive.add(self)
 
     monkeypatch.setattr(cu, "CUlaunchConfig", Config)
     problem = probes.probe(dtypes.float16, 64, 64, 64, "nt", False)
     launch = H100.kernel("portable").build(problem, selection.choose(problem, H100, "portable").config)
     gc.collect()
-    assert launch and len(Config.alive) == 1
+    assert launch and len(alive) == 1
 
 
 def problem_from(dtype, numbers):

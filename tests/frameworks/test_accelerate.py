@@ -23,7 +23,7 @@ from anymul.dispatch import plan_cache
 def test_forward_and_backward_passes_are_taken(planned, device):
     layer, x = torch.nn.Linear(3, 4, device=device), torch.ones(2, 5, 3, device=device, requires_grad=True)
     with anymul.torch.accelerate():
-        layer(x).sum().backward()
+        (layer(x) * 1).sum().backward()  # a dense gradient, so that each product has a layout of its own
     assert [bool(plan.problem.epilogue) for plan in planned] == [True, False, False]
     assert_close(layer.weight.grad, torch.full_like(layer.weight, 10))
 

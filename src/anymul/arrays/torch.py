@@ -51,9 +51,17 @@ def memory_signature(tensor: Array) -> tuple[Any, ...] | None:
     dtype = tensor.dtype
     itemsize = dtype.itemsize
     start = tensor.storage_offset() * itemsize
-    if len(strides) == 2:  # the usual rank, at a third of the general cost
-        (rows, columns), (row_stride, column_stride) = shape, strides
-        end = start + ((rows - 1) * row_stride + (columns - 1) * column_stride + 1) * itemsize
+    if (rank := len(strides)) == 2:  # the usual ranks, at a third of the general cost
+        rows, columns = shape
+        end = start + ((rows - 1) * strides[0] + (columns - 1) * strides[1] + 1) * itemsize
+    elif rank == 1:
+        end = start + ((shape[0] - 1) * strides[0] + 1) * itemsize
+    elif rank == 3:
+        count, rows, columns = shape
+        end = (
+            start
+            + ((count - 1) * strides[0] + (rows - 1) * strides[1] + (columns - 1) * strides[2] + 1) * itemsize
+        )
     else:
         end = start + (sum(map(operator.mul, shape, strides)) - sum(strides) + 1) * itemsize
     if end > capacity and 0 not in shape:

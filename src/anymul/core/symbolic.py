@@ -104,7 +104,11 @@ class Symbol:
         return not self < other
 
     def __neg__(self) -> Any:
-        return _apply("-{}", operator.neg, self)
+        return (
+            _simplest(self.operands[0])
+            if self.template == "-{}" and self.trace.is_open
+            else _apply("-{}", operator.neg, self)
+        )
 
     def __abs__(self) -> Any:
         return _apply("abs({})", abs, self)
@@ -129,7 +133,7 @@ def _define_operator(name: str, sign: str, left_identity: int | None, right_iden
             return NotImplemented
         left, right = _simplest(left), _simplest(right)
         for constant, other, identity in ((left, right, left_identity), (right, left, right_identity)):
-            if type(constant) is int and constant == identity:
+            if type(constant) in (int, bool) and constant == identity:
                 return other
             if name == "mul" and type(constant) in (int, bool) and constant == 0:
                 return 0

@@ -10,6 +10,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,8 @@ from anymul.dispatch.plan import Plan
 
 MAX_SHAPES = 8192
 MAX_KINDS = 1024
+_MET = 4 * MAX_SHAPES - 1
+_QUICK_SECONDS = 100e-6
 
 # Whatever else decides the call, then the signature of each array: A, B, the epilogue's, and `out`.
 Key = tuple[Hashable, ...]
@@ -42,13 +45,22 @@ class PlanCache:
     def __init__(self) -> None:
         self.runs: table.Table[Key, Run] = table.forgettable(MAX_SHAPES)
         self._planners: table.Table[Key, Traced[Run | None]] = table.forgettable(MAX_KINDS)
+        self._met = np.zeros(_MET, np.int64).data  # the hashes of keys that came once
 
     def for_new_shape(self, key: Key) -> Run | None:
-        """Plan and keep the run for a key, if its kind of call is known."""
+        """Return the run for a key, if its kind of call is known."""
         kind, numbers = _split(key)
         planner = self._planners.get(kind)
-        run = planner.run(numbers) if planner else None
-        return self.runs.keep(key, run) if run else None
+        start = perf_counter()
+        if not (planner and (run := planner.run(numbers))):
+            return None
+        # Keeping a run doubles its cost, in fresh memory. So one that was quick to make is kept when its key
+        # comes again, and shapes that never repeat crowd out none that do (TinyLFU's doorkeeper).
+        digest = hash(key)
+        if self._met[digest % _MET] != digest and perf_counter() - start < _QUICK_SECONDS:
+            self._met[digest % _MET] = digest
+            return run
+        return self.runs.keep(key, run)
 
     def add_kind(
         self, key: Key, planner: Callable[[Numbers], Run | None], trace_now: bool = True
@@ -86,8 +98,8 @@ def lookup(a: Array, b: Array, out: Array, epilogue: Epilogue | None, options: t
             key = options, SIGNATURES[type(a)](a), SIGNATURES[type(b)](b)
         else:
             key = (epilogue.key, options), SIGNATURES[type(a)](a), SIGNATURES[type(b)](b)
-            for array in epilogue.arrays:
-                key += (SIGNATURES[type(array)](array),)
+            for extra in epilogue.arrays:
+                key += (SIGNATURES[type(extra)](extra),)
         if out is not None:
             key += (SIGNATURES[type(out)](out),)
         run = _known_run(key)

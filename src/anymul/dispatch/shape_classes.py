@@ -7,16 +7,16 @@ never depends on which member came first.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 from anymul.backends.base import Device, round_up
 from anymul.core.dtypes import DType
 from anymul.core.epilogue.program import Program
 from anymul.core.problem import ALIGNMENT, Problem, View
-from anymul.core.symbolic import deferred
+from anymul.core.symbolic import deferred, gcd, item, minimum
 
 
 class MemoryOrder(NamedTuple):
@@ -45,11 +45,15 @@ class Family:
     def representative(self, numbers: Sequence[int]) -> Problem:
         """Return the problem that stands for the class with these numbers."""
         rank = len(self.orders[0].broadcast)
-        *batch, m, n, k = numbers[: rank + 1]
+        batch, sizes, rest = numbers[: rank - 2], numbers[rank - 2 : rank + 1], numbers[rank + 1 :]
+        # A size that is not a whole number of vectors is below its rounding, if that is one.
+        m, n, k = (
+            x - bool(vector and not x % vector) for x, vector in zip(sizes, rest or (0, 0, 0), strict=False)
+        )
         if self.symmetric:
             m = n = min(m, n)
         shapes = [(*batch, m, k), (*batch, k, n)] + [(*batch, m, n)] * (len(self.orders) - 2)
-        alignments = numbers[rank + 1 :] or [1] * len(shapes)
+        alignments = rest[3:] or [1] * len(shapes)
         a, b, c, *extras = (
             _view(*parts, self.alignments) for parts in zip(self.orders, shapes, alignments, strict=True)
         )
@@ -60,15 +64,22 @@ class Family:
 
 
 def classify(problem: Problem, device: Device, whole_program: bool) -> tuple[Family, tuple[int, ...]]:
-    """Return the problem's family, and its class's numbers: rounded sizes, then each view's alignment."""
+    """Return the problem's family, and the numbers of its class.
+
+    They are the rounded sizes. Where the device has levels of alignment there follow, for each of M, N and K,
+    the vector length that fails to divide it (or 0), and then each view's level.
+    """
     orders = tuple(map(_memory_order, problem.views))
     levels = device.alignments[-1:] if whole_program else device.alignments
     family = Family(
         orders, problem.dtype, problem.precision, problem.epilogue, problem.modulus, problem.symmetric, levels
     )
     rounded = deferred(device.size_classes(problem, whole_program))
+    sizes = tuple(
+        size if size == 1 else rounded(size) for size in (*problem.batch, problem.m, problem.n, problem.k)
+    )
     if not levels:
-        return family, tuple(map(rounded, (*problem.batch, problem.m, problem.n, problem.k)))
+        return family, sizes
 
     # Along an axis with a unit stride, it matters whether the length is a whole number of vectors.
     vectors = dict.fromkeys("mnk", 1)
@@ -76,15 +87,22 @@ def classify(problem: Problem, device: Device, whole_program: bool) -> tuple[Fam
         if not (order.is_strided or order.broadcast[order.inner]):
             axis = axes[order.inner]
             vectors[axis] = max(vectors[axis], ALIGNMENT // order.dtype.itemsize)
-    sizes = [
-        *map(rounded, problem.batch),
-        *(_as_ragged(rounded(size := getattr(problem, axis)), size, vectors[axis]) for axis in "mnk"),
+    ragged = [
+        minimum(getattr(problem, axis) % vector, 1) * vector if vector > 1 else 0
+        for axis, vector in vectors.items()
     ]
+    level_of = _levels_by_divisor(levels)
     alignments = [
-        _alignment(levels, view.dtype.itemsize, *view.batch_strides, view.strides[-3 - order.inner])
+        item(
+            level_of,
+            gcd(
+                levels[0],
+                *(x * view.dtype.itemsize for x in (*view.batch_strides, view.strides[-3 - order.inner])),
+            ),
+        )
         for view, order in zip(problem.views, orders, strict=True)
     ]
-    return family, (*sizes, *alignments)
+    return family, (*sizes, *ragged, *alignments)
 
 
 def _memory_order(view: View) -> MemoryOrder:
@@ -99,20 +117,11 @@ def _memory_order(view: View) -> MemoryOrder:
     return MemoryOrder(view.dtype, view.aligned, view.conjugate, broadcast, inner, is_strided)
 
 
-@deferred
-def _as_ragged(rounded: int, size: int, vector: int) -> int:
-    """Return the rounded size, less one if it is a multiple of `vector` and the size itself is not."""
-    return rounded - 1 if size % vector and not rounded % vector else rounded
-
-
-@deferred
-def _alignment(levels: Sequence[int], itemsize: int, *strides: int) -> int:
-    """Return the largest of `levels` that divides all the strides in bytes, or else 1."""
-    common = math.gcd(*strides) * itemsize
-    for level in levels:
-        if not common % level:
-            return level
-    return 1
+@cache
+def _levels_by_divisor(levels: tuple[int, ...]) -> dict[int, int]:
+    """Return, for each power of two up to the highest level, the largest level within it, or else 1."""
+    divisors = (1 << bits for bits in range(levels[0].bit_length()))
+    return {divisor: next((level for level in levels if level <= divisor), 1) for divisor in divisors}
 
 
 def _view(order: MemoryOrder, shape: tuple[int, ...], alignment: int, levels: Sequence[int]) -> View:
