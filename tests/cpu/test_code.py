@@ -16,7 +16,7 @@ from anymul.backends.cpu.runtime import scheduler
 from anymul.backends.cpu.runtime.compiler import Code
 from anymul.core import dtypes
 from anymul.core.problem import Problem, dense
-from anymul.dispatch import plan_cache, selection
+from anymul.dispatch import selection
 
 
 def default_source(name, dtype, size=1000):
@@ -81,11 +81,10 @@ def test_the_environment_chooses_the_instruction_set(monkeypatch):
 
 
 @pytest.mark.parametrize(("size", "kernel"), [(64, "blocked"), (512, "library")])
-def test_dense_bfloat16_is_left_to_pytorch_where_it_has_amx(monkeypatch, size, kernel):
+def test_dense_bfloat16_is_left_to_pytorch_where_it_has_amx(monkeypatch, set_environment, size, kernel):
     torch = pytest.importorskip("torch")
-    monkeypatch.setenv("ANYMUL_LIBRARY", "1")
+    set_environment(ANYMUL_LIBRARY=1)
     monkeypatch.setattr(backends.find("cpu"), "unused_units", (dtypes.bfloat16,))
-    monkeypatch.setattr(plan_cache, "_plans", {})  # no other test may be given this plan
     a = torch.ones(size, size, dtype=torch.bfloat16)
     assert anymul.plan(a, a).kernel == kernel
     assert (anymul.matmul(a, a) == size).all()
@@ -112,4 +111,4 @@ def test_the_capabilities_are_the_kernels():
 def test_instruction_sets_of_one_name_share_no_binary():
     plain = isa.named("avx2")
     codes = [Code(each, scheduler.generate) for each in (plain, replace(plain, features=plain.features[:2]))]
-    assert codes[0]._symbol() != codes[1]._symbol()
+    assert codes[0].symbol() != codes[1].symbol()

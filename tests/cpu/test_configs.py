@@ -99,6 +99,7 @@ def test_a_mirrored_triangle_has_the_bits_of_the_whole(dtype, shape):
         ("stream", (3, 70, 300), "n"),
         ("outer", (21, 70, 5), "t"),
         ("tiny", (5, 7, 3, (99,)), "t"),
+        ("small", (5, 7, 3, (99,)), "t"),
     ],
 )
 def test_every_family_applies_an_epilogue(kernel, shape, layout):
@@ -139,7 +140,7 @@ def test_a_last_vector_of_one_lane_stays_inside_the_result(dtype):
     assert Reference(a, b).judge(out.array).passed
 
 
-@pytest.mark.parametrize("kernel", ["blocked", "dot", "outer", "tiny"])
+@pytest.mark.parametrize("kernel", ["blocked", "dot", "outer", "small", "tiny"])
 def test_offsets_past_32_bits(kernel):
     memory = np.zeros((3, 2**31 + 5), np.int8)  # only the pages that are touched take room
     a, out = memory[:, :4], memory[:, 8:11]
@@ -157,7 +158,8 @@ def test_offsets_past_32_bits(kernel):
         ((1, 3, 100_000), "nn", "dot"),
         ((1, 9, 100_000), "nn", "stream"),
         ((1000, 1000, 2), "nn", "outer"),
-        ((3, 3, 3, (9999,)), "nn", "tiny"),
+        ((3, 3, 3, (999,)), "nn", "small"),
+        ((3, 3, 3, (99_999,)), "nn", "tiny"),
         ((99_999, 8, 8), "nn", "tiny"),
     ],
 )

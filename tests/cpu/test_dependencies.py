@@ -2,7 +2,6 @@
 
 import ctypes
 import re
-import sys
 import weakref
 from pathlib import Path
 
@@ -39,7 +38,6 @@ def test_a_stack_slot_takes_any_type_and_an_address_can_be_called():
 
 def test_the_c_api_is_all_there():
     assert all(map(cpython.address_of, cpython.FUNCTIONS))
-    assert ctypes.cast(cpython.NONE, ctypes.py_object).value is None
 
 
 def test_a_timed_wait_says_when_it_got_the_lock():
@@ -51,16 +49,11 @@ def test_a_timed_wait_says_when_it_got_the_lock():
     assert [wait(lock, 1000, 1) == cpython.LOCK_ACQUIRED for _ in range(2)] == [True, False]
 
 
-def test_a_builtin_gets_its_self_and_an_array_of_arguments_and_owns_its_self():
+def test_a_builtin_gets_none_and_an_array_of_arguments():
     kind = ctypes.PYFUNCTYPE(*[ctypes.py_object] * 2, ctypes.POINTER(ctypes.py_object), ctypes.c_ssize_t)
     entry = kind(lambda self, arguments, count: (self, arguments[:count]))
-    bind, table = cpython.builtin_factory("echo", ctypes.cast(entry, ctypes.c_void_p).value), object()
-    before = sys.getrefcount(table)
-    builtin = bind(table)
-    assert sys.getrefcount(table) == before + 1
-    assert builtin(1, "two") == (table, [1, "two"])
-    del builtin
-    assert sys.getrefcount(table) == before
+    echo = cpython.builtin("echo", ctypes.cast(entry, ctypes.c_void_p).value)
+    assert echo(1, "two") == (None, [1, "two"])
 
 
 def test_an_immortal_object_outlives_its_references():

@@ -11,7 +11,9 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs fork, 
 
 
 def run(script, **variables):
-    return run_python("import numpy as np, anymul\n" + textwrap.dedent(script), **variables)
+    return run_python(
+        "import numpy as np, anymul\n" + textwrap.dedent(script), ANYMUL_COMPILE_WORKERS="0", **variables
+    )
 
 
 def test_no_task_outlives_a_call_under_a_storm_of_signals():
@@ -123,3 +125,36 @@ def test_a_process_that_may_not_make_code_gets_a_clear_error():
     if not said:
         pytest.skip("Linux has this limit from version 6.3")
     assert "may not make memory executable" in said and "MemoryDenyWriteExecute" in said
+
+
+def test_a_launch_takes_a_limit_of_its_own():
+    run("""
+        import os
+        anymul.set_num_threads(4)
+        a, out = np.ones((400, 400)), np.zeros((400, 400))
+        launch, before = anymul.plan(a, a.copy()).launch, len(os.listdir("/proc/self/task"))
+        for limit, workers in ((1, 0), (-2, 1), (3, 2), (99, 3), (None, 3)):
+            out[...] = 0
+            launch(limit, a.ctypes.data, a.ctypes.data, out.ctypes.data, None)
+            assert (out == 400).all() and len(os.listdir("/proc/self/task")) == before + workers
+        assert anymul.get_num_threads() == 4
+    """)
+
+
+def test_accelerated_products_run_on_pytorchs_threads_and_a_child_on_its_own():
+    pytest.importorskip("torch")
+    run("""
+        import os, signal, torch
+        anymul.set_num_threads(4)
+        a = torch.from_numpy(np.ones((400, 400), np.float32))
+        with anymul.torch.accelerate():
+            for limit in (1, 3, 6):
+                torch.set_num_threads(limit)
+                torch.ones(2**20).exp()  # which starts its team
+                before = len(os.listdir("/proc/self/task"))
+                assert ((a @ a).numpy() == 400).all() and len(os.listdir("/proc/self/task")) == before
+            if not (child := os.fork()):
+                signal.alarm(20)
+                os._exit(not ((a @ a).numpy() == 400).all())
+        assert os.waitpid(child, 0)[1] == 0 and anymul.get_num_threads() == 4
+    """)

@@ -16,7 +16,6 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.flop_counter import FlopCounterMode
 
 import anymul
-from anymul.backends.cpu.runtime import threads
 from anymul.dispatch import plan_cache
 
 
@@ -54,16 +53,6 @@ def test_other_threads_are_taken_too(planned):
         thread.start()
         thread.join()
     assert len(planned) == 1
-
-
-def test_pytorchs_limit_on_threads_holds_during_a_product(monkeypatch):
-    limits = []
-    threads.get_num_threads()  # which sets the pool up
-    monkeypatch.setattr(threads, "get_num_threads", lambda: 1000)
-    monkeypatch.setattr(threads, "set_num_threads", limits.append)
-    with anymul.torch.accelerate():
-        torch.ones(2, 3) @ torch.ones(3, 2)
-    assert limits == [torch.get_num_threads(), 1000]
 
 
 BAD_CALLS = {

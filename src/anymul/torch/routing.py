@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -36,8 +37,18 @@ class _BelowAutograd(PyTorch):
 
     signature = staticmethod(memory_signature)
 
-    def around(self, run: Run, device: Device) -> Run:
-        return within_pytorchs_threads(run) if device.kind == "cpu" else run
+    def stream(self, device: Device) -> Callable[[Tensor], int | None]:
+        """On the CPU, ask for PyTorch's own threads, of which a DataLoader's workers have one."""
+        if device.kind != "cpu":
+            return super().stream(device)
+        from anymul.backends.cpu.runtime import threads
+
+        threads.share_openmp(str(Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"))
+        return _pytorchs_team
+
+
+def _pytorchs_team(tensor: Tensor) -> int:
+    return -torch.get_num_threads()
 
 
 _LIBRARY = _BelowAutograd()
@@ -83,23 +94,6 @@ def _has_kernels(tensor: Tensor) -> bool:
         return _LIBRARY.device(tensor).has_kernels()
     except Unavailable:
         return False
-
-
-def within_pytorchs_threads(run: Callable[..., Any]) -> Callable[..., Any]:
-    """Limit `run` to as many threads as PyTorch may use, which is one in a DataLoader's workers."""
-    from anymul.backends.cpu.runtime import threads
-
-    def limited(*given: Any) -> Any:
-        ours, theirs = threads.get_num_threads(), torch.get_num_threads()
-        if ours <= theirs:
-            return run(*given)
-        threads.set_num_threads(theirs)
-        try:
-            return run(*given)
-        finally:
-            threads.set_num_threads(ours)
-
-    return limited
 
 
 def factors(c: Tensor, a: Tensor, b: Tensor, alpha: Any, beta: Any) -> tuple[Any, Any] | None:

@@ -18,9 +18,10 @@ from anymul.backends.cpu.kernels.dot import Dot
 from anymul.backends.cpu.kernels.modular.crt import Modular
 from anymul.backends.cpu.kernels.modular.direct import ModularDirect
 from anymul.backends.cpu.kernels.outer import Outer
+from anymul.backends.cpu.kernels.small import Small
 from anymul.backends.cpu.kernels.stream import Stream
 from anymul.backends.cpu.kernels.tiny import Tiny
-from anymul.backends.cpu.machine import CLOCK, MEMORY_BYTES_PER_CYCLE
+from anymul.backends.cpu.machine import CLOCK, MEMORY_BYTES_PER_CYCLE, size_class
 from anymul.backends.cpu.runtime.threads import get_num_threads
 from anymul.core.dtypes import DType, bfloat16
 from anymul.core.problem import Problem, dense
@@ -31,6 +32,7 @@ class CpuDevice(Device):
 
     kind = "cpu"
     large_side = 32
+    round_size = staticmethod(size_class)
 
     def __init__(self, instruction_set: str | None = None) -> None:
         self.isa = isa.named(instruction_set) if instruction_set else isa.default()
@@ -43,7 +45,7 @@ class CpuDevice(Device):
             os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 0
         )
         self.kernels = [
-            family(self.isa) for family in (Blocked, Dot, Stream, Outer, Tiny, Modular, ModularDirect)
+            family(self.isa) for family in (Blocked, Dot, Stream, Small, Outer, Tiny, Modular, ModularDirect)
         ]
 
     @property

@@ -19,16 +19,13 @@ def _host_family() -> str:
     return toolchain.host().triple.split("-")[0].replace("arm64", _ARM)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # each new shape hashes one, which by identity is quick
 class InstructionSet:
     name: str
     family: str
     features: tuple[str, ...]  # by LLVM's names
     vector_bytes: int
     registers: int
-
-    def __hash__(self) -> int:
-        return hash(self.name)  # quicker than all the fields, for each new shape looks its code up
 
     @property
     def is_x86(self) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -84,6 +84,17 @@ def when(condition: Value) -> AbstractContextManager[Any]:
 def either(condition: Value) -> AbstractContextManager[Any]:
     """`with either(condition) as (then, otherwise)`, each of which is entered in turn."""
     return builder.get().if_else(condition.ref)
+
+
+def first_of(cases: Sequence[tuple[Value, Callable[[], None]]], otherwise: Callable[[], None]) -> None:
+    """Generate `if`, `elif` and `else`, from each case's condition and the generator of its body."""
+    if not cases:
+        return otherwise()
+    with either(cases[0][0]) as (yes, no):
+        with yes:
+            cases[0][1]()
+        with no:
+            first_of(cases[1:], otherwise)
 
 
 def choose(condition: Value, yes: Callable[[], Value], no: Callable[[], Value]) -> Value:

@@ -2,27 +2,33 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple, Protocol, TypeGuard
 
 from anymul.backends.cpu.codegen.ir import Index
 from anymul.backends.cpu.isa import InstructionSet
 from anymul.core.dtypes import DType
 from anymul.core.problem import View
+from anymul.core.symbolic import deferred, pin
 
 _FARTHEST = 6  # elements up to this far apart are loaded as whole vectors and picked out by shuffles
+SPECIALISED_ELEMENTS = 2**18  # a product of fewer would need hundreds of calls to repay a compile of its own
+# Cycles.
+_UNMASKED_LOAD, _SPACED_LOAD, _INSERTED_ELEMENT = 3, 0.8, 0.5
+_GATHERING_LOOP, _GATHERED_ELEMENT, _SCATTERED_STORE = 30, 1.2, 2
 
 
 class Strided(Protocol):
-    """A view, or a matrix in generated code."""
+    """A `StaticView`, or a matrix in generated code."""
 
     @property
-    def row_stride(self) -> Index: ...
+    def row_stride(self) -> Index | None: ...
 
     @property
-    def column_stride(self) -> Index: ...
+    def column_stride(self) -> Index | None: ...
 
 
-def is_short(stride: Index) -> TypeGuard[int]:
+def is_short(stride: Index | None) -> TypeGuard[int]:
     """Return whether elements this far apart are loaded as whole vectors."""
     return isinstance(stride, int) and abs(stride) <= _FARTHEST
 
@@ -37,22 +43,30 @@ def reading_cycles(isa: InstructionSet, view: View, lanes: int, count: int) -> f
     if view.row_major and (count >= lanes or isa.masks(view.dtype.itemsize)):
         return 1
     if view.row_major and isa.is_x86:
-        return 3
-    if count >= lanes and is_short(view.column_stride):
-        return 0.8 * max(2, abs(view.column_stride))
-    return 0.5 * lanes if lanes <= min(count, 16) else 30 + 1.2 * min(count, lanes)
+        return _UNMASKED_LOAD
+    if count >= lanes and is_short(StaticView.of(view).column_stride):
+        return _SPACED_LOAD * max(2, abs(view.column_stride))
+    if lanes <= min(count, 16):
+        return _INSERTED_ELEMENT * lanes
+    return _GATHERING_LOOP + _GATHERED_ELEMENT * min(count, lanes)
 
 
 def writing_cycles(isa: InstructionSet, view: View, lanes: int) -> float:
     """Return the cycles to store a vector in one of its rows."""
     if view.row_major:
         return 1
-    return 2 * abs(view.column_stride) if stores_spaced(isa, view.column_stride, lanes) else 2 * lanes
+    stride = StaticView.of(view).column_stride
+    return _SCATTERED_STORE * (abs(view.column_stride) if stores_spaced(isa, stride, lanes) else lanes)
 
 
-def stores_spaced(isa: InstructionSet, stride: Index, lanes: int) -> bool:
+def stores_spaced(isa: InstructionSet, stride: Index | None, lanes: int) -> bool:
     """Return whether masked stores, each of several elements, write a vector at this stride."""
     return isa.masks_stores and is_short(stride) and 0 < 2 * abs(stride) <= lanes
+
+
+@deferred
+def _if_short(stride: int, elements: int = SPECIALISED_ELEMENTS) -> int | None:
+    return stride if stride == 0 or (abs(stride) <= _FARTHEST and elements >= SPECIALISED_ELEMENTS) else None
 
 
 class StaticView(NamedTuple):
@@ -68,8 +82,19 @@ class StaticView(NamedTuple):
         """Keep only the strides that let vectors be read quickly, so that other sizes share the code."""
         if view.row_major:
             return StaticView(view.dtype, view.conjugate, None, 1)
-        strides = (1 if view.column_major else view.row_stride, view.column_stride)
-        return StaticView(view.dtype, view.conjugate, *(each if is_short(each) else None for each in strides))
+        if not view.column_major:
+            strides = (pin(_if_short(stride)) for stride in (view.row_stride, view.column_stride))
+            return StaticView(view.dtype, view.conjugate, *strides)
+        # A short column is a tiny side, to which only a large product is specialised.
+        stride = pin(_if_short(view.column_stride, math.prod(view.shape)))
+        return StaticView(view.dtype, view.conjugate, 1, stride)
+
+    @staticmethod
+    def contiguity(view: View) -> StaticView:
+        """Keep only a stride of 1."""
+        if view.row_major:
+            return StaticView(view.dtype, view.conjugate, None, 1)
+        return StaticView(view.dtype, view.conjugate, 1 if view.column_major else None, None)
 
     @staticmethod
     def exactly(view: View) -> StaticView:

@@ -20,7 +20,9 @@ def intrinsic_name(scalar: llvm.Type) -> str:
     return scalar.intrinsic_name
 
 
-def call_address(emit: llvm.IRBuilder, address: Any, arguments: Sequence[Any]) -> None:
-    """Call the void function at an integer address. llvmlite takes its type from a typed pointer."""
-    signature = llvm.FunctionType(llvm.VoidType(), [argument.type for argument in arguments])
-    emit.call(emit.inttoptr(address, llvm.PointerType(signature)), arguments)
+def call_address(
+    emit: llvm.IRBuilder, address: Any, arguments: Sequence[Any], returns: llvm.Type | None = None
+) -> Any:
+    """Call the function at an integer address. llvmlite takes its type from a typed pointer."""
+    signature = llvm.FunctionType(returns or llvm.VoidType(), [argument.type for argument in arguments])
+    return emit.call(emit.inttoptr(address, llvm.PointerType(signature)), arguments)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from anymul.backends.cpu.codegen import ir
-from anymul.backends.cpu.codegen.control import choose, either, loop
+from anymul.backends.cpu.codegen.control import choose, either, loop, when
 from anymul.backends.cpu.codegen.ir import Index, Value, constant
 from anymul.backends.cpu.codegen.layouts import is_short, stores_spaced
 from anymul.backends.cpu.codegen.memory import PAGE, Pointer, stack
@@ -98,7 +98,7 @@ class Matrix:
                 with whole:
                     self._write_known(values, lanes)
                 with partial:
-                    self._write_singly(values, count)
+                    (self._write_in_pieces if self.row_major else self._write_singly)(values, count)
 
     def _is_masked(self, lanes: int) -> bool:
         return self.row_major and lanes > 1 and ir.target.get().masks(self.dtype.itemsize)
@@ -177,6 +177,15 @@ class Matrix:
             self._write_spaced(values)
         else:
             self._write_singly(values, count)
+
+    def _write_in_pieces(self, values: Value, count: Index) -> None:
+        """Store fewer than all the lanes, with one plain store for each bit of their count."""
+        spilled, count = stack(self.dtype, values.lanes), ir.maximum(count, 0)
+        spilled.store(values)
+        for size in (1 << bit for bit in range((values.lanes - 1).bit_length())):
+            with when((count & size).differs(0)):
+                offset = count & -(2 * size)
+                (self.start + offset).store((spilled + offset).load(size))
 
     def _write_singly(self, values: Value, count: Index) -> None:
         spilled = stack(self.dtype, values.lanes)

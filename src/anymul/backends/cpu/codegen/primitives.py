@@ -22,7 +22,7 @@ _SMALLEST_BFLOAT16 = (127 - 56) << 7
 _LOW_HALF = 2**32 - 1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # the functions below make each one once
 class Primitive:
     """One way to compute `accumulator += a * b` on vectors.
 

@@ -37,6 +37,11 @@ class Signature(NamedTuple):
     def of(problem: Problem, static: Callable[[View], StaticView] = StaticView.of) -> Signature:
         return Signature(problem.dtype, tuple(map(static, problem.views)), problem.epilogue)
 
+    def with_any_strides_of_a(self) -> Signature:
+        """Return the signature for code that loads A's elements one by one, at any strides."""
+        a, *rest = self.views
+        return self._replace(views=(a._replace(row_stride=None, column_stride=None), *rest))
+
 
 class Task:
     """The arguments of a generated task, which the scheduler calls once for each block of a job's grid."""

@@ -12,9 +12,9 @@ from llvmlite.ir import Module
 
 from anymul.backends.base import ceil_div, power_of_two, require, round_up
 from anymul.backends.cpu.codegen import ir
-from anymul.backends.cpu.codegen.control import loop, when
+from anymul.backends.cpu.codegen.control import first_of, loop, when
 from anymul.backends.cpu.codegen.ir import Index, Value, parts_of
-from anymul.backends.cpu.codegen.layouts import StaticView, is_short, reading_cycles
+from anymul.backends.cpu.codegen.layouts import SPECIALISED_ELEMENTS, StaticView, is_short, reading_cycles
 from anymul.backends.cpu.codegen.matrices import Matrix
 from anymul.backends.cpu.codegen.memory import Variable, prefetch_span
 from anymul.backends.cpu.codegen.microkernel import MicroTile, horizontal_sums
@@ -25,10 +25,15 @@ from anymul.backends.cpu.kernels.base import (
     COLUMNS,
     DEPTH,
     ROWS,
+    TASK_CYCLES,
     CpuConfig,
     CpuKernel,
+    elements,
     grid,
     k_slices,
+    less,
+    rough_cycles,
+    slice_length,
     splits_near,
 )
 from anymul.backends.cpu.machine import CORES, L1_BYTES, L2_BYTES, memory_cycles, overlapped
@@ -38,9 +43,16 @@ from anymul.backends.cpu.runtime.scheduler import WORKSPACE_BYTES
 from anymul.backends.decomposition import oriented
 from anymul.core.dtypes import bool_, int32
 from anymul.core.problem import Problem
+from anymul.core.symbolic import deferred
 
-_CHAIN = 32  # products that a lane sums before they join the total, and totals in a split of K
+_CHAIN = 32  # products that a lane sums before they join the total, and totals in a slice of K
 _MOST_ROWS = 64
+_LEAST_SPECIALISED_LANES = 4
+# Cycles, and bytes loaded in one by where the operands' reused part fits.
+_L1_RATE, _L2_RATE, _L3_RATE = 41, 36, 24
+_LEAST_STEP, _LOAD_SHARE, _CONVERTED_LOAD = 3, 0.9, 0.5
+_GATHERED_ROW = 25
+_TILE, _ONE_STEP_TILE, _SHUFFLE, _SCATTERED_STORE = 23, 8, 0.15, 1.2
 
 
 @dataclass(frozen=True)
@@ -52,118 +64,151 @@ class DotConfig(CpuConfig):
 class _Variant(NamedTuple):
     primitive: Primitive
     rows: int
-    columns: int  # no more than the product has
+    columns: int
     lanes: int
+    is_whole: bool  # N is at least the tile's width
     one_step: bool  # a vector holds all of K
-    gathers: bool  # the left operand is copied first, so that K runs along its rows
-    prefetch: bool
 
 
 class Dot(CpuKernel[DotConfig]):
     name = "dot"
+    runtime_fields = ("split", "rows", "columns")
+    samples = (
+        *((m, n, 64) for m, n in itertools.product((1, 2, 512, 4, 3, 6), repeat=2)),
+        (1, 1, 2**16),
+        *((m, 512, 2**14) for m in (2, 4)),
+        (4, 16, 512),
+    )
 
-    def candidates(self, problem: Problem) -> Iterator[DotConfig]:
-        transposed = problem.m > problem.n
-        problem = oriented(problem, transposed)
-        require(problem.m <= _MOST_ROWS, f"M or N must be at most {_MOST_ROWS}")
-        b = problem.b
+    def defaults(self, problem: Problem) -> Iterator[DotConfig]:
+        """Yield the tile with the most rows, and then the most columns, in each way to split K."""
+        configs = list(self.tunable(problem))
+        tile = max((config.rows, config.columns) for config in configs)
+        return (config for config in configs if (config.rows, config.columns) == tile)
+
+    def tunable(self, problem: Problem) -> Iterator[DotConfig]:
+        transposed, m, n = problem.m > problem.n, min(problem.m, problem.n), max(problem.m, problem.n)
+        require(m <= _MOST_ROWS, f"M or N must be at most {_MOST_ROWS}")
+        b = problem.a.T if transposed else problem.b
         require(
-            b.column_major or b.columns <= 4 or abs(b.row_stride) <= abs(b.column_stride),
+            b.column_major or n <= 4 or abs(b.row_stride) <= abs(b.column_stride),
             "the larger operand must run along K",
         )
+        problem = oriented(problem, transposed)
         longest = 2 * _CHAIN * _CHAIN * self._primitive(problem).lanes(self.isa)
         splits = splits_near(problem, [longest, longest // 4], shortest=1024)
         most_sums = self.isa.registers // 2 // parts_of(problem.dtype)
-        widths = (1,) if problem.n == 1 else (4,) if problem.n <= 4 else (4, 8)
+        widths = (1,) if n == 1 else (4,) if n <= 4 else (4, 8)
         for rows, columns, split in itertools.product((1, 2, 4), widths, splits):
-            if rows * columns <= most_sums and rows < 2 * problem.m:
+            if rows * columns <= most_sums and rows < 2 * m:
                 yield DotConfig(rows, columns, transposed=transposed, split=split)
 
     def cost(self, problem: Problem, config: DotConfig) -> tuple[float, int]:
-        variant, a, b = self._variant(problem, config), problem.a, problem.b
-        primitive, rows, columns = variant.primitive, variant.rows, variant.columns
-        elements, sums = variant.lanes * primitive.group, rows * parts_of(problem.dtype) * columns
+        primitive, rows, columns, lanes, _, one_step = self._variant(problem, config)
+        a, b, gathers = problem.a, problem.b, _gathers(problem, config)
+        per_step, sums = lanes * primitive.group, rows * parts_of(problem.dtype) * columns
         reused = (problem.m + columns) * (config.split or problem.k) * b.dtype.itemsize
-        loaded = (rows * a.dtype.itemsize + columns * b.dtype.itemsize) * elements
-        bytes_per_cycle = 41 if reused <= L1_BYTES else 36 if reused <= L2_BYTES // 2 else 24
-        bound = max(sums * primitive.cycles, loaded / bytes_per_cycle, 3)
+        loaded = (rows * a.dtype.itemsize + columns * b.dtype.itemsize) * per_step
+        rate = _L1_RATE if reused <= L1_BYTES else _L2_RATE if reused <= L2_BYTES // 2 else _L3_RATE
+        bound = max(sums * primitive.cycles, loaded / rate, _LEAST_STEP)
 
         def step(count: int) -> float:
-            left = 1 if variant.gathers else reading_cycles(self.isa, a, elements, count)
-            right = reading_cycles(self.isa, b.T, elements, count) + 0.5 * (b.dtype is not primitive.element)
-            return max(bound, 0.9 * (rows * left + columns * right))
+            left = 1 if gathers else reading_cycles(self.isa, a, per_step, count)
+            right = reading_cycles(self.isa, b.T, per_step, count)
+            right += _CONVERTED_LOAD * (b.dtype is not primitive.element)
+            return max(bound, _LOAD_SHARE * (rows * left + columns * right))
 
-        (whole, rest), splits = divmod(problem.k, elements), k_slices(problem, config)
-        summing = (8 if variant.one_step else 23) + 0.15 * rows * power_of_two(
-            columns
-        ) * variant.lanes.bit_length()
-        storing = 0 if problem.c.row_major else 1.2 * rows * columns
-        tile = whole * step(elements) + bool(rest) * step(rest) + splits * (summing + storing)
+        (whole, rest), slices = divmod(problem.k, per_step), k_slices(problem, config)
+        summing = _SHUFFLE * rows * power_of_two(columns) * lanes.bit_length()
+        summing += _ONE_STEP_TILE if one_step else _TILE
+        storing = 0 if problem.c.row_major else _SCATTERED_STORE * rows * columns
+        tile = (whole and whole * step(per_step)) + (rest and step(rest)) + slices * (summing + storing)
         tiles = problem.count * ceil_div(problem.n, columns)
         moving = memory_cycles(problem.nbytes, problem.nbytes)
-        cycles = 100 + overlapped(tiles * ceil_div(problem.m, rows) * tile, moving)
-        sharers = ceil_div(min(CORES, tiles), problem.count * splits)  # each reads the whole left operand
+        cycles = TASK_CYCLES + overlapped(tiles * ceil_div(problem.m, rows) * tile, moving)
+        sharers = ceil_div(min(CORES, tiles), problem.count * slices)  # each reads the whole of A
         cycles += (sharers - 1) * memory_cycles(a.nbytes, problem.nbytes)
-        return cycles + variant.gathers * sharers * problem.count * problem.m * problem.k, tiles * splits
+        return cycles + gathers * sharers * problem.count * problem.m * (
+            problem.k + _GATHERED_ROW
+        ), tiles * slices
 
     def attempts(self, problem: Problem, config: DotConfig) -> Sequence[Job]:
-        (cycles, _), variant = self.cost(problem, config), self._variant(problem, config)
+        primitive, gathers = self._primitive(problem), _gathers(problem, config)
+        steps = ceil_div(problem.k, primitive.lanes(self.isa) * primitive.group) + _ONE_STEP_TILE
+        cycles = rough_cycles(problem, primitive, problem.m * problem.n * steps)
         # Each task gathers for itself, so then there is only one for each thread.
-        tasks = useful_threads(cycles) if variant.gathers else task_count(cycles)
+        tasks = deferred(useful_threads)(cycles) if gathers else task_count(cycles)
         products = problem.count * k_slices(problem, config)
-        width = round_up(ceil_div(problem.n, ceil_div(tasks, products)), variant.columns)
+        width = round_up(ceil_div(problem.n, ceil_div(tasks, products)), config.columns)
         axes = grid(problem, config, problem.m, width, ceil_div(products, tasks))
-        signature = Signature.of(problem)
-        a, _, *results = signature.views
-        signature = signature._replace(views=(a, StaticView.of(problem.b.T).T, *results))
-        code = Code(self.isa, _generate, (signature, variant))
-        return [Job(code, problem.views, axes, cycles, problem.epilogue)]
+        views = StaticView.of(problem.a), StaticView.of(problem.b.T).T, *map(StaticView.of, problem.views[2:])
+        signature = Signature(problem.dtype, views, problem.epilogue)
+        code = Code(self.isa, _generate, (signature, self._variant(problem, config), gathers))
+        # The hardware's prefetcher keeps up only where there is little else to do.
+        prefetch = less(2, problem.m * parts_of(problem.dtype)) & less(L2_BYTES, problem.b.nbytes)
+        return [Job(code, problem.views, axes, cycles, problem.epilogue, (prefetch,))]
 
     def _variant(self, problem: Problem, config: DotConfig) -> _Variant:
-        primitive, a = self._primitive(problem), problem.a
-        steps, tiles = ceil_div(problem.k, primitive.group), ceil_div(problem.n, config.columns)
-        lanes = min(primitive.lanes(self.isa), power_of_two(max(4, problem.k)))
-        if config.rows == config.columns == 1 and not primitive.instruction and steps > _CHAIN * lanes:
-            lanes *= 2  # a lone sum would wait for itself
-        fits = problem.m * (config.split or problem.k) * a.dtype.itemsize <= WORKSPACE_BYTES
-        return _Variant(
-            primitive,
-            config.rows,
-            ceil_div(problem.n, tiles),
-            lanes,
-            one_step=steps <= lanes,
-            gathers=fits and not a.row_major and tiles > (4 if is_short(a.column_stride) else 1),
-            # The hardware's prefetcher keeps up only where there is little else to do.
-            prefetch=problem.m * parts_of(problem.dtype) > 2 and problem.b.nbytes > L2_BYTES,
-        )
+        primitive, sizes = self._primitive(problem), (problem.n, problem.k, elements(problem))
+        return _variant(primitive, primitive.lanes(self.isa), config.rows, config.columns, *sizes)
 
     def _primitive(self, problem: Problem) -> Primitive:
         """Return the best unguarded primitive. Memory sets the speed, so a range check would gain nothing."""
         counted = replace(problem, dtype=int32) if problem.dtype is bool_ else problem  # bits need packing
-        usable = (
-            each
-            for each in fallback_order(self.isa, counted)
-            if not (each.is_guarded or each.offset or each.by_halves)
-        )
         general = native(self.isa, problem.dtype)
-        return general if problem.k <= general.lanes(self.isa) else next(usable, general)
+        usable = (
+            x for x in fallback_order(self.isa, counted) if not (x.is_guarded or x.offset or x.by_halves)
+        )
+        best = next(usable, general)
+        is_tiny = best is not general and problem.k <= general.lanes(self.isa)
+        return (
+            general
+            if is_tiny and elements(problem) >= SPECIALISED_ELEMENTS and problem.dtype.is_exact
+            else best
+        )
 
 
-def _generate(module: Module, name: str, signature: Signature, variant: _Variant) -> None:
+@deferred
+def _variant(
+    primitive: Primitive, lanes: int, rows: int, columns: int, n: int, k: int, size: int
+) -> _Variant:
+    """Specialise a large product to a tiny N or K. That drops only additions of zero, and changes no bit."""
+    steps = -(-k // primitive.group)
+    if rows == columns == 1 and not primitive.instruction and steps > _CHAIN * lanes:
+        lanes *= 2  # a lone sum would wait for itself
+    if size < SPECIALISED_ELEMENTS or (n >= columns and steps > lanes):
+        return _Variant(primitive, rows, columns, lanes, n >= columns, False)
+    if not primitive.instruction:
+        lanes = min(lanes, power_of_two(max(_LEAST_SPECIALISED_LANES, k)))
+    return _Variant(primitive, rows, min(n, columns), lanes, True, steps <= lanes)
+
+
+def _gathers(problem: Problem, config: DotConfig) -> bool:
+    """Return whether A is first copied, so that K runs along its rows."""
+    a = problem.a
+    if a.row_major or (is_short(StaticView.of(a).column_stride) and problem.n <= 4 * config.columns):
+        return False
+    return problem.m * slice_length(problem, config) * a.dtype.itemsize <= WORKSPACE_BYTES
+
+
+def _generate(module: Module, name: str, signature: Signature, variant: _Variant, gathers: bool) -> None:
     rows, columns = variant.rows, variant.columns
     with define_task(module, name, signature) as task:
         m, n, k = map(task.extent, (ROWS, COLUMNS, DEPTH))
         with loop(task.extent(BATCH)) as batch:
             a, b = task.a.at(batch=batch), task.b.T.at(batch=batch)
-            a = _gathered(task, a) if variant.gathers else a
+            a = _gathered(task, a) if gathers else a
             with loop(n, columns) as next_column, loop(m, rows) as row:
-                # The last strip overlaps the one before, and a tile that overhangs repeats the last row.
-                column = ir.minimum(next_column, n - columns)
+                # A tile that overhangs repeats the last row or column, but a whole one moves back instead.
                 left = [a.at(ir.minimum(row + index, m - 1)) for index in range(rows)]
-                right = list(itertools.accumulate([1] * (columns - 1), Matrix.at, initial=b.at(column)))
+                column: Index = ir.minimum(next_column, n - columns) if variant.is_whole else 0
+                if variant.is_whole:
+                    right = list(itertools.accumulate([1] * (columns - 1), Matrix.at, initial=b.at(column)))
+                else:
+                    right = [b.at(ir.minimum(index, n - 1)) for index in range(columns)]
                 for index, sums in enumerate(_dot_products(task, variant, left, right, k)):
                     with when(row + index < m):
-                        task.store(sums, columns, row + index, column, batch)
+                        task.store(sums, columns if variant.is_whole else n, row + index, column, batch)
 
 
 def _gathered(task: Task, a: Matrix) -> Matrix:
@@ -180,15 +225,15 @@ def _dot_products(
 ) -> list[Value]:
     """Return, for each row of A, a vector of its dot products with the columns of B."""
     primitive, lanes, dtype = variant.primitive, variant.lanes, task.dtype.accumulator
-    elements = lanes * primitive.group
+    per_step = lanes * primitive.group
     encoders = [
-        Encoder(primitive, side, task.dtype, x.dtype, elements) for side, x in enumerate((task.a, task.b))
+        Encoder(primitive, side, task.dtype, x.dtype, per_step) for side, x in enumerate((task.a, task.b))
     ]
     totals = [[Variable(ir.constant(0, dtype, lanes)) for _ in right] for _ in left]
 
     def step(tile: MicroTile, start: Index, count: Value | None) -> None:
         a, b = (
-            [primitive.as_packed(encode(each.at(0, start).read(elements, count))) for each in matrices]
+            [primitive.as_packed(encode(each.at(0, start).read(per_step, count))) for each in matrices]
             for encode, matrices in zip(encoders, (left, right), strict=True)
         )
         tile.step(partial(_repeated_part, a), b)
@@ -202,14 +247,18 @@ def _dot_products(
         tile = MicroTile(primitive, len(left), len(right), lanes)
         step(tile, 0, k)
         return [horizontal_sums(row, task.add) for row in tile.sums()]
-    whole = k & -elements
-    with loop(whole, _CHAIN * elements) as begin:
+
+    def chain(tile: MicroTile, begin: Value, prefetched: list[Matrix]) -> None:
+        with loop(ir.minimum(begin + _CHAIN * per_step, whole), per_step, start=begin) as start:
+            for column in prefetched:
+                prefetch_span(column.at(len(right), start).start, per_step, level=2)
+            step(tile, start, None)
+
+    whole, prefetches = k & -per_step, task.constants[0].differs(0)
+    with loop(whole, _CHAIN * per_step) as begin:
         task.leave_if_stopped()
         tile = MicroTile(primitive, len(left), len(right), lanes)
-        with loop(ir.minimum(begin + _CHAIN * elements, whole), elements, start=begin) as start:
-            for column in right if variant.prefetch else ():
-                prefetch_span(column.at(len(right), start).start, elements, level=2)
-            step(tile, start, None)
+        first_of([(prefetches, partial(chain, tile, begin, right))], partial(chain, tile, begin, []))
         keep(tile)
     with when(whole < k):
         tile = MicroTile(primitive, len(left), len(right), lanes)

@@ -22,18 +22,27 @@ from anymul.backends.cpu.codegen.primitives import Primitive, for_unpacked
 from anymul.backends.cpu.codegen.tasks import Signature, define_task
 from anymul.backends.cpu.kernels.base import (
     COLUMNS,
-    CYCLES_WORTH_A_COMPILE,
     ROWS,
+    TASK_CYCLES,
     CpuConfig,
     CpuKernel,
     grid,
+    less,
+    rough_cycles,
 )
 from anymul.backends.cpu.machine import L1_BYTES, L3_BYTES, memory_cycles, overlapped
 from anymul.backends.cpu.runtime.compiler import Code
 from anymul.backends.cpu.runtime.jobs import Job, task_count
 from anymul.core.problem import Problem
+from anymul.core.symbolic import maximum
 
 _DEEPEST = 8  # past this, each sum waits too long for the one before
+# Cycles.
+_CONVERTED_LOAD, _PACKED_LOAD, _LOAD_FACTOR, _CHAIN_STEP = 0.5, 0.8, 1.1, 1 / 6  # in a k-step
+_NARROWED_STORE, _STORE_SHARE, _UNMASKED_ELEMENT = 1.5, 0.5, 1.5
+_SWEEP, _BROADCAST, _PACKED_ROW = 12, 0.7, 20
+_IN_ORDER_SHARE = 0.85  # of memory's usual time
+_LEAST_SIDE = 32
 _Left = list[list[list[Value]]]  # by k, row and part, each in every lane
 
 
@@ -48,21 +57,28 @@ class _Variant(NamedTuple):
     rows: int
     k: int
     pack_right: bool
-    prefetch: bool  # the next rows of the result
 
 
 class Outer(CpuKernel[OuterConfig]):
     name = "outer"
+    runtime_fields = ("rows", "pack_right")
+    samples = (*((512, 512, k) for k in range(1, _DEEPEST + 1)), (4096, 4096, 1))
 
-    def candidates(self, problem: Problem) -> Iterator[OuterConfig]:
-        require(problem.k <= _DEEPEST, f"K must be at most {_DEEPEST}")
+    def defaults(self, problem: Problem) -> Iterator[OuterConfig]:
+        """Yield the highest tile, with packing, unless C is so small that another kernel's code serves."""
+        if problem.k <= _DEEPEST and min(problem.m, problem.n) >= _LEAST_SIDE and problem.c.row_major:
+            yield OuterConfig(self._most_rows(problem), pack_right=True)
+
+    def _most_rows(self, problem: Problem) -> int:
+        if problem.k == 1 and problem.c.nbytes > L3_BYTES // 2:
+            return 1  # memory takes a single stream of stores fastest
         fitting = (self.isa.registers - 2) // (for_unpacked(self.isa, problem.dtype).parts * (problem.k + 1))
-        if (
-            problem.k == 1 and problem.c.nbytes > L3_BYTES // 2
-        ):  # memory takes a single stream of stores fastest
-            fitting = 1
+        return max(1, min(fitting, 4))
+
+    def tunable(self, problem: Problem) -> Iterator[OuterConfig]:
+        require(problem.k <= _DEEPEST, f"K must be at most {_DEEPEST}")
         for transposed, m in ((False, problem.m), (True, problem.n)):
-            for rows in range(1, 1 + max(1, min(m, fitting, 4))):
+            for rows in range(1, 1 + min(m, self._most_rows(problem))):
                 for pack_right in (False, True) if m > rows else (False,):
                     yield OuterConfig(rows, pack_right, transposed=transposed)
 
@@ -70,35 +86,54 @@ class Outer(CpuKernel[OuterConfig]):
         primitive, (_, b, c, *_), rows = for_unpacked(self.isa, problem.dtype), problem.views, config.rows
         lanes = primitive.lanes(self.isa)
         vectors, rest = ceil_div(problem.n, lanes), problem.n % lanes
-        reading = reading_cycles(self.isa, b, lanes, lanes) + 0.5 * (b.dtype is not primitive.packed)
+        reading = reading_cycles(self.isa, b, lanes, lanes) + _CONVERTED_LOAD * (
+            b.dtype is not primitive.packed
+        )
         step = max(
             rows * primitive.parts * primitive.cycles,
-            problem.k / 6,
-            0.8 if config.pack_right else 1.1 * reading,
+            problem.k * _CHAIN_STEP,
+            _PACKED_LOAD if config.pack_right else _LOAD_FACTOR * reading,
         )
-        storing = writing_cycles(self.isa, c, lanes) + 1.5 * (c.dtype.itemsize < primitive.packed.itemsize)
-        sweep = 12 + 0.7 * rows * problem.k + vectors * (problem.k * step + 0.5 * rows * storing)
+        storing = writing_cycles(self.isa, c, lanes) + _NARROWED_STORE * (
+            c.dtype.itemsize < primitive.packed.itemsize
+        )
+        sweep = (
+            _SWEEP
+            + _BROADCAST * rows * problem.k
+            + vectors * (problem.k * step + _STORE_SHARE * rows * storing)
+        )
         if not (c.row_major and self.isa.masks_stores):
-            sweep += 1.5 * rows * rest
+            sweep += _UNMASKED_ELEMENT * rows * rest
         if rest and not config.pack_right:
             sweep += problem.k * reading_cycles(self.isa, b, lanes, rest)
-        packing = config.pack_right * problem.k * (20 + vectors * (reading + 1))
-        computing = problem.count * (120 + packing + ceil_div(problem.m, rows) * sweep)
-        moving = 0.85 * memory_cycles(problem.nbytes, problem.nbytes)  # for it is done in order
-        return CYCLES_WORTH_A_COMPILE + overlapped(computing, moving), problem.count * problem.m * vectors
+        packing = config.pack_right * problem.k * (_PACKED_ROW + vectors * (reading + 1))
+        computing = problem.count * (TASK_CYCLES + packing + ceil_div(problem.m, rows) * sweep)
+        moving = _IN_ORDER_SHARE * memory_cycles(problem.nbytes, problem.nbytes)
+        return overlapped(computing, moving), problem.count * problem.m * vectors
 
     def attempts(self, problem: Problem, config: OuterConfig) -> Sequence[Job]:
-        primitive, (cycles, _) = for_unpacked(self.isa, problem.dtype), self.cost(problem, config)
-        pieces, lanes = ceil_div(task_count(cycles), problem.count), primitive.lanes(self.isa)
+        primitive = for_unpacked(self.isa, problem.dtype)
+        lanes = primitive.lanes(self.isa)
+        cycles = rough_cycles(problem, primitive, problem.m * ceil_div(problem.n, lanes) * problem.k)
+        pieces = ceil_div(task_count(cycles), problem.count)
         # A task's share of the right operand stays in the L1 cache, and has enough rows to repay reading it.
         right_bytes = problem.k * problem.n * primitive.packed.itemsize
-        across = max(ceil_div(right_bytes, 3 * L1_BYTES // 4), pieces // ceil_div(problem.m, 16))
+        across = maximum(ceil_div(right_bytes, 3 * L1_BYTES // 4), pieces // ceil_div(problem.m, 16))
         width = round_up(ceil_div(problem.n, across), lanes)
         height = round_up(ceil_div(problem.m, ceil_div(pieces, ceil_div(problem.n, width))), config.rows)
-        prefetch = problem.c.row_major and problem.c.nbytes > L3_BYTES // 4
-        variant = _Variant(primitive, config.rows, problem.k, config.pack_right, prefetch)
-        code = Code(self.isa, _generate, (Signature.of(problem), variant))
-        return [Job(code, problem.views, grid(problem, config, height, width), cycles, problem.epilogue)]
+        rows_ahead = config.rows * less(L3_BYTES // 4, problem.c.nbytes)  # of C, to prefetch
+        variant = _Variant(primitive, config.rows, problem.k, config.pack_right)
+        code = Code(self.isa, _generate, (Signature.of(problem).with_any_strides_of_a(), variant))
+        return [
+            Job(
+                code,
+                problem.views,
+                grid(problem, config, height, width),
+                cycles,
+                problem.epilogue,
+                (rows_ahead,),
+            )
+        ]
 
 
 def _generate(module: Module, name: str, signature: Signature, variant: _Variant) -> None:
@@ -109,7 +144,7 @@ def _generate(module: Module, name: str, signature: Signature, variant: _Variant
     )
     with define_task(module, name, signature) as task:
         m, n, right = task.extent(ROWS), task.extent(COLUMNS), task.b
-        whole = n & -lanes
+        whole, rows_ahead = n & -lanes, task.constants[0]
         if variant.pack_right:
             right = Matrix(task.workspace.view(packed), whole + lanes)
             Packer(task, primitive, 1).to_rows(task.b, ir.constant(variant.k), n, right, variant.k)
@@ -131,8 +166,8 @@ def _generate(module: Module, name: str, signature: Signature, variant: _Variant
                 tile.step(partial(_pick, left[k]), [vector])
             for row, (sums,) in zip(rows, tile.sums(), strict=True):
                 task.store(sums, count, row, column)
-                if variant.prefetch:
-                    task.c.at(row + variant.rows, column).start.prefetch()
+                if task.c.row_major:
+                    task.c.at(row + rows_ahead, column).start.prefetch()
 
         with loop(m, variant.rows) as top:
             rows = [ir.minimum(top + index, m - 1) for index in range(variant.rows)]  # the last may repeat

@@ -22,19 +22,21 @@ from anymul.backends.cpu.runtime.compiler import Code
 from anymul.backends.cpu.runtime.jobs import Axis, Job, batch_axes
 from anymul.core.dtypes import complex64, complex128, float32, float64
 from anymul.core.problem import Problem, View
+from anymul.core.symbolic import maximum, minimum, truncate
 
 _COLUMNS, _ROWS = range(2)
 _CYCLES_PER_TASK = 30_000
 _SLICES_PER_CHAIN = 32
 _SQUARE = 16
+_STORED_ELEMENT, _REDUCED_BYTE, _MIRRORED_ELEMENT = 0.5, 1 / 16, 1.0  # cycles
 
 
 def elementwise_job(
     code: Code, views: tuple[View, ...], cycles_per_element: float, widest: int = 4096, step: int = 1
 ) -> Job:
     """Return a job over views of one shape, whose tasks take a multiple of `step` rows."""
-    c, elements = views[2], max(64, int(_CYCLES_PER_TASK / cycles_per_element))
-    width = min(c.columns, widest, elements // 64 * 64)
+    c, elements = views[2], maximum(64, truncate(_CYCLES_PER_TASK / cycles_per_element))
+    width = minimum(c.columns, minimum(widest, elements // 64 * 64))
     axes = [
         Axis.along(c.columns, width, [view.column_stride for view in views]),
         Axis.along(c.rows, round_up(elements // width, step), [view.row_stride for view in views]),
@@ -53,8 +55,12 @@ def each_vector(task: Task, lanes: int) -> Iterator[tuple[Value, Value, Value]]:
 def reduction_job(isa: InstructionSet, problem: Problem, partial: View, slices: int, jump: int) -> Job:
     """Return the job that adds split-K's slices, `jump` elements apart, in a fixed order and stores them."""
     views = (partial, partial, *problem.views[2:])
-    signature = Signature(problem.dtype, tuple(map(StaticView.of, views)), problem.epilogue)
-    job = elementwise_job(Code(isa, _reduce, (signature,)), views, 0.5 + slices * partial.dtype.itemsize / 16)
+    signature = Signature(problem.dtype, tuple(map(StaticView.contiguity, views)), problem.epilogue)
+    job = elementwise_job(
+        Code(isa, _reduce, (signature,)),
+        views,
+        _STORED_ELEMENT + slices * (partial.dtype.itemsize * _REDUCED_BYTE),
+    )
     return replace(job, epilogue=problem.epilogue, constants=(slices, jump))
 
 
@@ -78,8 +84,10 @@ def _reduce(module: Module, name: str, signature: Signature) -> None:
 def mirror_job(isa: InstructionSet, c: View) -> Job:
     """Return the job that copies the lower triangle to the upper. All three of its views are of `c`."""
     views = (c.T, c.T, c)
-    signature = Signature(c.dtype, tuple(map(StaticView.of, views)))
-    return elementwise_job(Code(isa, _mirror, (signature,)), views, 1.0, widest=256, step=_SQUARE)
+    signature = Signature(c.dtype, tuple(map(StaticView.contiguity, views)))
+    return elementwise_job(
+        Code(isa, _mirror, (signature,)), views, _MIRRORED_ELEMENT, widest=256, step=_SQUARE
+    )
 
 
 def _mirror(module: Module, name: str, signature: Signature) -> None:

@@ -14,7 +14,7 @@ from anymul.backends.cpu.codegen import ir
 from anymul.backends.cpu.codegen.control import each, either, loop
 from anymul.backends.cpu.codegen.conversions import convert_operand
 from anymul.backends.cpu.codegen.ir import Index, Value, parts_of
-from anymul.backends.cpu.codegen.layouts import is_short, reading_cycles, writing_cycles
+from anymul.backends.cpu.codegen.layouts import SPECIALISED_ELEMENTS, is_short, reading_cycles, writing_cycles
 from anymul.backends.cpu.codegen.matrices import Matrix, Reader
 from anymul.backends.cpu.codegen.memory import PAGE, prefetch_span
 from anymul.backends.cpu.codegen.microkernel import MicroTile
@@ -27,15 +27,18 @@ from anymul.backends.cpu.kernels.base import (
     ROWS,
     CpuConfig,
     CpuKernel,
+    elements,
     grid,
     k_slices,
+    less,
+    rough_cycles,
     splits_near,
 )
 from anymul.backends.cpu.machine import L1_BYTES, L2_BYTES, L3_BYTES, memory_cycles, overlapped
 from anymul.backends.cpu.runtime.compiler import Code
 from anymul.backends.cpu.runtime.jobs import Job, useful_threads
-from anymul.backends.decomposition import oriented
 from anymul.core.problem import Problem
+from anymul.core.symbolic import deferred, maximum
 
 _MOST_ROWS = 32
 _TILES = {32: ((1, 4), (2, 4), (4, 4), (8, 2), (8, 3)), 16: ((1, 4), (2, 4), (4, 2), (6, 2))}
@@ -44,6 +47,22 @@ _SUMS_START = 2 * _MOST_ROWS * _PACKED_STRIDE
 _CHAINS_PER_SPLIT = 128
 _SHALLOW = 32  # up to this K, the passes over the sums count for more than the length of the runs
 _SUMS_BYTES = min(L2_BYTES // 2, 1 << 20)
+_LEAST_SPECIALISED_LANES = 4
+# Cycles.
+_CONVERTED_ELEMENT, _GATHERED_ELEMENT = 0.2, 0.75  # of A
+_SLICE, _STORED_ROW, _STORED_VECTOR = 150, 20, 7
+_LOAD_FACTOR, _CONVERTED_LOAD, _PREFETCH, _FRICTION = 1.1, 0.3, 1.5, 0.1  # in a k-step
+_LEAST_SINGLE, _SINGLE_ROW = 0.8, 0.6  # a k-step of one vector
+_SWEEP, _SWEPT_TILE, _SWEPT_SINGLE, _SWEPT_SUM = 15, 3, 8, 0.9
+# How many times longer than at best B takes to arrive from memory, which is fastest with about eight streams.
+_BEST_STREAMS, _BEST_SLOWNESS, _OTHER_SLOWNESS, _PREFETCH_SLOWNESS, _NARROW_SLOWNESS = (
+    8,
+    1.05,
+    1.17,
+    0.16,
+    1.3,
+)
+_SLOWNESS_PER_ROW = 0.25  # the hardware's prefetcher keeps up only where there is little else to do
 
 
 @dataclass(frozen=True)
@@ -65,30 +84,67 @@ class _Variant(NamedTuple):
 
 class Stream(CpuKernel[StreamConfig]):
     name = "stream"
+    runtime_fields = ("split", "rows", "vectors", "depth", "prefetch")
+    samples = tuple(
+        size
+        for m in (1, 2, 4, 8, 12, 16)
+        for size in ((m, 512, 512), (512, m, 512), (m, 512, 4096), (512, m, 4096))
+    )
 
-    def candidates(self, problem: Problem) -> Iterator[StreamConfig]:
+    def defaults(self, problem: Problem) -> Iterator[StreamConfig]:
+        """Yield the tile that wastes least of M, where each sweep costs as much as two more rows."""
+        larger = problem.a.T if problem.m > problem.n else problem.b
+        if larger.column_major and not larger.row_major:  # only tuning pays for code for so short a K
+            return iter(())
+        parts = parts_of(problem.dtype)
+        tiles = [tile for tile in _TILES[self.isa.registers] if tile[0] >= parts]
+        needed = min(problem.m, problem.n) * parts
+        rows, vectors = min(reversed(tiles), key=lambda tile: ceil_div(needed, tile[0]) * (tile[0] + 2))
+        ways = [(8, False)] * (rows <= 4) + [(8 if needed <= 4 else 16, True)] * (rows > 2)
+        return self._configs(problem, [(rows, vectors, *way) for way in ways])
+
+    def tunable(self, problem: Problem) -> Iterator[StreamConfig]:
+        parts = parts_of(problem.dtype)
+        tiles = [
+            x for x in _TILES[self.isa.registers] if parts <= x[0] < 2 * min(problem.m, problem.n) * parts
+        ]
+        ways = itertools.product(tiles, (4, 8, 16), (False, True))
+        return self._configs(
+            problem,
+            [
+                (*tile, depth, prefetch)
+                for tile, depth, prefetch in ways
+                if prefetch or (tile[0] <= 4 and tile[0] * depth <= 32)
+            ],
+        )
+
+    def _configs(
+        self, problem: Problem, ways: Sequence[tuple[int, int, int, bool]]
+    ) -> Iterator[StreamConfig]:
+        """Yield each tile, depth and way to prefetch with each way to split K."""
         transposed, parts = problem.m > problem.n, parts_of(problem.dtype)
-        problem = oriented(problem, transposed)
-        require(problem.m <= _MOST_ROWS, f"M or N must be at most {_MOST_ROWS}")
-        require(is_short(problem.b.column_stride), "the larger operand must run across K")
-        for (rows, vectors), depth, prefetch in itertools.product(
-            _TILES[self.isa.registers], (4, 8, 16), (False, True)
-        ):
-            if parts <= rows < 2 * problem.m * parts and (prefetch or (rows <= 4 and rows * depth <= 32)):
-                for split in splits_near(problem, [_CHAINS_PER_SPLIT * depth], shortest=64):
-                    yield StreamConfig(
-                        rows // parts, vectors, depth, prefetch, transposed=transposed, split=split
-                    )
+        require(min(problem.m, problem.n) <= _MOST_ROWS, f"M or N must be at most {_MOST_ROWS}")
+        across_k = problem.a.row_stride if transposed else problem.b.column_stride
+        require(is_short(across_k), "the larger operand must run across K")
+        for rows, vectors, depth, prefetch in ways:
+            for split in splits_near(problem, [_CHAINS_PER_SPLIT * depth], shortest=64):
+                yield StreamConfig(
+                    rows // parts, vectors, depth, prefetch, transposed=transposed, split=split
+                )
 
     def cost(self, problem: Problem, config: StreamConfig) -> tuple[float, int]:
-        lanes, splits = for_unpacked(self.isa, problem.dtype).lanes(self.isa), k_slices(problem, config)
+        lanes, slices = for_unpacked(self.isa, problem.dtype).lanes(self.isa), k_slices(problem, config)
         whole = problem.n // (config.vectors * lanes)
         sweeping = ceil_div(problem.m, config.rows) * self._sweeping_cycles(problem, config)
-        converting = problem.m * problem.k * (0.2 if problem.a.row_major else 0.75)
-        finishing = problem.m * (20 + problem.n / lanes * (7 + writing_cycles(self.isa, problem.c, lanes)))
-        computing = problem.count * (sweeping + converting + splits * (150 + finishing))
+        converting = (
+            problem.m * problem.k * (_CONVERTED_ELEMENT if problem.a.row_major else _GATHERED_ELEMENT)
+        )
+        storing = problem.m * (
+            _STORED_ROW + problem.n / lanes * (_STORED_VECTOR + writing_cycles(self.isa, problem.c, lanes))
+        )
+        computing = problem.count * (sweeping + converting + slices * (_SLICE + storing))
         moving = _slowness(problem, config, narrow=not whole) * memory_cycles(problem.nbytes, problem.nbytes)
-        return overlapped(computing, moving), problem.count * splits * ceil_div(whole + 1, 8)
+        return overlapped(computing, moving), problem.count * slices * ceil_div(whole + 1, 8)
 
     def _sweeping_cycles(self, problem: Problem, config: StreamConfig) -> float:
         """Return the cycles for one tile's rows. Past the last whole tile, vectors are taken singly."""
@@ -96,28 +152,44 @@ class Stream(CpuKernel[StreamConfig]):
         lanes, rows = primitive.lanes(self.isa), config.rows * primitive.parts
         whole, rest = divmod(problem.n, vectors * lanes)
         singles = ceil_div(rest, lanes)
-        load = 1.1 * reading_cycles(self.isa, b, lanes, lanes)
-        load += 0.3 * (b.dtype is not primitive.packed) + 1.5 * config.prefetch
-        step = whole * (max(rows * vectors * primitive.cycles, load * vectors) + 0.1 * (rows + vectors))
+        load = _LOAD_FACTOR * reading_cycles(self.isa, b, lanes, lanes)
+        load += _CONVERTED_LOAD * (b.dtype is not primitive.packed) + _PREFETCH * config.prefetch
+        step = whole * (max(rows * vectors * primitive.cycles, load * vectors) + _FRICTION * (rows + vectors))
         if rest:
             step += (
-                singles * max(0.8, 0.6 * rows) + reading_cycles(self.isa, b, lanes, rest % lanes or lanes) - 1
+                singles * max(_LEAST_SINGLE, _SINGLE_ROW * rows)
+                + reading_cycles(self.isa, b, lanes, rest % lanes or lanes)
+                - 1
             )
-        sweep = 15 + 3 * whole + 8 * singles + 0.9 * config.rows * ceil_div(problem.n, lanes)
+        sweep = (
+            _SWEEP
+            + _SWEPT_TILE * whole
+            + _SWEPT_SINGLE * singles
+            + _SWEPT_SUM * config.rows * ceil_div(problem.n, lanes)
+        )
         return problem.k * step + ceil_div(problem.k, config.depth) * sweep
 
     def attempts(self, problem: Problem, config: StreamConfig) -> Sequence[Job]:
-        primitive, (cycles, _) = for_unpacked(self.isa, problem.dtype), self.cost(problem, config)
+        primitive = for_unpacked(self.isa, problem.dtype)
+        lanes, height = primitive.lanes(self.isa), round_up(problem.m, config.rows)
+        cycles = rough_cycles(problem, primitive, height * ceil_div(problem.n, lanes) * problem.k)
         # The longer the runs of a row the better, as long as the sums stay in the L2 cache.
-        sums_bytes = round_up(problem.m, config.rows) * problem.n * primitive.packed.itemsize
-        for_threads = ceil_div(useful_threads(cycles), problem.count * k_slices(problem, config))
-        room = L1_BYTES // 2 if problem.k <= _SHALLOW else _SUMS_BYTES
-        parts = max(for_threads, ceil_div(sums_bytes, room))
-        lanes = min(primitive.lanes(self.isa), power_of_two(max(4, problem.n)))
+        for_threads = ceil_div(deferred(useful_threads)(cycles), problem.count * k_slices(problem, config))
+        room = L1_BYTES // 2 + less(_SHALLOW, problem.k) * (_SUMS_BYTES - L1_BYTES // 2)
+        parts = maximum(for_threads, ceil_div(height * problem.n * primitive.packed.itemsize, room))
         width = round_up(ceil_div(problem.n, parts), config.vectors * lanes)
+        lanes = _lanes(lanes, problem.n, elements(problem))
         variant = _Variant(primitive, config.rows, config.vectors, lanes, config.depth, config.prefetch)
         code = Code(self.isa, _generate, (Signature.of(problem), variant))
         return [Job(code, problem.views, grid(problem, config, problem.m, width), cycles, problem.epilogue)]
+
+
+@deferred
+def _lanes(lanes: int, n: int, size: int) -> int:
+    """Return the lanes of a vector, which are fewer for a large product with a tiny N."""
+    if n >= lanes or size < SPECIALISED_ELEMENTS:
+        return lanes
+    return min(lanes, power_of_two(max(_LEAST_SPECIALISED_LANES, n)))
 
 
 def _slowness(problem: Problem, config: StreamConfig, narrow: bool) -> float:
@@ -125,13 +197,12 @@ def _slowness(problem: Problem, config: StreamConfig, narrow: bool) -> float:
     if problem.nbytes <= L2_BYTES:
         return 1
     if narrow:
-        slowness = 1 if config.prefetch else 1.3
-    else:  # memory is fastest with about eight streams
-        eight = min(config.depth, problem.k) == min(8, problem.k)
-        slowness = (1.05 if eight else 1.17) + 0.16 * config.prefetch
+        slowness = 1 if config.prefetch else _NARROW_SLOWNESS
+    else:
+        is_best = min(config.depth, problem.k) == min(_BEST_STREAMS, problem.k)
+        slowness = (_BEST_SLOWNESS if is_best else _OTHER_SLOWNESS) + _PREFETCH_SLOWNESS * config.prefetch
     if problem.nbytes > L3_BYTES and not config.prefetch:
-        # The hardware's prefetcher keeps up only where there is little else to do.
-        slowness *= 1 + (problem.m - 1) * parts_of(problem.dtype) / 4
+        slowness *= 1 + (problem.m - 1) * parts_of(problem.dtype) * _SLOWNESS_PER_ROW
     return slowness
 
 
@@ -165,11 +236,11 @@ def _sweep(task: Task, variant: _Variant, left: Matrix, right: Matrix, sums: Mat
     stagger = ir.select((ir.lift(right.row_stride) * right.dtype.itemsize % PAGE).equals(0), -3 * lanes, 0)
 
     def multiply(column: Value, readers: list[Reader], steps: Index) -> None:
-        tile, strip = MicroTile(primitive, variant.rows, len(readers), lanes), right.at(0, column)
+        tile, rows_of_b = MicroTile(primitive, variant.rows, len(readers), lanes), right.at(0, column)
         for k in each(steps):
             if variant.prefetch:
-                prefetch_span(strip.at(k + variant.depth, k * stagger).start, len(readers) * lanes)
-            values = [read(strip.at(k, index * lanes)) for index, read in enumerate(readers)]
+                prefetch_span(rows_of_b.at(k + variant.depth, k * stagger).start, len(readers) * lanes)
+            values = [read(rows_of_b.at(k, index * lanes)) for index, read in enumerate(readers)]
             values = [convert_operand(vector, task.dtype, primitive.packed) for vector in values]
             tile.step(left.at(0, k).part_of_row, values)
         for row, values in enumerate(tile.sums()):

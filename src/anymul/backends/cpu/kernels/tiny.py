@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -15,19 +15,24 @@ from anymul.backends.cpu.codegen import ir
 from anymul.backends.cpu.codegen.control import each, loop
 from anymul.backends.cpu.codegen.conversions import convert_operand
 from anymul.backends.cpu.codegen.ir import Index, Value, parts_of
-from anymul.backends.cpu.codegen.layouts import StaticView
+from anymul.backends.cpu.codegen.layouts import SPECIALISED_ELEMENTS, StaticView
 from anymul.backends.cpu.codegen.matrices import Matrix
 from anymul.backends.cpu.codegen.microkernel import MicroTile
 from anymul.backends.cpu.codegen.primitives import Primitive, native
 from anymul.backends.cpu.codegen.tasks import Signature, Task, define_task
-from anymul.backends.cpu.kernels.base import CYCLES_WORTH_A_COMPILE, CpuConfig, CpuKernel
+from anymul.backends.cpu.kernels.base import TASK_CYCLES, CpuConfig, CpuKernel, elements, less, rough_cycles
 from anymul.backends.cpu.machine import memory_cycles, overlapped
 from anymul.backends.cpu.runtime.compiler import Code
 from anymul.backends.cpu.runtime.jobs import Job, batch_axes, task_count
 from anymul.core.problem import Problem, View
+from anymul.core.symbolic import minimum
 
 _LARGEST, _DEEPEST, _MOST_VECTORS = 32, 64, 4
 _UNROLLED = 128  # multiplications
+_LEAST_ELEMENTS = 2 * SPECIALISED_ELEMENTS  # since all three sizes are compiled in
+# Cycles.
+_LOAD, _CONVERTED_ELEMENT = 0.5, 1.3
+_STORED_VECTOR, _SCATTERED_ROW = 0.6, 4
 
 
 @dataclass(frozen=True)
@@ -57,8 +62,19 @@ def _rows_as_stack(problem: Problem) -> Problem:
 
 class Tiny(CpuKernel[TinyConfig]):
     name = "tiny"
+    runtime_fields = ("rows",)
 
-    def candidates(self, problem: Problem) -> Iterator[TinyConfig]:
+    def specialisations(self, problem: Problem) -> Iterable[TinyConfig]:
+        """Yield the highest tile that fits, if the product is large. Each shape evens it out over its M."""
+        return self._configs(problem, evened=False) if elements(problem) >= _LEAST_ELEMENTS else ()
+
+    def accepts(self, problem: Problem, config: TinyConfig) -> bool:
+        return elements(problem) >= _LEAST_ELEMENTS  # the class's representative may be much larger
+
+    def tunable(self, problem: Problem) -> Iterable[TinyConfig]:
+        return self._configs(problem, evened=True)
+
+    def _configs(self, problem: Problem, evened: bool) -> Iterator[TinyConfig]:
         lanes = native(self.isa, problem.dtype).lanes(self.isa)
         widest = min(_LARGEST, _MOST_VECTORS * lanes)
         require(problem.k <= _DEEPEST, f"K must be at most {_DEEPEST}")
@@ -68,31 +84,34 @@ class Tiny(CpuKernel[TinyConfig]):
                 yield TinyConfig(1, stacked_rows=True, transposed=transposed)
             elif n <= widest:
                 vectors = ceil_div(n, lanes)
-                fewest = ceil_div(
-                    m, (self.isa.registers - 3 - vectors) // (vectors * parts_of(problem.dtype))
-                )
-                for rows in sorted({ceil_div(m, tiles) for tiles in (fewest, fewest + 1)}):
+                most = min(m, (self.isa.registers - 3 - vectors) // (vectors * parts_of(problem.dtype)))
+                heights = {ceil_div(m, ceil_div(m, most) + more) for more in (0, 1)} if evened else {most}
+                for rows in sorted(heights):
                     yield TinyConfig(rows, stacked_rows=False, transposed=transposed)
 
     def cost(self, problem: Problem, config: TinyConfig) -> tuple[float, int]:
         problem = _rows_as_stack(problem) if config.stacked_rows else problem
         primitive, variant = native(self.isa, problem.dtype), self._variant(problem, config)
-        rows, vectors = config.rows * parts_of(problem.dtype), ceil_div(variant.n, variant.lanes)
-        left = rows * (1.3 if problem.a.dtype.itemsize < 4 else 0.5)
+        rows, vectors = variant.rows * parts_of(problem.dtype), ceil_div(variant.n, variant.lanes)
+        left = rows * (_CONVERTED_ELEMENT if problem.a.dtype.itemsize < 4 else _LOAD)
         right = (
             (not variant.keeps_right)
             * vectors
-            * (1 if problem.b.row_major else min(variant.n, variant.lanes) / 2)
+            * (1 if problem.b.row_major else min(variant.n, variant.lanes) * _LOAD)
         )
-        storing = config.rows * (0.6 * vectors if problem.c.row_major else 4 + variant.n)
-        tile = 1 + variant.k * max(rows * vectors * primitive.cycles, left + right, 0.5) + storing
+        storing = variant.rows * (
+            _STORED_VECTOR * vectors if problem.c.row_major else _SCATTERED_ROW + variant.n
+        )
+        tile = 1 + variant.k * max(rows * vectors * primitive.cycles, left + right, _LOAD) + storing
         stacks = math.prod(problem.batch[:-1])
-        computing = problem.count * ceil_div(variant.m, config.rows) * tile + 100 * stacks
+        computing = problem.count * ceil_div(variant.m, variant.rows) * tile + TASK_CYCLES * stacks
         moving = memory_cycles(problem.nbytes, problem.nbytes)
-        return CYCLES_WORTH_A_COMPILE + overlapped(computing, moving), problem.count
+        return overlapped(computing, moving), problem.count
 
     def attempts(self, problem: Problem, config: TinyConfig) -> Sequence[Job]:
-        cycles, _ = self.cost(problem, config)
+        primitive = native(self.isa, problem.dtype)
+        vectors = ceil_div(problem.n, primitive.lanes(self.isa))
+        cycles = rough_cycles(problem, primitive, problem.m * vectors * (problem.k + 1))
         problem = _rows_as_stack(problem) if config.stacked_rows else problem
         stack = problem.batch[-1]
         axes = batch_axes(
@@ -100,16 +119,17 @@ class Tiny(CpuKernel[TinyConfig]):
         )
         arguments = (
             Signature.of(problem, StaticView.exactly),
-            native(self.isa, problem.dtype),
+            primitive,
             self._variant(problem, config),
         )
         return [Job(Code(self.isa, _generate, arguments), problem.views, axes, cycles, problem.epilogue)]
 
     def _variant(self, problem: Problem, config: TinyConfig) -> _Variant:
-        lanes = min(power_of_two(problem.n), native(self.isa, problem.dtype).lanes(self.isa))
-        fits = problem.k * ceil_div(problem.n, lanes) <= self.isa.registers - 6
+        lanes = minimum(power_of_two(problem.n), native(self.isa, problem.dtype).lanes(self.isa))
+        fits = less(problem.k * ceil_div(problem.n, lanes), self.isa.registers - 5)
         keeps_right = config.stacked_rows and fits
-        return _Variant(problem.m, problem.n, problem.k, min(config.rows, problem.m), lanes, keeps_right)
+        rows = ceil_div(problem.m, ceil_div(problem.m, config.rows))  # evened out over the tiles
+        return _Variant(problem.m, problem.n, problem.k, rows, lanes, keeps_right)
 
 
 def _generate(

@@ -15,9 +15,9 @@ from anymul.backends.cpu.codegen import ir
 from anymul.backends.cpu.isa import InstructionSet
 from anymul.backends.cpu.runtime import float_mode
 from anymul.compile import cache as disk
+from anymul.core.symbolic import item
 
 _BACK_END = Path(__file__).parents[1]
-_addresses: dict[Code, int] = {}
 
 
 class Code(NamedTuple):
@@ -32,28 +32,21 @@ class Code(NamedTuple):
 
     def assembly(self) -> str:
         with float_mode.default():
-            return toolchain.assembly(self._module(self._symbol()), self.isa.target)
+            return toolchain.assembly(self._module(self.symbol()), self.isa.target)
 
     def binary(self) -> bytes:
         """Return the object code, from the cache or else compiled now."""
         with toolchain.locked(), float_mode.default():
-            symbol = self._symbol()
+            symbol = self.symbol()
             return disk.fetch(
                 ("cpu", symbol), lambda: toolchain.object_code(self._module(symbol), self.isa.target)
             )
 
     def address(self) -> int:
-        """Return the address of the function, which is loaded if need be."""
-        if address := _addresses.get(self):
-            return address
-        if not self.isa.runs_here:
-            raise Unavailable(f"this processor cannot run {self.isa.name} code")
-        with toolchain.locked(), float_mode.default():
-            if self not in _addresses:
-                _addresses[self] = toolchain.load(self.binary(), self._symbol())
-            return _addresses[self]
+        """Return the address of the function, which is loaded if need be. The arguments may be symbolic."""
+        return item(_ADDRESSES, self)
 
-    def _symbol(self) -> str:
+    def symbol(self) -> str:
         """Return the function's name, which is a digest of all that shapes its binary."""
         key = (
             disk.fingerprint(_BACK_END),
@@ -68,3 +61,19 @@ class Code(NamedTuple):
         ir.target.set(self.isa)
         self.generate(module, symbol, *self.arguments)
         return module
+
+
+class _Addresses(dict[Code, int]):
+    def __init__(self) -> None:
+        self._by_symbol: dict[str, int] = {}  # unequal codes may be the same, and none may be loaded twice
+
+    def __missing__(self, code: Code) -> int:
+        if not code.isa.runs_here:
+            raise Unavailable(f"this processor cannot run {code.isa.name} code")
+        with toolchain.locked(), float_mode.default():
+            if (symbol := code.symbol()) not in self._by_symbol:
+                self._by_symbol[symbol] = toolchain.load(code.binary(), symbol)
+            return self.setdefault(code, self._by_symbol[symbol])
+
+
+_ADDRESSES = _Addresses()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable
-from functools import partial
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -16,8 +15,8 @@ FUNCTIONS = (
     *("PyEval_RestoreThread", "PyEval_SaveThread", "PyMem_RawFree", "PyMem_RawMalloc"),
     *("PyThread_acquire_lock", "PyThread_acquire_lock_timed", "PyThread_allocate_lock"),
     *("PyThread_free_lock", "PyThread_release_lock", "PyThread_start_new_thread"),
+    "PyThread_get_thread_ident",
 )
-NONE = id(None)  # its address
 LOCK_ACQUIRED = 1  # of the enum PyLockStatus
 _METH_FASTCALL = 0x80
 
@@ -39,8 +38,8 @@ def immortal(value: T) -> T:
     return value
 
 
-def builtin_factory(name: str, entry: int) -> Callable[[object], Callable[..., object]]:
-    """Return a function that binds `entry(self, arguments, count)` to a `self`, as a Python builtin."""
+def builtin(name: str, entry: int) -> Callable[..., object]:
+    """Return the native `entry(self, arguments, count)` as a Python builtin whose `self` is None."""
     label = immortal(ctypes.create_string_buffer(name.encode()))
     method_def = immortal((ctypes.c_void_p * 4)(ctypes.addressof(label), entry, _METH_FASTCALL, None))
-    return partial(_new_function, ctypes.addressof(method_def))
+    return _new_function(ctypes.addressof(method_def), None)

@@ -6,28 +6,23 @@ import ctypes
 import math
 import struct
 import sys
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
+from types import MethodType
 from typing import Any, NamedTuple
 
 from anymul.backends.base import Launch, ceil_div, round_up
 from anymul.backends.cpu import toolchain
 from anymul.backends.cpu.isa import BASELINE
-from anymul.backends.cpu.machine import CLOCK
 from anymul.backends.cpu.runtime import cpython, scheduler, threads
 from anymul.backends.cpu.runtime.compiler import Code
-from anymul.backends.cpu.runtime.scheduler import Header
+from anymul.backends.cpu.runtime.scheduler import CYCLES_PER_THREAD, Header
 from anymul.core.epilogue.program import Program
 from anymul.core.problem import View
 from anymul.core.symbolic import deferred
 
-_CYCLES_PER_THREAD = 4_400  # less work than this is done sooner than handed over
 _CYCLES_PER_TASK = 150_000
-_CYCLES_PER_CLAIM = 20_000  # short tasks are claimed several at a time
-_CYCLES_WITH_GIL = 50_000  # getting the GIL back can take far longer than a small product
-_CYCLES_UNINTERRUPTED = 0.25 * CLOCK
 
 
 def useful_threads(cycles: float, available: int | None = None) -> int:
@@ -35,8 +30,9 @@ def useful_threads(cycles: float, available: int | None = None) -> int:
 
     By default all that a launch may find are available, so that it suits a later `set_num_threads` too.
     """
-    available = available or max(threads.get_num_threads(), threads.default_threads())
-    return max(1, min(available, int(cycles / _CYCLES_PER_THREAD)))
+    available = available or threads.most_threads()
+    wanted = int(cycles / CYCLES_PER_THREAD) or 1
+    return wanted if wanted < available else available
 
 
 class Axis(NamedTuple):
@@ -65,6 +61,7 @@ def batch_axes(views: Sequence[View], matrices: int = 1) -> list[Axis]:
     ]
 
 
+@deferred
 def task_count(cycles: float) -> int:
     """Return into how many equal tasks to cut work that loses nothing by being cut."""
     return round_up(int(cycles / _CYCLES_PER_TASK) + 1, useful_threads(cycles))
@@ -91,47 +88,45 @@ class Job:
         views = len(self.views)
         words = views + (self.epilogue.scalars if self.epilogue else 0)
         integers = words if self.epilogue and self.epilogue.dtype.is_exact else views
-        table = [views, integers, words, len(self.axes)]  # the header from VIEWS on
+        table: list[float] = [views, integers, words, len(self.axes)]  # the header from VIEWS on
         for axis in self.axes:
             jumps = (jump * view.dtype.itemsize for jump, view in zip(axis.jumps, self.views, strict=True))
             table += (axis.steps, axis.step, axis.length, *jumps)
         for view in self.views:
             table += (view.row_stride, view.column_stride, (0, *view.batch_strides)[-1])
         table += self.constants
-        layout, tasks = _table_layout(len(table)), math.prod(axis.steps for axis in self.axes)
-        return deferred(_lazy_launch if lazy else _launch)(
-            self.code, tasks, self.cycles, layout, tuple(table)
-        )
+        table = [threads.pool_address(), math.prod(axis.steps for axis in self.axes), self.cycles, *table]
+        pack = _table_layout(len(table)).pack
+        if lazy:
+            return _lazy_launch(self.code, pack, table)
+        address = self.code.address()
+        return _bound(_scheduler(), deferred(pack)(address, *table))
+
+
+_bound = deferred(MethodType)
 
 
 @cache
 def _table_layout(words: int) -> struct.Struct:
-    return struct.Struct(f"{Header.VIEWS + words}q")
+    """Return the layout of a task's address and so many more words."""
+    return struct.Struct(f"{Header.CYCLES:d}qd{words - Header.CYCLES}q")
 
 
-def _launch(code: Code, tasks: int, cycles: float, layout: struct.Struct, table: Sequence[int]) -> Launch:
-    """Bind the scheduler to a job's table. This runs for each new shape, so it is kept short."""
-    team = min(tasks, int(cycles / _CYCLES_PER_THREAD) or 1)
-    grain = 1 if tasks == 1 else min(int(tasks * _CYCLES_PER_CLAIM / cycles), tasks // useful_threads(cycles))
-    task, pool, keeps_gil = code.address(), threads.pool_address(), cycles < _CYCLES_WITH_GIL
-    launch = _scheduler()(layout.pack(task, pool, cpython.NONE, tasks, grain or 1, team, keeps_gil, *table))
-    return partial(_interruptibly, launch) if cycles > _CYCLES_UNINTERRUPTED else launch
-
-
-def _lazy_launch(*job: Any) -> Launch:
+@deferred
+def _lazy_launch(code: Code, pack: Callable[..., bytes], table: Sequence[float]) -> Launch:
     built: list[Launch] = []
 
     def launch(*given: Any) -> object:
         if not built:
-            built.append(_launch(*job))
+            built.append(MethodType(_scheduler(), pack(code.address(), *table)))
         return built[0](*given)
 
     return launch
 
 
 @cache
-def _scheduler() -> Callable[[bytes], Launch]:
-    """Load the scheduler, and return the function that binds it to a table."""
+def _scheduler() -> Callable[..., object]:
+    """Load the scheduler, a function of a job's table and then of a launch's arguments."""
     for name in cpython.FUNCTIONS:
         toolchain.define(name, cpython.address_of(name))
     if sys.platform == "win32":
@@ -139,9 +134,4 @@ def _scheduler() -> Callable[[bytes], Launch]:
     else:
         yielding = ctypes.CDLL(None).sched_yield
     toolchain.define(scheduler.YIELD, ctypes.cast(yielding, ctypes.c_void_p).value or 0)
-    return cpython.builtin_factory("launch", Code(BASELINE, scheduler.generate).address())
-
-
-def _interruptibly(launch: Launch, stream: None, *arguments: Any) -> object:
-    """Run a long job so that Ctrl-C stops it. Only the main thread handles signals."""
-    return launch(threading.current_thread() is threading.main_thread() or None, *arguments)
+    return cpython.builtin("launch", Code(BASELINE, scheduler.generate).address())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import math
 import operator
 import os
@@ -14,10 +15,10 @@ from pathlib import Path
 import numpy as np
 
 from anymul.backends.cpu.runtime import cpython
-from anymul.backends.cpu.runtime.scheduler import RECORD_WORDS, WORKSPACE_BYTES, Pool, Thread
+from anymul.backends.cpu.runtime.scheduler import MAX_THREADS, RECORD_WORDS, WORKSPACE_BYTES, Pool, Thread
 
-MAX_THREADS = 512
 _HUGE_PAGE = 2 << 20
+_FIRST_PROCESS = os.getpid()
 
 
 def _cpu_quotas(root: Path, membership: Path) -> Iterator[float]:
@@ -61,6 +62,7 @@ def _immortal(nbytes: int, alignment: int) -> np.ndarray:
 
 _records = _immortal(8 * RECORD_WORDS * (1 + MAX_THREADS), 8 * RECORD_WORDS).reshape(-1, RECORD_WORDS)
 _pool, _threads = _records[0], _records[1:]
+_pool[Pool.MAIN_THREAD] = threading.main_thread().ident
 _POOL_ADDRESS = _pool.ctypes.data
 _limit = 0  # a copy of the pool's, which is quicker to read; 0 until it is first needed
 _lock = threading.RLock()
@@ -87,6 +89,25 @@ def get_num_threads() -> int:
     return _limit
 
 
+def most_threads() -> int:
+    """Return the most threads that a launch is likely to find, even after a later `set_num_threads`."""
+    default = default_threads()
+    return _limit if _limit > default else default
+
+
+def share_openmp(library: str) -> None:
+    """Let launches run on the OpenMP team of a library that is loaded, if it has one. The first one counts.
+
+    Its threads spin between its own operations, on the cores that the pool's workers would need.
+    """
+    with contextlib.suppress(OSError, AttributeError), _lock:
+        if not _pool[Pool.OPENMP_RANK] and os.getpid() == _FIRST_PROCESS:
+            runtime = ctypes.CDLL(library)  # whose search takes in what it links to
+            functions = runtime.omp_get_thread_num, runtime.GOMP_parallel
+            addresses = [ctypes.cast(function, ctypes.c_void_p).value for function in functions]
+            _pool[[Pool.OPENMP_RANK, Pool.OPENMP_PARALLEL]] = addresses
+
+
 def pool_address() -> int:
     get_num_threads()
     return _POOL_ADDRESS
@@ -96,7 +117,9 @@ def _forget_workers() -> None:
     """Empty the pool in a forked child, which has none of its parent's threads. New ones start on demand."""
     global _lock
     _lock = threading.RLock()
-    _pool[[Pool.BUSY, Pool.WORKERS]] = 0
+    # GNU's OpenMP would wait for the parent's team.
+    _pool[[Pool.BUSY, Pool.WORKERS, Pool.OPENMP_PARALLEL]] = 0
+    _pool[Pool.MAIN_THREAD] = threading.get_ident()
     _threads[:, [Thread.OFFERED, Thread.FINISHED]] = 0
 
 

@@ -1,62 +1,108 @@
-"""The general kernel: a blocked product of any types, strides and sizes."""
+"""The general kernel: its configs, and the job of each attempt."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from anymul.backends.base import ceil_div, round_up
 from anymul.backends.cpu.codegen.ir import parts_of
 from anymul.backends.cpu.codegen.primitives import Primitive, fallback_order, native
 from anymul.backends.cpu.codegen.tasks import Signature
-from anymul.backends.cpu.kernels.base import CpuKernel, grid, k_slices, splits_near
+from anymul.backends.cpu.kernels.base import CpuKernel, grid, rough_cycles, splits_near
 from anymul.backends.cpu.kernels.blocked import loops
 from anymul.backends.cpu.kernels.blocked.blocking import BlockedConfig, Blocking
-from anymul.backends.cpu.machine import CORES, L2_BYTES
+from anymul.backends.cpu.kernels.blocked.costs import SCATTERED_BYTES, Costs
+from anymul.backends.cpu.machine import CORES, L2_BYTES, least_of_class
 from anymul.backends.cpu.runtime.compiler import Code
 from anymul.backends.cpu.runtime.jobs import Job, useful_threads
 from anymul.backends.decomposition import oriented
 from anymul.core.problem import Problem
 
-# Rows by vectors, for each number of registers.
+# Rows by vectors, for each number of registers. The first is the default, but for the narrowest products.
 _TILES = {
     32: ((6, 4), (8, 3), (8, 2), (8, 1), (4, 4), (5, 5), (3, 7), (2, 4), (1, 4)),
     16: ((6, 2), (4, 3), (8, 1), (4, 2), (2, 4), (1, 4)),
 }
+_NARROW_TILE = (8, 1)
 _SKINNY = 64  # up to this many rows or columns, the other operand may be used too little to repay packing
+_HALF_L2_KIB = min(L2_BYTES, loops.B_BLOCK_BYTES) // 2048
+# A guarded integer product: the share of data that fits the first primitive, and the cost of the rest.
+_FITTING_SHARE, _FALLBACK_SHARE, _ABANDONED_CYCLES = 0.7, 0.35, 3000
 
 
 class Blocked(CpuKernel[BlockedConfig]):
     name = "blocked"
+    runtime_fields = ("split", "rows", "vectors", "depth", "chain", "block_kib", "pack_left", "pack_right")
+    samples = (
+        *((m, n, 512) for n, m in itertools.product((512, 32, 4, 2, 1), repeat=2)),
+        (64, 64, 8192),
+    )
 
-    def candidates(self, problem: Problem) -> Iterator[BlockedConfig]:
-        natural = not problem.c.row_major and problem.c.column_major
-        turns = min(problem.m, problem.n) <= _SKINNY and problem.operations > 2**16 * problem.count
-        for transposed in (natural, not natural) if turns else (natural,):
+    def defaults(self, problem: Problem) -> Iterator[BlockedConfig]:
+        """Yield one tile and block size for each way to turn, pack and split the product."""
+        for transposed in _orientations(problem):
+            turned = oriented(problem, transposed)
+            # Turned the other way, a skinny product's long operand must not need transposing.
+            is_long = turned.n > _SKINNY or turned.n >= turned.m
+            if transposed != _is_natural(problem) and is_long and not turned.b.row_major:
+                continue
+            yield from self._defaults_for(turned, transposed)
+
+    def _defaults_for(self, problem: Problem, transposed: bool) -> Iterator[BlockedConfig]:
+        primitive, (a, b, *_) = fallback_order(self.isa, problem)[0], problem.views
+        is_narrow = problem.n <= primitive.lanes(self.isa)
+        rows, vectors = _NARROW_TILE if is_narrow else _TILES[self.isa.registers][0]
+        tile = primitive.name, rows // parts_of(problem.dtype), vectors
+        # A shorter chain is as accurate, so the one for the class's least member serves them all.
+        chain = _chain(least_of_class(problem.m), least_of_class(problem.n), problem.k)
+        a_is_plain, b_is_plain = (primitive.element is primitive.packed is x.dtype for x in (a, b))
+        is_scattered = abs(a.column_stride) * a.dtype.itemsize > SCATTERED_BYTES
+        pack_left = not a_is_plain or is_scattered or (a.conjugate and not a.row_major)
+        depths, row_bytes = _depths(problem, primitive, chain), problem.n * primitive.packed.itemsize
+        # Where all of B's columns fit one block, deeper blocks read longer runs of A's rows.
+        fitting = [x for x in depths if a.row_major and x * row_bytes <= _HALF_L2_KIB << 10]
+        depth = max(fitting, default=depths[0])
+        # Each block of columns packs A again.
+        block_kib = (
+            _HALF_L2_KIB * 3 // 2 if pack_left and len(_blocks(problem, primitive)) > 1 else _HALF_L2_KIB
+        )
+        blocks = [(depth, chain, block_kib, pack_left, True)]
+        if b_is_plain and not b.conjugate and _may_read_b_in_place(problem, primitive):
+            blocks.append((depths[0], chain, _HALF_L2_KIB, pack_left, False))
+        for block, triangle, split in itertools.product(blocks, _triangles(problem), _splits(problem, chain)):
+            fields = tile + block
+            yield BlockedConfig(*fields, transposed=transposed, split=split, triangle=triangle)
+
+    def tunable(self, problem: Problem) -> Iterator[BlockedConfig]:
+        for transposed in _orientations(problem):
             turned = oriented(problem, transposed)
             for primitive in dict.fromkeys(
                 (fallback_order(self.isa, turned)[0], native(self.isa, problem.dtype))
             ):
-                yield from self._configs_with(turned, primitive, transposed)
+                yield from self._tunable_with(turned, primitive, transposed)
 
-    def _configs_with(
+    def _tunable_with(
         self, problem: Problem, primitive: Primitive, transposed: bool
     ) -> Iterator[BlockedConfig]:
-        in_place = primitive.element is primitive.packed is problem.a.dtype
-        for (rows, vectors), (depth, chain, block_kib, pack_right), pack_left, triangle in itertools.product(
+        chain = _chain(problem.m, problem.n, problem.k)
+        depths = _depths(problem, primitive, chain)
+        blocks = list(itertools.product(depths, _blocks(problem, primitive), [True]))
+        if _may_read_b_in_place(problem, primitive):
+            blocks.append((depths[0], _HALF_L2_KIB, False))
+        for (rows, vectors), (depth, block_kib, pack_right), pack_left, triangle, split in itertools.product(
             self._tiles(problem, primitive),
-            _right_blocks(problem, primitive),
-            (False, True) if in_place else (True,),
-            (False, True) if problem.symmetric and problem.m > 16 else (False,),
+            blocks,
+            (False, True) if primitive.element is primitive.packed is problem.a.dtype else (True,),
+            _triangles(problem),
+            _splits(problem, chain),
         ):
             fields = (primitive.name, rows, vectors, depth, chain, block_kib, pack_left, pack_right)
-            for split in _splits(problem, chain):
-                yield BlockedConfig(*fields, transposed=transposed, split=split, triangle=triangle)
+            yield BlockedConfig(*fields, transposed=transposed, split=split, triangle=triangle)
 
     def _tiles(self, problem: Problem, primitive: Primitive) -> list[tuple[int, int]]:
         parts, needed = parts_of(problem.dtype), ceil_div(problem.n, primitive.lanes(self.isa))
-        if problem.operations <= 2**13:  # any tile is quick, and one for all such products saves compiles
+        if problem.operations <= 2**13:  # any tile is quick
             return [(4 // parts, 1)]
 
         def suits(rows: int, vectors: int) -> bool:
@@ -72,66 +118,89 @@ class Blocked(CpuKernel[BlockedConfig]):
         ]
 
     def recipe(self, problem: Problem, config: BlockedConfig) -> str:
-        *guarded, last = self._fallback_order(oriented(problem, config.transposed), config)
+        *guarded, last = self._primitives(oriented(problem, config.transposed), config)
         attempts = [f"{each.name} where the values allow it, else " for each in guarded]
         return f"{''.join(attempts)}{last.name} products summed in {problem.dtype.accumulator}"
 
     def cost(self, problem: Problem, config: BlockedConfig) -> tuple[float, int]:
-        first, *rest = self._fallback_order(problem, config)
+        first, *rest = self._primitives(problem, config)
         blocking = Blocking(self.isa, problem, config, first)
-        cycles = blocking.cycles()
-        if rest and problem.dtype.is_exact:  # a third of all data is taken to be too wide
-            cycles = 3000 + 0.7 * cycles + 0.35 * Blocking(self.isa, problem, config, rest[-1]).cycles()
-        cycles += blocking.sharing_cycles(useful_threads(cycles, CORES))
-        return cycles, problem.count * k_slices(problem, config) * blocking.tiles
+        costs = Costs(blocking)
+        cycles = costs.cycles()
+        if rest and problem.dtype.is_exact:
+            fallback = Costs(Blocking(self.isa, problem, config, rest[-1])).cycles()
+            cycles = _ABANDONED_CYCLES + _FITTING_SHARE * cycles + _FALLBACK_SHARE * fallback
+        cycles += costs.sharing_cycles(useful_threads(cycles, CORES))
+        return cycles, problem.count * blocking.slices * blocking.tiles
 
     def attempts(self, problem: Problem, config: BlockedConfig) -> Sequence[Job]:
-        return [self._job(problem, config, primitive) for primitive in self._fallback_order(problem, config)]
+        return [self._job(problem, config, primitive) for primitive in self._primitives(problem, config)]
 
-    def _fallback_order(self, problem: Problem, config: BlockedConfig) -> list[Primitive]:
-        rest = itertools.dropwhile(
-            lambda each: each.name != config.primitive, fallback_order(self.isa, problem)
-        )
+    def _primitives(self, problem: Problem, config: BlockedConfig) -> list[Primitive]:
+        """Return the config's primitive, and those that it falls back to."""
+        rest = itertools.dropwhile(lambda x: x.name != config.primitive, fallback_order(self.isa, problem))
         return list(rest) or [native(self.isa, problem.dtype)]
 
     def _job(self, problem: Problem, config: BlockedConfig, primitive: Primitive) -> Job:
-        if primitive.by_halves:  # its sums take twice the registers
-            config = replace(config, rows=ceil_div(config.rows, 2))
         blocking = Blocking(self.isa, problem, config, primitive)
         code = Code(self.isa, loops.generate, (Signature.of(problem), blocking.variant()))
-        cycles = blocking.cycles()
-        axes = grid(problem, config, *blocking.task_size(useful_threads(cycles)))
+        cycles = rough_cycles(
+            problem, primitive, problem.m * ceil_div(problem.n, blocking.lanes) * blocking.steps
+        )
+        axes = grid(problem, config, *blocking.task_size(cycles))
         return Job(code, problem.views, axes, cycles, problem.epilogue, blocking.constants())
 
 
-def _right_blocks(problem: Problem, primitive: Primitive) -> Iterator[tuple[int, int, int, bool]]:
-    """A config's `depth`, `chain`, `block_kib` and `pack_right`."""
-    chain, half = _chain(problem), min(L2_BYTES, loops.B_BLOCK_BYTES) // 2048
-    steps, shallow = ceil_div(problem.k, primitive.group), max(chain, 256)
-    nbytes = steps * problem.n * primitive.packed.itemsize
-    depths = [shallow, 2 * shallow] if steps > shallow else [shallow]
-    if steps > 1024 and problem.n <= _SKINNY:
-        depths.append(round_up(2048, chain))
-    sizes = (half, half // 2, half * 3 // 2) if nbytes > L2_BYTES and problem.m > _SKINNY else (half,)
-    yield from itertools.product(depths, [chain], sizes, [True])
-    small = nbytes <= L2_BYTES or min(problem.n, problem.k) <= _SKINNY
-    if small and problem.b.row_major and primitive.element is primitive.packed:
-        yield shallow, chain, half, False
+def _is_natural(problem: Problem) -> bool:
+    """Return the value of `transposed` with which C runs along its rows."""
+    return not problem.c.row_major and problem.c.column_major
 
 
-def _chain(problem: Problem) -> int:
-    """BLAS sums about 300 products at a time in a large result, and far fewer in a small or thin one.
+def _orientations(problem: Problem) -> tuple[bool, ...]:
+    natural = _is_natural(problem)
+    is_skinny = min(problem.m, problem.n) <= _SKINNY and problem.operations > 2**16 * problem.count
+    return (natural, not natural) if is_skinny else (natural,)
 
-    The fewer the cells, the more its worst error varies by luck, and the wider a margin is needed.
+
+def _triangles(problem: Problem) -> tuple[bool, ...]:
+    return (False, True) if problem.symmetric and problem.m > 16 else (False,)
+
+
+def _b_bytes(problem: Problem, primitive: Primitive) -> int:
+    return ceil_div(problem.k, primitive.group) * problem.n * primitive.packed.itemsize
+
+
+def _depths(problem: Problem, primitive: Primitive, chain: int) -> list[int]:
+    steps, least = ceil_div(problem.k, primitive.group), max(chain, 256)
+    depths = [least, 2 * least] if steps > least else [least]
+    return [*depths, round_up(2048, chain)] if steps > 1024 and problem.n <= _SKINNY else depths
+
+
+def _blocks(problem: Problem, primitive: Primitive) -> tuple[int, ...]:
+    """Return the values of `block_kib`."""
+    if _b_bytes(problem, primitive) > L2_BYTES and problem.m > _SKINNY:
+        return _HALF_L2_KIB, _HALF_L2_KIB // 2, _HALF_L2_KIB * 3 // 2
+    return (_HALF_L2_KIB,)
+
+
+def _may_read_b_in_place(problem: Problem, primitive: Primitive) -> bool:
+    is_small = _b_bytes(problem, primitive) <= L2_BYTES or min(problem.n, problem.k) <= _SKINNY
+    return is_small and problem.b.row_major and primitive.element is primitive.packed
+
+
+def _chain(m: int, n: int, k: int) -> int:
+    """Return how many products to sum in registers, so as to be as accurate as a BLAS.
+
+    A BLAS sums about 300 at a time in a large result, and far fewer in a small or thin one. The fewer the
+    elements, the more its worst error varies by luck, and the wider a margin is needed.
     """
-    elements = problem.m * problem.n
-    if elements <= 2**12 or min(problem.m, problem.n) == 1:
+    if m * n <= 2**12 or min(m, n) == 1:
         return 64
-    return 128 if elements <= 2**16 else 256 if problem.k <= 8192 else 384
+    return 128 if m * n <= 2**16 else 256 if k <= 8192 else 384
 
 
 def _splits(problem: Problem, chain: int) -> list[int]:
-    """Short chains are many, and adding them all in a row would lose what their shortness gains."""
+    """Return the values of `split`. Short chains need slices, since adding many in a row loses accuracy."""
     if chain < 256 and not problem.dtype.is_exact:
         return splits_near(problem, [32 * chain], shortest=128)
     few_elements = problem.count * problem.m * problem.n <= 2**20

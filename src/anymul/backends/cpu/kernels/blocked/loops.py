@@ -7,6 +7,8 @@
             NR  one micro-panel of B streams past them
               k   the microkernel: MR x NR accumulators in registers
 
+A tile at the edge of C runs a lower or narrower microkernel, so one binary suits every M and N.
+
 This is the nest of Goto and van de Geijn, "Anatomy of High-Performance Matrix Multiplication" (2008), in the
 terms of Van Zee and van de Geijn, "BLIS: A Framework for Rapidly Instantiating BLAS Functionality" (2015).
 There A's block is the one in the L2 cache; here A and B change roles, because C is row-major.
@@ -15,15 +17,17 @@ There A's block is the one in the L2 cache; here A and B change roles, because C
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
 from typing import NamedTuple
 
 from llvmlite.ir import Module
 
-from anymul.backends.base import power_of_two
+from anymul.backends.base import ceil_div, power_of_two
 from anymul.backends.cpu.codegen import ir
-from anymul.backends.cpu.codegen.control import either, loop, when
+from anymul.backends.cpu.codegen.control import either, first_of, loop, when
 from anymul.backends.cpu.codegen.conversions import convert_operand
-from anymul.backends.cpu.codegen.ir import Value
+from anymul.backends.cpu.codegen.ir import Index, Value
 from anymul.backends.cpu.codegen.layouts import prefers_columns
 from anymul.backends.cpu.codegen.matrices import Matrix
 from anymul.backends.cpu.codegen.memory import CACHE_LINE, Pointer, Variable
@@ -39,6 +43,7 @@ from anymul.core.dtypes import DType, uint8
 # A thread's workspace holds the packed blocks of B and A, and C's sums between blocks of K.
 B_BLOCK_BYTES, A_BLOCK_BYTES = 2 << 20, 1 << 20
 C_BLOCK_BYTES = WORKSPACE_BYTES - B_BLOCK_BYTES - A_BLOCK_BYTES
+_BUSY_ACCUMULATORS = 8  # so many hide the latency of two multiply-add units
 _BRIEF_STEPS = 8  # enough for a scaled sum, or a bias and a ReLU
 
 
@@ -48,13 +53,9 @@ class Variant(NamedTuple):
     primitive: Primitive
     rows: int  # MR
     vectors: int  # NR, in vectors
-    pack_left: bool
-    pack_right: bool
-    ragged: bool  # the right operand is read in place, and its last micro-panel is partial
-    cached: bool  # the whole product fits the L2 cache, so nothing is prefetched
-    shallow: bool  # K is one short chain, so what a tile does before and after it counts
-    fetches_right: bool  # the right operand's next block is prefetched
-    triangle: bool  # tiles above the diagonal are skipped, so the longest tasks come first
+    # None leaves it to `Constants`, where the operand looks the same in place and packed but for strides.
+    pack_left: bool | None
+    pack_right: bool | None
 
 
 class Constants(NamedTuple):
@@ -63,7 +64,19 @@ class Constants(NamedTuple):
     kc: int  # k-steps in a block
     chain: int  # k-steps that are summed in registers before they are added to the total
     mc: int  # rows of A that are packed at a time
-    share: int  # bytes of the next matrix in the stack that each tile prefetches
+    pack_left: bool
+    pack_right: bool
+    triangle: bool  # tiles above the diagonal are skipped, so the longest tasks come first
+    tiles_prefetch: bool  # each tile prefetches its part of C, and its share of the batch's next matrix
+    steps_prefetch: bool  # the microkernel prefetches A's next rows
+    fetches_b: bool  # and B's next block
+    next_matrix_bytes: int  # each tile's share
+
+
+def edge_rows(primitive: Primitive, rows: int, vectors: int) -> list[int]:
+    """Return the heights of the lower microkernels, for M's remainder. Lower ones would gain nothing."""
+    heights = sorted({ceil_div(rows, 3), ceil_div(2 * rows, 3)} - {rows})
+    return [height for height in heights if height * primitive.parts * vectors >= _BUSY_ACCUMULATORS]
 
 
 _Sums = dict[tuple[int, int], Value]  # by the row and column in a tile at which each vector begins
@@ -90,9 +103,12 @@ class _LoopNest:
         self.nr = variant.vectors * self.lanes
         self.vector_starts = range(0, self.nr, self.lanes)
         self.m, self.n, self.k = map(task.extent, (ROWS, COLUMNS, DEPTH))
-        self.kc, self.chain, self.mc, share = map(task.constants.__getitem__, range(4))
+        self.given = SimpleNamespace(**{name: task.constants[i] for i, name in enumerate(Constants._fields)})
+        self.kc, self.chain, self.mc = self.given.kc, self.given.chain, self.given.mc
         self.span = self.kc * self.group  # elements of K in a block
-        self.next_matrix = prefetching.NextMatrix(task.b, share)
+        self.next_matrix = prefetching.NextMatrix(task.b, self.given.next_matrix_bytes)
+        # Where that takes little code, a tile goes from the registers to C, and else through `kept`.
+        self.is_brief = task.c.row_major and task.epilogue_steps <= _BRIEF_STEPS
         self.next_block: prefetching.NextBlock | None = None
         self.panels = MicroPanels(self._region(0, packed), self.nr, self.kc)
         # The odd cache line keeps the rows out of each other's sets.
@@ -103,9 +119,9 @@ class _LoopNest:
         return (self.task.workspace.view(uint8) + offset).view(dtype)
 
     def generate(self) -> None:
-        task, rows, triangle = self.task, self.variant.rows, self.variant.triangle
-        diagonal = task.start(COLUMNS) - task.start(ROWS)
-        first_row = ir.maximum(diagonal, 0) if triangle else 0
+        task, rows, triangle = self.task, self.variant.rows, self.given.triangle.differs(0)
+        diagonal = ir.select(triangle, task.start(COLUMNS) - task.start(ROWS), -self.n)
+        first_row = ir.maximum(diagonal, 0)
         # With one block of K no sums are kept, so every tile can use the same few cache lines.
         tile_stride = ir.select(self.k > self.span, rows * self.nr, 0)
         with when(self.m > first_row), loop(self.k, self.span) as k:  # KC
@@ -113,8 +129,8 @@ class _LoopNest:
             span = ir.minimum(self.k - k, self.span)
             steps = (span + (self.group - 1)) // self.group
             right = self._right(task.b.at(k), span, steps)
-            if self.variant.fetches_right:
-                following = ir.minimum(self.k - k - span, self.span)
+            if task.b.row_major or task.b.T.row_major:
+                following = ir.minimum(self.k - k - span, self.span) * self.given.fetches_b
                 self.next_block = prefetching.NextBlock(task.b.at(k + span), following, self.n)
             offset = Variable(0)
             with loop(self.m, self.mc, start=first_row) as top:  # MC
@@ -122,17 +138,25 @@ class _LoopNest:
                 left = self._left(task.a.at(top, k), height, span)
                 with loop(height, rows) as i:  # MR
                     row, a_rows = top + i, left(i)
-                    end = ir.minimum(self.n, row + rows - diagonal) if triangle else self.n
-                    with loop(end, self.nr) as column:  # NR
+                    end = ir.minimum(self.n, row + rows - diagonal)
+                    done = self._shallow_tiles(row, a_rows, right, end, steps)
+                    with loop(end, self.nr, start=done) as column:  # NR
                         kept = Matrix(self.kept_sums + offset.value, self.nr)
                         offset.value += tile_stride
                         self._tile(_Origin(row, column, k), a_rows, right(column), steps, kept)
 
     def _right(self, block: Matrix, span: Value, steps: Value) -> Callable[[Value], Matrix]:
         """Pack a block of B if need be, and return a function from a column to its micro-panel."""
-        if not self.variant.pack_right:
+        if self.variant.pack_right is False:
             return lambda column: block.at(0, column)
         packer = Packer(self.task, self.primitive, 1)
+        if self.variant.pack_right is None:
+            # A partial micro-panel is always packed, so that the microkernel needs no mask.
+            first = ir.select(self.given.pack_right.differs(0), 0, self.n // self.nr * self.nr)
+            with when(first < self.n):
+                panels = MicroPanels(self.panels.holding(first).start, self.nr, self.kc)
+                packer.to_panels(block.T.at(first), self.n - first, span, panels)
+            return lambda column: _either(column < first, block.at(0, column), self.panels.holding(column))
         if prefers_columns(block):
             packer.transposing(block.T, self.n, span, self.panels, self.left_rows)
         else:
@@ -157,32 +181,61 @@ class _LoopNest:
     def _left(self, block: Matrix, height: Value, span: Value) -> Callable[[Value], list[Matrix]]:
         """Pack a block of A if need be, and return a function from a row to the MR rows that start there."""
         rows, packer = self.variant.rows, Packer(self.task, self.primitive, 0)
+        panels, is_packed = MicroPanels(self.left_rows.start, rows, self.kc), self.given.pack_left.differs(0)
+
+        def rows_from(first: Matrix, i: Value) -> list[Matrix]:
+            """A tile that overhangs the block repeats the last row."""
+            return [first.at(ir.minimum(index, height - 1 - i)) for index in range(rows)]
+
+        if self.variant.pack_left is None:
+            with when(is_packed):
+                packer.to_panels(block, height, span, panels)
+            return lambda i: rows_from(_either(is_packed, panels.holding(i).T, block.at(i)), i)
         if self.variant.pack_left and prefers_columns(block):
-            panels = MicroPanels(self.left_rows.start, rows, self.kc)
             packer.to_panels(block, height, span, panels)
             return lambda i: [panels.holding(i).T.at(index) for index in range(rows)]
         if self.variant.pack_left:
             packer.to_rows(block, height, span, self.left_rows, height)
             block = self.left_rows
-        # A tile that overhangs the block repeats the last row.
-        return lambda i: [block.at(ir.minimum(i + index, height - 1)) for index in range(rows)]
+        return lambda i: rows_from(block.at(i), i)
 
     def _vectors(self, row: Matrix) -> list[Value]:
         return [row.at(0, start).read(self.lanes) for start in self.vector_starts]
+
+    def _shallow_tiles(
+        self, row: Value, a_rows: list[Matrix], right: Callable[[Value], Matrix], end: Value, steps: Value
+    ) -> Index:
+        """Do a row's whole tiles if K is one short chain, and return where they end.
+
+        What a tile does before and after its chain then counts, so these skip all that `_tile` decides.
+        """
+        if not self.is_brief:
+            return 0
+        is_shallow = (self.k <= self.span) & (steps <= self.chain) & self.given.steps_prefetch.equals(0)
+        done = ir.select(is_shallow & (row + self.variant.rows <= self.m), end // self.nr * self.nr, 0)
+        with loop(done, self.nr) as column:
+            self._prefetch_for_tile(row, column, ir.constant(1, ir.MASK))
+            panel = right(column)
+            tile = self._new_tile(panel)
+            self._microkernel(tile, a_rows, panel, steps, None, self.variant.rows, self.variant.vectors)
+            for (i, lane), sums in self._sums(tile).items():
+                self.task.store(sums, self.lanes, row + i, column + lane)
+        return done
+
+    def _prefetch_for_tile(self, row: Value, column: Value, last_block: Value) -> None:
+        with when(self.given.tiles_prefetch.differs(0)):
+            with when(last_block):
+                prefetching.fetch_results(self.task, row, column, self.variant.rows, self.nr)
+            self.next_matrix.fetch_share()
 
     def _tile(self, origin: _Origin, a_rows: list[Matrix], panel: Matrix, steps: Value, kept: Matrix) -> None:
         """Multiply one MR x NR tile over a block of K, and store it or keep its sums for the next block."""
         task, variant, (row, column, k) = self.task, self.variant, origin
         count = ir.minimum(self.n - column, self.nr)
-        last_block = ir.constant(1, ir.MASK) if variant.shallow else k + self.span >= self.k
-        # Where that takes little code, a tile goes from the registers to the result, and else through `kept`.
-        brief = task.c.row_major and task.epilogue_steps <= _BRIEF_STEPS
-        masked = ir.target.get().masks_stores
+        last_block = k + self.span >= self.k
+        brief, masked = self.is_brief, ir.target.get().masks_stores
         direct = last_block & (row + variant.rows <= self.m) & (count.equals(self.nr) | masked) & brief
-        if not variant.cached:
-            with when(last_block):
-                prefetching.fetch_results(task, row, column, variant.rows, self.nr)
-            self.next_matrix.fetch_share()
+        self._prefetch_for_tile(row, column, last_block)
 
         def put(sums: _Sums, finished: Value) -> None:
             with either(finished) as (finishing, keeping):
@@ -193,15 +246,11 @@ class _LoopNest:
                     for position, total in sums.items():
                         kept.at(*position).start.store(total)
 
-        if variant.shallow:
-            put(self._multiply(origin, a_rows, panel, steps), direct)
-        else:
-            with loop(steps, self.chain) as begin:
-                start, length = k + begin * self.group, ir.minimum(steps - begin, self.chain)
-                chain = self._multiply(
-                    _Origin(row, column, start), [i.at(0, begin) for i in a_rows], panel.at(begin), length
-                )
-                put(self._with_kept(chain, kept, start > 0), direct & (begin + length >= steps))
+        with loop(steps, self.chain) as begin:
+            start, length = k + begin * self.group, ir.minimum(steps - begin, self.chain)
+            a_chain = [a_row.at(0, begin) for a_row in a_rows]
+            sums = self._multiply(_Origin(row, column, start), a_chain, panel.at(begin), length)
+            put(self._with_kept(sums, kept, start > 0), direct & (begin + length >= steps))
         with when(last_block & ~direct):
             self._store_kept(origin, kept, count)
 
@@ -225,29 +274,67 @@ class _LoopNest:
             task.store(kept.at(i, lane).read(self.lanes), count - lane, row + i, column + lane)
 
     def _multiply(self, origin: _Origin, a_rows: list[Matrix], panel: Matrix, steps: Value) -> _Sums:
-        """Run the microkernel for `steps` k-steps, and return its accumulators."""
-        task, variant = self.task, self.variant
+        """Run the smallest microkernel that covers the tile for `steps` k-steps, and return its sums."""
+        tile, rows, vectors = self._new_tile(panel), self.variant.rows, self.variant.vectors
+        height, width = self.m - origin.row, self.n - origin.column
+
+        def run_smallest(prefetch: Callable[[Value], None] | None) -> None:
+            run = partial(self._microkernel, tile, a_rows, panel, steps, width, prefetch=prefetch)
+            narrower = [(width <= x * self.lanes, partial(run, rows, x)) for x in range(1, vectors)]
+            lower = [
+                (height <= x, partial(run, x, vectors)) for x in edge_rows(self.primitive, rows, vectors)
+            ]
+            first_of([*narrower, *lower], partial(run, rows, vectors))
+
+        with either(self.given.steps_prefetch.differs(0)) as (fetching, cached):
+            with fetching:
+                run_smallest(self._step_fetcher(origin, a_rows[0].start, steps))
+            with cached:
+                run_smallest(None)
+        return self._sums(tile)
+
+    def _new_tile(self, panel: Matrix) -> MicroTile:
         start = self._vectors(panel.at(self.kc)) if self.primitive.offset else ()
-        tile = MicroTile(self.primitive, variant.rows, variant.vectors, self.lanes, start)
-        readers = {
-            lane: panel.reader(self.lanes, self.n - origin.column - lane if variant.ragged else None)
-            for lane in self.vector_starts
-        }
-        prefetch = self._step_fetcher(origin, a_rows[0].start, steps)
-        with loop(steps) as step:  # the microkernel
-            right = [read(panel.at(step, lane)) for lane, read in readers.items()]
-            if not variant.pack_right:
-                right = [convert_operand(vector, task.dtype, self.primitive.packed) for vector in right]
-            prefetch(step)
-            tile.step(lambda row, part: a_rows[row].at(0, step).part(part), right)
+        return MicroTile(self.primitive, self.variant.rows, self.variant.vectors, self.lanes, start)
+
+    def _microkernel(
+        self,
+        tile: MicroTile,
+        a_rows: list[Matrix],
+        panel: Matrix,
+        steps: Value,
+        width: Value | None,
+        rows: int,
+        vectors: int,
+        prefetch: Callable[[Value], None] | None = None,
+    ) -> None:
+        """Add `steps` k-steps to a tile's first rows and vectors. `width` is the rest of N, if needed."""
+        starts, in_place = self.vector_starts[:vectors], self.variant.pack_right is False
+        counts = [width - lane if in_place and width is not None else None for lane in starts]
+        readers = [panel.reader(self.lanes, count) for count in counts]
+        with loop(steps) as step:
+            right = [read(panel.at(step, lane)) for lane, read in zip(starts, readers, strict=True)]
+            if in_place:
+                right = [convert_operand(vector, self.task.dtype, self.primitive.packed) for vector in right]
+            if prefetch:
+                prefetch(step)
+            tile.step(lambda row, part: a_rows[row].at(0, step).part(part), right, rows)
+
+    def _sums(self, tile: MicroTile) -> _Sums:
         return {
-            (i, lane): value.cast(task.dtype.accumulator)
+            (i, lane): value.cast(self.task.dtype.accumulator)
             for i, values in enumerate(tile.sums())
             for lane, value in zip(self.vector_starts, values, strict=True)
         }
 
     def _step_fetcher(self, origin: _Origin, at_hand: Pointer, steps: Value) -> Callable[[Value], None]:
-        if self.variant.cached or self.variant.shallow:
-            return lambda step: None
         next_rows, panel = self.task.a.at(origin.row + self.mc, origin.k), origin.column // self.nr
         return prefetching.step_fetcher(next_rows, self.next_block, panel, steps, self.group, at_hand)
+
+
+def _either(condition: Value, yes: Matrix, no: Matrix) -> Matrix:
+    """Return one of two matrices of one type. A stride that they share stays a constant."""
+    start = Pointer.at(ir.select(condition, yes.start.address, no.start.address), yes.dtype)
+    pairs = (yes.row_stride, no.row_stride), (yes.column_stride, no.column_stride)
+    strides = [x if isinstance(x, int) and x == y else ir.select(condition, x, y) for x, y in pairs]
+    return Matrix(start, strides[0], strides[1])

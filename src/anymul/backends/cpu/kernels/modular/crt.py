@@ -1,20 +1,21 @@
 """Exact products modulo any number by the Chinese remainder theorem (CRT), as in Ozaki scheme II.
 
-A, B --split--> residues modulo each small modulus --batched int8 GEMM--> C's residues --rebuild--> C
+One pass splits each operand into its residues by small moduli, a batched int8 GEMM multiplies those, and a
+last pass rebuilds C.
 """
 
 from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
 from llvmlite.ir import Module
 
-from anymul.backends.base import Kernel, Launch, require, round_up
+from anymul.backends.base import Kernel, Launch, Stream, require, round_up
 from anymul.backends.cpu.codegen import ir
 from anymul.backends.cpu.codegen.control import loop
 from anymul.backends.cpu.codegen.conversions import convert
@@ -34,9 +35,11 @@ from anymul.core.dtypes import float64, int8, int32, int64
 from anymul.core.epilogue.program import Program, Step
 from anymul.core.operands import arguments
 from anymul.core.problem import Feature, Problem, View, dense
+from anymul.core.symbolic import deferred, pin
 from anymul.numerics import crt
 
 _INT32_DEPTH = 2**31 // 128**2
+_LAUNCHES_CYCLES, _RESIDUE_CYCLES = 15_000, 48  # for the passes, and for a residue if a vector were a byte
 _REDUCE = Program(
     float64,
     (
@@ -58,6 +61,7 @@ class Modular(Kernel[BlockedConfig]):
 
     name = "modular"
     features = Feature.SYMMETRY | Feature.MODULUS
+    traceable, runtime_fields = True, Blocked.runtime_fields
 
     def __init__(self, isa: InstructionSet) -> None:
         self.isa, self._inner = isa, Blocked(isa)
@@ -66,16 +70,25 @@ class Modular(Kernel[BlockedConfig]):
         require(problem.modulus, "it needs a modulus")
         return self._inner.candidates(_passes(self.isa, problem).product)
 
+    def defaults(self, problem: Problem) -> Iterable[BlockedConfig]:
+        require(problem.modulus, "it needs a modulus")
+        return self._inner.defaults(_passes(self.isa, problem).product)
+
+    def accepts(self, problem: Problem, config: BlockedConfig) -> bool:
+        return True
+
     def recipe(self, problem: Problem, config: BlockedConfig) -> str:
-        return f"int8 products modulo {len(_passes(self.isa, problem).basis.moduli)} coprime numbers"
+        return f"int8 products modulo {len(_Passes(self.isa, problem).basis.moduli)} coprime numbers"
 
     def estimate(self, problem: Problem, config: BlockedConfig) -> float:
         passes = _passes(self.isa, problem)
-        cycles = 15_000 + passes.cycles_per_element * sum(math.prod(view.shape) for view in passes.residues)
+        cycles = _LAUNCHES_CYCLES + passes.cycles_per_element * sum(
+            math.prod(view.shape) for view in passes.residues
+        )
         return self._inner.estimate(passes.product, config) + parallel_seconds(cycles)
 
     def scratch(self, problem: Problem, config: BlockedConfig) -> int:
-        passes = _passes(self.isa, problem)
+        passes = _Passes(self.isa, problem)
         return passes.offsets[-1] + self._inner.scratch(passes.product, config)
 
     def source(self, problem: Problem, config: BlockedConfig) -> str:
@@ -91,19 +104,24 @@ class Modular(Kernel[BlockedConfig]):
             job.precompile()
 
     def build(self, problem: Problem, config: BlockedConfig) -> Launch:
-        passes = _passes(self.isa, problem)
-        split_left, split_right, rebuild = (job.launcher() for job in passes.jobs)
-        multiply = self._inner.build(passes.product, config)
+        passes = _Passes(self.isa, problem)
+        launches = [*(job.launcher() for job in passes.jobs), self._inner.build(passes.product, config)]
         moduli = np.array([passes.basis.moduli, [1 / modulus for modulus in passes.basis.moduli]])
+        return _in_order(launches, passes.offsets, moduli)
 
-        def launch(stream: None, a: int, b: int, c: int, scratch: int) -> None:
-            left, right, sums, rest = (scratch + offset for offset in passes.offsets)
-            split_left(stream, *arguments((a, a, left)))
-            split_right(stream, *arguments((b, b, right)))
-            multiply(stream, *arguments((left, right, sums, *(row.ctypes.data for row in moduli)), rest))
-            rebuild(stream, *arguments((sums, sums, c)))
 
-        return launch
+@deferred
+def _in_order(launches: Sequence[Launch], offsets: Sequence[int], moduli: np.ndarray) -> Launch:
+    split_left, split_right, rebuild, multiply = launches
+
+    def launch(stream: Stream, a: int, b: int, c: int, scratch: int) -> None:
+        left, right, sums, rest = (scratch + offset for offset in offsets)
+        split_left(stream, *arguments((a, a, left)))
+        split_right(stream, *arguments((b, b, right)))
+        multiply(stream, *arguments((left, right, sums, *(row.ctypes.data for row in moduli)), rest))
+        rebuild(stream, *arguments((sums, sums, c)))
+
+    return launch
 
 
 def _residues_of(view: View) -> View:
@@ -123,12 +141,12 @@ class _Passes:
     def __init__(self, isa: InstructionSet, problem: Problem) -> None:
         assert problem.modulus
         self.isa, self.problem, self.modulus = isa, problem, problem.modulus
-        self.basis = crt.basis_modulo(problem.modulus, problem.k)
+        self.basis = pin(deferred(crt.basis_modulo)(problem.modulus, problem.k))
         self.residues = list(map(_residues_of, problem.views))
         # The odd cache line keeps the matrices out of each other's sets.
         self.strides = [round_up(residues.nbytes, CACHE_LINE) + CACHE_LINE for residues in self.residues]
         self.offsets = [len(self.basis.moduli) * sum(self.strides[:index]) for index in range(4)]
-        self.cycles_per_element = 1 + len(self.basis.moduli) * 48 / isa.vector_bytes
+        self.cycles_per_element = 1 + len(self.basis.moduli) * _RESIDUE_CYCLES / isa.vector_bytes
 
     @property
     def product(self) -> Problem:
@@ -172,7 +190,7 @@ class _Passes:
         return replace(elementwise_job(code, views, self.cycles_per_element), constants=constants)
 
 
-_passes = lru_cache(maxsize=8)(_Passes)  # planning asks for them once for each config
+_passes = lru_cache(maxsize=8)(_Passes)  # ranking asks for them once for each config
 
 
 def _split(module: Module, name: str, signature: Signature) -> None:

@@ -16,16 +16,30 @@ from anymul.backends.cpu.codegen.layouts import StaticView
 from anymul.backends.cpu.codegen.memory import Variable, prefetch_span
 from anymul.backends.cpu.codegen.microkernel import horizontal_sums
 from anymul.backends.cpu.codegen.tasks import Signature, Task, define_task
-from anymul.backends.cpu.kernels.base import BATCH, COLUMNS, DEPTH, ROWS, CpuConfig, CpuKernel, grid
+from anymul.backends.cpu.kernels.base import (
+    BATCH,
+    COLUMNS,
+    DEPTH,
+    ROWS,
+    TASK_CYCLES,
+    CpuConfig,
+    CpuKernel,
+    grid,
+)
 from anymul.backends.cpu.kernels.modular.remainders import nearest_remainder, non_negative, reduced
 from anymul.backends.cpu.machine import memory_cycles
 from anymul.backends.cpu.runtime.compiler import Code
 from anymul.backends.cpu.runtime.jobs import Job, task_count
 from anymul.core.dtypes import float64, int64, uint64
 from anymul.core.problem import Feature, Problem
+from anymul.core.symbolic import maximum, minimum
 
 _CHAIN = 256  # products after which the float sum's error is still far below the modulus
 _ROWS_AHEAD = 8
+# Cycles.
+_PRODUCT, _EMULATED_PRODUCT = 0.7, 4  # with and without instructions for 64-bit integers
+_ALONG_K_PRODUCT, _BROADCAST = 0.3, 3
+_SUMMED_ELEMENT, _STORED_ELEMENT = 80, 5
 
 
 @dataclass(frozen=True)
@@ -37,7 +51,7 @@ class ModularDirect(CpuKernel[DirectConfig]):
     name = "modular_direct"
     features = Feature.SYMMETRY | Feature.MODULUS
 
-    def candidates(self, problem: Problem) -> Iterator[DirectConfig]:
+    def defaults(self, problem: Problem) -> Iterator[DirectConfig]:
         require(problem.modulus, "it needs a modulus")
         yield DirectConfig(along_k=True, transposed=problem.m > problem.n)
         yield from (DirectConfig(along_k=False, transposed=transposed) for transposed in (False, True))
@@ -47,19 +61,23 @@ class ModularDirect(CpuKernel[DirectConfig]):
 
     def cost(self, problem: Problem, config: DirectConfig) -> tuple[float, int]:
         lanes, m, n, k = self._lanes(problem, config), problem.m, problem.n, problem.k
-        per_lane = 0.7 if self.isa.has("avx512dq") else 4
+        per_lane = self._product_cycles
         if config.along_k:
-            per_lane += 0.3 + (not problem.a.row_major) + (not problem.b.column_major)
-            cycles = m * n * (round_up(k, lanes) * per_lane + 80)
+            per_lane += _ALONG_K_PRODUCT + (not problem.a.row_major) + (not problem.b.column_major)
+            cycles = m * n * (round_up(k, lanes) * per_lane + _SUMMED_ELEMENT)
         else:
-            cycles = m * round_up(n, lanes) * (k * (per_lane + (not problem.b.row_major) + 3 / lanes) + 5)
-        return 100 + problem.count * cycles + memory_cycles(
-            problem.nbytes, problem.nbytes
-        ), problem.count * m * n
+            cycles = (
+                m
+                * round_up(n, lanes)
+                * (k * (per_lane + (not problem.b.row_major) + _BROADCAST / lanes) + _STORED_ELEMENT)
+            )
+        moving = memory_cycles(problem.nbytes, problem.nbytes)
+        return TASK_CYCLES + problem.count * cycles + moving, problem.count * m * n
 
     def attempts(self, problem: Problem, config: DirectConfig) -> Sequence[Job]:
         assert problem.modulus
-        (cycles, _), lanes = self.cost(problem, config), self._lanes(problem, config)
+        lanes, outputs = self._lanes(problem, config), problem.count * problem.m * problem.n
+        cycles = outputs * (problem.k * self._product_cycles + _STORED_ELEMENT)
         tasks = task_count(cycles)
         parts = ceil_div(tasks, problem.count)
         width = round_up(ceil_div(problem.n, parts), 1 if config.along_k else lanes)
@@ -70,9 +88,13 @@ class ModularDirect(CpuKernel[DirectConfig]):
         axes = grid(problem, config, height, width, ceil_div(problem.count, tasks))
         return [Job(code, problem.views, axes, cycles, constants=(problem.modulus,))]
 
+    @property
+    def _product_cycles(self) -> float:
+        return _PRODUCT if self.isa.has("avx512dq") else _EMULATED_PRODUCT
+
     def _lanes(self, problem: Problem, config: DirectConfig) -> int:
-        return min(
-            self.isa.vector_bytes // 2, power_of_two(max(4, problem.k if config.along_k else problem.n))
+        return minimum(
+            self.isa.vector_bytes // 2, power_of_two(maximum(4, problem.k if config.along_k else problem.n))
         )
 
 
