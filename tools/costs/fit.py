@@ -127,9 +127,12 @@ def _needless(objective: _Objective, values: np.ndarray, jacobian: np.ndarray) -
     is_optional = np.array([x.is_optional for x in objective.constants])
     left = list(np.flatnonzero(is_optional & (objective.reach(jacobian) >= _LEAST_SAMPLES)))
     steps, dropped, allowed = np.zeros_like(values), [], _LEAST_GAIN * weights @ residuals**2
+    # What the step adds to the constant's own penalty does not count, since the constant goes.
+    logs = np.log([x / constant.value or 1 for x, constant in zip(values, objective.constants, strict=True)])
+    own_penalty = _PENALTY**2 * ((logs - 1) ** 2 - logs**2)
     while left:
-        rise, i = min(((1 + steps[i]) ** 2 / inverse[i, i], i) for i in left)
-        if rise - _PENALTY**2 > allowed:  # the penalty on the dropped constant itself does not count
+        rise, i = min(((1 + steps[i]) ** 2 / inverse[i, i] - own_penalty[i], i) for i in left)
+        if rise > allowed:
             break
         steps -= (1 + steps[i]) * inverse[i] / inverse[i, i]
         inverse -= np.outer(inverse[i], inverse[i]) / inverse[i, i]
