@@ -136,14 +136,17 @@ class Packer:
 
 
 def transpose(vectors: list[Value]) -> list[Value]:
-    """Return the transpose of a square. Every round uses the same two shuffles, which interleave halves."""
-    lanes, half = len(vectors), len(vectors) // 2
-    for _ in range(half.bit_length()):
+    """Return the transpose of a square.
+
+    Each round exchanges blocks of one size between pairs of rows, so few shuffles cross a 128-bit lane.
+    """
+    lanes = len(vectors)
+    for size in (1 << bit for bit in range((lanes - 1).bit_length())):
         vectors = [
-            vectors[index].shuffle(
-                (start + lane // 2 + lane % 2 * lanes for lane in range(lanes)), vectors[index + half]
+            vectors[row & ~size].shuffle(
+                ((lane & ~size | row & size) + lanes * bool(lane & size) for lane in range(lanes)),
+                vectors[row | size],
             )
-            for index in range(half)
-            for start in (0, half)
+            for row in range(lanes)
         ]
     return vectors
