@@ -56,7 +56,7 @@ _ACCUMULATORS = 12  # of the 16 registers that every processor has
 # Cycles.
 _LEAST_STEP = 2.5  # a k-step waits for the one before, less what the next matrix hides of that
 _TILE, _PARTIAL_STORE = 20, 1.5  # for each matrix; for each row of less than a vector
-_COPIED_VECTOR, _SQUARE, _TRANSPOSED_VECTOR, _GATHERED_ELEMENT = 2, 10, 3, 1.5
+_COPIED_VECTOR, _SQUARE, _TRANSPOSED_VECTOR, _GATHERED_ELEMENT = 2, 5, 2.5, 1.5
 
 
 @dataclass(frozen=True)
