@@ -1,6 +1,7 @@
 """Checks that need JAX to start with two devices. `test_jax.py` runs this file."""
 
 from contextlib import nullcontext
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -50,3 +51,32 @@ for devices in ([first, second], [second]):
                     check(*pair)
                 integers = free.astype("i4")
                 np.testing.assert_array_equal(anymul.matmul(integers, integers, modulus=7), HOST @ HOST % 7)
+
+
+def step(matmul):
+    return jax.grad(lambda a, b: (matmul(a, b) ** 2).sum(), (0, 1))
+
+
+def check_transformed(transform, a, b):
+    found, expected = (jax.tree.leaves(jax.jit(transform(f))(a, b)) for f in (anymul.matmul, jnp.matmul))
+    for x, y in zip(found, expected, strict=True):
+        np.testing.assert_array_equal(x, y)
+        assert x.sharding.is_equivalent_to(y.sharding, x.ndim)
+
+
+check_transformed(step, HOST, jax.device_put(HOST, second))
+for devices in ([first, second], [second]):
+    mesh = Mesh(np.array(devices), ("x",), axis_types=(AxisType.Auto,))
+    specs = PartitionSpec(None, "x"), PartitionSpec("x", None)
+    columns, rows = (jax.device_put(HOST, NamedSharding(mesh, spec)) for spec in specs)
+    check_transformed(step, columns, rows)  # K is split
+    check_transformed(step, rows, free)
+    on_shards = partial(jax.shard_map, mesh=mesh, in_specs=(specs[1], PartitionSpec()), out_specs=specs[1])
+    check_transformed(lambda matmul: step(on_shards(matmul)), rows, free)  # noqa: B023
+    with jax.set_mesh(Mesh(np.array(devices), ("x",), axis_types=(AxisType.Explicit,))):
+        rows, whole = (jax.device_put(HOST, spec) for spec in (specs[1], PartitionSpec()))
+        check_transformed(lambda matmul: jax.vmap(matmul, (0, None)), rows, whole)
+        check_transformed(lambda matmul: matmul, rows, whole)
+np.testing.assert_array_equal(
+    jax.pmap(anymul.matmul)(*[HOST.reshape(2, 2, 4)[..., :2]] * 2)[0], HOST[:2, :2] @ HOST[:2, :2]
+)

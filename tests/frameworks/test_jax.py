@@ -43,10 +43,11 @@ def put(device):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8", "bool", "complex64"])
 def test_products(put, planned, wrap, dtype):
     a, b = put(A, dtype), put(B, dtype)
+    jax.clear_caches()
     result = wrap(anymul.matmul)(a, b)
     assert (result.dtype, result.devices()) == (a.dtype, a.devices())
     np.testing.assert_array_equal(result, A.astype(dtype) @ B.astype(dtype))
-    assert len(planned) == (wrap is not jax.jit)
+    assert len(planned) == 1
 
 
 @eager_and_jit

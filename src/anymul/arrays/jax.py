@@ -1,4 +1,4 @@
-"""JAX arrays. Concrete ones go to anymul's kernels; traced or sharded ones go to `jnp.matmul`."""
+"""JAX arrays. Concrete ones go to anymul's kernels; traced or sharded ones go to `anymul.jax`."""
 
 from __future__ import annotations
 

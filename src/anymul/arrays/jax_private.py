@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
 from anymul.backends.base import Unavailable
 
@@ -44,3 +47,43 @@ def buffer_address(buffer: Any) -> int:
     capsule = buffer.__dlpack__()
     words = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
     return words[0] + words[5]
+
+
+Rule = Callable[..., Any]
+
+
+def bilinear_primitive(
+    name: str, *, eagerly: Rule, abstract: Rule, batched: Rule, by_left: Rule, by_right: Rule, lower: Rule
+) -> Any:
+    """Return a primitive that is linear in each of two operands. `by_left` and `by_right` transpose it."""
+    primitive = Primitive(name)
+    primitive.def_impl(eagerly)
+    primitive.def_abstract_eval(abstract)
+    batching.primitive_batchers[primitive] = batched
+    ad.defbilinear(primitive, by_left, by_right)
+    mlir.register_lowering(primitive, lower, cacheable=False)  # so that the rule sees its real operands
+    return primitive
+
+
+def only_platform(context: Any) -> str | None:
+    """Return the platform of a program that is being lowered to run on one device of this process."""
+    module = context.module_context
+    platform, *others = context.platforms or module.platforms
+    on_one = isinstance(module.axis_context, mlir.ShardingContext) and module.axis_context.num_devices == 1
+    return platform if on_one and not (others or module.lowering_parameters.for_export) else None
+
+
+def before_transposes(value: Any, kind: Any) -> tuple[Any, Any, tuple[int, ...]]:
+    """Return the MLIR value of which this one is a transpose, its abstract value, and the permutation."""
+    order = tuple(range(kind.ndim))
+    while (
+        getattr(operation := getattr(value.owner, "operation", None), "name", None) == "stablehlo.transpose"
+    ):
+        permutation = list(mlir.ir.DenseI64ArrayAttr(operation.attributes["permutation"]))  # type: ignore[union-attr]
+        value, order = operation.operands[0], tuple(permutation[axis] for axis in order)  # type: ignore[union-attr]
+    return value, kind.update(shape=tuple(kind.shape[order.index(x)] for x in range(kind.ndim))), order
+
+
+def lowered(function: Rule, context: Any, values: Sequence[Any], kinds: Sequence[Any]) -> Any:
+    """Trace a function of MLIR values with these abstract values, and add it to the program."""
+    return mlir.lower_fun(function, multiple_results=False)(context.replace(avals_in=kinds), *values)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,21 +11,35 @@ import jax
 from anymul.arrays.base import Array, Hosted
 from anymul.arrays.jax_private import buffer_address, buffer_callback
 from anymul.backends.base import Launch
+from anymul.core.operands import arguments
+
+
+def custom_call(
+    start: Callable[..., object], result: jax.ShapeDtypeStruct, scratch: int
+) -> Callable[..., Array]:
+    """Return a function to trace, for which XLA runs `start(context, result's buffer, *addresses)`.
+
+    The addresses are those of a launch. XLA hands over every array aligned and in C order.
+    """
+    outputs = [result, jax.ShapeDtypeStruct((scratch,), "uint8")] if scratch else [result]
+
+    def callback(context: Any, written: list[Any], a: Any, b: Any, *extras: Any) -> None:
+        addresses = [*map(buffer_address, (a, b, written[0], *extras))]
+        start(context, written[0], *arguments(addresses, buffer_address(written[1]) if scratch else None))
+
+    return lambda *arrays: buffer_callback(callback, outputs)(*arrays)[0]
 
 
 def hosted(launch: Launch, result: jax.ShapeDtypeStruct, scratch: int) -> Hosted:
-    """Return the launch as an XLA program, which hands it every array aligned and in C order."""
-    outputs = [result, jax.ShapeDtypeStruct((scratch,), "uint8")] if scratch else [result]
+    """Return the launch as an XLA program of its own."""
     # Numbers cannot be the program's arguments, which would put them on the device.
     waiting: list[Sequence[float]] = []
     one_at_a_time = threading.Lock()
 
-    def callback(context: Any, written: list[Any], a: Any, b: Any, *extras: Any) -> None:
-        left, right, product = map(buffer_address, (a, b, written[0]))
-        rest = (*map(buffer_address, extras), *(waiting.pop() if waiting else ()))
-        launch(context.stream, left, right, product, buffer_address(written[1]) if scratch else None, *rest)
+    def start(context: Any, _: Any, *addresses: int | None) -> None:
+        launch(context.stream, *addresses, *(waiting.pop() if waiting else ()))
 
-    program = jax.jit(lambda *arrays: buffer_callback(callback, outputs)(*arrays)[0])
+    program = jax.jit(custom_call(start, result, scratch))
 
     def run(arrays: Sequence[Array], scalars: Sequence[float]) -> Array:
         if not scalars:

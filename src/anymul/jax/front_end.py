@@ -1,4 +1,4 @@
-"""`matmul` in JAX's own operations, for arrays that are traced or sharded, and JAX's rule for weak types."""
+"""`matmul` in steps that JAX can follow, for traced or sharded arrays, and JAX's rule for weak types."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from anymul import api
 from anymul.api import composing
@@ -16,10 +15,12 @@ from anymul.arrays.base import Array
 from anymul.arrays.jax import LIBRARY, available
 from anymul.backends.base import require
 from anymul.core import dtypes, shapes
+from anymul.core.dtypes import DType
 from anymul.core.epilogue.tracing import Epilogue
 from anymul.core.options import Options
 from anymul.core.problem import dense
 from anymul.dispatch.promotion import resolve_types
+from anymul.jax import primitive
 
 _OPERATIONS = composing.Operations(
     composing.functions_of(
@@ -42,24 +43,26 @@ def matmul(a: Any, b: Any, out: Any, *, epilogue: Epilogue | None = None, **keyw
         LIBRARY.check_writable(out)
     if any(map(_is_weak, (a, b, *(epilogue.arrays if epilogue else ())))):
         return _of_weak_types(a, b, epilogue, keywords)
-    require(
-        options.device is None and options.kernel in (None, "library"),
-        "device= and kernel= need arrays that are on one device, and neither traced nor under a mesh",
-    )
+    require(options.device is None, "device= needs arrays on one device, neither traced nor under a mesh")
     a, b, *extras = inputs = [jnp.asarray(x) for x in (a, b, *(epilogue.arrays if epilogue else ()))]
     types = [dtypes.parse(x.dtype) for x in inputs]
     k = a.shape[-1] if a.ndim and options.axes is None else max(a.shape, default=0)
     dtype, program, result = resolve_types(LIBRARY, types, None, epilogue, options, k)
-    shape = shapes.arrange(dense(dtype, a.shape), dense(dtype, b.shape), None, options.axes).result
-    described = jax.ShapeDtypeStruct(shape, available(result))
-    if options.modulus:  # JAX has no exact product of this kind
-        return jax.pure_callback(partial(_on_the_host, **keywords), described, a, b, vmap_method="sequential")
+    shapes.arrange(dense(dtype, a.shape), dense(dtype, b.shape), None, options.axes)
+    available(result)
+    # An epilogue gets the sums unrounded.
+    summed = result if options.modulus else dtype.accumulator if program and not dtype.is_exact else dtype
+    chosen = Options(summed.name, precision=options.precision, modulus=options.modulus, kernel=options.kernel)
+    multiply = partial(primitive.product, options=chosen)
 
-    summed = dtype if dtype.is_exact else dtype.accumulator
-    multiply = partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST, preferred_element_type=summed.numpy)
+    def narrowed(x: Array, own: DType) -> Array:
+        """Kernels widen floats as they read them, and keep integers' own values under a modulus."""
+        is_read = options.modulus or (own.kind == dtype.kind == "f" and dtype.holds(own))
+        return x if is_read else LIBRARY.cast(x, dtype)
+
     # An epilogue of integers may need 64 bits on the way to a result that does not.
     with jax.enable_x64(True) if program and types[0].is_exact and types[1].is_exact else nullcontext():
-        a, b = LIBRARY.cast(a, dtype), LIBRARY.cast(b, dtype)
+        a, b = narrowed(a, types[0]), narrowed(b, types[1])
         sums = composing.along_axes(_OPERATIONS.permute, multiply, a, b, options.axes)
         if epilogue and program:
             return composing.unfused(_OPERATIONS, epilogue.with_arrays(extras), sums, program.dtype, result)
@@ -86,7 +89,3 @@ def _of_weak_types(a: Any, b: Any, epilogue: Epilogue | None, keywords: dict[str
 def _weakened(array: Array) -> Array:
     """Return the values with a weak type, which an array filled with a Python number has and keeps."""
     return jnp.full(array.shape, array.dtype.type(0).item()).at[...].set(array)
-
-
-def _on_the_host(a: Array, b: Array, **keywords: Any) -> np.ndarray:
-    return api.matmul(np.asarray(a), np.asarray(b), **keywords)
