@@ -258,7 +258,7 @@ def test_anymuls_own_calls_reach_the_originals(set_environment, everything, take
     assert taken
 
 
-def test_threadpoolctls_limit_is_obeyed(everything):
+def test_threadpoolctls_limit_is_obeyed(everything, taken):
     a = draw((400, 400))
     with threadpoolctl.threadpool_limits(1):
         for product in (lambda: a @ a, lambda: np.einsum("ij,jk", a, a)):
@@ -267,6 +267,7 @@ def test_threadpoolctls_limit_is_obeyed(everything):
             everywhere, here = time.process_time(), time.thread_time()
             product()
             assert time.process_time() - everywhere < 1.2 * (time.thread_time() - here)
+    assert len(taken) == 4
 
 
 def test_other_threads_are_taken_too(everything, taken):

@@ -26,6 +26,7 @@ _ONLY_IN_NUMPY = {
 }
 _BLAS_TYPES = (dtypes.float32, dtypes.float64, dtypes.complex64, dtypes.complex128)
 _ignoring_labels = ContextVar("ignoring_labels", default=False)
+thread_limit: ContextVar[int | None] = ContextVar("thread_limit", default=None)  # for this thread's launches
 
 
 class NumPy(Library):
@@ -70,6 +71,10 @@ class NumPy(Library):
         if view.is_in_c_order:
             return _in_c_order(view.shape, view.dtype.numpy)
         return _strided(view.shape, view.dtype.numpy, view.byte_strides)
+
+    def stream(self, device: Device) -> Callable[[Array], int | None]:
+        """On the CPU, a launch takes a limit on its threads in the place of a stream."""
+        return _current_limit
 
     def cast(self, array: Array, dtype: DType) -> Array:
         with np.errstate(all="ignore"):
@@ -117,6 +122,10 @@ class NumPy(Library):
     def matmul(self, a: Array, b: Array) -> Array:
         with np.errstate(all="ignore"):
             return dtypes.numpy_matmul(a, b)
+
+
+def _current_limit(array: Array) -> int | None:
+    return thread_limit.get()
 
 
 @deferred

@@ -52,7 +52,7 @@ TABLES = {
     ("accelerate", "cuda"): {
         "float32": Statement("cupy", "a @ b", "float32", (4096, 4096)),
         "dot": Statement("cupy", "xp.dot(a, b.T)", "float32", (4096, 4096)),
-        "tensordot": Statement("cupy", _TENSORDOT, "float32", (96, 96, 96, 96)),
+        "tensordot": Statement("cupy", _TENSORDOT, "float32", (64, 64, 64, 64)),
         "small": Statement("cupy", "a @ b", "float32", (6, 6)),
     },
     ("jit", "cpu"): {

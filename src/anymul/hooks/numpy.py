@@ -19,7 +19,7 @@ from anymul.api.acceleration import Undo
 from anymul.api.profile import Profile
 from anymul.arrays import numpy_private
 from anymul.arrays.base import Array
-from anymul.arrays.numpy import LIBRARY
+from anymul.arrays.numpy import LIBRARY, thread_limit
 from anymul.backends.base import Device
 from anymul.backends.cpu.runtime import cpython, threads
 from anymul.core import dtypes
@@ -84,9 +84,11 @@ class _Router(routing.Router):
         errors = np.geterr() if dtype.kind in "fc" else None
         if errors and errors["under"] != "ignore":  # which no result would show
             return NotImplemented
-        if any(blas.num_threads < threads.get_num_threads() for blas in _blas_libraries()):
-            return NotImplemented
-        result = compute()
+        token = thread_limit.set(min((blas.num_threads for blas in _blas_libraries()), default=None))
+        try:
+            result = compute()
+        finally:
+            thread_limit.reset(token)
         if errors and not np.isfinite(result).all():
             is_silent = errors["over"] == errors["invalid"] == "ignore"
             if len(operands) > 2 or not (is_silent or _only_spreads_nans(operands, result)):
