@@ -19,8 +19,8 @@ def run(script, **variables):
 def test_no_task_outlives_a_call_under_a_storm_of_signals():
     run("""
         import signal, time
-        a, out = np.ones((3000, 3000)), np.zeros((3000, 3000))
-        plan, armed = anymul.plan(a, a, out=out), False
+        a = np.ones((3000, 3000))
+        plan, armed = anymul.plan(a, a), False
 
         def interrupt(*_):
             if armed:
@@ -28,19 +28,18 @@ def test_no_task_outlives_a_call_under_a_storm_of_signals():
 
         signal.signal(signal.SIGALRM, interrupt)
         for first in (1e-5, 1e-4, 1e-3, 0.01, 0.03, 0.05, 0.07):
+            operand = np.empty_like(a)  # freeing it unmaps it, so a task that went on would crash
             try:
                 armed = True
-                signal.setitimer(signal.ITIMER_REAL, first, 2e-4)
-                plan(a, a, out)
+                signal.setitimer(signal.ITIMER_REAL, first, 1e-4)
+                plan(operand, operand)
             except KeyboardInterrupt:
                 armed = False
-            assert not armed
+            del operand
             signal.setitimer(signal.ITIMER_REAL, 0)
-            a[...] = 2  # a task that went on would read this, and write its result
-            out[...] = 0
-            time.sleep(0.1)
-            assert not out.any(), first
-        assert (anymul.matmul(a[:300], a[:, :300]) == 12000).all()
+            assert not armed
+            time.sleep(0.05)
+        assert (anymul.matmul(a[:300], a[:, :300]) == 3000).all()
     """)
 
 
