@@ -13,8 +13,9 @@ import typer
 from typer import Argument, Option
 
 from anymul import timing
-from anymul.cli import bench_programs, products
 from anymul.cli.bench_programs import ACCELERATE, JIT, NEW_SHAPES, PROGRAMS, STEPS
+from anymul.cli import bench_programs, contractions, products
+from anymul.cli.contractions import CONTRACTIONS, GATES
 
 if TYPE_CHECKING:
     from anymul.bench.runner import Result
@@ -29,7 +30,8 @@ class Format(StrEnum):
 
 TARGETS = f"""{products.TARGETS} With none, the device's suites are listed. Or, alone: `{PROGRAMS}` for whole
 PyTorch programs, `{NEW_SHAPES}` for the host's time on a shape's first call, `{ACCELERATE}` for unchanged
-NumPy or CuPy code, or `{JIT}` for JAX's."""
+NumPy or CuPy code, or `{JIT}` for JAX's. Or tensor contractions:
+`{CONTRACTIONS}`, `{GATES}`, and any such as 'abc,cd->dba:64,d=24'."""
 ONLY = "A regex on group and product, or a list of programs."
 STEP_COUNT = f"Of a program ({STEPS[PROGRAMS]}), or new sizes for each of M, N and K ({STEPS[NEW_SHAPES]})."
 JOBS = "Programs that start, and run from an empty cache, at once."
@@ -40,6 +42,7 @@ OWN_OPTIONS = {
     NEW_SHAPES: {"steps", "cache", "timeout"},
     ACCELERATE: {"only", "budget", "small"},
     JIT: {"only", "budget", "small"},
+    CONTRACTIONS: {"dtype", "only", "sample", "budget", "limit", "small", "order"},
 }
 CALLS = "A list of matmul, plan, gemm, linear, accelerate."
 CHOICE, INTERFACES, OUTPUT = products.CHOICE, "Interfaces", "Output"
@@ -65,6 +68,7 @@ def bench(
     library: Annotated[bool, Option("--library", help="Allow the library kernel, as by default.")] = False,
     kernel: products.KernelName = None,
     precision: products.Precision = "full",
+    order: Annotated[str, Option(help="A contraction's result: K for any layout, or C.")] = "K",
     peers: Annotated[str, Option(help="A list of peers, or all.")] = "",
     control: Annotated[bool, Option("--control", help="Also race a peer against itself.")] = False,
     budget: Annotated[float | None, Option(min=0, help="Seconds of timing for each case.")] = None,
@@ -98,6 +102,20 @@ def bench(
         json_path.open("a").close()  # so that a bad path costs no run
     if alone in (ACCELERATE, JIT):
         raise typer.Exit(int(not bench_programs.statements(alone, hardware, only, budget, small, json_path)))
+    if alone == CONTRACTIONS:
+        named = context.get_parameter_source("dtype")
+        passed = contractions.bench(
+            contractions.select(targets or [], "small" if small else hardware.kind, only),
+            hardware,
+            dtype if named and named.name == "COMMANDLINE" else None,
+            order=order,
+            sample=sample,
+            seed=seed,
+            budget=budget,
+            limit=limit,
+            json_path=json_path,
+        )
+        raise typer.Exit(int(not passed))
     if alone:
         request = bench_programs.Request(hardware, steps or STEPS[alone], cache, seed, timeout, json_path)
         if alone == PROGRAMS:
@@ -112,6 +130,8 @@ def bench(
         typer.echo(f"{NEW_SHAPES:<10} the host's time for a shape's first call")
         typer.echo(f"{ACCELERATE:<10} NumPy or CuPy statements, plain and under accelerate()")
         typer.echo(f"{JIT:<10} jitted JAX functions, with jnp.matmul and with anymul.matmul")
+        typer.echo(f"{CONTRACTIONS:<10} 24 tensor contractions, beside each library's einsum")
+        typer.echo(f"{GATES:<10} a gate on each pair of a state vector's qubits, beside a copy")
         return
 
     try:
@@ -174,10 +194,11 @@ def bench(
 
 def _check_options(context: typer.Context, targets: list[str]) -> str | None:
     """Refuse options that the targets would ignore, and return the target that stands alone, if one does."""
-    alone = next((target for target in targets if target in OWN_OPTIONS), None)
-    if alone and len(targets) > 1:
+    kinds = [CONTRACTIONS if contractions.is_contraction(target) else target for target in targets]
+    alone = next((kind for kind in kinds if kind in OWN_OPTIONS), None)
+    if alone and len(kinds) > 1 and set(kinds) != {CONTRACTIONS}:
         raise ValueError(f"{alone} takes no other target beside it")
-    for_products = set(context.params) - (OWN_OPTIONS[PROGRAMS] - {"only"})
+    for_products = set(context.params) - (OWN_OPTIONS[PROGRAMS] - {"only"}) - {"order"}
     allowed = SHARED_OPTIONS | OWN_OPTIONS[alone] if alone else for_products
     for option in context.command.params:
         source = context.get_parameter_source(option.name or "")

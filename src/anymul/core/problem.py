@@ -107,8 +107,8 @@ Axes = tuple[tuple[int, int], ...]  # lengths and strides, outermost first
 class TensorView(View):
     """A stack of matrices whose rows or columns span several axes of a tensor.
 
-    `shape` has their totals and `strides` the innermost axis's, which is enough for a cost model.
-    Only a kernel with `Feature.GATHER` is given one.
+    `shape` has their totals and `strides` the innermost axis's, or 1 if any of them is contiguous: enough for
+    a cost model. Only a kernel with `Feature.GATHER` is given one.
     """
 
     row_axes: Axes = ()  # none if one stride walks them
@@ -117,7 +117,11 @@ class TensorView(View):
     @staticmethod
     def of(like: View, batch: Sequence[tuple[int, int]], *sides: Sequence[tuple[int, int]]) -> View:
         """Return a view of the same memory with these axes for the batch, the rows and the columns."""
-        core = [(math.prod(n for n, _ in axes), axes[-1][1] if axes else 0) for axes in sides]
+        strides = [[0, *(stride for _, stride in axes)] for axes in sides]
+        core = [
+            (math.prod(n for n, _ in axes), 1 if 1 in x else x[-1])
+            for axes, x in zip(sides, strides, strict=True)
+        ]
         view = like.with_axes([*batch, *core])
         rows, columns = (tuple(axes) if len(axes) > 1 else () for axes in sides)
         if not (rows or columns):
@@ -131,13 +135,21 @@ class TensorView(View):
             self, shape=shape, strides=strides, row_axes=self.column_axes, column_axes=self.row_axes
         )
 
+    @property
+    def sides(self) -> tuple[Axes, Axes]:
+        """The axes of the rows, and of the columns."""
+        *_, rows, columns = super().axes()
+        return self.row_axes or (rows,), self.column_axes or (columns,)
+
     def axes(self) -> list[tuple[int, int]]:
         """The length and stride of each of the tensor's axes."""
-        *batch, rows, columns = super().axes()
-        return [*batch, *(self.row_axes or [rows]), *(self.column_axes or [columns])]
+        return [*super().axes()[:-2], *self.sides[0], *self.sides[1]]
 
     def with_axes(self, axes: list[tuple[int, int]]) -> View:
-        raise TypeError("a view whose rows or columns span several axes cannot be cut or permuted")
+        """Return the view with another batch. Its matrices cannot be cut or permuted."""
+        view = super().with_axes(axes)
+        assert (view.shape[-2:], view.strides[-2:]) == (self.shape[-2:], self.strides[-2:])
+        return replace(self, shape=view.shape, strides=view.strides)
 
 
 def dense(dtype: DType, shape: tuple[int, ...], order: tuple[int, ...] | None = None) -> View:
@@ -246,7 +258,7 @@ class Problem:
             return self
 
         def stacked(view: View) -> View:
-            return View(view.dtype, (1, *view.shape), (0, *view.strides), view.aligned, view.conjugate)
+            return replace(view, shape=(1, *view.shape), strides=(0, *view.strides))
 
         return self.with_views(stacked(self.a), stacked(self.b), stacked)
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from anymul.backends.base import Kernel, Launch, Stream
 from anymul.core.operands import Slot, arguments, first_scalar, operands
-from anymul.core.problem import ALIGNMENT, Problem, View
+from anymul.core.problem import ALIGNMENT, Feature, Problem, View
 from anymul.core.symbolic import attribute, deferred
 
 # Panels start on multiples of this, so that they split no guard block.
@@ -30,7 +30,7 @@ def shrinking(problem: Problem) -> Iterator[tuple[int, ...]]:
         longest = max(shape[-2:])
         if batch_axes := [axis for axis, n in enumerate(shape[:-2]) if n > 1]:
             shape[batch_axes[0]] = -(-shape[batch_axes[0]] // 2)
-        elif longest > GRAIN:
+        elif longest > GRAIN and Feature.GATHER not in problem.features:
             for axis in (-2, -1) if problem.symmetric else (shape.index(longest, -2),):
                 shape[axis] = -(-longest // (2 * GRAIN)) * GRAIN
         else:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from anymul import records, settings
 from anymul.backends.base import Device, Kernel, Unsupported, require
 from anymul.core import table
-from anymul.core.problem import Problem
+from anymul.core.problem import Feature, Problem
 from anymul.core.symbolic import attribute, concrete, deferred, item, pin
 from anymul.dispatch import panels
 from anymul.dispatch.shape_classes import Family, classify
@@ -100,7 +100,7 @@ def choose(
 
     kernels = device.kernels if forced is None else [device.kernel(forced)]
     candidate, reason, record = preferred(problem, Request(device, tuple(kernels), copied, whole_program))
-    if path := settings.journal():
+    if (path := settings.journal()) and Feature.GATHER not in problem.features:
         journal.append(path, device, concrete(problem))
     if library_may and record.get("library") == library:
         return Choice(None, None, reason)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from anymul.backends.base import Device, round_up
 from anymul.core.dtypes import DType
 from anymul.core.epilogue.program import Program
-from anymul.core.problem import ALIGNMENT, Problem, View
+from anymul.core.problem import ALIGNMENT, Problem, TensorView, View
 from anymul.core.symbolic import deferred, gcd, item, minimum
 
 
@@ -28,6 +28,7 @@ class MemoryOrder(NamedTuple):
     broadcast: tuple[bool, ...]  # for each axis, whether its stride is 0
     inner: int  # the matrix's axis with the shorter stride, -1 or -2
     is_strided: bool  # even that stride is not 1
+    is_gathered: bool
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,9 @@ def _memory_order(view: View) -> MemoryOrder:
     else:
         inner = -2 if abs(view.row_stride) < abs(view.column_stride) else -1
     is_strided = not broadcast[inner] and view.strides[inner] != 1
-    return MemoryOrder(view.dtype, view.aligned, view.conjugate, broadcast, inner, is_strided)
+    return MemoryOrder(
+        view.dtype, view.aligned, view.conjugate, broadcast, inner, is_strided, type(view) is TensorView
+    )
 
 
 @cache
@@ -138,4 +141,6 @@ def _view(order: MemoryOrder, shape: tuple[int, ...], alignment: int, levels: Se
         if not order.broadcast[axis]:
             strides[axis] = step
             step *= shape[axis]
-    return View(order.dtype, shape, tuple(strides), order.aligned, order.conjugate)
+    return (TensorView if order.is_gathered else View)(
+        order.dtype, shape, tuple(strides), order.aligned, order.conjugate
+    )

@@ -21,7 +21,7 @@ from anymul import settings
 from anymul.backends.base import Device, round_bits
 from anymul.compile import cache
 from anymul.core import table
-from anymul.core.problem import ALIGNMENT, Problem, View
+from anymul.core.problem import ALIGNMENT, Feature, Problem, View
 from anymul.core.symbolic import deferred, pin
 
 FORMAT = 1
@@ -99,7 +99,8 @@ def find(device: Device, problem: Problem) -> Iterator[tuple[Path, Record]]:
 
     The sizes may be symbolic. A shape that no record has costs one look in a set.
     """
-    sizes = _sizes(device).get(_dtypes(problem))
+    # What was tuned on matrices says little about a tensor of several axes.
+    sizes = None if Feature.GATHER in problem.features else _sizes(device).get(_dtypes(problem))
     if not (
         sizes and deferred(operator.contains)(sizes, _buckets(problem.count, problem.m, problem.n, problem.k))
     ):

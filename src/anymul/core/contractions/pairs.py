@@ -22,7 +22,9 @@ from anymul.core.problem import TensorView, View, dense
 from anymul.core.symbolic import maximum, minimum
 
 A, B, C = range(3)
+BATCH, M, N, K = range(4)
 _LONG = 128  # an axis of this length fills tiles well, so the rest of its group may join the batch
+_PIECES = (16, 24, 20, 12, 8)  # lengths that fill about a cache line, the best first
 _SMALL = 2**15  # multiplications, below which any way is quick
 
 
@@ -94,8 +96,8 @@ class Pair:
 
     def suits_c_order(self) -> bool:
         """Return whether a result in C order needs no transposing, and is not far larger than an operand."""
-        in_order = self.as_stored[1:3] == self.groups[1:3]
-        return in_order and minimum(self.m, self.n) <= 2 * self.k
+        side = M if self.m > self.n else N  # the smaller operand is read in any order at little cost
+        return self.as_stored[side] == self.groups[side] and minimum(self.m, self.n) <= 2 * self.k
 
     def may_be_symmetric(self) -> bool:
         """Return whether B would be the transpose of A if they had one address."""
@@ -124,9 +126,6 @@ class Pair:
             inner = order[side] + order.k if along_k else order.k + order[side]
             copies.append(self.nested(array, view.dtype, order.batch + inner))
         return (*copies, temporary)
-
-
-BATCH, M, N, K = range(4)
 
 
 class Product:
@@ -181,12 +180,13 @@ class Product:
 
         Vectors run along N, so that is the side on which C is contiguous, unless that side is tiny.
         """
-        batch, m, n, k = self.axes
+        batch, m, n, _ = self.axes
         rows, columns = (abs((axes or [_NO_AXIS])[-1].strides[C]) for axes in (m, n))
         pair, swapped = self.pair, bool(m) and (not n or rows < columns)
         wide, other = (pair.m, pair.n) if swapped else (pair.n, pair.m)
         if wide <= 4 < other:
             swapped = not swapped
+        m, n, k = self._for_gathering(M, A, C), self._for_gathering(N, B, C), self._for_gathering(K, A, B)
         a, b, c = (
             TensorView.of(
                 self.views[array], _of(batch, array), *(_of(_merged(x, array), array) for x in core)
@@ -194,6 +194,27 @@ class Product:
             for array, core in ((A, (m, k)), (B, (k, n)), (C, (m, n)))
         )
         return ((b.T, a.T, c.T) if swapped else (a, b, c)), swapped
+
+    def _for_gathering(self, group: int, first: int, second: int) -> list[Axis]:
+        """Return a group's axes so that both its arrays use the cache lines that they touch.
+
+        The larger array nests them, but the contiguous axes go innermost, C's or else the larger's first.
+        """
+        if len(axes := self.axes[group]) < 2:
+            return axes
+        pair = self.pair
+        sizes = pair.n, pair.m, pair.k  # of what each array lacks
+        larger, smaller = (second, first) if sizes[second] < sizes[first] else (first, second)
+        axes = sorted(axes, key=lambda axis: -abs(axis.strides[larger]))
+        for array in (smaller, larger) if group == K else (first, C):
+            axes.sort(key=lambda axis: axis.strides[array] == 1)
+        *others, beside, inner = axes
+        if 1 in beside.strides and 1 in inner.strides and inner.length > 2 * max(_PIECES):
+            # A block must reach along both, so the innermost gives way after a piece.
+            for piece in (each for each in _PIECES if inner.length % each == 0):
+                pieces = Axis(inner.length // piece, tuple(piece * stride for stride in inner.strides))
+                return [*others, pieces, beside, Axis(piece, inner.strides)]
+        return axes
 
 
 def _of(axes: Sequence[Axis], array: int) -> list[tuple[int, int]]:

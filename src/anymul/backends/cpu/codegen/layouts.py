@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol, TypeGuard
 from anymul.backends.cpu.codegen.ir import Index
 from anymul.backends.cpu.isa import InstructionSet
 from anymul.core.dtypes import DType
-from anymul.core.problem import View
+from anymul.core.problem import TensorView, View
 from anymul.core.symbolic import deferred, pin
 
 _FARTHEST = 6  # elements up to this far apart are loaded as whole vectors and picked out by shuffles
@@ -76,15 +76,18 @@ class StaticView(NamedTuple):
     conjugate: bool
     row_stride: int | None
     column_stride: int | None
+    is_gathered: bool = False  # it is a `TensorView`
+    has_runs: bool = False  # and the innermost axis of its side with a stride of 1 is the contiguous one
+    pattern: tuple[int, ...] = ()  # see `gathering.lane_pattern`
 
     @staticmethod
     def of(view: View) -> StaticView:
         """Keep only the strides that let vectors be read quickly, so that other sizes share the code."""
-        if view.row_major:
-            return StaticView(view.dtype, view.conjugate, None, 1)
+        if view.row_major or isinstance(view, TensorView):
+            return StaticView.contiguity(view)
         if not view.column_major:
-            strides = (pin(_if_short(stride)) for stride in (view.row_stride, view.column_stride))
-            return StaticView(view.dtype, view.conjugate, *strides)
+            down, across = (pin(_if_short(stride)) for stride in (view.row_stride, view.column_stride))
+            return StaticView(view.dtype, view.conjugate, down, across)
         # A short column is a tiny side, to which only a large product is specialised.
         stride = pin(_if_short(view.column_stride, math.prod(view.shape)))
         return StaticView(view.dtype, view.conjugate, 1, stride)
@@ -92,9 +95,11 @@ class StaticView(NamedTuple):
     @staticmethod
     def contiguity(view: View) -> StaticView:
         """Keep only a stride of 1."""
-        if view.row_major:
-            return StaticView(view.dtype, view.conjugate, None, 1)
-        return StaticView(view.dtype, view.conjugate, 1 if view.column_major else None, None)
+        down, across = (None, 1) if view.row_major else (1 if view.column_major else None, None)
+        if not isinstance(view, TensorView):
+            return StaticView(view.dtype, view.conjugate, down, across)
+        _, innermost = view.sides[view.row_major][-1]
+        return StaticView(view.dtype, view.conjugate, down, across, is_gathered=True, has_runs=innermost == 1)
 
     @staticmethod
     def exactly(view: View) -> StaticView:

@@ -54,6 +54,10 @@ class Matrix:
                 start += index * stride
         return replace(self, start=start)
 
+    def tabulated(self, start: Value, first: Index, count: Value) -> Matrix:
+        """Return the matrix with `count` rows from `first` on ready for use. The task's begin at `start`."""
+        return self
+
     def part(self, part: int) -> Value:
         """Load the real or the imaginary part of the first element."""
         if part and not self.dtype.is_complex:

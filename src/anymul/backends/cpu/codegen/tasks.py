@@ -13,13 +13,15 @@ from anymul.backends.cpu.codegen import ir
 from anymul.backends.cpu.codegen.control import function, leave, when
 from anymul.backends.cpu.codegen.conversions import convert
 from anymul.backends.cpu.codegen.functions import OPERATIONS
+from anymul.backends.cpu.codegen.gathering import GatheredMatrix, lane_pattern
 from anymul.backends.cpu.codegen.ir import Index, Value
 from anymul.backends.cpu.codegen.layouts import StaticView
 from anymul.backends.cpu.codegen.matrices import Matrix
 from anymul.backends.cpu.codegen.memory import Pointer
-from anymul.core.dtypes import DType, bool_, float64, int32, int64
+from anymul.backends.cpu.runtime.scheduler import WORKSPACE_BYTES
+from anymul.core.dtypes import DType, bool_, float64, int32, int64, uint8
 from anymul.core.epilogue.program import Program, Step
-from anymul.core.problem import Problem, View
+from anymul.core.problem import Problem, TensorView, View
 
 STRIDES = 3  # each view's row, column and batch strides lead a task's constants
 # An epilogue that abandons its job at the first element that is false.
@@ -37,6 +39,16 @@ class Signature(NamedTuple):
     def of(problem: Problem, static: Callable[[View], StaticView] = StaticView.of) -> Signature:
         return Signature(problem.dtype, tuple(map(static, problem.views)), problem.epilogue)
 
+    def with_patterns(self, problem: Problem, lanes: int) -> Signature:
+        """Return the signature for code whose vectors along N start at multiples of their `lanes`."""
+        a, *rest = self.views
+        for index, view in enumerate(problem.views[1:]):
+            if isinstance(view, TensorView) and (pattern := lane_pattern(view, lanes)):
+                rest[index] = rest[index]._replace(
+                    row_stride=None, column_stride=1, has_runs=False, pattern=pattern
+                )
+        return self._replace(views=(a, *rest))
+
     def with_any_strides_of_a(self) -> Signature:
         """Return the signature for code that loads A's elements one by one, at any strides."""
         a, *rest = self.views
@@ -49,16 +61,19 @@ class Task:
     def __init__(self, signature: Signature, parameters: list[Pointer]) -> None:
         words, self._ranges, constants, self.workspace, self._status = parameters
         self.dtype, self._epilogue = signature.dtype, signature.epilogue
-        matrices = []
+        matrices, self.constants = [], constants + STRIDES * len(signature.views)
         for index, view in enumerate(signature.views):
             strides = constants + STRIDES * index
             row_stride = strides[0] if view.row_stride is None else view.row_stride
             column_stride = strides[1] if view.column_stride is None else view.column_stride
             start = Pointer.at(words[index], view.dtype)
             matrices.append(Matrix(start, row_stride, column_stride, strides[2], view.conjugate))
+            if view.is_gathered:
+                tables = (self.workspace.view(uint8) + WORKSPACE_BYTES).view(int64)
+                matrices[-1] = GatheredMatrix.of(matrices[-1], view, index, tables, self.constants)
+                self.constants += 4
         self.a, self.b, self.c, *self.extras = matrices
         self._scalars = [] if not self._epilogue else _scalars(self._epilogue, words + len(matrices))
-        self.constants = constants + STRIDES * len(matrices)
 
     @property
     def epilogue_steps(self) -> int:
@@ -78,6 +93,12 @@ class Task:
     def extent(self, axis: int) -> Value:
         """Return the length of this task's block along an axis of the job."""
         return self._ranges[2 * axis + 1]
+
+    def tabulated(self, matrix: Matrix, rows: int | None, columns: int | None) -> Matrix:
+        """Return the matrix ready for use along the sides for which an axis of the job is named."""
+        for axis in (rows, columns):
+            matrix = (matrix if axis is None else matrix.tabulated(self.start(axis), 0, self.extent(axis))).T
+        return matrix
 
     def abandon_if(self, condition: Value) -> None:
         """Stop the whole job, which then returns a status of 1."""

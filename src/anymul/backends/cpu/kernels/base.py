@@ -17,7 +17,7 @@ from anymul.backends.cpu.isa import InstructionSet
 from anymul.backends.cpu.kernels.passes import mirror_job, reduction_job
 from anymul.backends.cpu.machine import CORES, L2_BYTES_PER_CYCLE, memory_cycles, parallel_seconds
 from anymul.backends.cpu.runtime.compiler import Code
-from anymul.backends.cpu.runtime.jobs import Axis, Job, batch_axes
+from anymul.backends.cpu.runtime.jobs import Axis, Job, batch_axes, linear
 from anymul.backends.decomposition import DecomposedKernel, Decomposition
 from anymul.backends.probes import probes
 from anymul.core.dtypes import DType, bool_
@@ -88,7 +88,7 @@ def rough_cycles(problem: Problem, primitive: Primitive, multiply_adds: int) -> 
 
 def grid(problem: Problem, config: CpuConfig, height: int, width: int, matrices: int = 1) -> list[Axis]:
     """Return the axes of rows, columns, K and the batch, for tasks that make `height` by `width` elements."""
-    a, b, *results = problem.views
+    a, b, *results = map(linear, problem.views)
     split = slice_length(problem, config)
     partial_sums = problem.count * problem.m * problem.n
     return [
@@ -187,7 +187,7 @@ class CpuKernel(DecomposedKernel[Config]):
 
     def _prefixes(self, problem: Problem, config: Config) -> Iterator[Job]:
         """Yield jobs over the start of K, which settle a deep bool product if every element is true."""
-        if problem.dtype is not bool_ or problem.epilogue:
+        if problem.dtype is not bool_ or problem.features & (Feature.EPILOGUE | Feature.GATHER):
             return
         if less(16 * minimum(problem.m, problem.n) - 1, problem.k) & less(_SETTLED_BYTES, problem.nbytes):
             for depth in (each for each in _PREFIXES if 4 * each <= problem.k):

@@ -12,6 +12,7 @@ from llvmlite.ir import Module
 from anymul.backends.base import round_up
 from anymul.backends.cpu.codegen import ir
 from anymul.backends.cpu.codegen.control import either, loop
+from anymul.backends.cpu.codegen.gathering import TALLEST
 from anymul.backends.cpu.codegen.ir import Value
 from anymul.backends.cpu.codegen.layouts import StaticView
 from anymul.backends.cpu.codegen.memory import Variable
@@ -19,7 +20,7 @@ from anymul.backends.cpu.codegen.packing import transpose
 from anymul.backends.cpu.codegen.tasks import Signature, Task, define_task
 from anymul.backends.cpu.isa import InstructionSet
 from anymul.backends.cpu.runtime.compiler import Code
-from anymul.backends.cpu.runtime.jobs import Axis, Job, batch_axes
+from anymul.backends.cpu.runtime.jobs import Axis, Job, batch_axes, linear
 from anymul.core.dtypes import complex64, complex128, float32, float64
 from anymul.core.problem import Problem, View
 from anymul.core.symbolic import maximum, minimum, truncate
@@ -37,9 +38,10 @@ def elementwise_job(
     """Return a job over views of one shape, whose tasks take a multiple of `step` rows."""
     c, elements = views[2], maximum(64, truncate(_CYCLES_PER_TASK / cycles_per_element))
     width = minimum(c.columns, minimum(widest, elements // 64 * 64))
+    height = minimum(elements // width, TALLEST)
     axes = [
-        Axis.along(c.columns, width, [view.column_stride for view in views]),
-        Axis.along(c.rows, round_up(elements // width, step), [view.row_stride for view in views]),
+        Axis.along(c.columns, width, [linear(view).column_stride for view in views]),
+        Axis.along(c.rows, round_up(height, step), [linear(view).row_stride for view in views]),
     ]
     return Job(code, views, axes + batch_axes(views), math.prod(c.shape) * cycles_per_element)
 
@@ -48,6 +50,7 @@ def elementwise_job(
 def each_vector(task: Task, lanes: int) -> Iterator[tuple[Value, Value, Value]]:
     """Loop over an elementwise task's vectors, giving each one's row, column and elements left in its row."""
     columns = task.extent(_COLUMNS)
+    task.c = task.tabulated(task.c, _ROWS, _COLUMNS)
     with loop(task.extent(_ROWS)) as row, loop(columns, lanes) as column:
         yield row, column, columns - column
 

@@ -14,12 +14,13 @@ from typing import Any, NamedTuple
 
 from anymul.backends.base import Launch, ceil_div, round_up
 from anymul.backends.cpu import toolchain
+from anymul.backends.cpu.codegen import gathering
 from anymul.backends.cpu.isa import BASELINE
 from anymul.backends.cpu.runtime import cpython, scheduler, threads
 from anymul.backends.cpu.runtime.compiler import Code
 from anymul.backends.cpu.runtime.scheduler import CYCLES_PER_THREAD, Header
 from anymul.core.epilogue.program import Program
-from anymul.core.problem import View
+from anymul.core.problem import TensorView, View
 from anymul.core.symbolic import deferred
 
 _CYCLES_PER_TASK = 150_000
@@ -49,6 +50,13 @@ class Axis(NamedTuple):
     @property
     def steps(self) -> int:
         return ceil_div(self.length, self.step)
+
+
+def linear(view: View) -> View:
+    """Return the view as the grid steps over it. A task finds its own block of a `TensorView`."""
+    if not isinstance(view, TensorView):
+        return view
+    return View(view.dtype, view.shape, (*view.batch_strides, 0, 0))
 
 
 def batch_axes(views: Sequence[View], matrices: int = 1) -> list[Axis]:
@@ -94,7 +102,7 @@ class Job:
             table += (axis.steps, axis.step, axis.length, *jumps)
         for view in self.views:
             table += (view.row_stride, view.column_stride, (0, *view.batch_strides)[-1])
-        table += self.constants
+        table += gathering.with_axes(self.views, self.constants)
         table = [threads.pool_address(), math.prod(axis.steps for axis in self.axes), self.cycles, *table]
         pack = _table_layout(len(table)).pack
         if lazy:

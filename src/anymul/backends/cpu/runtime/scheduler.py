@@ -15,6 +15,7 @@ from llvmlite import ir as llvm
 
 from anymul.backends.cpu.codegen import ir
 from anymul.backends.cpu.codegen.control import either, function, leave, loop, when, while_
+from anymul.backends.cpu.codegen.gathering import TABLE_BYTES
 from anymul.backends.cpu.codegen.ir import POINTER, Index, Value, constant, llvm_type
 from anymul.backends.cpu.codegen.llvmlite_private import call_address
 from anymul.backends.cpu.codegen.memory import CACHE_LINE, Pointer, Variable, prefetch_span, stack
@@ -25,6 +26,7 @@ from anymul.core.operands import Slot
 
 MAX_THREADS = 512
 WORKSPACE_BYTES = 8 << 20  # each thread's packing memory
+THREAD_BYTES = WORKSPACE_BYTES + TABLE_BYTES  # which the tables of gathered matrices follow
 RECORD_WORDS = 16  # two cache lines, so that neighbours in the pool do not disturb each other
 _SPINS, _YIELDS = 256, 48  # a few hundred microseconds in all, after which a waiting thread sleeps
 _CYCLES_PER_CLAIM = 20_000  # short tasks are claimed several at a time
@@ -142,7 +144,7 @@ def _team(job: Pointer, call: Pointer, limit: Value) -> Iterator[None]:
                         _start_worker(pool, workers + pool[Pool.WORKERS] * RECORD_WORDS)
                     helpers.value = ir.minimum(wanted, pool[Pool.WORKERS])
         with alone:
-            memory.value = _api("PyMem_RawMalloc", constant(WORKSPACE_BYTES + CACHE_LINE))
+            memory.value = _api("PyMem_RawMalloc", constant(THREAD_BYTES + CACHE_LINE))
             with when(memory.value.equals(0)):
                 leave(ir.call("PyErr_NoMemory", POINTER))
     team = helpers.value + 1

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from anymul.backends.cpu.runtime import cpython
-from anymul.backends.cpu.runtime.scheduler import MAX_THREADS, RECORD_WORDS, WORKSPACE_BYTES, Pool, Thread
+from anymul.backends.cpu.runtime.scheduler import MAX_THREADS, RECORD_WORDS, THREAD_BYTES, Pool, Thread
 
 _HUGE_PAGE = 2 << 20
 _FIRST_PROCESS = os.getpid()
@@ -76,7 +76,7 @@ def set_num_threads(n: int) -> None:
     with _lock:
         for thread in _threads[:n]:
             if not thread[Thread.WORKSPACE]:
-                thread[Thread.WORKSPACE] = _immortal(WORKSPACE_BYTES, _HUGE_PAGE).ctypes.data
+                thread[Thread.WORKSPACE] = _immortal(THREAD_BYTES, _HUGE_PAGE).ctypes.data
         _pool[Pool.LIMIT] = _limit = operator.index(n)
 
 

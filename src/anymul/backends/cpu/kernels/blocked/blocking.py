@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+import sys
 from dataclasses import dataclass
 from functools import lru_cache
 
 from anymul.backends.base import ceil_div, round_up
+from anymul.backends.cpu.codegen.gathering import TALLEST
 from anymul.backends.cpu.codegen.layouts import StaticView, prefers_columns
 from anymul.backends.cpu.codegen.memory import CACHE_LINE
 from anymul.backends.cpu.codegen.primitives import Primitive
@@ -15,7 +17,7 @@ from anymul.backends.cpu.kernels.base import CpuConfig, k_slices, less, slice_le
 from anymul.backends.cpu.kernels.blocked import loops
 from anymul.backends.cpu.machine import L2_BYTES
 from anymul.backends.cpu.runtime.jobs import useful_threads
-from anymul.core.problem import Problem, View
+from anymul.core.problem import Feature, Problem, TensorView, View
 from anymul.core.symbolic import deferred, item, maximum, minimum
 
 _WIDEST = 8192  # NC
@@ -85,20 +87,21 @@ class Blocking:
         config, (a, b, *_) = self.config, self.problem.views
         is_plain = self.primitive.element is self.primitive.packed
         a_is_free, b_is_free = (
-            is_plain and x.dtype is self.primitive.packed and not x.conjugate for x in (a, b)
+            is_plain and x.dtype is self.primitive.packed and not (x.conjugate or isinstance(x, TensorView))
+            for x in (a, b)
         )
         return loops.Variant(
             self.primitive,
             self.mr,
             config.vectors,
             pack_left=None if a_is_free and self.a_is_by_columns else config.pack_left,
-            pack_right=None if b_is_free and b.row_major else config.pack_right,
+            pack_right=None if b_is_free and b.row_major else bool(config.pack_right),
         )
 
     def constants(self) -> loops.Constants:
         problem, config, b = self.problem, self.config, self.problem.b
         share = 0
-        if any(b.batch_strides[-1:]):
+        if any(b.batch_strides[-1:]) and not isinstance(b, TensorView):
             start, end = b.with_axes(b.axes()[-2:]).span
             is_compact = less(-1, start) & less(end - 1, minimum(_SMALL_BYTES, 2 * matrix_bytes(b)))
             share = is_compact * round_up(ceil_div(end, self.tiles), CACHE_LINE)
@@ -132,14 +135,15 @@ class Blocking:
         # With one block of K no sums are kept, but a task must stay short enough to interrupt.
         room = loops.C_BLOCK_BYTES // problem.dtype.accumulator.itemsize * (16 - 15 * self.has_blocks_of_k)
         sizes = problem.m, problem.n, problem.k, problem.count * self.slices, self.mr, self.nr, self.nc
-        size = _task_size(*sizes, room, a_cost, b_cost, cycles, config.triangle)
+        tallest = TALLEST if Feature.GATHER in problem.features else sys.maxsize
+        size = _task_size(*sizes, room, tallest, a_cost, b_cost, cycles, config.triangle)
         return item(size, 0), item(size, 1)
 
 
 @deferred
 def _task_size(
     m: int, n: int, k: int, others: int, mr: int, nr: int, nc: int,
-    room: int, a_cost: int, b_cost: int, cycles: float, triangle: bool,
+    room: int, tallest: int, a_cost: int, b_cost: int, cycles: float, triangle: bool,
 ) -> tuple[int, int]:  # fmt: skip
     """Try a few grids on each of `others` matrices. This runs for each new shape, so it calls little."""
     team, fewest = useful_threads(cycles), -(-n // nc)
@@ -150,7 +154,7 @@ def _task_size(
     best, size = math.inf, (m, n)
     for down, across in _grids(team, others, triangle):
         columns = -(-n // (-(-fewest // across) * across * nr)) * nr
-        least = -(-m // (room // columns - mr))
+        least = -(-m // (room // columns - mr if room < tallest * columns else tallest))
         rows = -(-m // (-(-least // down) * down * mr)) * mr
         down, across = -(-m // rows), -(-n // columns)
         tasks = others * down * across

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from anymul.backends.base import ceil_div, round_up
 from anymul.backends.cpu.codegen.ir import parts_of
+from anymul.backends.cpu.codegen.memory import PAGE
 from anymul.backends.cpu.codegen.primitives import Primitive, fallback_order, native
 from anymul.backends.cpu.codegen.tasks import Signature
-from anymul.backends.cpu.kernels.base import CpuKernel, grid, rough_cycles, splits_near
+from anymul.backends.cpu.kernels.base import CpuKernel, grid, less, rough_cycles, splits_near
 from anymul.backends.cpu.kernels.blocked import loops
 from anymul.backends.cpu.kernels.blocked.blocking import BlockedConfig, Blocking
 from anymul.backends.cpu.kernels.blocked.costs import SCATTERED_BYTES, Costs
@@ -17,7 +19,7 @@ from anymul.backends.cpu.machine import CORES, L2_BYTES, least_of_class
 from anymul.backends.cpu.runtime.compiler import Code
 from anymul.backends.cpu.runtime.jobs import Job, useful_threads
 from anymul.backends.decomposition import oriented
-from anymul.core.problem import Problem
+from anymul.core.problem import Feature, Problem, TensorView
 
 # Rows by vectors, for each number of registers. The first is the default, but for the narrowest products.
 _TILES = {
@@ -25,6 +27,7 @@ _TILES = {
     16: ((6, 2), (4, 3), (8, 1), (4, 2), (2, 4), (1, 4)),
 }
 _NARROW_TILE = (8, 1)
+_WAYS = 8  # of a cache, in which rows that are whole pages apart share a few sets
 _SKINNY = 64  # up to this many rows or columns, the other operand may be used too little to repay packing
 _HALF_L2_KIB = min(L2_BYTES, loops.B_BLOCK_BYTES) // 2048
 # A guarded integer product: the share of data that fits the first primitive, and the cost of the rest.
@@ -33,6 +36,7 @@ _FITTING_SHARE, _FALLBACK_SHARE, _ABANDONED_CYCLES = 0.7, 0.35, 3000
 
 class Blocked(CpuKernel[BlockedConfig]):
     name = "blocked"
+    features = CpuKernel.features | Feature.GATHER
     runtime_fields = ("split", "rows", "vectors", "depth", "chain", "block_kib", "pack_left", "pack_right")
     samples = (
         *((m, n, 512) for n, m in itertools.product((512, 32, 4, 2, 1), repeat=2)),
@@ -51,7 +55,10 @@ class Blocked(CpuKernel[BlockedConfig]):
 
     def _defaults_for(self, problem: Problem, transposed: bool) -> Iterator[BlockedConfig]:
         primitive, (a, b, *_) = fallback_order(self.isa, problem)[0], problem.views
-        is_narrow = problem.n <= primitive.lanes(self.isa)
+        is_gathered = Feature.GATHER in problem.features
+        # A gate's few rows fill the narrow tile, and leave the wide one no whole row of tiles.
+        is_gate = is_gathered and problem.m * parts_of(problem.dtype) == _NARROW_TILE[0]
+        is_narrow = is_gate or problem.n <= primitive.lanes(self.isa)
         rows, vectors = _NARROW_TILE if is_narrow else _TILES[self.isa.registers][0]
         tile = primitive.name, rows // parts_of(problem.dtype), vectors
         # A shorter chain is as accurate, so the one for the class's least member serves them all.
@@ -59,6 +66,7 @@ class Blocked(CpuKernel[BlockedConfig]):
         a_is_plain, b_is_plain = (primitive.element is primitive.packed is x.dtype for x in (a, b))
         is_scattered = abs(a.column_stride) * a.dtype.itemsize > SCATTERED_BYTES
         pack_left = not a_is_plain or is_scattered or (a.conjugate and not a.row_major)
+        pack_left |= isinstance(a, TensorView)
         depths, row_bytes = _depths(problem, primitive, chain), problem.n * primitive.packed.itemsize
         # Where all of B's columns fit one block, deeper blocks read longer runs of A's rows.
         fitting = [x for x in depths if a.row_major and x * row_bytes <= _HALF_L2_KIB << 10]
@@ -142,8 +150,13 @@ class Blocked(CpuKernel[BlockedConfig]):
         return list(rest) or [native(self.isa, problem.dtype)]
 
     def _job(self, problem: Problem, config: BlockedConfig, primitive: Primitive) -> Job:
+        signature = Signature.of(problem).with_patterns(problem, primitive.lanes(self.isa))
+        b = signature.views[1]
+        # A class of shapes knows neither of these, and no bit depends on packing.
+        is_slow_in_place = (b.is_gathered and not b.pattern) | _rows_collide(problem, config)
+        config = replace(config, pack_right=config.pack_right | is_slow_in_place)
         blocking = Blocking(self.isa, problem, config, primitive)
-        code = Code(self.isa, loops.generate, (Signature.of(problem), blocking.variant()))
+        code = Code(self.isa, loops.generate, (signature, blocking.variant()))
         cycles = rough_cycles(
             problem, primitive, problem.m * ceil_div(problem.n, blocking.lanes) * blocking.steps
         )
@@ -151,12 +164,20 @@ class Blocked(CpuKernel[BlockedConfig]):
         return Job(code, problem.views, axes, cycles, problem.epilogue, blocking.constants())
 
 
+def _rows_collide(problem: Problem, config: BlockedConfig) -> bool:
+    """Return, with no guard, whether B is read again after its rows have evicted each other from the cache."""
+    stride = abs(problem.b.row_stride) * problem.b.dtype.itemsize
+    return less(0, stride) & less(stride % PAGE, 1) & less(_WAYS, problem.k) & less(config.rows, problem.m)
+
+
 def _is_natural(problem: Problem) -> bool:
     """Return the value of `transposed` with which C runs along its rows."""
-    return not problem.c.row_major and problem.c.column_major
+    return not problem.c.row_major and problem.c.column_major and Feature.GATHER not in problem.features
 
 
 def _orientations(problem: Problem) -> tuple[bool, ...]:
+    if Feature.GATHER in problem.features:  # its planner has chosen, knowing all the axes
+        return (False,)
     natural = _is_natural(problem)
     is_skinny = min(problem.m, problem.n) <= _SKINNY and problem.operations > 2**16 * problem.count
     return (natural, not natural) if is_skinny else (natural,)
@@ -185,7 +206,8 @@ def _blocks(problem: Problem, primitive: Primitive) -> tuple[int, ...]:
 
 def _may_read_b_in_place(problem: Problem, primitive: Primitive) -> bool:
     is_small = _b_bytes(problem, primitive) <= L2_BYTES or min(problem.n, problem.k) <= _SKINNY
-    return is_small and problem.b.row_major and primitive.element is primitive.packed
+    has_vectors = problem.b.row_major or isinstance(problem.b, TensorView)
+    return is_small and has_vectors and primitive.element is primitive.packed
 
 
 def _chain(m: int, n: int, k: int) -> int:

@@ -124,9 +124,17 @@ class _LoopNest:
         first_row = ir.maximum(diagonal, 0)
         # With one block of K no sums are kept, so every tile can use the same few cache lines.
         tile_stride = ir.select(self.k > self.span, rows * self.nr, 0)
+        a, b = task.tabulated(task.a, ROWS, None), task.tabulated(task.b, None, COLUMNS)
+        task.c = task.tabulated(task.c, ROWS, COLUMNS)
         with when(self.m > first_row), loop(self.k, self.span) as k:  # KC
             task.leave_if_stopped()
             span = ir.minimum(self.k - k, self.span)
+            window = (
+                task.start(DEPTH),
+                k,
+                ir.minimum(self.k - k, 2 * self.span),
+            )  # the next block is prefetched
+            task.a, task.b = a.T.tabulated(*window).T, b.tabulated(*window)
             steps = (span + (self.group - 1)) // self.group
             right = self._right(task.b.at(k), span, steps)
             if task.b.row_major or task.b.T.row_major:

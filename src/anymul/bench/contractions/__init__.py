@@ -1,0 +1,1 @@
+"""Tensor contractions and qubit gates, checked and timed beside other libraries."""
