@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from enum import Enum, auto
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -166,6 +167,14 @@ class Kernel(ABC, Generic[Config]):
         self.build(problem, config)
 
 
+class Arrangement(Enum):
+    """How a contraction becomes a product where M, N or K spans axes that no one stride walks."""
+
+    GATHER = auto()  # the kernel gathers from them all, and scatters to them
+    STACK = auto()  # the outer axes of M and N join the batch, and only K is gathered
+    COPY = auto()  # arrays are transposed until strides suffice
+
+
 class Buffer(NamedTuple):
     """Device memory, which is freed when `owner` is dropped."""
 
@@ -207,6 +216,14 @@ class Device(ABC):
     def size_classes(self, problem: Problem, whole_program: bool) -> Callable[[int], int]:
         """Return the function that rounds this problem's sizes, which may be symbolic, up to its class's."""
         return self.round_size
+
+    def arrangement(self, dtype: DType, m: int, n: int, k: int, run: int) -> Arrangement:
+        """Return the way that suits a contraction, if a kernel gathers. The sizes may be symbolic.
+
+        `run` is the shorter side that a stack would cut M or N to, or 0 if it would gather K or lose a
+        contiguous axis to the batch.
+        """
+        return Arrangement.GATHER
 
     def kernel(self, name: str) -> Kernel[Any]:
         kernels = {kernel.name: kernel for kernel in self.kernels}

@@ -13,8 +13,8 @@ import typer
 from typer import Argument, Option
 
 from anymul import timing
-from anymul.cli.bench_programs import ACCELERATE, JIT, NEW_SHAPES, PROGRAMS, STEPS
 from anymul.cli import bench_programs, contractions, products
+from anymul.cli.bench_programs import ACCELERATE, JIT, NEW_SHAPES, PROGRAMS, STEPS
 from anymul.cli.contractions import CONTRACTIONS, GATES
 
 if TYPE_CHECKING:

@@ -117,6 +117,8 @@ class TensorView(View):
     @staticmethod
     def of(like: View, batch: Sequence[tuple[int, int]], *sides: Sequence[tuple[int, int]]) -> View:
         """Return a view of the same memory with these axes for the batch, the rows and the columns."""
+        if all(len(axes) < 2 for axes in sides):
+            return like.with_axes([*batch, *(axes[0] if axes else (1, 0) for axes in sides)])
         strides = [[0, *(stride for _, stride in axes)] for axes in sides]
         core = [
             (math.prod(n for n, _ in axes), 1 if 1 in x else x[-1])
@@ -124,8 +126,6 @@ class TensorView(View):
         ]
         view = like.with_axes([*batch, *core])
         rows, columns = (tuple(axes) if len(axes) > 1 else () for axes in sides)
-        if not (rows or columns):
-            return view
         return TensorView(view.dtype, view.shape, view.strides, view.aligned, view.conjugate, rows, columns)
 
     @cached_property
@@ -138,12 +138,12 @@ class TensorView(View):
     @property
     def sides(self) -> tuple[Axes, Axes]:
         """The axes of the rows, and of the columns."""
-        *_, rows, columns = super().axes()
+        *_, rows, columns = self.axes()
         return self.row_axes or (rows,), self.column_axes or (columns,)
 
-    def axes(self) -> list[tuple[int, int]]:
-        """The length and stride of each of the tensor's axes."""
-        return [*super().axes()[:-2], *self.sides[0], *self.sides[1]]
+    @property
+    def span(self) -> tuple[int, int]:
+        return super().with_axes([*self.axes()[:-2], *self.sides[0], *self.sides[1]]).span
 
     def with_axes(self, axes: list[tuple[int, int]]) -> View:
         """Return the view with another batch. Its matrices cannot be cut or permuted."""
@@ -246,7 +246,8 @@ class Problem:
     def __str__(self) -> str:
         batch = "".join(f"{n} x " for n in self.batch)
         a, b = (f"({view.rows}, {view.columns}) {view.dtype}" for view in (self.a, self.b))
-        return f"{batch}{a} @ {b} -> {self.c.dtype}"
+        gathered = ", over several axes" if Feature.GATHER in self.features else ""
+        return f"{batch}{a} @ {b} -> {self.c.dtype}{gathered}"
 
     def with_views(self, a: View, b: View, results: Callable[[View], View]) -> Problem:
         """The problem on other operands, with `results` applied to `c` and the arrays shaped like it."""

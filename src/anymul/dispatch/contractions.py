@@ -25,7 +25,6 @@ from anymul.core.dtypes import DType
 from anymul.core.options import Options
 from anymul.dispatch import pairwise, plan_cache
 from anymul.dispatch.calls import Numbers
-from anymul.dispatch.plan import Plan
 
 # run(*operands, out, None): the last argument makes that of a pair a product's `Run`.
 Run = Callable[..., Array]
@@ -246,24 +245,6 @@ class Contraction:
             return self._call.trace(numbers)
         return self._in_steps(steps, fits)
 
-    def plans(self, operands: Sequence[Array]) -> list[tuple[Equation, Plan | None]]:
-        """Run the contraction, and return each step's equation and, for a product, its plan."""
-        steps, _ = self._steps([x.shape for x in operands], None)
-        if self.is_plain and self._call and self._is_one_product(steps, True):
-            return [(self.equation, plan_cache.plan_of(self._call, operands, None))]
-        found: list[tuple[Equation, Plan | None]] = []
-        left = list(operands)
-        for step, run in zip(steps, self._runs(steps), strict=True):
-            taken = _take(left, step.positions)
-            if len(taken) == 2 and self.is_plain:
-                request = self._request(step.equation, step is steps[-1])
-                inner = resolve(request, [*map(self._narrowed, taken)], None)
-                found += inner.plans(taken) if isinstance(inner, Contraction) else [(step.equation, None)]
-            else:
-                found.append((step.equation, None))
-            left.append(run(*taken, None, None))
-        return found
-
     def run(self, *given: Array) -> Array:
         """Run a call whose signatures do not give its shapes."""
         *operands, out, _ = given
@@ -275,16 +256,16 @@ class Contraction:
         return functools.lru_cache(maxsize=64)(self._chained)
 
     def _chained(self, steps: Sequence[Step], fits: bool) -> Run:
-        *earlier, (_, last) = zip((step.positions for step in steps), self._runs(steps), strict=True)
-        final, assign = steps[-1].positions, self.tensors.assign
+        *earlier, (_, last) = zip(steps, self._runs(steps), strict=True)
+        final, assign = steps[-1], self.tensors.assign
 
         def run(*given: Array) -> Array:
             *operands, out, _ = given
-            for positions, step in earlier:
-                operands.append(step(*_take(operands, positions), None, None))
+            for step, run_step in earlier:
+                operands.append(run_step(*step.take(operands), None, None))
             if fits:
-                return last(*_take(operands, final), out, None)
-            assign(out, last(*_take(operands, final), None, None))
+                return last(*final.take(operands), out, None)
+            assign(out, last(*final.take(operands), None, None))
             return out
 
         return run
@@ -342,14 +323,6 @@ class Contraction:
 def equation_of(subscripts: str | Axes | Equation, ranks: tuple[int, ...]) -> Equation:
     """Return the equation for operands with these numbers of axes."""
     return equations.parse(subscripts, ranks) if isinstance(subscripts, str) else subscripts.equation(ranks)
-
-
-def _take(operands: list[Array], positions: Sequence[int]) -> list[Array]:
-    """Remove the operands at these positions from the list, and return them."""
-    taken = [operands[position] for position in positions]
-    for position in sorted(positions, reverse=True):
-        del operands[position]
-    return taken
 
 
 def _can_cast(source: DType, target: DType, casting: Any) -> bool:

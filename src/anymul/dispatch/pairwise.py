@@ -5,22 +5,82 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from anymul.arrays import tensors
 from anymul.arrays.base import Array, Library
+from anymul.backends.base import Arrangement, Device, Kernel
 from anymul.core import shapes
 from anymul.core.contractions.equations import Equation, Term
 from anymul.core.contractions.pairs import Groups, Pair, Product
 from anymul.core.dtypes import DType
 from anymul.core.options import Options
 from anymul.core.problem import Feature, Problem, View, dense
-from anymul.core.symbolic import deferred
+from anymul.core.symbolic import deferred, minimum
 from anymul.dispatch import selection
 from anymul.dispatch.calls import Call, Planner
 from anymul.dispatch.execution import Allocate, Run
 from anymul.dispatch.plan import Plan
 from anymul.dispatch.plan_cache import lookup
+
+_GATE_SIDE = 16
+
+
+class Arranged(NamedTuple):
+    """A pair as a product."""
+
+    views: Sequence[View]  # of A, B and C, as stacks of matrices
+    swapped: bool  # the first is the second operand's
+    copies: Sequence[View | None] = (None, None, None)  # the layout of each array that must be copied
+
+    def folded(self, problem: Problem) -> tuple[Problem, bool]:
+        """Return the problem of these views at its simplest, and whether it is the pair's transpose."""
+        if Feature.GATHER in problem.features:
+            return problem, self.swapped
+        problem, swapped = shapes.fold(problem)
+        return problem, swapped != self.swapped
+
+    def with_copies(self, reason: str) -> str:
+        """Return the reason for a plan, followed by what is copied."""
+        copied = " and ".join(name for name, view in zip("ABC", self.copies, strict=True) if view)
+        return deferred("{}; {} transposed in a copy".format)(reason, copied) if copied else reason
+
+
+class Arranger(NamedTuple):
+    """Makes a pair into a product that a device's kernels take. Sizes may be symbolic."""
+
+    pair: Pair
+    dtype: DType
+    device: Device
+    kernels: Sequence[Kernel[Any]]  # those that may be given the arrays where they lie
+
+    def _arrangement(self, product: Product) -> Arrangement:
+        if product.strides_suffice():
+            return Arrangement.STACK
+        if not any(Feature.GATHER in kernel.features for kernel in self.kernels):
+            return Arrangement.COPY
+        return self.device.arrangement(self.dtype, self.pair.m, self.pair.n, self.pair.k, product.run())
+
+    def fastest_result(self) -> View:
+        """Return the layout for `order="K"`, which is C order unless that would cost time."""
+        pair, in_order = self.pair, dense(self.dtype, self.pair.result)
+        if 0 in pair.result:
+            return in_order
+        if pair.suits_c_order():
+            product = pair.product(in_order)
+            is_gate = minimum(pair.m, pair.n) <= _GATE_SIDE  # whose state should keep its order
+            if product.strides_suffice() or (is_gate and self._arrangement(product) is not Arrangement.COPY):
+                return in_order
+        return pair.grouped(self.dtype)
+
+    def into(self, result: View) -> Arranged:
+        match self._arrangement(product := self.pair.product(result)):
+            case Arrangement.GATHER:
+                return Arranged(*product.gathered())
+            case Arrangement.STACK:
+                return Arranged(product.stacked(), False)
+        a, b, c = copies = self.pair.rearranged(result)
+        return Arranged(self.pair.product(c or result, a, b).stacked(), False, copies)
 
 
 class PairwiseCall(Call):
@@ -37,23 +97,21 @@ class _PairwisePlanner(Planner):
 
     def _arrange(self) -> int:
         self.pair = Pair(self.call.equation, *self.inputs)
-        forced = self.options.kernel
-        self.gathers = self.call.target is self.device and any(
-            Feature.GATHER in kernel.features and forced in (None, kernel.name)
-            for kernel in self.device.kernels
-        )
         return self.pair.k
 
+    @property
+    def _arranger(self) -> Arranger:
+        stays, forced = self.call.target is self.device, self.options.kernel
+        kernels = [kernel for kernel in self.device.kernels if stays and forced in (None, kernel.name)]
+        return Arranger(self.pair, self.product, self.device, kernels)
+
     def _fresh(self, dtype: DType) -> View:
-        pair, order = self.pair, self._order()
-        in_order = dense(dtype, pair.result, None if order != "F" else tuple(range(len(pair.result)))[::-1])
-        if order != "K" or 0 in pair.result:
-            return in_order
+        (equation, shape), order = (self.pair.equation, self.pair.result), self._order()
         # As PyTorch's own, the result is contiguous if its axes are those of a stack of matrices.
-        if not self.library.keeps_order and sum(Groups.of(pair.equation)[:3], ()) == pair.equation.output:
-            return in_order
-        suits = pair.suits_c_order() and (self.gathers or pair.product(in_order).strides_suffice())
-        return in_order if suits else pair.grouped(dtype)
+        is_stack = not self.library.keeps_order and sum(Groups.of(equation)[:3], ()) == equation.output
+        if order == "K" and not is_stack:
+            return self._arranger.fastest_result()
+        return dense(dtype, shape, tuple(range(len(shape)))[::-1] if order == "F" else None)
 
     def _order(self) -> str:
         keeps = self.library.has_layouts and (self.options.order or "K").upper() == "K"
@@ -63,37 +121,26 @@ class _PairwisePlanner(Planner):
         return self.pair.may_be_symmetric()
 
     def _writing(self, result: View) -> Plan | None:
-        self.arranged: Product = self.pair.product(result)
-        if 0 in result.shape or self.gathers or self.arranged.strides_suffice():
+        if 0 in result.shape:
             return super()._writing(result)
-        if not self.library.has_layouts:
-            return Plan(self._by_library(), selection.LIBRARY, f"{self.library.name} must transpose an array")
-        a, b, c = layouts = self.pair.rearranged(result)
-        self.arranged = self.pair.product(c or result, a, b)
-        plan = super()._writing(c or result)
-        if plan is None or plan.kernel == selection.LIBRARY:
+        library, self.arranged = self.library, self._arranger.into(result)
+        if any(copies := self.arranged.copies) and not library.has_layouts:
+            return Plan(self._by_library(), selection.LIBRARY, f"{library.name} must transpose an array")
+        plan = super()._writing(result)
+        if plan is None or plan.kernel == selection.LIBRARY or not any(copies):
             return plan
-        library, copied = (
-            self.library,
-            " and ".join(x for x, view in zip("ABC", layouts, strict=True) if view),
-        )
-        allocators = [library.allocator(view, self.device) if view else None for view in layouts]
-        reason = deferred("{}; {} copied".format)(plan.reason, copied) if copied else plan.reason
+        allocators = [library.allocator(view, self.device) if view else None for view in copies]
         run = _with_copies(library, plan.run, library.allocator(self.fresh, self.device), *allocators)
-        return replace(plan, run=run, reason=reason, launch=None)
+        return replace(plan, run=run, reason=self.arranged.with_copies(plan.reason), launch=None)
 
     def _stacks(self, result: View) -> Sequence[View]:
-        if self.gathers and not self.arranged.strides_suffice():
-            views, self.swapped = self.arranged.gathered()
-            return views
-        return self.arranged.strided()
+        return self.arranged.views
 
     def _folded(self, problem: Problem) -> tuple[Problem, bool]:
-        return (problem, self.swapped) if Feature.GATHER in problem.features else shapes.fold(problem)
+        return self.arranged.folded(problem)
 
     def _by_library(self) -> Run:
-        options = self.options._replace(order=self._order())
-        return by_matmul(self.library, self.call.equation, options)
+        return by_matmul(self.library, self.call.equation, self.options._replace(order=self._order()))
 
 
 @deferred

@@ -28,7 +28,7 @@ class MemoryOrder(NamedTuple):
     broadcast: tuple[bool, ...]  # for each axis, whether its stride is 0
     inner: int  # the matrix's axis with the shorter stride, -1 or -2
     is_strided: bool  # even that stride is not 1
-    is_gathered: bool
+    gathered: tuple[bool, ...]  # for a `TensorView`, whether its rows and its columns span several axes
 
 
 @dataclass(frozen=True)
@@ -115,9 +115,8 @@ def _memory_order(view: View) -> MemoryOrder:
     else:
         inner = -2 if abs(view.row_stride) < abs(view.column_stride) else -1
     is_strided = not broadcast[inner] and view.strides[inner] != 1
-    return MemoryOrder(
-        view.dtype, view.aligned, view.conjugate, broadcast, inner, is_strided, type(view) is TensorView
-    )
+    gathered = (bool(view.row_axes), bool(view.column_axes)) if isinstance(view, TensorView) else ()
+    return MemoryOrder(view.dtype, view.aligned, view.conjugate, broadcast, inner, is_strided, gathered)
 
 
 @cache
@@ -141,6 +140,7 @@ def _view(order: MemoryOrder, shape: tuple[int, ...], alignment: int, levels: Se
         if not order.broadcast[axis]:
             strides[axis] = step
             step *= shape[axis]
-    return (TensorView if order.is_gathered else View)(
-        order.dtype, shape, tuple(strides), order.aligned, order.conjugate
-    )
+    if not order.gathered:
+        return View(order.dtype, shape, tuple(strides), order.aligned, order.conjugate)
+    rows, columns = (((shape[axis], strides[axis]),) * order.gathered[axis] for axis in (-2, -1))
+    return TensorView(order.dtype, shape, tuple(strides), order.aligned, order.conjugate, rows, columns)

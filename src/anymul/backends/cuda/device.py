@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cu
 
-from anymul.backends.base import Buffer, Device, Stream, Unavailable, power_of_two, round_bits
+from anymul.backends.base import Arrangement, Buffer, Device, Stream, Unavailable, power_of_two, round_bits
 from anymul.backends.cuda.kernels.hopper.host import Hopper
 from anymul.backends.cuda.kernels.modular.host import Modular
 from anymul.backends.cuda.kernels.portable.host import General, Portable
 from anymul.backends.cuda.kernels.residues.host import Residues
 from anymul.backends.cuda.kernels.streaming.host import Streaming, repays_compile
-from anymul.backends.cuda.kernels.streaming.tiles import SHORT
+from anymul.backends.cuda.kernels.streaming.tiles import MOST_GATHERED, SHORT
 from anymul.backends.cuda.kernels.unaligned.host import Unaligned
 from anymul.backends.cuda.runtime import cards, driver
 from anymul.backends.cuda.runtime.driver import check
@@ -26,6 +26,9 @@ from anymul.core.problem import Problem
 from anymul.core.symbolic import maximum, minimum
 
 _HOST_BOUND = 2**28  # operations. In a program, the choice for a smaller product hardly matters
+_STREAMED_ELEMENTS = 2**19  # of a state, from which a gate repays a compile of its own
+_LEAST_RUN = 16  # of a stack's matrices, from which its kernels keep up with memory
+_RESIDUE_SIDE = 1024
 _FAMILIES = (Hopper, Unaligned, Portable, Streaming, General, Residues, Modular)
 
 
@@ -63,6 +66,16 @@ class CudaDevice(Device):
         if whole_program and problem.operations < _HOST_BOUND:
             return power_of_two
         return _rounding(whole_program, 2)
+
+    def arrangement(self, dtype: DType, m: int, n: int, k: int, run: int) -> Arrangement:
+        """Thin products and gates stream, as stacks. The residue kernel takes only matrices."""
+        thin, wide = minimum(m, n), maximum(m, n)
+        if run >= _LEAST_RUN and thin <= 2 * SHORT:
+            return Arrangement.STACK
+        if maximum(thin, k) <= MOST_GATHERED and wide * maximum(thin, k) >= _STREAMED_ELEMENTS:
+            return Arrangement.STACK
+        repays_copies = dtype.real.itemsize == 8 and minimum(thin, k) >= _RESIDUE_SIDE
+        return Arrangement.COPY if repays_copies else Arrangement.GATHER
 
     def has_kernels(self) -> bool:
         """Whether its kernels can be built, which takes Triton. This does not import Triton."""

@@ -5,10 +5,16 @@ from __future__ import annotations
 import itertools
 import math
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from anymul.core.contractions import equations
+from anymul.backends.base import Device
+from anymul.core.contractions import equations, ordering
 from anymul.core.contractions.equations import LETTERS, Equation
+from anymul.core.contractions.pairs import Pair
+from anymul.core.dtypes import DType
+from anymul.core.problem import Problem, dense
+from anymul.dispatch.pairwise import Arranged, Arranger
 
 # Written for C order, so the last index of each tensor is contiguous.
 FORMS = {
@@ -38,6 +44,24 @@ class Case(NamedTuple):
     @property
     def result(self) -> tuple[int, ...]:
         return tuple(map(self.lengths.__getitem__, self.equation.output))
+
+    def products(
+        self, dtype: DType, device: Device, precision: str = "full", kernel: str | None = None
+    ) -> Iterator[tuple[Equation, Arranged, Problem]]:
+        """Yield each pairwise step on arrays in C order, with the product that a call would make of it."""
+        lengths = self.lengths
+        views = [dense(dtype, shape) for shape in self.shapes]
+        for step in ordering.steps(self.equation, self.shapes, lengths, "auto"):
+            taken = step.take(views)
+            if len(taken) == 1:
+                views.append(dense(dtype, tuple(lengths[label] for label in step.equation.output)))
+                continue
+            kernels = [each for each in device.kernels if kernel in (None, each.name)]
+            arranger = Arranger(Pair(step.equation, *taken), dtype, device, kernels)
+            views.append(arranger.fastest_result())
+            arranged = arranger.into(views[-1])
+            a, b, c = arranged.views
+            yield step.equation, arranged, arranged.folded(Problem(a, b, c, dtype, precision))[0]
 
 
 def from_text(text: str, group: str = "") -> Case:

@@ -6,11 +6,12 @@ import itertools
 import operator
 from collections.abc import Hashable, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from anymul.core.contractions.equations import LETTERS, Equation, Term
 from anymul.core.symbolic import deferred, pin
 
+T = TypeVar("T")
 Path = tuple[tuple[int, ...], ...]
 
 
@@ -23,6 +24,13 @@ class Step(NamedTuple):
 
     positions: tuple[int, ...]
     equation: Equation
+
+    def take(self, operands: list[T]) -> list[T]:
+        """Remove the step's operands from the list, and return them."""
+        taken = [operands[position] for position in self.positions]
+        for position in sorted(self.positions, reverse=True):
+            del operands[position]
+        return taken
 
 
 def checked(optimize: Any) -> Hashable:

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import NamedTuple
 
 from anymul.core.contractions.equations import Equation, Term
@@ -25,6 +25,7 @@ A, B, C = range(3)
 BATCH, M, N, K = range(4)
 _LONG = 128  # an axis of this length fills tiles well, so the rest of its group may join the batch
 _PIECES = (16, 24, 20, 12, 8)  # lengths that fill about a cache line, the best first
+_NEAR = 4  # elements; what a two-qubit gate's own axes leave between neighbours
 _SMALL = 2**15  # multiplications, below which any way is quick
 
 
@@ -144,8 +145,12 @@ class Product:
         ]
 
     def _contiguous(self, side: int) -> list[Axis]:
-        """Return the side's axes along which C or its operand is contiguous, C's first."""
-        return [axis for array in (C, side - M) for axis in self.axes[side] if axis.strides[array] == 1]
+        """Return the side's axes along which C or its operand is contiguous, or nearly so. C's comes first."""
+        found = []
+        for array in (C, side - M):
+            near = [axis for axis in self.axes[side] if 0 < abs(axis.strides[array]) <= _NEAR]
+            found += [min(near, key=lambda axis: abs(axis.strides[array]))] if near else []
+        return found
 
     def _main(self, side: int) -> Axis:
         """Return the axis that stands for M or N if the others join the batch."""
@@ -154,25 +159,34 @@ class Product:
             return axes[0]
         return next(iter(self._contiguous(side)), None) or max(reversed(axes), key=lambda axis: axis.length)
 
+    def _run(self, side: int) -> int:
+        main = self._main(side)
+        return main.length if all(axis is main for axis in self._contiguous(side)) else 0
+
+    def run(self) -> int:
+        """Return the least length that stacking leaves a side with several axes, or 0 if it does not suit."""
+        cut = [self._run(side) for side in (M, N) if len(self.axes[side]) > 1]
+        return reduce(minimum, cut) if cut and len(self.axes[K]) <= 1 else 0
+
     def runs_well(self, side: int) -> bool:
         """Return whether little is lost if one axis stands for M or N."""
         pair = self.pair
         if len(self.axes[side]) <= 1 or pair.count * pair.m * pair.n * maximum(pair.k, 1) <= _SMALL:
             return True
-        main = self._main(side)
-        return main.length >= _LONG and all(axis is main for axis in self._contiguous(side))
+        return self._run(side) >= _LONG
 
     def strides_suffice(self) -> bool:
         return self.pair.k == 0 or (len(self.axes[K]) <= 1 and self.runs_well(M) and self.runs_well(N))
 
-    def strided(self) -> tuple[View, ...]:
-        """Return A, B and C as stacks of matrices. K must have one axis, or no elements."""
+    def stacked(self) -> tuple[View, ...]:
+        """Return A, B and C with one axis for each of M and N. The others join the batch, a gate's last."""
         m, n = self._main(M), self._main(N)
-        k = Axis(0, (0, 0, 0)) if self.pair.k == 0 else [_NO_AXIS, *self.axes[K]][-1]
-        batch = [axis for group in self.axes[:K] for axis in group if axis is not m and axis is not n]
+        k = [Axis(0, (0, 0, 0))] if self.pair.k == 0 else self.axes[K]
+        sides = (N, M) if len(k) > 1 and self.pair.m < self.pair.n else (M, N)
+        batch = [x for group in (BATCH, *sides) for x in self.axes[group] if x is not m and x is not n]
         return tuple(
-            self.views[array].with_axes(_of([*batch, *core], array))
-            for array, core in ((A, (m, k)), (B, (k, n)), (C, (m, n)))
+            TensorView.of(self.views[array], *(_of(axes, array) for axes in (batch, *core)))
+            for array, core in ((A, ([m], k)), (B, (k, [n])), (C, ([m], [n])))
         )
 
     def gathered(self) -> tuple[tuple[View, ...], bool]:
@@ -184,7 +198,7 @@ class Product:
         rows, columns = (abs((axes or [_NO_AXIS])[-1].strides[C]) for axes in (m, n))
         pair, swapped = self.pair, bool(m) and (not n or rows < columns)
         wide, other = (pair.m, pair.n) if swapped else (pair.n, pair.m)
-        if wide <= 4 < other:
+        if wide <= _NEAR < other:
             swapped = not swapped
         m, n, k = self._for_gathering(M, A, C), self._for_gathering(N, B, C), self._for_gathering(K, A, B)
         a, b, c = (
@@ -193,7 +207,8 @@ class Product:
             )
             for array, core in ((A, (m, k)), (B, (k, n)), (C, (m, n)))
         )
-        return ((b.T, a.T, c.T) if swapped else (a, b, c)), swapped
+        a, b, c = (b.T, a.T, c.T) if swapped else (a, b, c)
+        return (a, _with_gaps(b), _with_gaps(c)), swapped
 
     def _for_gathering(self, group: int, first: int, second: int) -> list[Axis]:
         """Return a group's axes so that both its arrays use the cache lines that they touch.
@@ -215,6 +230,13 @@ class Product:
                 pieces = Axis(inner.length // piece, tuple(piece * stride for stride in inner.strides))
                 return [*others, pieces, beside, Axis(piece, inner.strides)]
         return axes
+
+
+def _with_gaps(view: View) -> View:
+    """Return the view as a tensor if a gate's axes lie between its columns, which suits gathering too."""
+    if type(view) is TensorView or not 1 < view.column_stride <= _NEAR:
+        return view
+    return TensorView(view.dtype, view.shape, view.strides, view.aligned, view.conjugate)
 
 
 def _of(axes: Sequence[Axis], array: int) -> list[tuple[int, int]]:

@@ -24,6 +24,15 @@ WORD = dtypes.int32  # of statistics, counts and flags
 Stride = Number | int | None  # a unit stride is the constant 1, which lets the compiler use vectors
 
 
+class Axes(NamedTuple):
+    """The axes of a tensor that make up a matrix's rows and columns, outermost first."""
+
+    row_sizes: tuple[Number, ...]
+    row_strides: tuple[Number | int, ...]
+    column_sizes: tuple[Number, ...]
+    column_strides: tuple[Number | int, ...]
+
+
 class Matrix(NamedTuple):
     """A stack of matrices. Strides count real numbers, so a complex element has two."""
 
@@ -35,6 +44,7 @@ class Matrix(NamedTuple):
     batch_strides: tuple[Number, ...]
     dtype: DType
     conjugate: bool = False
+    axes: Axes | None = None  # of a `TensorView`, in the place of `row_stride` and `column_stride`
 
 
 class Result(NamedTuple):

@@ -14,7 +14,7 @@ from anymul.backends.cuda.steps import Number, Pointer, TensorMap
 from anymul.core import dtypes
 from anymul.core.dtypes import DType
 from anymul.core.operands import Operand
-from anymul.core.problem import ALIGNMENT, Problem, View, dense
+from anymul.core.problem import ALIGNMENT, Problem, TensorView, View, dense
 from anymul.core.symbolic import gcd
 from anymul.numerics import recipes
 from anymul.numerics.recipes import InlineBf16x6, Int8Residues, Recipe, Tf32
@@ -33,6 +33,7 @@ def is_mappable(view: View) -> bool:
     matrices = sum((n - 1) * place for n, place in zip(view.shape, _places(view)[1], strict=False))
     return (
         view.aligned
+        and not isinstance(view, TensorView)
         and view.row_major
         and steps
         and (view.rows == 1 or view.row_stride > 0)
@@ -71,7 +72,12 @@ class GemmOperand(Operand):
         """Return one side of the problem. A complex A whose parts alternate along K is viewed as real."""
         view = problem.b.T if side else problem.a
         is_interleaved = side == 0 and view.dtype is problem.dtype and view.dtype.is_complex
-        if is_interleaved and view.row_major and not view.conjugate and not isinstance(recipe, Int8Residues):
+        if (
+            is_interleaved
+            and views.has_real_rows(view)
+            and not view.conjugate
+            and not isinstance(recipe, Int8Residues)
+        ):
             view = views.as_reals(view)
         return cls(view, slot, problem, recipe, side)
 

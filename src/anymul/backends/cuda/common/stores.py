@@ -13,7 +13,7 @@ from anymul.backends.cuda.common.costs import StorePath, is_ragged
 from anymul.backends.cuda.common.operands import is_mappable
 from anymul.backends.cuda.common.product import TiledProduct, Tiling
 from anymul.core import dtypes
-from anymul.core.problem import ALIGNMENT, Problem, View, per_problem
+from anymul.core.problem import ALIGNMENT, Problem, TensorView, View, per_problem
 
 SPAN_BYTES = 512  # the most of a row that `device.sectors` holds at a time
 _SECTOR_BYTES = 32
@@ -23,7 +23,7 @@ _LEAST_OVERLAP = 8  # so that a tile of a 16-bit B still starts on a vector
 def path(product: TiledProduct[Tiling], may_map: bool = True) -> StorePath:
     """Return the fastest way to store C. `may_map` says whether the kernel can store through TMA."""
     c, nbytes = stored(product.problem), product.config.columns * product.problem.c.dtype.real.itemsize
-    if product.mirrors or c.dtype.is_complex:
+    if product.mirrors or c.dtype.is_complex or isinstance(c, TensorView):
         return "elements"
     if (
         may_map
@@ -71,4 +71,8 @@ def is_mappable_result(problem: Problem) -> bool:
 
 def stored(problem: Problem) -> View:
     """Return C as the program sees it, with complex elements as pairs of reals where it can."""
-    return views.as_reals(problem.c) if problem.dtype.is_complex and problem.c.row_major else problem.c
+    return (
+        views.as_reals(problem.c)
+        if problem.dtype.is_complex and views.has_real_rows(problem.c)
+        else problem.c
+    )

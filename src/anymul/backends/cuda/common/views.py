@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 from functools import reduce
+from typing import Any
 
-from anymul.backends.cuda.common.arguments import Matrix, Result
+from anymul.backends.cuda.common.arguments import Axes, Matrix, Result
 from anymul.backends.cuda.steps import Number, Pointer, Scalar
 from anymul.core.operands import Operand, Slot, first_scalar, operands
-from anymul.core.problem import ALIGNMENT, Problem, View, per_problem
+from anymul.core.problem import ALIGNMENT, Problem, TensorView, View, per_problem
 from anymul.core.symbolic import gcd, maximum, pin
 
 
@@ -42,6 +43,10 @@ def longest_vector(view: View) -> int:
     if not view.aligned or 1 not in view.strides[:-3:-1]:
         return 1
     run = -1 if view.column_stride == 1 else -2
+    if isinstance(view, TensorView):
+        *outer, (length, inner) = view.sides[run]
+        apart = [*view.batch_strides, *(stride for _, stride in (*outer, *view.sides[-3 - run]))]
+        return gcd(ALIGNMENT // view.dtype.itemsize, length, *apart) if inner == 1 else 1
     others = [stride for axis, stride in enumerate(view.strides, -len(view.strides)) if axis != run]
     return gcd(ALIGNMENT // view.dtype.itemsize, view.shape[run], *others)
 
@@ -69,14 +74,27 @@ def matrix(view: View, pointer: Pointer, wide: bool, vector: int | None = None) 
     )
     batch_strides = tuple(map(stride, view.batch_strides))
     pointer = replace(pointer, aligned=pointer.aligned and vector * parts > 1)
-    return Matrix(
+    described = Matrix(
         pointer, rows, columns, row_stride, column_stride, batch_strides, view.dtype, view.conjugate
     )
+    if not isinstance(view, TensorView):
+        return described
+    fields: list[tuple[Any, ...]] = []
+    for *outer, (length, inner) in view.sides:
+        # Triton sees that a vector lies within one run if it is told what divides the run's length.
+        sizes = *(Number(n, wide) for n, _ in outer), Number(length, wide, vector if inner == 1 else 1)
+        fields += sizes, (*(stride(x) for _, x in outer), parts if inner == 1 else stride(inner))
+    return described._replace(row_stride=None, column_stride=None, axes=Axes(*fields))
 
 
 def pointer_to(operand: Operand) -> Pointer:
     """Return a pointer to the operand's real numbers."""
     return Pointer(operand.slot, operand.view.dtype.real, operand.view.aligned)
+
+
+def has_real_rows(view: View) -> bool:
+    """Return whether `as_reals` can view this complex matrix."""
+    return view.row_major and not isinstance(view, TensorView)
 
 
 def as_reals(view: View) -> View:
@@ -94,7 +112,7 @@ def result(problem: Problem, symmetric: bool = False, exact: bool = False) -> Re
         return matrix(view, pointer_to(Operand(view, slot)), wide, vector)
 
     wide, view = needs_wide_indices(problem), problem.c
-    if problem.dtype.is_complex and view.row_major:
+    if problem.dtype.is_complex and has_real_rows(view):
         view = as_reals(view)
     c = described_as(view, Slot.C)
     if problem.dtype.is_complex and view.dtype.is_complex:

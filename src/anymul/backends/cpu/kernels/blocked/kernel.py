@@ -165,7 +165,7 @@ class Blocked(CpuKernel[BlockedConfig]):
 
 
 def _rows_collide(problem: Problem, config: BlockedConfig) -> bool:
-    """Return, with no guard, whether B is read again after its rows have evicted each other from the cache."""
+    """Return, with no guard, whether B is read again after its rows have evicted each other from a cache."""
     stride = abs(problem.b.row_stride) * problem.b.dtype.itemsize
     return less(0, stride) & less(stride % PAGE, 1) & less(_WAYS, problem.k) & less(config.rows, problem.m)
 

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from anymul.backends.cuda.common.device.matrices import batch_offset, convert
+from anymul.backends.cuda.common.device.matrices import batch_offset, column_offsets, convert, row_offsets
 from anymul.backends.cuda.toolchain import builtins
 
 
@@ -148,10 +148,17 @@ def finish(result, matrix, rows, columns, acc, others):
 def put(result, matrix, rows, columns, parts):
     """Store what `finish` gave. Of a symmetric result, the upper triangle is stored and mirrored."""
     start = result.c.pointer + batch_offset(matrix, result.batch, result.c.batch_strides)
-    down = rows * result.c.row_stride
-    if result.product.is_complex and result.c.dtype.is_complex:
+    if builtins.given(result.c.axes):
+        down = row_offsets(result.c.axes, rows)
+        if result.c.dtype.is_complex:
+            across = column_offsets(result.c.axes, columns // 2) + columns % 2
+        else:
+            across = column_offsets(result.c.axes, columns)
+    elif result.product.is_complex and result.c.dtype.is_complex:
+        down = rows * result.c.row_stride
         across = columns // 2 * result.c.column_stride + columns % 2
     else:
+        down = rows * result.c.row_stride
         across = columns * result.c.column_stride
     inside = (rows < result.c.rows) & (columns < result.c.columns)
     if result.symmetric:

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from anymul.backends.cuda.toolchain.builtins import given
+
 
 @triton.jit
 def convert(x, source: tl.constexpr, target: tl.constexpr):
@@ -30,6 +32,16 @@ def batch_offset(index, sizes, strides):
     return offset
 
 
+@triton.jit
+def row_offsets(axes, rows):
+    return batch_offset(rows, axes.row_sizes, axes.row_strides)
+
+
+@triton.jit
+def column_offsets(axes, columns):
+    return batch_offset(columns, axes.column_sizes, axes.column_strides)
+
+
 @triton.constexpr_function
 def elements_in(length, axis, dtype, side):
     """Return how many rows (`axis` 0) or columns of an operand make up this length of a real tile.
@@ -49,9 +61,13 @@ def load_tile(matrix, offset, row, k, rows, columns, dtype: tl.constexpr, side: 
     if dtype.is_complex:
         row, k = row // (1 + side), k // 2
     inside = (row + rows < matrix.rows) & (columns < matrix.columns - k)
-    # K goes into the scalar offset, so that a loop over it computes the rest only once.
-    pointers = matrix.pointer + (row + rows) * matrix.row_stride + columns * matrix.column_stride
-    pointers += offset + k * matrix.column_stride
+    if given(matrix.axes):
+        pointers = matrix.pointer + offset + row_offsets(matrix.axes, row + rows)
+        pointers += column_offsets(matrix.axes, k + columns)
+    else:
+        # K goes into the scalar offset, so that a loop over it computes the rest only once.
+        pointers = matrix.pointer + (row + rows) * matrix.row_stride + columns * matrix.column_stride
+        pointers += offset + k * matrix.column_stride
     tile = convert(tl.load(pointers, inside, other=0), matrix.dtype, dtype)
     if dtype.is_complex:
         if matrix.dtype.is_complex:

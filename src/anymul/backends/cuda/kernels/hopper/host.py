@@ -19,7 +19,7 @@ from anymul.backends.cuda.kernels.hopper.arguments import HopperSizes, HopperTil
 from anymul.backends.cuda.kernels.portable.host import loop_step
 from anymul.backends.cuda.steps import Step, TensorMap
 from anymul.core import dtypes
-from anymul.core.problem import Problem
+from anymul.core.problem import Problem, TensorView
 from anymul.core.symbolic import minimum
 from anymul.numerics.recipes import Fp16x3, InlineBf16x6, Recipe
 
@@ -348,7 +348,8 @@ def _can_gather(operand: GemmOperand) -> bool:
     """
     is_loaded = isinstance(operand.recipe, InlineBf16x6) or operand.recipe.primitive is dtypes.float64
     is_alone = operand.side == 0 and not operand.problem.symmetric
-    return is_loaded and is_alone and operand.is_own_plane and not operand.is_mappable
+    is_matrix = not isinstance(operand.view, TensorView)
+    return is_loaded and is_alone and is_matrix and operand.is_own_plane and not operand.is_mappable
 
 
 def _registers(groups: int, gathers: bool) -> tuple[int, int]:

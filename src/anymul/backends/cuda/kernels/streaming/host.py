@@ -11,12 +11,18 @@ from anymul.backends.cuda.common.kernel import CudaKernel
 from anymul.backends.cuda.common.product import recipes_for
 from anymul.backends.cuda.kernels.streaming.arguments import StreamingConfig
 from anymul.backends.cuda.kernels.streaming.costs import seconds
-from anymul.backends.cuda.kernels.streaming.layout import TileLayout
-from anymul.backends.cuda.kernels.streaming.tiles import SHARED_BYTES, SHORT, thread_partitions, tiles
+from anymul.backends.cuda.kernels.streaming.layout import TileLayout, k_axes
+from anymul.backends.cuda.kernels.streaming.tiles import (
+    MOST_GATHERED,
+    SHARED_BYTES,
+    SHORT,
+    thread_partitions,
+    tiles,
+)
 from anymul.backends.cuda.runtime.cards import Card
 from anymul.backends.cuda.steps import Arena, Step
 from anymul.core import dtypes
-from anymul.core.problem import Feature, Problem, per_problem
+from anymul.core.problem import Feature, Problem, TensorView, per_problem
 from anymul.numerics.recipes import Recipe
 
 
@@ -29,7 +35,7 @@ class Streaming(CudaKernel[StreamingConfig]):
     """Reads each operand once, in place, and never splits a type into terms."""
 
     name = "streaming"
-    features = Feature.EPILOGUE | Feature.SYMMETRY
+    features = Feature.EPILOGUE | Feature.SYMMETRY | Feature.GATHER
     traceable = True
     runtime_fields = ("splits",)
 
@@ -42,11 +48,17 @@ class Streaming(CudaKernel[StreamingConfig]):
     def accepts(self, problem: Problem, config: StreamingConfig) -> bool:
         if config.stages == 1 and config.depth != problem.k:
             return False
+        if Feature.GATHER in problem.features and not (config.run == problem.k and _is_gate(problem)):
+            return False
         layout = _layout(problem, config, self.card)
         return layout.loop.shared <= SHARED_BYTES and layout.blocks < 2**31
 
     def candidates(self, problem: Problem) -> list[StreamingConfig]:
         require(problem.dtype is not dtypes.bool_ or problem.k < 2**31, "a count could overflow")
+        require(
+            Feature.GATHER not in problem.features or _is_gate(problem),
+            f"only K may span several axes, and it must then be {MOST_GATHERED} at most",
+        )
         shortest, middle, _ = sorted((problem.m, problem.n, problem.k))
         require(
             shortest <= SHORT // 2 or middle <= SHORT,
@@ -72,6 +84,8 @@ class Streaming(CudaKernel[StreamingConfig]):
         """Yield the key of each recipe of one product, and whether it runs on the tensor cores."""
         found = _recipes(problem, self.card)
         yield "native", False
+        if Feature.GATHER in problem.features:
+            return
         if "narrow" in found:
             yield "narrow", True
         elif "digits" in found and found["digits"].orders == 1 and problem.dtype.itemsize < 8:
@@ -104,6 +118,15 @@ class Streaming(CudaKernel[StreamingConfig]):
         real = layout.partials.dtype.real
         partials = arena.reserve(real, layout.partials.nbytes // real.itemsize)
         return [layout.main_step(partials), split_k.reduce_dense(problem, partials, layout.splits)]
+
+
+def _is_gate(problem: Problem) -> bool:
+    """Whether K is short, is all that spans several axes, and has the same ones in A and B."""
+    a, b, c = problem.a, problem.b, problem.c
+    if not (isinstance(a, TensorView) and isinstance(b, TensorView)) or isinstance(c, TensorView):
+        return False
+    left, right = ([n for n, _ in k_axes(problem, side)] for side in (0, 1))
+    return not (a.row_axes or b.column_axes) and left == right and problem.k <= MOST_GATHERED
 
 
 def _recipes(problem: Problem, card: Card) -> dict[str, Recipe]:

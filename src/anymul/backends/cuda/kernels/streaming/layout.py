@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -36,7 +37,7 @@ from anymul.backends.cuda.kernels.streaming.arguments import (
 from anymul.backends.cuda.steps import Number, Pointer, Step
 from anymul.core import dtypes
 from anymul.core.operands import operands
-from anymul.core.problem import Problem, View, dense
+from anymul.core.problem import Problem, TensorView, View, dense
 from anymul.core.symbolic import concrete, gcd, minimum, pin
 from anymul.numerics.recipes import Recipe
 
@@ -53,8 +54,18 @@ class TileLayout:
 
     def __init__(self, problem: Problem, config: StreamingConfig, recipe: Recipe) -> None:
         self.problem, self.config, self.recipe = problem, config, recipe
-        self.sizes = (*problem.c.shape, problem.k)
-        self.extents = (*batch_extents(problem, config.matrices), config.rows, config.columns, config.depth)
+        # If K spans several axes the tile holds them all, and the outer ones come before the batch.
+        *outer, (depth, _) = k_axes(problem, 0)
+        self.summed = tuple(pin(n) for n, _ in outer)
+        batch = batch_extents(problem, config.matrices)
+        self.sizes = (*self.summed, *problem.c.shape, depth)
+        self.extents = (
+            *self.summed,
+            *batch,
+            config.rows,
+            config.columns,
+            pin(depth) if outer else config.depth,
+        )
         self.m, self.n, self.k = range(len(self.sizes))[-3:]
         *counts, self.depths = map(ceil_div, self.sizes, self.extents)
         self.counts = (*counts, 1 if config.splits == 1 else minimum(self.depths, config.splits))
@@ -62,7 +73,7 @@ class TileLayout:
         self.group, self.quad = config.group, config.quad
         self.own = (config.own_rows, config.own_columns)
         self.spread = tuple(ceil_div(self.extents[self.m + i], self.own[i] * self.group) for i in (0, 1))
-        self.radices = (*self.extents[:-3], config.lanes, *self.spread, self.group, self.quad)
+        self.radices = (*[1] * len(outer), *batch, config.lanes, *self.spread, self.group, self.quad)
         self.step = config.lanes * self.quad * config.run
         self.adjacent = [1, 1]  # of a thread's rows and columns, how many lie side by side
         self.a = self._shared_layout(0, 0)
@@ -80,8 +91,15 @@ class TileLayout:
 
     def strides(self, side: int) -> tuple[int, ...]:
         view = self.problem.views[side]
-        core = (0, view.column_stride, view.row_stride) if side else (view.row_stride, 0, view.column_stride)
-        return tuple(stride * view.dtype.itemsize for stride in (*view.batch_strides, *core))
+        *outer, k = (stride for _, stride in k_axes(self.problem, side))
+        core = (0, view.column_stride, k) if side else (view.row_stride, 0, k)
+        return tuple(stride * view.dtype.itemsize for stride in (*outer, *view.batch_strides, *core))
+
+    def _along_k(self, pitches: Sequence[int]) -> list[int]:
+        """Return the offsets of the elements of K that a thread reads at a time."""
+        lengths = (*self.summed, self.config.run // math.prod(self.summed))
+        steps = (*pitches[: len(self.summed)], pitches[self.k])
+        return [sum(map(operator.mul, digits, steps)) for digits in itertools.product(*map(range, lengths))]
 
     def _own_rows(self, side: int) -> list[int]:
         """Return a thread's rows of an operand, from its first. Its neighbours take those in between."""
@@ -128,10 +146,10 @@ class TileLayout:
         weights = (*pitches[: self.m], self.quad * config.run * k, *places, thread, config.run * k)
         imaginary = (0, size - real)[: self.parts]
         offsets = [
-            i * row + part + j * k
+            i * row + part + j
             for i in self._own_rows(side)
             for part in imaginary
-            for j in range(config.run)
+            for j in self._along_k(pitches)
         ]
         steps = ceil_div(config.depth, self.step)
         access = self._access(weights, offsets, real, _gcd(grain, self.step * k * (steps > 1)))
@@ -179,8 +197,9 @@ class TileLayout:
     def stored(self) -> tuple[StoreLayout, Problem]:
         """The layout of the store, and the problem with its results on that layout's axes."""
         problem, lanes = self.problem, self.config.lanes
-        sizes, extents = (*self.sizes[:-1], self.splits), (*self.extents[:-1], 1)
-        strides = [(*view.strides, 0) for view in problem.views[2:]]
+        ones = (1,) * len(self.summed)
+        sizes, extents = (*ones, *problem.c.shape, self.splits), (*ones, *self.extents[len(ones) : -1], 1)
+        strides = [(*[0] * len(ones), *view.strides, 0) for view in problem.views[2:]]
         if self.splits > 1:
             problem = replace(problem, c=self.partials, dtype=self.partials.dtype, epilogue=None, extras=())
             strides = [(*self.partials.strides[1:], self.partials.strides[0])]
@@ -302,6 +321,12 @@ class _MergedAxis(NamedTuple):
         if self.extent != self.size or (outer.pitch, outer.strides) != walked:
             return [outer, self]
         return [self._replace(axis=outer.axis, size=outer.size * self.size, extent=outer.extent * self.size)]
+
+
+def k_axes(problem: Problem, side: int) -> Sequence[tuple[int, int]]:
+    """Return the length and stride of each axis of K, in A (side 0) or B."""
+    view = problem.views[side]
+    return view.sides[1 - side] if isinstance(view, TensorView) else [view.axes()[-1 - side]]
 
 
 def batch_extents(problem: Problem, matrices: int) -> list[int]:

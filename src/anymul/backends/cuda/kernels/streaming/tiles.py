@@ -10,10 +10,11 @@ from dataclasses import replace
 from anymul.backends.base import ceil_div
 from anymul.backends.cuda.kernels.streaming.arguments import VECTOR, StreamingConfig
 from anymul.backends.cuda.kernels.streaming.layout import batch_extents, promotion_interval
-from anymul.core.problem import Problem
+from anymul.core.problem import Feature, Problem
 from anymul.numerics.recipes import Recipe
 
 SHORT = 64  # a tile can hold all of a side this long
+MOST_GATHERED = 16  # of a K that spans several axes, all of which a thread reads at once
 SHARED_BYTES = 48 << 10  # the most that a block can declare
 
 _WARPS = 4
@@ -35,7 +36,7 @@ def tiles(problem: Problem, waste: int) -> Iterator[StreamingConfig]:
     rows, columns = (
         start if x > SHORT else x if is_small or k <= SHORT else 1 << (x - 1).bit_length() for x in (m, n)
     )
-    least = StreamingConfig("native", False, 1, rows, columns, k, 1, 1, 1, 1, _WARPS, 1)
+    least = StreamingConfig("native", False, _sharing(problem), rows, columns, k, 1, 1, 1, 1, _WARPS, 1)
     fits = _tile_bytes(problem, least) * waste <= SHARED_BYTES * 7 // 8 and (k <= SHORT or is_small)
     if fits:
         yield from (_grown(problem, least, budget // waste) for budget in _WHOLE_BUDGETS)
@@ -48,6 +49,16 @@ def tiles(problem: Problem, waste: int) -> Iterator[StreamingConfig]:
         fitting = (tile for tile in staged if _tile_bytes(problem, tile) * waste <= budget)
         for tile in itertools.islice(fitting, 1 if is_small else None):
             yield _grown(problem, tile, budget // waste)
+
+
+def _sharing(problem: Problem) -> int:
+    """Return how many of a gate's matrices read the same part of its state, and so belong in one tile."""
+    if Feature.GATHER not in problem.features:
+        return 1
+    gate, batch = min(problem.a, problem.b, key=lambda view: view.nbytes), problem.batch
+    state = problem.b if gate is problem.a else problem.a
+    shared = itertools.takewhile(lambda axis: not state.strides[axis], reversed(range(len(batch))))
+    return min(math.prod(batch[axis] for axis in shared), MOST_GATHERED)
 
 
 def _tile_bytes(problem: Problem, tile: StreamingConfig) -> int:
@@ -108,6 +119,8 @@ def _partition(
     ):
         run //= 2
 
+    if Feature.GATHER in problem.features:
+        run = tile.depth
     depth, lanes = tile.depth, max(1, min(units // items, tile.depth // (tile.quad * run)))
     registers = acc * recipe.accumulator.itemsize // 4
     if tile.stages == 1:
