@@ -28,9 +28,9 @@ class Contraction:
         views, self.swapped = (product.stacked(), False) if stacked else product.gathered()
         self.problem = Problem(*views, dtype)
 
-    def check(self, kernel, config):
+    def check(self, device, kernel, config):
         assert Feature.GATHER in self.problem.features
-        device, out = kernel.device, Poisoned(self.result)
+        out = Poisoned(self.result)
         scratch = np.full(kernel.scratch(self.problem, config) + 1, 255, np.uint8)
         hosts = [*self.operands[:: -1 if self.swapped else 1], out.memory, scratch]
         buffers = [device.allocate(host.nbytes) for host in hosts]
@@ -40,4 +40,6 @@ class Contraction:
         kernel.build(self.problem, config)(device.stream, a, b, c + out.offset, scratch)
         device.download(out.memory, c)
         assert out.fault() is None, out.fault()
-        np.testing.assert_array_equal(out.array, np.einsum(self.subscripts, *self.operands), str(config))
+        wide = [x.astype(np.complex128 if x.dtype.kind == "c" else np.int64) for x in self.operands]
+        expected = np.einsum(self.subscripts, *wide, optimize=True).astype(out.array.dtype)
+        np.testing.assert_array_equal(out.array, expected, str(config))

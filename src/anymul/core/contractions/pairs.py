@@ -145,7 +145,7 @@ class Product:
         ]
 
     def _contiguous(self, side: int) -> list[Axis]:
-        """Return the side's axes along which C or its operand is contiguous, or nearly so. C's comes first."""
+        """Return the side's axes along which C or its operand is contiguous or nearly so, C's first."""
         found = []
         for array in (C, side - M):
             near = [axis for axis in self.axes[side] if 0 < abs(axis.strides[array]) <= _NEAR]

@@ -1,0 +1,86 @@
+"""The blocked kernel on matrices whose sides span several axes."""
+
+import numpy as np
+import pytest
+from conformance.targets import AVX2, NUMPY, on
+from cuda_backend.products import config_of
+
+import anymul
+from anymul import backends
+from anymul.accuracy import Reference
+from anymul.bench.contractions import cases
+from anymul.core import dtypes
+
+from . import drawn
+from .kernels import FORMS, Contraction
+
+
+def check(target, case, **changes):
+    kernel = target.device.kernel("blocked")
+    case.check(target.device, kernel, config_of(kernel, case.problem, **changes))
+
+
+@on(NUMPY, AVX2)
+@pytest.mark.parametrize(
+    ("form", "dtype"),
+    list(
+        zip(FORMS * 4, ["bool", "uint8", "int16", "int64", "float16", "bfloat16", "complex64"], strict=False)
+    ),
+)
+def test_types_that_packing_converts_or_groups(target, form, dtype):
+    check(target, Contraction(form, dtype))
+
+
+@on(NUMPY, AVX2)
+@pytest.mark.parametrize("gate", [0, 1, 5, 9, 12, 17, 44])
+def test_gates_whose_vectors_have_gaps(target, gate):
+    check(target, Contraction(cases.gates("small")[gate], "complex64"))
+
+
+@on(NUMPY, AVX2)
+@pytest.mark.parametrize(
+    ("form", "changes"),
+    [
+        ("aebf,dfce->bdac:3,e=30,f=41,c=11", {"depth": 64, "chain": 64}),  # blocks of K
+        ("aebf,dfce->bdac:3,e=30,f=41,c=11", {"split": 256}),
+        ("aebf,dfce->bdac:3,e=30,f=41,c=11", {"transposed": True}),
+        ("aeb,ced->acbd:3,a=250,b=150", {}),  # more rows than a table holds
+        ("aeb,ced->acbd:3,c=150,d=101", {}),
+        ("aeb,ed->abd:2,a=300,b=250,e=130,d=5", {"split": 64}),
+        ("adb,cd->cba:8,a=96,b=70", {}),  # contiguous along one axis of M in A, and another in C
+    ],
+)
+def test_blocks_slices_and_long_sides(target, form, changes):
+    check(target, Contraction(form, "float32"), **changes)
+
+
+@pytest.mark.parametrize("architecture", ["avx512", "neon"])
+def test_it_compiles_for_other_processors(architecture):
+    kernel, case = backends.target(architecture).kernel("blocked"), Contraction(FORMS[0], "float32")
+    assert "fm" in kernel.source(case.problem, config_of(kernel, case.problem))  # a fused multiply-add
+
+
+def test_no_contraction_of_the_suite_and_no_gate_is_copied():
+    for case in cases.contractions("cpu") + cases.gates("cpu")[::9]:
+        ((_, arranged, _),) = case.products(dtypes.float32, backends.find("cpu"))
+        assert not any(arranged.copies), case.name
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+def test_a_long_sum_meets_the_contract_with_any_threads(dtype):
+    rng = np.random.default_rng(0)
+    a, b = (rng.random(shape).astype(dtype) for shape in ((9, 130, 5, 140), (140, 33, 130)))
+    result, threads = anymul.einsum("aebf,fce->abc", a, b), anymul.get_num_threads()
+    left, right = a.transpose(0, 2, 1, 3).reshape(45, -1), b.transpose(2, 0, 1).reshape(-1, 33)
+    assert Reference(left, right).judge(result.reshape(45, 33)).passed
+    try:
+        anymul.set_num_threads(1)
+        np.testing.assert_array_equal(anymul.einsum("aebf,fce->abc", a, b), result)
+    finally:
+        anymul.set_num_threads(threads)
+
+
+def test_a_batch_is_cut_to_keep_within_the_scratch_limit(set_environment):
+    a, b = (drawn.values(np.random.default_rng(0), shape, "float32") for shape in [(64, 70, 9, 70)] * 2)
+    set_environment(ANYMUL_SCRATCH_LIMIT="8KiB")
+    np.testing.assert_array_equal(anymul.einsum("geaf,gfbe->gab", a, b), np.einsum("geaf,gfbe->gab", a, b))
