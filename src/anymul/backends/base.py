@@ -217,6 +217,10 @@ class Device(ABC):
         """Return the function that rounds this problem's sizes, which may be symbolic, up to its class's."""
         return self.round_size
 
+    def least_seconds(self, problem: Problem) -> float:
+        """Return a time that no kernel's estimate is below."""
+        return 0
+
     def arrangement(self, dtype: DType, m: int, n: int, k: int, run: int) -> Arrangement:
         """Return the way that suits a contraction, if a kernel gathers. The sizes may be symbolic.
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import random
+from collections.abc import Callable
+from functools import cache
 from typing import Any, TypeVar
 
 K = TypeVar("K")
@@ -35,16 +37,24 @@ class Table(dict[K, V]):
         super().clear()
 
 
-_forgettable: list[Table[Any, Any]] = []
+_clearers: list[Callable[[], None]] = []
 
 
 def forgettable(capacity: int) -> Table[Any, Any]:
     """Return a table for what depends on the settings and the tuning records."""
-    _forgettable.append(Table(capacity))
-    return _forgettable[-1]
+    table: Table[Any, Any] = Table(capacity)
+    _clearers.append(table.clear)
+    return table
+
+
+def until_forgotten(read: Callable[[], V]) -> Callable[[], V]:
+    """Return a cached form of a function that reads a setting."""
+    cached = cache(read)
+    _clearers.append(cached.cache_clear)
+    return cached
 
 
 def forget() -> None:
     """Drop every plan and choice, so that changed settings and tuning records take effect."""
-    for table in _forgettable:
-        table.clear()
+    for clear in _clearers:
+        clear()

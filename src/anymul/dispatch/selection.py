@@ -152,11 +152,9 @@ class _ShapeClass:
         found = self._scored(
             lambda kernel: kernel.essentials if self.request.whole_program else kernel.defaults
         )
-        best, gain = (
-            min((score for score, _ in found), default=math.inf),
-            _LEAST_GAINS[self.request.whole_program],
-        )
-        if best > gain:
+        best = min((score for score, _ in found), default=math.inf)
+        gain = _LEAST_GAINS[self.request.whole_program]
+        if best - gain > self.request.device.least_seconds(self.representative):
             found += [(score + gain, x) for score, x in self._scored(lambda kernel: kernel.specialisations)]
         found.sort(key=lambda pair: pair[0])
         return [*(_Ranked(self._code(candidate), candidate) for _, candidate in found), _Ranked(None, None)]

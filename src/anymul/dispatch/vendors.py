@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import math
-
 from anymul.arrays.base import Array
 from anymul.backends.base import Device
 from anymul.core import dtypes
 from anymul.core.dtypes import DType
 from anymul.core.epilogue.tracing import Epilogue
 from anymul.core.problem import ALIGNMENT, View
-from anymul.core.symbolic import gcd, maximum, minimum
+from anymul.core.symbolic import gcd, minimum
 from anymul.dispatch.execution import Run
 
 _TILE = 128  # with every size at least this, a vendor's tiled kernel runs near its peak
@@ -40,21 +38,9 @@ def cublas_reaches_the_peak(device: Device, dtype: DType, is_lowered: bool = Fal
 
 def cublas_is_as_fast(device: Device, a: View, b: View, is_lowered: bool = False) -> bool:
     """Return whether to leave the product to cuBLAS for the sake of speed. The sizes may be symbolic."""
-    if a.dtype.kind == "f" and _is_short_with_a_long_k(a, b):
-        return True
     if not (cublas_reaches_the_peak(device, a.dtype, is_lowered) and fills_tiles(a, b)):
         return False
     return a.dtype is dtypes.float64 or _are_aligned(a, b)
-
-
-def _is_short_with_a_long_k(a: View, b: View) -> bool:
-    """Return whether the product needs split-K, and yet ends before the host could make a second launch."""
-    rows, columns, depth = a.shape[-2] if len(a.shape) > 1 else 1, columns_of(b), a.shape[-1]
-    return (
-        maximum(rows, columns) <= _TILE
-        and depth >= 4 * _TILE
-        and math.prod(a.shape[:-2]) * (rows + columns) * depth <= 2**20
-    )
 
 
 def _are_aligned(a: View, b: View) -> bool:

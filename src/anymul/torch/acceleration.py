@@ -59,6 +59,7 @@ def _kernel(operator: str, key: str, profile: Profile | None) -> Callable[..., T
     if profile:
         pytorch = profile.crediting("PyTorch", pytorch)
     keys = torch.DispatchKeySet(getattr(torch.DispatchKey, key))
+    is_small = routing.is_small(key, ranks)
     setting = torch_private.FLOAT32_SETTINGS[key.lower()]
 
     def planned(call: Key, a: Tensor, b: Tensor, out: Tensor | None, epilogue: Epilogue | None) -> Run:
@@ -76,7 +77,7 @@ def _kernel(operator: str, key: str, profile: Profile | None) -> Callable[..., T
         tensors, out, epilogue = (a, b) if c is None else (c, a, b), named.get("out"), None
         left, right, addend, result = (x is None or memory_signature(x) for x in (a, b, c, out))
         factors = c is None or routing.factors(c, a, b, named.get("alpha", 1), named.get("beta", 1))
-        if not factors or this_thread.wants_pytorch:
+        if not factors or this_thread.wants_pytorch or is_small(a, b):
             return pytorch(keys, *tensors, **named)
         if isinstance(factors, tuple):
             epilogue = scaling(c, *factors)
@@ -88,6 +89,8 @@ def _kernel(operator: str, key: str, profile: Profile | None) -> Callable[..., T
     # The usual calls, which programs that the host bounds make thousands of times a second.
 
     def product(a: Tensor, b: Tensor, **named: Any) -> Tensor:
+        if not named and is_small(a, b):
+            return pytorch(keys, a, b)
         if named or this_thread.wants_pytorch:
             return general(None, a, b, named)
         call = (name, setting(), None), memory_signature(a), memory_signature(b)
@@ -97,6 +100,8 @@ def _kernel(operator: str, key: str, profile: Profile | None) -> Callable[..., T
     def product_and_sum(c: Tensor, a: Tensor, b: Tensor, **named: Any) -> Tensor:
         if named:
             return general(c, a, b, named)
+        if is_small(a, b) and c.data_ptr():
+            return pytorch(keys, c, a, b)
         call = (name, setting(), _Bias.key), memory_signature(a), memory_signature(b), memory_signature(c)
         run = known_run(call) or planned(call, a, b, None, scaling(c, 1, 1))
         return pytorch(keys, c, a, b) if run is LEFT else run(a, b, None, _Bias(c))  # type: ignore[arg-type]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, cast
@@ -14,7 +13,7 @@ from anymul import settings
 from anymul.arrays import torch_matmul, torch_private
 from anymul.arrays.torch import PyTorch, memory_signature, native
 from anymul.backends.base import Device, Unavailable
-from anymul.core import dtypes, forking, shapes
+from anymul.core import dtypes, forking, shapes, table
 from anymul.core.epilogue.tracing import Epilogue
 from anymul.core.options import Options
 from anymul.core.problem import View
@@ -29,7 +28,10 @@ _TYPES = {
     for dtype in dtypes.ALL
     if dtype not in (dtypes.bool_, dtypes.uint16, dtypes.uint32, dtypes.uint64, *dtypes.FP8)
 }
-_SMALL_ON_CPU = 2**15  # multiplications that PyTorch finishes in the time that a launch from Python takes
+# What PyTorch finishes in the time that a launch from Python takes.
+_SMALL_ON_CPU = 2**15  # multiplications
+_SMALL_ON_CUDA = 2**22  # bytes of the operands and the result
+_FEW_MATRICES = 1024  # cuBLAS spends a whole tile on each matrix of a stack
 
 
 class _BelowAutograd(PyTorch):
@@ -52,6 +54,37 @@ def _pytorchs_team(tensor: Tensor) -> int:
 
 
 _LIBRARY = _BelowAutograd()
+_library_allowed = table.until_forgotten(settings.library_allowed)
+
+
+def is_small(key: str, ranks: tuple[int, int]) -> Callable[[Tensor, Tensor], bool]:
+    """Return the quick test for operands that are best handed back unexamined, under a dispatch key.
+
+    It fails for a freed storage, which `memory_signature` then reports.
+    """
+    is_stack, has_columns = ranks[0] == 3, ranks[1] > 1
+
+    def on_cpu(a: Tensor, b: Tensor) -> bool:
+        return a.numel() * (b.shape[-1] if has_columns else 1) < _SMALL_ON_CPU
+
+    def on_cuda(a: Tensor, b: Tensor) -> bool:
+        left, shape, dtype = a.numel(), a.shape, a.dtype
+        result = left // shape[-1] * (b.shape[-1] if has_columns else 1)
+        return (
+            (left + b.numel() + result) * dtype.itemsize <= _SMALL_ON_CUDA
+            and (dtype.is_floating_point or dtype.is_complex)
+            and not (is_stack and shape[0] > _FEW_MATRICES)
+        )
+
+    fits = on_cpu if key == "CPU" else on_cuda
+
+    def test(a: Tensor, b: Tensor) -> bool:
+        try:
+            return fits(a, b) and _library_allowed() and bool(a.data_ptr() and b.data_ptr())
+        except (IndexError, ZeroDivisionError, RuntimeError):  # not an ordinary product
+            return False
+
+    return test
 
 
 @forking.postponed()
@@ -126,7 +159,5 @@ def _pytorch_is_as_fast(device: Device, a: View, b: View, precision: str) -> boo
     """Return whether to leave the product to PyTorch for the sake of speed. The sizes may be symbolic."""
     if device.kind != "cpu":
         return vendors.cublas_is_as_fast(device, a, b, is_lowered=precision != "ieee")
-    if math.prod(a.shape) * vendors.columns_of(b) < _SMALL_ON_CPU:
-        return True
     in_16_bits = a.dtype in dtypes.HALVES or precision == "bf16"
     return in_16_bits and torch_private.onednn_supports(native(a.dtype)) and vendors.fills_tiles(a, b)

@@ -29,6 +29,7 @@ _HOST_BOUND = 2**28  # operations. In a program, the choice for a smaller produc
 _STREAMED_ELEMENTS = 2**19  # of a state, from which a gate repays a compile of its own
 _LEAST_RUN = 16  # of a stack's matrices, from which its kernels keep up with memory
 _RESIDUE_SIDE = 1024
+_MANY_WAVES = 2**15  # along a longer side, a wave more or less hardly matters
 _FAMILIES = (Hopper, Unaligned, Portable, Streaming, General, Residues, Modular)
 
 
@@ -39,6 +40,8 @@ def _rounding(is_coarse: bool, exact: int) -> Callable[[int], int]:
     def rounded(size: int) -> int:
         if size <= max(exact, SHORT):
             return size if size <= exact else max(16, power_of_two(size))
+        if is_coarse and size > _MANY_WAVES:
+            return power_of_two(size)
         return round_bits(size, 3 if is_coarse or size <= 256 else 4 if size <= 2048 else 5)
 
     return rounded
@@ -76,6 +79,9 @@ class CudaDevice(Device):
             return Arrangement.STACK
         repays_copies = dtype.real.itemsize == 8 and minimum(thin, k) >= _RESIDUE_SIDE
         return Arrangement.COPY if repays_copies else Arrangement.GATHER
+
+    def least_seconds(self, problem: Problem) -> float:
+        return problem.nbytes / self.card.bandwidth
 
     def has_kernels(self) -> bool:
         """Whether its kernels can be built, which takes Triton. This does not import Triton."""
