@@ -45,10 +45,13 @@ def test_what_the_guard_admits_is_within_its_bound(family, mirrored):
     [
         *(
             (family, FP16X3_LEVEL)
-            for family in ("normal", "positive", "relu", "triangular", "sparse", "zero_rows")
+            for family in ("normal", "positive", "relu", "triangular", "sparse", "zero_rows", "nan", "pixels")
         ),
-        *((family, BF16X6_LEVEL) for family in ("lognormal_10", "scaled_inner", "identity", "near_overflow")),
-        *((family, NATIVE_LEVEL) for family in ("subnormal", "nan", "infinity")),
+        *(
+            (family, BF16X6_LEVEL)
+            for family in ("scaled_inner", "identity", "gaussian_kernels", "wide_integers")
+        ),
+        *((family, NATIVE_LEVEL) for family in ("subnormal", "infinity", "near_overflow")),
     ],
 )
 def test_each_kind_of_data_gets_the_fastest_safe_tier(family, level):
@@ -84,9 +87,22 @@ def test_one_faint_entry_in_dense_data_keeps_two_planes():
     assert (check(case) == FP16X3_LEVEL).all()
 
 
+@pytest.mark.parametrize("factor", [1, -1, 8])
+def test_a_scaled_selection_keeps_every_bit(factor):
+    case = product("float32", 40, 30, 200, family="one_hot")
+    case.b[...] *= factor
+    assert (check(case, 0) == BF16X6_LEVEL).all()
+
+
+def test_subnormal_entries_split_exactly():
+    case = product("float32", 40, 30, 200, family="identity")
+    case.a[...] *= 2.0**-135
+    assert (check(case, 0) == BF16X6_LEVEL).all()
+
+
 def test_an_outlier_moves_only_its_own_cells():
     case = product("float32", 260, 130, 128)
-    case.a[130, 0], case.b[5, 129] = 1e30, np.inf
+    case.a[130, 0], case.b[5, 129] = 1e10, np.inf
     assert fallback_levels(case)[::GUARD_BLOCK, ::GUARD_BLOCK].tolist() == [
         [FP16X3_LEVEL, NATIVE_LEVEL],
         [BF16X6_LEVEL, NATIVE_LEVEL],

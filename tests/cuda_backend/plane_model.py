@@ -5,7 +5,7 @@ import numpy as np
 
 from anymul.numerics.recipes import FLOAT_INTERVAL
 
-UNIT = 2.0**-24
+UNIT, LIFT = 2.0**-24, 2.0**24
 
 
 def _half_pair(lines):
@@ -26,6 +26,7 @@ def pairs(a, b):
 
 
 def _bfloat_triple(x):
+    x = x * np.float32(LIFT)
     high = (np.ascontiguousarray(x).view("u4") & 0xFFFF0000).view("f4")
     middle = (x - high).astype(ml_dtypes.bfloat16).astype("f4")
     return [plane.astype("f8") for plane in (high, middle, (x - high - middle).astype(ml_dtypes.bfloat16))]
@@ -33,7 +34,7 @@ def _bfloat_triple(x):
 
 def triples(a, b):
     left, right = _bfloat_triple(a), _bfloat_triple(b)
-    return sum(left[i] @ right[j] for i in range(3) for j in range(3 - i))
+    return sum(left[i] @ right[j] for i in range(3) for j in range(3 - i)) / LIFT**2
 
 
 def scores(model, a, b):
@@ -41,4 +42,6 @@ def scores(model, a, b):
     wide_a, wide_b = a.astype("f8"), b.astype("f8")
     with np.errstate(all="ignore"):
         error = np.abs(model(a, b) - wide_a @ wide_b)
-        return np.where(error == 0, 0, error / (np.abs(wide_a) @ np.abs(wide_b)) / UNIT)
+        return np.where(
+            (error == 0) | np.isnan(wide_a @ wide_b), 0, error / (np.abs(wide_a) @ np.abs(wide_b)) / UNIT
+        )

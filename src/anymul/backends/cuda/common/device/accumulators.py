@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_init
 
 from anymul.backends.cuda.common import arguments
-from anymul.backends.cuda.common.device import scheduler
+from anymul.backends.cuda.common.device import scheduler, split_terms
 
 ROW_BLOCK = tl.constexpr(arguments.ROW_BLOCK)
 
@@ -47,6 +47,8 @@ def promote(total, high, low, row_scales, column_scales, recipe: tl.constexpr):
         high += low * recipe.low_weight
     if recipe.algorithm == "fp16x3":
         high = high * column_scales.to(tl.float32)[None, :] * row_scales.to(tl.float32)[:, None]
+    if recipe.algorithm == "bf16x6":
+        high *= 1 / split_terms.LIFT**2
     return total + high.to(total.dtype)
 
 

@@ -20,7 +20,9 @@ FP16X3_LEVEL, BF16X6_LEVEL, NATIVE_LEVEL = (
 HAS_LOW = tl.constexpr(1)  # some entry needs more than the leading term
 HAS_INTEGERS = tl.constexpr(2)  # some row holds only integers, so the result may have to be exact
 NEEDS_BF16X6 = tl.constexpr(4)  # the block cannot use FP16x3
-EXTREME = tl.constexpr(8)  # some entry is not finite, or is too small for BF16x6
+EXTREME = tl.constexpr(8)  # some entry is infinite, or is too large for BF16x6
+HAS_ONE_HOT = tl.constexpr(16)  # some row may select entries of the other operand, which must come out whole
+_FLAG_BITS = tl.constexpr(5)
 
 # A row's surplus is its strong entries less its faint ones. A word holds the least over the rows that are
 # not all zero, and the least over those with a faint entry.
@@ -31,7 +33,7 @@ NO_ROW = tl.constexpr(1024)
 
 @triton.jit
 def make_stats(flags, surplus, faint_surplus):
-    return flags | (surplus + _SURPLUS_BIAS) << 4 | (faint_surplus + _SURPLUS_BIAS) << 4 + _SURPLUS_BITS
+    return flags | (surplus + _SURPLUS_BIAS | (faint_surplus + _SURPLUS_BIAS) << _SURPLUS_BITS) << _FLAG_BITS
 
 
 @triton.jit
@@ -53,8 +55,9 @@ def _read_stats(statistics, place, row, k_blocks):
         + k_blocks[None, :]
     )
     stats = tl.load(words, inside, other=make_stats(0, NO_ROW, NO_ROW))
-    surplus = tl.min(stats >> 4 & (1 << _SURPLUS_BITS) - 1, 0) - _SURPLUS_BIAS
-    return tl.reduce(stats & 15, 0, either), surplus, tl.min(stats >> 4 + _SURPLUS_BITS, 0) - _SURPLUS_BIAS
+    surplus = tl.min(stats >> _FLAG_BITS & (1 << _SURPLUS_BITS) - 1, 0) - _SURPLUS_BIAS
+    faint_surplus = tl.min(stats >> _FLAG_BITS + _SURPLUS_BITS, 0) - _SURPLUS_BIAS
+    return tl.reduce(stats & (1 << _FLAG_BITS) - 1, 0, either), surplus, faint_surplus
 
 
 @triton.jit
@@ -71,7 +74,8 @@ def choose_level(ranges, batch, matrix, row, column):
         b_flags, b_surplus, b_faint = _read_stats(ranges.b, b_place, column, k_blocks)
         width = tl.minimum(ranges.k - k_blocks * ranges.interval, ranges.interval)
         too_faint = (a_faint + b_surplus < width) | (b_faint + a_surplus < width)
-        a_exact, b_exact = a_flags & HAS_INTEGERS != 0, b_flags & HAS_INTEGERS != 0
+        integers = a_flags & b_flags & HAS_INTEGERS != 0
+        a_exact, b_exact = integers | (a_flags & HAS_ONE_HOT != 0), integers | (b_flags & HAS_ONE_HOT != 0)
         inexact = a_exact & (b_flags & HAS_LOW != 0) | b_exact & (a_flags & HAS_LOW != 0)
         found |= a_flags | b_flags | tl.where(too_faint | inexact, NEEDS_BF16X6, 0)
     flags = tl.reduce(found, 0, either)

@@ -10,8 +10,11 @@ _SCALED_TOP = tl.constexpr(14)
 _STRONG = tl.constexpr(8)
 _FAINT = tl.constexpr(27)
 _LEAST_TOP, _GREATEST_TOP = tl.constexpr(127 - 60), tl.constexpr(127 + 60)
-_LEAST_TRIPLE = tl.constexpr(127 - 103)
-_NOT_FINITE = tl.constexpr(255)
+# Lifted by this, even a subnormal float32 splits into normal bfloat16 terms. An interval's sum of lifted
+# products is finite while the entries are below 2^36.
+LIFT = tl.constexpr(2.0**24)
+_TOO_LARGE_TO_LIFT = tl.constexpr(127 + 36)
+_INFINITY = tl.constexpr(0x7F800000)
 
 
 @triton.jit
@@ -45,14 +48,19 @@ def _full_stats(x, largest, least, top, strong):
     # One reduction makes three counts, in fields of 10 bits.
     counts = tl.sum(is_faint + tl.where(_has_fraction(x), 1 << 10, 0) + tl.where(has_low, 1 << 20, 0), 1)
     faint, fractions, lows = counts & 1023, counts >> 10 & 1023, counts >> 20
-    surplus = tl.where(largest > 0, strong - faint, guard.NO_ROW)
+    # A NaN makes NaN of all its row's results at any level, so that row matters as little as one of zeros.
+    matters = (largest > 0) & (largest <= _INFINITY)
+    surplus = tl.where(matters, strong - faint, guard.NO_ROW)
     faint_surplus = tl.min(tl.where(faint > 0, surplus, guard.NO_ROW), 0)
+    has_integers = (fractions == 0) & _below(least, 127 + 24)
     flags = (
         tl.where(lows + faint > 0, guard.HAS_LOW, 0)
-        | tl.where((fractions == 0) & _below(least, 127 + 24), guard.HAS_INTEGERS, 0)
-        | tl.where((largest > 0) & (top != largest >> 23), guard.NEEDS_BF16X6, 0)
-        | tl.where((largest >> 23 == _NOT_FINITE) | _below(least, _LEAST_TRIPLE), guard.EXTREME, 0)
+        | tl.where(has_integers, guard.HAS_INTEGERS, 0)
+        | tl.where(has_integers & (strong == 1) & (largest & 0x7FFFFF == 0), guard.HAS_ONE_HOT, 0)
+        | tl.where(top != largest >> 23, guard.NEEDS_BF16X6, 0)
+        | tl.where(largest >> 23 >= _TOO_LARGE_TO_LIFT, guard.EXTREME, 0)
     )
+    flags = tl.where(matters, flags, 0)
     # A block that could pass only beside a nearly uniform partner goes straight to BF16x6.
     hopeless = tl.where(faint_surplus < x.shape[1] // 16, guard.NEEDS_BF16X6, 0)
     return guard.make_stats(tl.reduce(flags, 0, guard.either) | hopeless, tl.min(surplus, 0), faint_surplus)
@@ -66,7 +74,8 @@ def survey(x):
     least = tl.min((bits - 1).to(tl.uint32, bitcast=True), 1).to(tl.int32, bitcast=True) + 1  # zeros apart
     top = tl.minimum(tl.maximum(largest >> 23, _LEAST_TOP), _GREATEST_TOP)
     strong = tl.sum((bits >= ((top - _STRONG) << 23)[:, None]).to(tl.int32), 1)
-    # Most blocks have no row that is faint, out of range or integer, and need no closer look.
+    # Most blocks have no row that is faint, out of range or integer, and need no closer look. A row whose
+    # largest entry has a fraction is also small enough to lift.
     is_plain = (top == largest >> 23) & ~_below(least, top - _FAINT)
     is_plain &= _has_fraction(largest.to(tl.float32, bitcast=True))
     surplus = tl.min(tl.where(is_plain, strong, -1), 0)
@@ -98,5 +107,6 @@ def three_terms(x):
 
 @triton.jit
 def to_bf16x6(x):
-    high, middle, low = three_terms(x)
+    """Return three bfloat16 terms that add up to `x * LIFT`."""
+    high, middle, low = three_terms(x * LIFT)
     return high.to(tl.bfloat16), middle.to(tl.bfloat16), low.to(tl.bfloat16)

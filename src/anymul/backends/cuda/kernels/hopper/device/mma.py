@@ -16,9 +16,6 @@ from anymul.backends.cuda.common.device import accumulators, split_terms
 from anymul.backends.cuda.kernels.hopper.device import clusters, float64
 from anymul.backends.cuda.toolchain.versions import barrier
 
-# Scaled up by this, even a subnormal float32 splits into BF16x6 without loss.
-_LIFT = gl.constexpr(2.0**24)
-
 
 class Ring(NamedTuple):
     """The stages in shared memory, and their barriers."""
@@ -144,15 +141,13 @@ def with_splitting(total, step, count, a, b, ring, sizes: gl.constexpr, GROUP: g
     b_planes = gl.allocate_shared_memory(gl.bfloat16, [3, B_SHAPE[0], B_SHAPE[1]], B_LAYOUT)
     for _ in range(count):
         stage = _await_stage(ring, step, sizes)
-        parts = split_terms.to_bf16x6(
-            as_matrix(ring.b.index(stage), False).load(row_layout(B_SHAPE[1], 4)) * _LIFT
-        )
+        parts = split_terms.to_bf16x6(as_matrix(ring.b.index(stage), False).load(row_layout(B_SHAPE[1], 4)))
         right = ()
         for i in gl.static_range(3):
             b_planes.index(i).store(parts[i])
             right += (b_planes.index(i) if b.transposed else b_planes.index(i).permute((1, 0)),)
         whole_left = as_matrix(ring.a.index(stage * sizes.groups + GROUP), a.transposed)
-        left = split_terms.to_bf16x6(whole_left.load(gl.DotOperandLayout(0, LAYOUT, 2)) * _LIFT)
+        left = split_terms.to_bf16x6(whole_left.load(gl.DotOperandLayout(0, LAYOUT, 2)))
         fence_async_shared()
         barrier()
 
@@ -161,7 +156,7 @@ def with_splitting(total, step, count, a, b, ring, sizes: gl.constexpr, GROUP: g
 
         # Splitting an infinity makes NaN, and the lift can overflow: both show in the sums.
         if gl.sum(gl.sum(acc * 0, 1), 0) == 0:
-            total += acc * (1 / _LIFT**2)
+            total += acc * (1 / split_terms.LIFT**2)
         else:
             wide = gl.convert_layout(total, gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8])).to(gl.float64)
             wide = float64.multiply_add(wide, whole_left, _right(ring.b.index(stage), b), b)
