@@ -46,7 +46,7 @@ def assert_unchanged(call):
         assert outcome(call) == expected
 
 
-A, STACK, CUBE = draw((70, 70)), draw((3000, 4, 4), "float64"), draw((40, 40, 40), "float64")
+A, STACK, CUBE = draw((70, 70)), draw((9000, 4, 4), "float64"), draw((66, 66, 66), "float64")
 HALF, DOUBLE = A.astype("float16"), A.astype("float64")
 FASTER = {
     "operator": lambda: A @ A,
@@ -59,11 +59,11 @@ FASTER = {
     "imported dot": lambda: dot(HALF, HALF),
     "method": lambda: [HALF.dot(HALF.T) for _ in range(20)][-1],
     "dot with out": lambda: np.dot(A, A, out=np.empty_like(A)),
-    "dot of cubes": lambda: np.dot(CUBE[:20], CUBE[:20]),
+    "dot of cubes": lambda: np.dot(CUBE[:3], CUBE[:3]),
     "mixed dot": lambda: np.dot(A.astype("int8"), A.astype("uint8")),
     "tensordot": lambda: np.tensordot(A, A, axes=(0, 1)),
-    "transposing tensordot": lambda: np.tensordot(CUBE, CUBE[0], (1, 0)),
-    "einsum": lambda: np.einsum("ij,kj", DOUBLE, DOUBLE),
+    "transposing tensordot": lambda: np.tensordot(CUBE, CUBE[0, :, :4], (1, 0)),
+    "einsum": lambda: np.einsum("ij,kj", DOUBLE, np.tile(DOUBLE, (2, 1))),
     "ellipsis": lambda: np.einsum("...ij, ...jk -> ...ki", STACK, STACK),
     "sublists": lambda: np.einsum(A, [0, 1], A, [1, 2]),
     "three operands": lambda: np.einsum("ij,jk,kl->il", A[:20], A, A[:, :20]),
@@ -78,6 +78,7 @@ AS_FAST = {
     "BLAS dot": lambda: np.dot(DOUBLE, A),
     "vectors": lambda: A.ravel().dot(A.ravel()),
     "few matrices": lambda: STACK[:100] @ STACK[:100],
+    "dot products": lambda: STACK[:, :1] @ STACK[..., :1],
     "small einsum": lambda: np.einsum("...i,...i->...", STACK, STACK),
     "small tensordot": lambda: np.tensordot(A[:6], A[:6], (1, 1)),
     "long double": lambda: np.dot(A.astype("g"), A),
@@ -99,18 +100,19 @@ def test_quick_products_never_enter_python(thresholds, monkeypatch, name):
     assert not entered
 
 
-def test_the_blas_keeps_contractions_that_need_few_copies(thresholds, taken):
+def test_numpy_keeps_the_contractions_that_it_does_well(thresholds, taken):
     with anymul.accelerate("numpy"):
-        np.tensordot(CUBE, CUBE, 1)
-        np.tensordot(CUBE, CUBE, (1, 1))
+        np.tensordot(CUBE, CUBE[0], 1)
+        np.tensordot(CUBE, CUBE[:2], (1, 1))
         np.einsum("ijk,kl->ijl", CUBE, CUBE[0], optimize=True)
-        np.einsum("ijk,ilk->ijlk", CUBE, CUBE)
+        np.einsum("ijk,ilk->ijlk", CUBE, CUBE[:, :3])
+        np.einsum("ijk,jlk->ilk", CUBE, CUBE[:, :3])
     assert not taken
 
 
 def test_xarray_is_reached(thresholds, taken):
     xarray = pytest.importorskip("xarray")
-    a, b = xarray.DataArray(A, dims=("x", "y")), xarray.DataArray(A, dims=("z", "y"))
+    a, b = xarray.DataArray(A, dims=("x", "y")), xarray.DataArray(np.tile(A, (2, 1)), dims=("z", "y"))
     assert_unchanged(lambda: (a @ b).data)
     assert taken
 
@@ -337,3 +339,16 @@ def test_numpys_objects_are_laid_out_as_assumed():
     with anymul.accelerate("numpy"):
         assert slots[0].value == trampolines.records()[Hook.DOT_METHOD, Word.ENTRY]
     assert [slot.value for slot in slots] == before
+
+
+def test_dynamo_leaves_the_handlers_alone(everything, taken):
+    torch = pytest.importorskip("torch")
+    graphs = []
+
+    @torch.compile(backend=lambda graph, inputs: graphs.append(graph) or graph.forward, fullgraph=False)
+    def function(x):
+        return x + 1, torch.compiler.disable(np.dot, recursive=False)(A, A)
+
+    with warnings.catch_warnings(action="error"):
+        assert (function(torch.ones(1))[1] == np.inner(A, A.T)).all()
+    assert len(graphs) == len(taken) == 1

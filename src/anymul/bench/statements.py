@@ -38,7 +38,8 @@ _EINSUM = "xp.einsum('ij,jk->ik', a, b)"
 _TENSORDOT = "xp.tensordot(a, b[0, 0], (1, 0))"
 TABLES = {
     ("accelerate", "cpu"): {
-        "matrix-power": Statement("numpy", "xp.linalg.matrix_power(a, 10)", "int64", (400, 400)),
+        "matrix-power": Statement("numpy", "xp.linalg.matrix_power(a, 4)", "int64", (700, 700)),
+        "wrapping-power": Statement("numpy", "xp.linalg.matrix_power(a, 100)", "int64", (400, 400)),
         "half-dot": Statement("numpy", "xp.dot(a, b)", "float16", (300, 300)),
         "einsum": Statement("numpy", _EINSUM, "float64", (400, 400)),
         "row-dots": Statement("numpy", "xp.einsum('ij,ij->i', a, b)", "float64", (20_000, 64)),

@@ -91,9 +91,11 @@ def install(profile: Profile | None) -> Undo:
     router, is_installed = _Router(profile, _cache, settings.library_allowed()), [True]
 
     def replacement(name: str, original: Callable[..., Any], handler: Callable[..., Any]) -> Any:
+        handle = functools.partial(routing.outside_dynamo, handler)
+
         def product(*arguments: Any, **keywords: Any) -> Any:
             # A name that was imported meanwhile outlasts the undoing.
-            result = handler(*arguments, **keywords) if is_installed else NotImplemented
+            result = handle(*arguments, **keywords) if is_installed else NotImplemented
             return original(*arguments, **keywords) if result is NotImplemented else result
 
         def timed(*arguments: Any, **keywords: Any) -> Any:

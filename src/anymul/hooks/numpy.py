@@ -23,19 +23,23 @@ from anymul.arrays.numpy import LIBRARY, thread_limit
 from anymul.backends.base import Device
 from anymul.backends.cpu.runtime import cpython, threads
 from anymul.core import dtypes
-from anymul.core.contractions.equations import Equation
+from anymul.core.contractions.equations import Equation, Term
 from anymul.core.problem import View
+from anymul.dispatch.execution import Allocate
 from anymul.dispatch.plan_cache import PlanCache
 from anymul.hooks import routing, trampolines
 from anymul.hooks.trampolines import Hook, Word
 
-_LEAST_NANOSECONDS = 2**15  # of NumPy's time, which about repays the way through Python
+_LEAST_NANOSECONDS = 2**17  # of NumPy's time: a few times what the way through Python costs
 # NumPy's nanoseconds for a multiplication and for a matrix of a stack, and the longest side that is taken.
 # Its loop for bools stops at the first true term. Beyond 32, the BLAS wins: for a while after each of its
 # calls its threads spin, which halves the speed of anymul's.
 _BLAS_TYPES = "fdFD"
 _COSTS = {"?": (1 / 16, 8, math.inf), "e": (4, 0, math.inf), **dict.fromkeys(_BLAS_TYPES, (1 / 16, 32, 32))}
 _INTEGER_COSTS = (1, 0, math.inf)
+_LEAST_COPIED = 2**18  # elements. NumPy transposes fewer within the cache
+_LONG_ROW = 16  # elements, from which the vector loops of NumPy's `einsum` run at memory's rate
+_WORTH_THREADS = 2**20  # elements that are each read once
 _PRODUCTS_PER_COPY = 64  # multiplications that the BLAS does while NumPy transposes one element
 
 _FUNCTIONS: dict[Hook, Any] = {Hook.DOT: np.dot, Hook.TENSORDOT: np.tensordot, Hook.EINSUM: np.einsum}
@@ -53,17 +57,21 @@ class _Router(routing.Router):
     def leaves_contraction(
         self, equation: Equation, operands: Sequence[Array], dtype: np.dtype[Any], by_gemm: bool
     ) -> bool:
-        if not by_gemm or dtype.char not in _BLAS_TYPES:
+        if not by_gemm:
+            return dtype.char != "e" and _einsum_streams(equation, operands)
+        if dtype.char not in _BLAS_TYPES:
             return False
         copied = len(operands) == 2 and routing.transposed_elements(equation, operands)
-        return copied < _LEAST_NANOSECONDS or (
+        return copied < _LEAST_COPIED or (
             routing.multiplications(equation, operands) > _PRODUCTS_PER_COPY * copied
         )
 
     def is_apart(self, out: Array, operands: Sequence[Array]) -> bool:
         return not any(np.may_share_memory(out, x) for x in operands)
 
-    def empty_result(self, equation: Equation, operands: Sequence[Array], dtype: np.dtype[Any]) -> Array:
+    def einsum_allocator(
+        self, equation: Equation, operands: Sequence[Array], dtype: np.dtype[Any]
+    ) -> Allocate:
         """NumPy's iterator chooses the layout, from the strides of the operands along every index."""
         summed = {label for term in equation.inputs for label in term}.difference(equation.output)
         labels, terms, views = (*equation.output, *sorted(summed)), [], []
@@ -71,13 +79,14 @@ class _Router(routing.Router):
             terms.append(distinct := tuple(dict.fromkeys(term)))
             views.append(array if distinct == term else np.einsum(str(Equation((term,), distinct)), array))
         iterator: Any = np.nditer
-        return iterator(
+        result = iterator(
             [*views, None],
             ["reduce_ok", "zerosize_ok"],
             [["readonly"]] * len(views) + [["readwrite", "allocate"]],
             [None] * len(views) + [dtype],
             op_axes=[[x.index(i) if i in x else -1 for i in labels] for x in (*terms, equation.output)],
         ).operands[-1]
+        return LIBRARY.allocator(LIBRARY.view(result), LIBRARY.device(result))
 
     def run(self, compute: Callable[[], Array], operands: Sequence[Array], dtype: np.dtype[Any]) -> Array:
         """Kernels raise no floating-point flags, so NumPy repeats a product that it might warn about."""
@@ -98,6 +107,26 @@ class _Router(routing.Router):
 
     def loop(self, dtype: np.dtype[Any], words: bytes) -> Array:
         return self.matmul(*_stacks(dtype, words))
+
+
+def _einsum_streams(equation: Equation, operands: Sequence[Array]) -> bool:
+    """Return whether NumPy's plain `einsum` runs near memory's rate, which a matrix product cannot beat."""
+    rows = sorted(map(_innermost, operands, equation.inputs), reverse=True)
+    size, length, inner = rows[0]
+    if length < _LONG_ROW:
+        return False
+    work = routing.multiplications(equation, operands)
+    # A kernel would have to gather each matrix from a stack whose own axis is the innermost.
+    if all(inner in labels for labels in (*equation.inputs, equation.output)):
+        return work < _LONG_ROW * size
+    are_dot_products = len(rows) == 2 and rows[1][2] == inner and inner not in equation.output
+    return work <= size and not (are_dot_products and size >= _WORTH_THREADS)
+
+
+def _innermost(array: Array, term: Term) -> tuple[int, int, int]:
+    """Return the array's size, and the length and label of its axis with the shortest stride."""
+    axes = zip(map(abs, array.strides), array.shape, term, strict=True)
+    return array.size, *min((axis for axis in axes if axis[1] > 1), default=(0, 1, -1))[1:]
 
 
 @cache
@@ -145,17 +174,19 @@ def _observe_loop(profile: Profile, dtype: np.dtype[Any], words: bytes) -> Any:
 
 
 @cache
-def _takers(profile: Profile | None, has_thresholds: bool) -> dict[int, tuple[object, object]]:
+def _takers(profile: Profile | None, has_thresholds: bool) -> dict[int, list[object]]:
     """Return each record's observer and handler. They last, since a thread may be on its way to one."""
     router = _Router(profile, _cache, has_thresholds)
     methods = {hook: getattr(router, function.__name__) for hook, function in _FUNCTIONS.items()}
-    takers: dict[int, tuple[object, object]] = {
+    takers: dict[int, tuple[Any, Any]] = {
         hook: (profile and partial(_observe, profile, function), methods.get(hook, router.dot))
         for hook, function in (_FUNCTIONS | {Hook.DOT_METHOD: np.ndarray.dot}).items()
     }
     for dtype in trampolines.LOOP_TYPES:
         takers[dtype.num] = profile and partial(_observe_loop, profile, dtype), partial(router.loop, dtype)
-    return cpython.immortal(takers)
+    return cpython.immortal(
+        {index: [x and partial(routing.outside_dynamo, x) for x in pair] for index, pair in takers.items()}
+    )
 
 
 def install(profile: Profile | None) -> Undo:

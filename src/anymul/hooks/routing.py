@@ -10,7 +10,7 @@ import math
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import partial
 from itertools import pairwise
 from types import FrameType
 from typing import Any
@@ -27,14 +27,29 @@ from anymul.core.options import Options
 from anymul.core.problem import View
 from anymul.dispatch import contractions, selection
 from anymul.dispatch.calls import Call, Numbers
-from anymul.dispatch.execution import Run
+from anymul.dispatch.contractions import Request
+from anymul.dispatch.execution import Allocate, Run
 from anymul.dispatch.plan_cache import PlanCache
 from anymul.dispatch.vendors import LEFT
 
 DTYPES = frozenset(np.dtype(letter) for letter in "?bBhHiIlLqQefdFD")  # those that all three multiply
 _REFUSALS = (ValueError, TypeError, Unavailable)  # of bad arguments, or of a compiler that cannot run here
-_STRATEGIES = ("greedy", "optimal")
-_BETWEEN = ("numpy.", "cupy.", "anymul.hooks.", "anymul.api.profile")  # modules that only pass a call on
+_STRATEGIES, _ORDERS = ("greedy", "optimal"), ("C", "F", "A", "K")
+# Modules that only pass a call on.
+_BETWEEN = ("numpy.", "cupy.", "torch._dynamo.", "anymul.hooks.", "anymul.api.profile")
+_undisturbed: list[Callable[..., Any]] = []  # calls a function with Dynamo off, once that is imported
+
+
+def outside_dynamo(handler: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    """Call a handler. Within a `torch.compile` region Dynamo would trace it, and make its arrays tensors."""
+    if "torch._dynamo" not in sys.modules:
+        return handler(*arguments, **keywords)
+    if not _undisturbed:
+        from anymul.arrays import torch_private
+
+        _undisturbed.append(sys.modules["torch"].compiler.disable(lambda call: call()))
+        sys.modules["torch"].compiler.disable(torch_private.hide_from_dynamo)(outside_dynamo)
+    return _undisturbed[0](partial(handler, *arguments, **keywords))
 
 
 def is_anymuls_call() -> bool:
@@ -76,19 +91,26 @@ class Router(ABC):
     def run(self, compute: Callable[[], Array], operands: Sequence[Array], dtype: np.dtype[Any]) -> Array:
         """Return `compute()` as the library would give it, or `NotImplemented` if it must do so itself."""
 
-    def empty_result(self, equation: Equation, operands: Sequence[Array], dtype: np.dtype[Any]) -> Array:
-        """Return an array laid out as a plain `einsum`'s result would be, or None if any layout will do."""
+    def einsum_allocator(
+        self, equation: Equation, operands: Sequence[Array], dtype: np.dtype[Any]
+    ) -> Allocate | None:
+        """Return what makes an array laid out as a plain `einsum`'s result, or None if any layout will do."""
         return None
 
     def dtype_of(self, operands: Sequence[Array], out: Array = None) -> np.dtype[Any] | None:
-        """Return the result's dtype, or None if the arrays are not plain or `out` would need a cast."""
-        for array in operands if out is None else (*operands, out):
-            if self.array_type is not type(array) or array.dtype not in DTYPES:
-                return None
+        """Return the result's dtype, or None if the call is not for anymul, whatever its shapes are."""
+        if not self._are_plain(operands, out) or is_anymuls_call():
+            return None
         dtype = operands[0].dtype
         for array in operands[1:]:
             dtype = np.promote_types(dtype, array.dtype)
-        return None if (out is not None and out.dtype != dtype) or is_anymuls_call() else dtype
+        return dtype if out is None or out.dtype == dtype else None
+
+    def _are_plain(self, operands: Sequence[Array], out: Array) -> bool:
+        for array in operands if out is None else (*operands, out):
+            if self.array_type is not type(array) or array.dtype not in DTYPES:
+                return False
+        return True
 
     def matmul(self, a: Array, b: Array, out: Array = None) -> Array:
         """The result is in C order. The caller has checked `out`."""
@@ -125,80 +147,87 @@ class Router(ABC):
         if len(arguments) + len(keywords) > 3 or len(arguments) < 2 or keywords.keys() - {"out"}:
             return NotImplemented
         a, b, out, *_ = *arguments, keywords.get("out")
-        if (dtype := self.dtype_of((a, b), out)) is None or not (a.ndim and b.ndim):
+        if not (self._are_plain((a, b), out) and a.ndim and b.ndim):
             return NotImplemented
-        if a.shape[-1] != b.shape[-2:][0]:
+        if out is not None and not (out.ndim and out.flags.c_contiguous):
             return NotImplemented
-        if out is not None:
-            shape = (*a.shape[:-1], *b.shape[:-2], *b.shape[-1:][: b.ndim - 1])
-            if not (shape and out.shape == shape and out.flags.c_contiguous and self.is_apart(out, (a, b))):
-                return NotImplemented
-        if b.ndim <= 2:
-            return self.matmul(a, b, out)
-        equation = contractions.equation_of(Axes((-1,), (-2,)), (a.ndim, b.ndim))
-        return self._contract(contractions.Request(equation, order="C"), (a, b), out, dtype, by_gemm=False)
+        if b.ndim > 2:
+            return self._contract(Request(Axes((-1,), (-2,)), order="C"), (a, b), out, by_gemm=False)
+        if out is not None and not (out.shape == a.shape[:-1] + b.shape[1:] and self.is_apart(out, (a, b))):
+            return NotImplemented
+        return self.matmul(a, b, out)
 
     def tensordot(self, *arguments: Any, **keywords: Any) -> Array:
         if len(arguments) + len(keywords) > 3 or len(arguments) < 2 or keywords.keys() - {"axes"}:
             return NotImplemented
         a, b, axes = (*arguments, keywords.get("axes", 2))[:3]
-        if (dtype := self.dtype_of((a, b))) is None or type(axes) not in (int, tuple, list):
-            return NotImplemented
         try:
-            equation = contractions.equation_of(Axes.of(axes), (a.ndim, b.ndim))
-            equation.lengths((a.shape, b.shape), broadcast=False)
+            request = type(axes) in (int, tuple, list) and Request(Axes.of(axes), order="C")
         except _REFUSALS:
             return NotImplemented
-        result = self._contract(contractions.Request(equation, order="C"), (a, b), None, dtype, by_gemm=True)
+        result = self._contract(request, (a, b), None, by_gemm=True) if request else NotImplemented
         return np.asarray(result) if isinstance(result, np.generic) else result
 
     def einsum(self, *operands: Any, out: Array = None, optimize: Any = False, **keywords: Any) -> Array:
         is_optimised = optimize is True or (type(optimize) is str and optimize in _STRATEGIES)
         order = keywords.pop("order", "K")
-        if keywords or len(operands) < 3 or not (is_optimised or optimize is False):
+        is_understood = (is_optimised or optimize is False) and type(order) is str and order in _ORDERS
+        if keywords or len(operands) < 3 or not is_understood:
             return NotImplemented
-        try:
-            if type(operands[0]) is str:
-                subscripts, operands = operands[0], operands[1:]
-            elif all(type(labels) in (list, tuple) for labels in operands[1::2]):
+        if type(operands[0]) is str:
+            subscripts, operands = operands[0], operands[1:]
+        elif all(type(labels) in (list, tuple) for labels in operands[1::2]):
+            try:
                 subscripts, operands = equations.from_sublists(operands)
-            else:
+            except _REFUSALS:
                 return NotImplemented
-            if (dtype := self.dtype_of(operands, out)) is None or order not in ("C", "F", "A", "K"):
-                return NotImplemented
-            equation = contractions.equation_of(subscripts, tuple(x.ndim for x in operands))
-            lengths = equation.lengths([x.shape for x in operands])
-        except _REFUSALS:
+        else:
             return NotImplemented
-        # The libraries differ in the dtypes of their steps, and one whole sum never rounds to float16.
-        is_mixed = any(x.dtype != dtype for x in operands)
-        if (is_optimised and (is_mixed or not equation.output)) or (len(operands) > 2 and dtype.char == "e"):
-            return NotImplemented
-        shape = tuple(lengths[label] for label in equation.output)
-        if out is not None and not (out.shape == shape and self.is_apart(out, operands)):
-            return NotImplemented
-        if out is None and shape and order == "K" and not is_optimised and _sums_a_product(equation):
-            out = self.empty_result(equation, operands, dtype)
-        request = contractions.Request(equation, order=order)
-        return self._contract(request, operands, out, dtype, by_gemm=is_optimised)
+        return self._contract(Request(subscripts, order=order), operands, out, by_gemm=is_optimised)
 
-    def _contract(
-        self,
-        request: contractions.Request,
-        operands: Sequence[Array],
-        out: Array,
-        dtype: np.dtype[Any],
-        by_gemm: bool,
-    ) -> Array:
-        equation: Any = request.subscripts
-        if not _sums_a_product(equation):
+    def _contract(self, request: Request, operands: Sequence[Array], out: Array, by_gemm: bool) -> Array:
+        if (dtype := self.dtype_of(operands, out)) is None:
             return NotImplemented
-        if self.has_thresholds and self.leaves_contraction(equation, operands, dtype, by_gemm):
-            return NotImplemented
+        signature = self.library.signature
+        key = (
+            (self.has_thresholds, request, by_gemm, out is not None and signature(out)),
+            *map(signature, operands),
+        )
         try:
-            return self._taken(lambda: contractions.contract(request, operands, out), operands, dtype)
+            run: contractions.Run = self._cache.runs.get(key) or self._cache.runs.keep(
+                key, self._contraction(request, operands, out, dtype, by_gemm)
+            )
+            if run is LEFT or not (out is None or self.is_apart(out, operands)):
+                return NotImplemented
+            return self._taken(lambda: run(*operands, out, None), operands, dtype)
         except _REFUSALS:
             return NotImplemented
+
+    def _contraction(
+        self, request: Request, operands: Sequence[Array], out: Array, dtype: np.dtype[Any], by_gemm: bool
+    ) -> contractions.Run:
+        """Return the run, or `LEFT`, for arrays with these signatures. Raises if they do not fit together."""
+        equation = contractions.equation_of(request.subscripts, tuple(x.ndim for x in operands))
+        is_einsum = isinstance(request.subscripts, str)
+        lengths = equation.lengths([x.shape for x in operands], broadcast=is_einsum)
+        if out is not None and out.shape != tuple(lengths[label] for label in equation.output):
+            return LEFT
+        # An optimised `einsum` has its own rules for its steps' dtypes, and for giving a scalar.
+        if is_einsum and by_gemm and not (equation.output and all(x.dtype == dtype for x in operands)):
+            return LEFT
+        # A plain one never rounds a product of two factors to float16, as a step would.
+        if (len(operands) > 2 and dtype.char == "e") or not _sums_a_product(equation):
+            return LEFT
+        if self.has_thresholds and self.leaves_contraction(equation, operands, dtype, by_gemm):
+            return LEFT
+        allocate = None
+        if out is None and equation.output and request.order == "K" and not by_gemm:
+            allocate = self.einsum_allocator(equation, operands, dtype)
+
+        def run(*given: Array) -> Array:
+            return contractions.contract(request, given[:-2], allocate(given[0]) if allocate else given[-2])
+
+        return run
 
     def _taken(self, compute: Callable[[], Array], operands: Sequence[Array], dtype: np.dtype[Any]) -> Array:
         result = self.run(compute, operands, dtype)
@@ -207,7 +236,6 @@ class Router(ABC):
         return result
 
 
-@lru_cache(maxsize=1024)
 def _sums_a_product(equation: Equation) -> bool:
     """Return whether some index is summed over two operands, without which there is no matrix product."""
     labels = [label for term in equation.inputs for label in set(term) if label not in equation.output]

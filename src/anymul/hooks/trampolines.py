@@ -41,8 +41,9 @@ Hook = IntEnum("Hook", "NO_LOOP DOT DOT_METHOD TENSORDOT EINSUM", start=1 + max(
 LOOP_WORDS = 3 + 4 + 9  # a loop's handler gets bytes: three addresses, then NumPy's dimensions and steps
 
 _EINSUM_PER_PRODUCT = 0.25  # nanoseconds, like the two below
-_COPY_PER_ELEMENT = 1.0
-_SUBLISTS_PER_ELEMENT = 8.0  # `einsum` with lists for subscripts, which are not read here
+_COPY_PER_ELEMENT = 0.5
+_SUBLISTS_PER_ELEMENT = 16.0  # `einsum` with lists for subscripts, which are not read here
+_DOT_START = 0.25  # of the time that it takes to start on any other matrix of a stack
 _ENVIRONMENT_WORDS = 32  # more than any C library's `fenv_t`
 _RECORDS, _ARRAY, _TEXT, _DECLINED = (f"anymul_hooks_{x}" for x in ("records", "array", "text", "declined"))
 _PYTHON_API = (
@@ -135,7 +136,8 @@ def _loop(record: Pointer, addresses: Pointer, dimensions: Pointer, steps: Point
 
     def estimate() -> Value:
         count, m, k, n = (dimensions[i].cast(float64) for i in range(4))
-        each = m * k * n * _figure(record, Word.PER_PRODUCT) + _figure(record, Word.PER_MATRIX)
+        start = _figure(record, Word.PER_MATRIX) * ir.select(m * n > 1, constant(1, float64), _DOT_START)
+        each = m * k * n * _figure(record, Word.PER_PRODUCT) + start
         return ir.select(ir.maximum(m, ir.maximum(k, n)) <= _figure(record, Word.LONGEST), count * each, 0)
 
     for taker in _each_taker(record, estimate):
