@@ -79,12 +79,13 @@ def verify(
 
 def _cases(target: str, dtype: str | None) -> list["Case"]:
     from anymul.bench import cases
+    from anymul.cli import products
 
     shape, _, own = target.partition(":")
     names = own or dtype
     return [
         cases.from_shape(shape, dtype=each)
-        for each in (map(dtypes.named, names.split(",")) if names else dtypes.ALL)
+        for each in (map(products.parse_dtype, names.split(",")) if names else dtypes.ALL)
     ]
 
 
