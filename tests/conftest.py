@@ -26,6 +26,28 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="cross every dtype, shape and layout")
     parser.addoption("--cases", type=int, help="the number of random products on each back end")
+    parser.addoption("--as-card", type=int, help="run an older GPU's kernels and choices, such as 86's")
+
+
+def pytest_configure(config):
+    if capability := config.getoption("as_card"):
+        pose_as(capability)
+
+
+def pose_as(capability):
+    """Plan and compile as for an older GPU, and have the driver assemble that PTX for the one that is here."""
+    from anymul.backends import cuda
+    from anymul.backends.cuda.runtime import cards
+    from anymul.backends.cuda.toolchain import cache
+
+    card, attribute, binaries = cards.representative(capability), cuda.attribute, cache.binaries
+    posed = {
+        "COMPUTE_CAPABILITY_MAJOR": capability // 10,
+        "COMPUTE_CAPABILITY_MINOR": capability % 10,
+        "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": card.shared,
+    }
+    cuda.attribute = lambda handle, name: posed.get(name) or attribute(handle, name)
+    cache.binaries = lambda *given: [x._replace(cubin=x.ptx.encode() + b"\0") for x in binaries(*given)]
 
 
 def pytest_runtest_setup(item):

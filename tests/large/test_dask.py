@@ -194,3 +194,14 @@ def test_same_bits_when_a_worker_is_killed(client):
     client.cluster.scheduler.add_plugin(Assassin())
     np.testing.assert_array_equal(client.compute(lazy).result(timeout=120), lazy.compute(scheduler="threads"))
     assert victim not in client.run(os.getpid).values()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+def test_cupy_blocks_stay_on_the_gpu(dtype):
+    cupy = pytest.importorskip("cupy")
+    a, b = numbers(300, 500, dtype=dtype), numbers(500, 200, dtype=dtype)
+    left, right = (da.from_array(cupy.asarray(x), chunks=128, asarray=False) for x in (a, b))
+    result = anymul.matmul(left, right).compute()
+    assert isinstance(result, cupy.ndarray)
+    np.testing.assert_array_equal(result.get(), a @ b, strict=True)
