@@ -35,7 +35,7 @@ def pytest_configure(config):
 
 
 def pose_as(capability):
-    """Plan and compile as for an older GPU, and have the driver assemble that PTX for the one that is here."""
+    """Plan and compile as for an older GPU, and have the driver assemble that PTX for this one."""
     from anymul.backends import cuda
     from anymul.backends.cuda.runtime import cards
     from anymul.backends.cuda.toolchain import cache
