@@ -24,7 +24,9 @@ class Contraction:
         rng, dtype = np.random.default_rng(0), dtypes.named(dtype)
         self.operands = [drawn.values(rng, shape, dtype.numpy) for shape in case.shapes]
         self.subscripts, self.result = str(case.equation), dense(dtype, case.result)
-        product = Pair(case.equation, *(dense(dtype, shape) for shape in case.shapes)).product(self.result)
+        product = Pair(case.equation, *(dense(dtype, shape) for shape in case.shapes), 128).product(
+            self.result
+        )
         views, self.swapped = (product.stacked(), False) if stacked else product.gathered()
         self.problem = Problem(*views, dtype)
 

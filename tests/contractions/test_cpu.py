@@ -1,4 +1,4 @@
-"""The blocked kernel on matrices whose sides span several axes."""
+"""The CPU's kernels on matrices whose sides span several axes."""
 
 import numpy as np
 import pytest
@@ -52,6 +52,21 @@ def test_gates_whose_vectors_have_gaps(target, gate):
 )
 def test_blocks_slices_and_long_sides(target, form, changes):
     check(target, Contraction(form, "float32"), **changes)
+
+
+@on(NUMPY, AVX2)
+@pytest.mark.parametrize(
+    ("form", "dtype"),
+    [
+        ("ef,fe->:e=310,f=170", "float64"),
+        ("abecf,gfe->cgab:5,e=24,f=40,g=2", "float32"),
+        ("gaebf,gfe->gba:2,a=200,b=90,e=5,f=7", "int8"),
+    ],
+)
+def test_matrix_vector_products(target, form, dtype):
+    kernel, case = target.device.kernel("dot"), Contraction(form, dtype)
+    for config in kernel.legal_configs(case.problem, kernel.defaults):
+        case.check(target.device, kernel, config)
 
 
 @pytest.mark.parametrize("architecture", ["avx512", "neon"])

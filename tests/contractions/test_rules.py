@@ -100,6 +100,15 @@ def test_out_may_overlap_an_operand_or_broadcast_the_result():
         anymul.einsum("ij,jk", a, b, out=np.empty((1, 3)))
 
 
+@on(NUMPY, OPENCL, CUDA)
+def test_elementwise_products_broadcast(target):
+    a, b = arrays((3, 70, 40), (40, 5, 3))
+    same(
+        target.get(anymul.einsum("aij,jka->akij", *target.put(a, b), order="C")),
+        np.einsum("aij,jka->akij", a, b),
+    )
+
+
 def test_a_gate_keeps_its_state_in_c_order():
     state, gate = arrays((2,) * 17, (2,) * 4)
     assert anymul.einsum("xydp,abcdefghijklmnopq->abcxefghijklmnoyq", gate, state).flags.c_contiguous
@@ -149,7 +158,7 @@ def test_host_arrays_are_contracted_on_another_device():
     same(anymul.einsum("aebf,fce->cab", a, b, device="opencl"), np.einsum("aebf,fce->cab", a, b))
 
 
-@pytest.mark.parametrize("kernel", ["blocked", "dot", "library"])
+@pytest.mark.parametrize("kernel", ["blocked", "dot", "small", "library"])
 def test_a_forced_kernel(kernel, set_environment):
     set_environment(ANYMUL_LIBRARY=1)
     a, b = arrays((5, 4, 3, 6), (6, 2, 4))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import math
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from anymul.core.contractions.equations import Equation
 from anymul.core.dtypes import DType
 
 numpy_einsum, numpy_tensordot = np.einsum, np.tensordot  # kept, because callers may replace NumPy's
+_parse = cache(dtypes.parse)
 
 
 class Tensors:
@@ -46,14 +48,16 @@ class Tensors:
 
     def assign(self, out: Array, values: Array) -> None:
         self.library.check_writable(out)
-        self.library.assign(out, self.cast(values, dtypes.parse(out.dtype)))
+        self.library.assign(out, self.cast(values, _parse(out.dtype)))
 
     def unary(self, equation: Equation, array: Array, dtype: DType | None) -> Array:
         """Return `einsum` of one operand in `dtype`, or in its own. It is a view if nothing is summed."""
         array = array if dtype is None else self.cast(array, dtype)
         if set(equation.output) == set(equation.inputs[0]):
             return self.einsum(str(equation), array)
-        dtype = dtypes.parse(array.dtype)
+        dtype = _parse(array.dtype)
+        if dtype.accumulator is dtype and not dtype.is_exact:
+            return self.einsum(str(equation), array)
         wide = array if dtype.is_exact else self.cast(array, dtype.accumulator)
         return self.cast(self.einsum(str(equation), wide), dtype)
 

@@ -193,6 +193,7 @@ class Device(ABC):
     borrow_limit: int = 0  # the bytes that `borrow` takes at once; 0 unless it works in the host's memory
     measured: bool = False  # whether anymul's kernels were timed on this architecture
     large_side: int = 1024  # from this size up, vendor libraries run aligned products near the limit
+    long_axis: int = 128  # of a tensor; its kernels lose little if M or N is cut into runs this long
     unused_units: Sequence[DType] = ()  # it has matrix units for these, which only other libraries use
     alignments: tuple[int, ...] = ()  # of strides, in bytes and descending, that its choices depend on
     hidden_seconds: float = 0  # a product this short ends before the host has prepared its next operation

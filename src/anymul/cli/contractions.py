@@ -1,4 +1,4 @@
-"""What `anymul bench` and `anymul explain` do with tensor contractions."""
+"""What `anymul bench`, `explain` and `verify` do with tensor contractions."""
 
 import json
 import random
@@ -56,26 +56,14 @@ def bench(
     from anymul.bench import report
     from anymul.bench.contractions import runner
 
-    if not chosen:
-        raise ValueError("no case is left to run")
     if order not in ("K", "C"):
         raise ValueError(f"--order takes K or C, not {order!r}")
-    if not all(map(_is_pair, chosen)):
-        raise ValueError(
-            "bench takes contractions of two operands, with no diagonal and no sum over just one"
-        )
     if sample:
         chosen = [
             chosen[i]
             for i in sorted(random.Random(seed).sample(range(len(chosen)), min(sample, len(chosen))))
         ]
-    work = [
-        (case, dtypes.named(name))
-        for case in chosen
-        for name in (dtype or ("complex64" if case.group == GATES else "float32,float64")).split(",")
-    ]
-    if any(each.is_exact or each.itemsize < 4 for _, each in work):
-        raise ValueError("contractions are timed in float32, float64, complex64 and complex128")
+    work = _with_dtypes(chosen, dtype)
     arrays, start, waiting = runner.Arrays(device, seed), time.perf_counter(), timing.contention()
     results: list[Result] = []
     for case, each in work:
@@ -97,6 +85,38 @@ def bench(
         typer.echo(warning)
     typer.echo(f"device: {device} {device.name}, seconds in all: {time.perf_counter() - start:.1f}")
     return not any(result.fault for result in results)
+
+
+def verify(chosen: list["Case"], device: Device, dtype: str | None) -> bool:
+    """Hold each case to the accuracy contract in both orders of its result, and return whether all passed."""
+    from anymul.bench.contractions import runner
+
+    arrays, passed = runner.Arrays(device, seed=0), True
+    for case, each in _with_dtypes(chosen, dtype):
+        operands = arrays.operands(case, each)
+        results = (runner.prepared(case, arrays, operands, order)() for order in "KC")
+        fault = next(filter(None, (runner.fault(case, arrays, operands, result) for result in results)), None)
+        typer.echo(f"{device}  {case.name:<{_WIDTH}} {each.name:<10} {f'FAILED: {fault}' if fault else 'ok'}")
+        passed &= not fault
+    return passed
+
+
+def _with_dtypes(chosen: list["Case"], names: str | None) -> list[tuple["Case", dtypes.DType]]:
+    """Return each case with each of its dtypes. Raises if one cannot be checked."""
+    if not chosen:
+        raise ValueError("no case is left to run")
+    if not all(map(_is_pair, chosen)):
+        raise ValueError(
+            "a contraction must have two operands, no diagonal, and no sum over just one of them"
+        )
+    work = [
+        (case, dtypes.named(name))
+        for case in chosen
+        for name in (names or ("complex64" if case.group == GATES else "float32,float64")).split(",")
+    ]
+    if any(each.is_exact or each.itemsize < 4 for _, each in work):
+        raise ValueError("contractions are run in float32, float64, complex64 and complex128")
+    return work
 
 
 def _is_pair(case: "Case") -> bool:

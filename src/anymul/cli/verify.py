@@ -13,6 +13,7 @@ from typer import Argument, Option
 import anymul
 from anymul import backends
 from anymul.backends.base import Device, Unsupported
+from anymul.cli import contractions
 from anymul.core import dtypes
 
 if TYPE_CHECKING:
@@ -22,7 +23,8 @@ HEADINGS = ("dtype", "shape", "data", "score", "native", "bound", "verdict")
 # Split recipes are chosen only for large products, which would take a CPU minutes to check.
 SHAPES = {"cuda": "1030x1100x1200,1001x9x7x17", "cpu": "206x220x600,1001x9x7x17"}
 TARGETS = """Shapes (SIZE, MxNxK or BATCHxMxNxK); by default a large product and a stack.
-Add `:DTYPE,...` to one to give it its own dtypes."""
+Add `:DTYPE,...` to one to give it its own dtypes. Or `contractions`, `gates`, or one such as
+'abc,cd->dba:64'."""
 
 
 class Check(NamedTuple):
@@ -55,7 +57,13 @@ def verify(
     os.environ["ANYMUL_LIBRARY"] = "0"
     console, failed = Console(markup=False, highlight=False), False
     given = [*(targets or ()), *(shape.split(",") if shape else ())]
+    tensors = [*filter(contractions.is_contraction, given)]
+    given = [target for target in given if target not in tensors]
     for hardware in [backends.find(device)] if device else anymul.devices():
+        if tensors:
+            failed |= not contractions.verify(contractions.select(tensors, "small"), hardware, dtype)
+            if not given:
+                continue
         shapes = given or SHAPES.get(hardware.kind, SHAPES["cpu"]).split(",")
         rows = []
         work = [case for target in shapes for case in _cases(target, dtype)]

@@ -32,10 +32,11 @@ class Arranged(NamedTuple):
     views: Sequence[View]  # of A, B and C, as stacks of matrices
     swapped: bool  # the first is the second operand's
     copies: Sequence[View | None] = (None, None, None)  # the layout of each array that must be copied
+    is_elementwise: bool = False  # folding would turn a contiguous stack into strided columns
 
     def folded(self, problem: Problem) -> tuple[Problem, bool]:
         """Return the problem of these views at its simplest, and whether it is the pair's transpose."""
-        if Feature.GATHER in problem.features:
+        if self.is_elementwise or Feature.GATHER in problem.features:
             return problem, self.swapped
         problem, swapped = shapes.fold(problem)
         return problem, swapped != self.swapped
@@ -74,7 +75,9 @@ class Arranger(NamedTuple):
         return pair.grouped(self.dtype)
 
     def into(self, result: View) -> Arranged:
-        match self._arrangement(product := self.pair.product(result)):
+        if (product := self.pair.product(result)).is_elementwise():
+            return Arranged(product.elementwise(), False, is_elementwise=True)
+        match self._arrangement(product):
             case Arrangement.GATHER:
                 return Arranged(*product.gathered())
             case Arrangement.STACK:
@@ -96,7 +99,7 @@ class _PairwisePlanner(Planner):
     call: PairwiseCall
 
     def _arrange(self) -> int:
-        self.pair = Pair(self.call.equation, *self.inputs)
+        self.pair = Pair(self.call.equation, self.inputs[0], self.inputs[1], self.call.target.long_axis)
         return self.pair.k
 
     @property

@@ -32,6 +32,7 @@ class CpuDevice(Device):
 
     kind = "cpu"
     large_side = 32
+    long_axis = 1024  # below that, gathering is faster than a batch
     round_size = staticmethod(size_class)
 
     def __init__(self, instruction_set: str | None = None) -> None:

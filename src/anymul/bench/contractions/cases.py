@@ -57,7 +57,9 @@ class Case(NamedTuple):
                 views.append(dense(dtype, tuple(lengths[label] for label in step.equation.output)))
                 continue
             kernels = [each for each in device.kernels if kernel in (None, each.name)]
-            arranger = Arranger(Pair(step.equation, *taken), dtype, device, kernels)
+            arranger = Arranger(
+                Pair(step.equation, taken[0], taken[1], device.long_axis), dtype, device, kernels
+            )
             views.append(arranger.fastest_result())
             arranged = arranger.into(views[-1])
             a, b, c = arranged.views

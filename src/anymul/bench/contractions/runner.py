@@ -100,10 +100,14 @@ def fault(case: Case, arrays: Arrays, operands: list[Any], result: Any) -> str |
     return None if verdict.passed else str(verdict)
 
 
+def prepared(case: Case, arrays: Arrays, operands: list[Any], order: str) -> Callable[..., Any]:
+    return partial(anymul.einsum, str(case.equation), *operands, order=order, **arrays.options)
+
+
 def run(case: Case, dtype: DType, arrays: Arrays, order: str, budget: float) -> Result:
     """Check and time a contraction. A gate writes to `out`, and races a copy of its state."""
     operands, subscripts = arrays.operands(case, dtype), str(case.equation)
-    contract = partial(anymul.einsum, subscripts, *operands, order=order, **arrays.options)
+    contract = prepared(case, arrays, operands, order)
     result = contract()
     error = fault(case, arrays, operands, result)
     contenders: dict[str, Callable[[], Any]]

@@ -6,6 +6,7 @@ import operator
 import string
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from numpy.lib.array_utils import normalize_axis_tuple
@@ -22,6 +23,7 @@ class Equation(NamedTuple):
     inputs: tuple[Term, ...]
     output: Term
 
+    @lru_cache(maxsize=1024)  # noqa: B019 (it is a small tuple)
     def __str__(self) -> str:
         """Return the subscripts. Labels with no name get letters that are free."""
         labels = dict.fromkeys(label for term in self.inputs for label in term)
@@ -89,6 +91,8 @@ class Axes(NamedTuple):
 
 
 def _is_sequence(value: Any) -> bool:
+    if type(value) in (int, list, tuple):  # at a tenth of the cost
+        return type(value) is not int
     return isinstance(value, Iterable) and getattr(value, "ndim", 1) > 0
 
 

@@ -11,6 +11,7 @@ Sizes and strides may be symbolic.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from functools import cached_property, reduce
@@ -23,8 +24,8 @@ from anymul.core.symbolic import maximum, minimum
 
 A, B, C = range(3)
 BATCH, M, N, K = range(4)
-_LONG = 128  # an axis of this length fills tiles well, so the rest of its group may join the batch
 _PIECES = (16, 24, 20, 12, 8)  # lengths that fill about a cache line, the best first
+_LEAST_ROW = 16  # elements that repay a loop along them
 _NEAR = 4  # elements; what a two-qubit gate's own axes leave between neighbours
 _SMALL = 2**15  # multiplications, below which any way is quick
 
@@ -60,8 +61,9 @@ _NO_AXIS = Axis(1, (0, 0, 0))
 class Pair:
     """The operands of a pairwise step."""
 
-    def __init__(self, equation: Equation, a: View, b: View) -> None:
-        self.equation, self.operands = equation, (a, b)
+    def __init__(self, equation: Equation, a: View, b: View, long_axis: int) -> None:
+        """An axis as long as `long_axis` may stand for M or N, while their others join the batch."""
+        self.equation, self.operands, self.long_axis = equation, (a, b), long_axis
         self.terms = (*equation.inputs, equation.output)
         self.lengths = dict(zip(self.terms[A] + self.terms[B], a.shape + b.shape, strict=True))
         self.result = tuple(self.lengths[label] for label in equation.output)
@@ -173,10 +175,20 @@ class Product:
         pair = self.pair
         if len(self.axes[side]) <= 1 or pair.count * pair.m * pair.n * maximum(pair.k, 1) <= _SMALL:
             return True
-        return self._run(side) >= _LONG
+        return self._run(side) >= pair.long_axis
 
     def strides_suffice(self) -> bool:
         return self.pair.k == 0 or (len(self.axes[K]) <= 1 and self.runs_well(M) and self.runs_well(N))
+
+    def is_elementwise(self) -> bool:
+        """Return whether nothing is summed and C runs along an axis that both operands have."""
+        runs = (axis.strides[C] == 1 and axis.length >= _LEAST_ROW for axis in self.axes[BATCH])
+        return self.pair.k == 1 and any(runs)
+
+    def elementwise(self) -> tuple[View, ...]:
+        """Return A, B and C as stacks of single elements, nested as C is."""
+        axes = sorted(itertools.chain(*self.axes), key=lambda axis: -abs(axis.strides[C]))
+        return tuple(self.views[x].with_axes(_of([*axes, _NO_AXIS, _NO_AXIS], x)) for x in (A, B, C))
 
     def stacked(self) -> tuple[View, ...]:
         """Return A, B and C with one axis for each of M and N. The others join the batch, a gate's last."""
@@ -200,7 +212,9 @@ class Product:
         wide, other = (pair.m, pair.n) if swapped else (pair.n, pair.m)
         if wide <= _NEAR < other:
             swapped = not swapped
-        m, n, k = self._for_gathering(M, A, C), self._for_gathering(N, B, C), self._for_gathering(K, A, B)
+        # The operand on the left is packed again for each block of columns, so it counts for more.
+        sizes = pair.m * pair.k * (2 - swapped), pair.n * pair.k * (1 + swapped), pair.m * pair.n
+        m, n, k = (self._for_gathering(*each, sizes) for each in ((M, A, C), (N, B, C), (K, A, B)))
         a, b, c = (
             TensorView.of(
                 self.views[array], _of(batch, array), *(_of(_merged(x, array), array) for x in core)
@@ -210,16 +224,14 @@ class Product:
         a, b, c = (b.T, a.T, c.T) if swapped else (a, b, c)
         return (a, _with_gaps(b), _with_gaps(c)), swapped
 
-    def _for_gathering(self, group: int, first: int, second: int) -> list[Axis]:
+    def _for_gathering(self, group: int, first: int, second: int, sizes: Sequence[int]) -> list[Axis]:
         """Return a group's axes so that both its arrays use the cache lines that they touch.
 
         The larger array nests them, but the contiguous axes go innermost, C's or else the larger's first.
         """
         if len(axes := self.axes[group]) < 2:
             return axes
-        pair = self.pair
-        sizes = pair.n, pair.m, pair.k  # of what each array lacks
-        larger, smaller = (second, first) if sizes[second] < sizes[first] else (first, second)
+        larger, smaller = (second, first) if sizes[second] > sizes[first] else (first, second)
         axes = sorted(axes, key=lambda axis: -abs(axis.strides[larger]))
         for array in (smaller, larger) if group == K else (first, C):
             axes.sort(key=lambda axis: axis.strides[array] == 1)

@@ -23,9 +23,9 @@ from anymul.backends.cpu.codegen.memory import Pointer, Variable
 from anymul.core.dtypes import float64, int64
 from anymul.core.problem import TensorView, View
 
-TALLEST = 2**14  # rows of a task, which leaves its tables room for what it prefetches
+TALLEST = 2**14  # indices of a task along one side, which leaves its tables room for what it prefetches
 _ENTRIES = 2**15 + 72  # of a table; the odd lines keep the tables out of each other's cache sets
-_AHEAD = 16  # entries past a block's end, for the packer's prefetches
+_AHEAD = 24  # entries past a block's end, for prefetches
 _SPARSEST = 8  # a pattern spreads over at most so many vectors
 TABLE_BYTES = 8 * 13 * _ENTRIES  # offsets and runs for both sides of A, B and C, and room to look ahead
 
@@ -131,6 +131,10 @@ class GatheredMatrix(Matrix):
         rows = Side(down, places, view.has_runs and view.row_stride == 1)
         columns = Side(across, places + 2, view.has_runs and view.column_stride == 1, view.pattern)
         return GatheredMatrix(**vars(plain), origin=plain.start, rows=rows, columns=columns)
+
+    @property
+    def lookahead(self) -> int:
+        return _AHEAD * len(self.columns.pattern)
 
     @property
     def T(self) -> GatheredMatrix:

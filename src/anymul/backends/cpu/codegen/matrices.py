@@ -39,6 +39,11 @@ class Matrix:
         return _is(self.column_stride, 1)
 
     @property
+    def lookahead(self) -> int:
+        """Columns ahead at which to prefetch, where the hardware cannot foresee them."""
+        return 0
+
+    @property
     def T(self) -> Matrix:
         return replace(self, row_stride=self.column_stride, column_stride=self.row_stride)
 

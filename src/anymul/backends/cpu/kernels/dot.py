@@ -13,6 +13,7 @@ from llvmlite.ir import Module
 from anymul.backends.base import ceil_div, power_of_two, require, round_up
 from anymul.backends.cpu.codegen import ir
 from anymul.backends.cpu.codegen.control import first_of, loop, when
+from anymul.backends.cpu.codegen.gathering import TALLEST
 from anymul.backends.cpu.codegen.ir import Index, Value, parts_of
 from anymul.backends.cpu.codegen.layouts import SPECIALISED_ELEMENTS, StaticView, is_short, reading_cycles
 from anymul.backends.cpu.codegen.matrices import Matrix
@@ -42,8 +43,8 @@ from anymul.backends.cpu.runtime.jobs import Job, task_count, useful_threads
 from anymul.backends.cpu.runtime.scheduler import WORKSPACE_BYTES
 from anymul.backends.decomposition import oriented
 from anymul.core.dtypes import bool_, int32
-from anymul.core.problem import Problem
-from anymul.core.symbolic import deferred
+from anymul.core.problem import Feature, Problem
+from anymul.core.symbolic import deferred, minimum
 
 _CHAIN = 32  # products that a lane sums before they join the total, and totals in a slice of K
 _MOST_ROWS = 64
@@ -72,6 +73,7 @@ class _Variant(NamedTuple):
 
 class Dot(CpuKernel[DotConfig]):
     name = "dot"
+    features = CpuKernel.features | Feature.GATHER
     runtime_fields = ("split", "rows", "columns")
     samples = (
         *((m, n, 64) for m, n in itertools.product((1, 2, 512, 4, 3, 6), repeat=2)),
@@ -82,6 +84,7 @@ class Dot(CpuKernel[DotConfig]):
 
     def defaults(self, problem: Problem) -> Iterator[DotConfig]:
         """Yield the tile with the most rows, and then the most columns, in each way to split K."""
+        require(problem.k > _CHAIN or Feature.GATHER not in problem.features, "a gate is faster blocked")
         configs = list(self.tunable(problem))
         tile = max((config.rows, config.columns) for config in configs)
         return (config for config in configs if (config.rows, config.columns) == tile)
@@ -97,6 +100,8 @@ class Dot(CpuKernel[DotConfig]):
         problem = oriented(problem, transposed)
         longest = 2 * _CHAIN * _CHAIN * self._primitive(problem).lanes(self.isa)
         splits = splits_near(problem, [longest, longest // 4], shortest=1024)
+        if Feature.GATHER in problem.features:  # a task tabulates all of its K
+            splits = [x for x in splits if (x or problem.k) <= TALLEST] or [TALLEST]
         most_sums = self.isa.registers // 2 // parts_of(problem.dtype)
         widths = (1,) if n == 1 else (4,) if n <= 4 else (4, 8)
         for rows, columns, split in itertools.product((1, 2, 4), widths, splits):
@@ -136,10 +141,13 @@ class Dot(CpuKernel[DotConfig]):
         primitive, gathers = self._primitive(problem), _gathers(problem, config)
         steps = ceil_div(problem.k, primitive.lanes(self.isa) * primitive.group) + _ONE_STEP_TILE
         cycles = rough_cycles(problem, primitive, problem.m * problem.n * steps)
-        # Each task gathers for itself, so then there is only one for each thread.
-        tasks = deferred(useful_threads)(cycles) if gathers else task_count(cycles)
+        # Each task gathers or tabulates for itself, so then there is only one for each thread.
+        prepares = gathers or Feature.GATHER in problem.features
+        tasks = deferred(useful_threads)(cycles) if prepares else task_count(cycles)
         products = problem.count * k_slices(problem, config)
         width = round_up(ceil_div(problem.n, ceil_div(tasks, products)), config.columns)
+        if Feature.GATHER in problem.features:
+            width = minimum(width, TALLEST)
         axes = grid(problem, config, problem.m, width, ceil_div(products, tasks))
         views = StaticView.of(problem.a), StaticView.of(problem.b.T).T, *map(StaticView.of, problem.views[2:])
         signature = Signature(problem.dtype, views, problem.epilogue)
@@ -195,6 +203,8 @@ def _generate(module: Module, name: str, signature: Signature, variant: _Variant
     rows, columns = variant.rows, variant.columns
     with define_task(module, name, signature) as task:
         m, n, k = map(task.extent, (ROWS, COLUMNS, DEPTH))
+        task.a, task.b = task.tabulated(task.a, ROWS, DEPTH), task.tabulated(task.b, DEPTH, COLUMNS)
+        task.c = task.tabulated(task.c, ROWS, COLUMNS)
         with loop(task.extent(BATCH)) as batch:
             a, b = task.a.at(batch=batch), task.b.T.at(batch=batch)
             a = _gathered(task, a) if gathers else a
@@ -203,7 +213,7 @@ def _generate(module: Module, name: str, signature: Signature, variant: _Variant
                 left = [a.at(ir.minimum(row + index, m - 1)) for index in range(rows)]
                 column: Index = ir.minimum(next_column, n - columns) if variant.is_whole else 0
                 if variant.is_whole:
-                    right = list(itertools.accumulate([1] * (columns - 1), Matrix.at, initial=b.at(column)))
+                    right = list(itertools.accumulate([1] * (columns - 1), type(b).at, initial=b.at(column)))
                 else:
                     right = [b.at(ir.minimum(index, n - 1)) for index in range(columns)]
                 for index, sums in enumerate(_dot_products(task, variant, left, right, k)):

@@ -206,7 +206,8 @@ def _blocks(problem: Problem, primitive: Primitive) -> tuple[int, ...]:
 
 def _may_read_b_in_place(problem: Problem, primitive: Primitive) -> bool:
     is_small = _b_bytes(problem, primitive) <= L2_BYTES or min(problem.n, problem.k) <= _SKINNY
-    has_vectors = problem.b.row_major or isinstance(problem.b, TensorView)
+    is_gathered = isinstance(problem.b, TensorView)
+    has_vectors = max(problem.m, problem.k) <= _SKINNY // 2 if is_gathered else problem.b.row_major
     return is_small and has_vectors and primitive.element is primitive.packed
 
 

@@ -233,7 +233,9 @@ class _LoopNest:
     def _prefetch_for_tile(self, row: Value, column: Value, last_block: Value) -> None:
         with when(self.given.tiles_prefetch.differs(0)):
             with when(last_block):
-                prefetching.fetch_results(self.task, row, column, self.variant.rows, self.nr)
+                prefetching.fetch_results(
+                    self.task, row, column + self.task.c.lookahead, self.variant.rows, self.nr
+                )
             self.next_matrix.fetch_share()
 
     def _tile(self, origin: _Origin, a_rows: list[Matrix], panel: Matrix, steps: Value, kept: Matrix) -> None:
@@ -324,6 +326,8 @@ class _LoopNest:
             right = [read(panel.at(step, lane)) for lane, read in zip(starts, readers, strict=True)]
             if in_place:
                 right = [convert_operand(vector, self.task.dtype, self.primitive.packed) for vector in right]
+            if panel.lookahead:
+                panel.at(step, panel.lookahead).start.prefetch()
             if prefetch:
                 prefetch(step)
             tile.step(lambda row, part: a_rows[row].at(0, step).part(part), right, rows)
