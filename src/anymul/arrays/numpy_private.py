@@ -54,6 +54,11 @@ def replace_matmul_loop(matmul: np.ufunc, dtype: np.dtype[Any], loop: int, old: 
         raise Unavailable(f"the matmul of NumPy {np.__version__} has no loop for {dtype}")
 
 
+def original(name: str) -> Callable[..., Any]:
+    """Return one of NumPy's functions, even if the program has given its public name to another."""
+    return getattr(np._core, name)  # type: ignore[attr-defined]
+
+
 def vectorcall_slot(function: object) -> ctypes.c_size_t | None:
     """Return the word through which Python calls a NumPy function (PEP 590), if it has one of its own.
 

@@ -100,7 +100,8 @@ def statements(
     target: str, device: Device, only: str, budget: float | None, small: bool, json_path: Path | None
 ) -> bool:
     """Time the target's statements, printing each row as it ends, and return whether all results agreed."""
-    from anymul.bench import report, statements
+    from anymul.bench import report
+    from anymul.bench.programs import statements
     from anymul.timing import contention
 
     known = statements.TABLES.get((target, device.kind))

@@ -30,11 +30,11 @@ from anymul.dispatch.plan_cache import PlanCache
 from anymul.hooks import routing, trampolines
 from anymul.hooks.trampolines import Hook, Word
 
+_BLAS_TYPES = "fdFD"
 _LEAST_NANOSECONDS = 2**17  # of NumPy's time: a few times what the way through Python costs
 # NumPy's nanoseconds for a multiplication and for a matrix of a stack, and the longest side that is taken.
 # Its loop for bools stops at the first true term. Beyond 32, the BLAS wins: for a while after each of its
 # calls its threads spin, which halves the speed of anymul's.
-_BLAS_TYPES = "fdFD"
 _COSTS = {"?": (1 / 16, 8, math.inf), "e": (4, 0, math.inf), **dict.fromkeys(_BLAS_TYPES, (1 / 16, 32, 32))}
 _INTEGER_COSTS = (1, 0, math.inf)
 _LEAST_COPIED = 2**18  # elements. NumPy transposes fewer within the cache
@@ -42,7 +42,7 @@ _LONG_ROW = 16  # elements, from which the vector loops of NumPy's `einsum` run 
 _WORTH_THREADS = 2**20  # elements that are each read once
 _PRODUCTS_PER_COPY = 64  # multiplications that the BLAS does while NumPy transposes one element
 
-_FUNCTIONS: dict[Hook, Any] = {Hook.DOT: np.dot, Hook.TENSORDOT: np.tensordot, Hook.EINSUM: np.einsum}
+_FUNCTIONS = {x: numpy_private.original(x.name.lower()) for x in (Hook.DOT, Hook.TENSORDOT, Hook.EINSUM)}
 _unpack_loop = struct.Struct(f"3N{trampolines.LOOP_WORDS - 3}n").unpack
 _cache = PlanCache()
 
