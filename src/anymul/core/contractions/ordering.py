@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import operator
 from collections.abc import Hashable, Sequence
 from functools import lru_cache
@@ -89,7 +90,11 @@ def _steps(equation: Equation, labels: Term, sizes: Sequence[int], optimize: Has
         if len(taken) == len(terms):
             return equation.output
         wanted = set(equation.output).union(*(terms[other] for other in terms if other not in taken))
-        return tuple(dict.fromkeys(label for each in taken for label in terms[each] if label in wanted))
+        # The larger operand's axes go last, so that the result has long rows.
+        by_size = sorted(
+            (terms[each] for each in taken), key=lambda term: math.prod(map(lengths.__getitem__, term))
+        )
+        return tuple(dict.fromkeys(label for term in by_size for label in term if label in wanted))
 
     def contract(*taken: int) -> int:
         positions, output = tuple(map(list(terms).index, taken)), needed(taken)

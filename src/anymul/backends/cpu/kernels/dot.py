@@ -84,7 +84,8 @@ class Dot(CpuKernel[DotConfig]):
 
     def defaults(self, problem: Problem) -> Iterator[DotConfig]:
         """Yield the tile with the most rows, and then the most columns, in each way to split K."""
-        require(problem.k > _CHAIN or Feature.GATHER not in problem.features, "a gate is faster blocked")
+        if problem.k <= _CHAIN and Feature.GATHER in problem.features:
+            return iter(())  # the blocked kernel is faster on a gate
         configs = list(self.tunable(problem))
         tile = max((config.rows, config.columns) for config in configs)
         return (config for config in configs if (config.rows, config.columns) == tile)
