@@ -166,6 +166,7 @@ class Feature(Flag):
 
     EPILOGUE = auto()
     SYMMETRY = auto()  # `a @ a.T` (SYRK), whose halves must agree bit for bit
+    SYMMETRIC_EPILOGUE = auto()  # both of those at once
     MODULUS = auto()
     GATHER = auto()  # M, N or K spans several axes: a view is a `TensorView`
 
@@ -187,7 +188,7 @@ class Problem:
     epilogue: Program | None = None
     extras: tuple[View, ...] = ()  # the epilogue's arrays, each broadcast to the shape of c
     modulus: int | None = None
-    symmetric: bool = False  # b is a.T in the same memory, and there is no epilogue: so is c
+    symmetric: bool = False  # b is a.T in the same memory, and no extra varies within a matrix: so is c
 
     # The cost models ask for sizes, and look the problem up, once for each of hundreds of configs.
 
@@ -231,6 +232,7 @@ class Problem:
     def features(self) -> Feature:
         asked = Feature.EPILOGUE if self.epilogue else Feature(0)
         asked |= Feature.SYMMETRY if self.symmetric else Feature(0)
+        asked |= Feature.SYMMETRIC_EPILOGUE if self.symmetric and self.epilogue else Feature(0)
         asked |= Feature.GATHER if TensorView in map(type, self.views) else Feature(0)
         return asked | (Feature(0) if self.modulus is None else Feature.MODULUS)
 

@@ -17,7 +17,7 @@ from anymul.core import front_ends, shapes
 from anymul.core.dtypes import DType
 from anymul.core.epilogue.tracing import Epilogue
 from anymul.core.options import Options
-from anymul.core.problem import Problem, View, dense
+from anymul.core.problem import Feature, Problem, View, dense
 from anymul.core.symbolic import Traced, attribute, deferred
 from anymul.dispatch import execution, panels, selection
 from anymul.dispatch.execution import Run
@@ -155,7 +155,7 @@ class Planner:
 
     def plan(self) -> Plan | None:
         library, variant = self.library, self.variant
-        if variant.symmetric is None and not self.program and self._may_be_symmetric():
+        if variant.symmetric is None and self._epilogue_keeps_symmetry() and self._may_be_symmetric():
             # Asking JAX for an address would wait for the GPU.
             address = id if library.keeps_stream(self.device) else library.address
             run = execution.by_address(address, self._later(symmetric=True), self._later(symmetric=False))
@@ -176,6 +176,13 @@ class Planner:
             return plan
         run = deferred(library.around)(plan.run, self.device)
         return replace(plan, run=run if self.out or self.fresh.shape else execution.as_scalar(library, run))
+
+    def _epilogue_keeps_symmetry(self) -> bool:
+        """Return whether the epilogue, if any, treats (i, j) as it does (j, i), and a kernel can use that."""
+        return not self.program or (
+            any(Feature.SYMMETRIC_EPILOGUE in kernel.features for kernel in self.call.target.kernels)
+            and all(view.row_stride == 0 and view.column_stride == 0 for view in self.extras)
+        )
 
     def _later(self, **changes: bool) -> Run:
         """Return the run of another variant, which is planned on first use."""
