@@ -11,13 +11,16 @@ from anymul.api import (
     gemm,
     get_num_threads,
     linear,
+    load_quantized,
     matmul,
     plan,
+    quantize,
     set_num_threads,
     tensordot,
     transpose,
 )
 from anymul.api.acceleration import accelerate
+from anymul.arrays.quantized import Quantized
 from anymul.backends.base import Device
 from anymul.core import front_ends
 from anymul.core.epilogue.tracing import epilogue
@@ -28,6 +31,7 @@ __version__ = "0.2.0"
 __all__ = [
     "Device",
     "Plan",
+    "Quantized",
     "accelerate",
     "devices",
     "einsum",
@@ -35,9 +39,11 @@ __all__ = [
     "gemm",
     "get_num_threads",
     "linear",
+    "load_quantized",
     "matmul",
     "ops",
     "plan",
+    "quantize",
     "set_num_threads",
     "tensordot",
     "transpose",
@@ -63,6 +69,7 @@ front_ends.LOADERS.update(
         "torch": partial(importlib.import_module, "anymul.torch.front_end"),
         "torch.accelerate": partial(importlib.import_module, "anymul.torch.acceleration"),
         "torch.compile": _compiling,
+        "torch.quantized": partial(importlib.import_module, "anymul.torch.quantized"),
     }
 )
 

@@ -3,6 +3,7 @@
 from anymul.api.affine import gemm, linear
 from anymul.api.contractions import einsum, tensordot, transpose
 from anymul.api.product import devices, get_num_threads, matmul, plan, set_num_threads
+from anymul.api.quantized import load_quantized, quantize
 
 __all__ = [
     "devices",
@@ -10,8 +11,10 @@ __all__ = [
     "gemm",
     "get_num_threads",
     "linear",
+    "load_quantized",
     "matmul",
     "plan",
+    "quantize",
     "set_num_threads",
     "tensordot",
     "transpose",

@@ -13,9 +13,10 @@ import typer
 from typer import Argument, Option
 
 from anymul import timing
-from anymul.cli import bench_programs, contractions, products
+from anymul.cli import bench_programs, contractions, products, quantized
 from anymul.cli.bench_programs import ACCELERATE, JIT, NEW_SHAPES, PROGRAMS, STEPS
 from anymul.cli.contractions import CONTRACTIONS, GATES
+from anymul.cli.quantized import QUANTIZED
 
 if TYPE_CHECKING:
     from anymul.bench.runner import Result
@@ -30,7 +31,7 @@ class Format(StrEnum):
 
 TARGETS = f"""{products.TARGETS} With none, the device's suites are listed. Or, alone: `{PROGRAMS}` for whole
 PyTorch programs, `{NEW_SHAPES}` for the host's time on a shape's first call, `{ACCELERATE}` for unchanged
-NumPy or CuPy code, or `{JIT}` for JAX's. Or tensor contractions:
+NumPy or CuPy code, `{JIT}` for JAX's, or `{QUANTIZED}` for quantised weights. Or tensor contractions:
 `{CONTRACTIONS}`, `{GATES}`, and any such as 'abc,cd->dba:64,d=24'."""
 ONLY = "A regex on group and product, or a list of programs."
 STEP_COUNT = f"Of a program ({STEPS[PROGRAMS]}), or new sizes for each of M, N and K ({STEPS[NEW_SHAPES]})."
@@ -42,6 +43,7 @@ OWN_OPTIONS = {
     NEW_SHAPES: {"steps", "cache", "timeout"},
     ACCELERATE: {"only", "budget", "small"},
     JIT: {"only", "budget", "small"},
+    QUANTIZED: {"only", "kernel", "budget", "small"},
     CONTRACTIONS: {"dtype", "only", "sample", "budget", "limit", "small", "order"},
 }
 CALLS = "A list of matmul, plan, gemm, linear, accelerate."
@@ -102,6 +104,8 @@ def bench(
         json_path.open("a").close()  # so that a bad path costs no run
     if alone in (ACCELERATE, JIT):
         raise typer.Exit(int(not bench_programs.statements(alone, hardware, only, budget, small, json_path)))
+    if alone == QUANTIZED:
+        raise typer.Exit(int(not quantized.bench(hardware, only, kernel, budget, small, json_path)))
     if alone == CONTRACTIONS:
         named = context.get_parameter_source("dtype")
         passed = contractions.bench(
@@ -132,6 +136,7 @@ def bench(
         typer.echo(f"{JIT:<10} jitted JAX functions, with jnp.matmul and with anymul.matmul")
         typer.echo(f"{CONTRACTIONS:<10} 24 tensor contractions, beside each library's einsum")
         typer.echo(f"{GATES:<10} a gate on each pair of a state vector's qubits, beside a copy")
+        typer.echo(f"{QUANTIZED:<10} layers with quantised weights, beside PyTorch's bfloat16 and int4")
         return
 
     try:

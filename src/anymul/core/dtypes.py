@@ -60,6 +60,11 @@ class DType:
     def real(self) -> DType:
         return {complex64: float32, complex128: float64}.get(self, self)
 
+    @cached_property
+    def decoded(self) -> DType:
+        """The type of the values, which differs only for an `encoding.Encoding`."""
+        return self
+
     @property
     def accumulator(self) -> DType:
         """The type in which a product of this type is summed."""

@@ -10,6 +10,7 @@ from functools import cached_property, wraps
 from typing import Any, TypeVar, cast
 
 from anymul.core.dtypes import DType
+from anymul.core.encoding import Encoding
 from anymul.core.epilogue.program import Program
 from anymul.core.symbolic import maximum, minimum
 
@@ -169,6 +170,7 @@ class Feature(Flag):
     SYMMETRIC_EPILOGUE = auto()  # both of those at once
     MODULUS = auto()
     GATHER = auto()  # M, N or K spans several axes: a view is a `TensorView`
+    QUANTIZED = auto()  # the dtype of B is an `Encoding`. Such a problem has no `transposed()` for a kernel
 
 
 @dataclass(frozen=True)
@@ -234,6 +236,7 @@ class Problem:
         asked |= Feature.SYMMETRY if self.symmetric else Feature(0)
         asked |= Feature.SYMMETRIC_EPILOGUE if self.symmetric and self.epilogue else Feature(0)
         asked |= Feature.GATHER if TensorView in map(type, self.views) else Feature(0)
+        asked |= Feature.QUANTIZED if isinstance(self.b.dtype, Encoding) else Feature(0)
         return asked | (Feature(0) if self.modulus is None else Feature.MODULUS)
 
     @cached_property

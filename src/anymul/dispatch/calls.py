@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import fields, replace
 from functools import partial
 from typing import Any, NamedTuple, cast
@@ -40,6 +40,8 @@ class Variant(NamedTuple):
 class Call:
     """The checked calls that differ only in their shapes and strides. It keeps no array."""
 
+    resolve_types: Callable[..., Any] = staticmethod(resolve_types)
+
     def __init__(
         self,
         library: Library,
@@ -63,13 +65,21 @@ class Call:
         out_dtype = self._templates[-1][0].dtype if self._has_out else None
         # types(k) gives the product's dtype, the epilogue's program and the result's dtype.
         self.types = partial(
-            resolve_types, library, self.dtypes, out_dtype, epilogue and epilogue.without_values(), options
+            self.resolve_types,
+            library,
+            self.dtypes,
+            out_dtype,
+            epilogue and epilogue.without_values(),
+            options,
         )
         self.product_rank = self.types()[0].rank
         if self._has_out:
             library.check_writable(out)
         self._out_is_addressable = self._has_out and library.addressable(out)
         self._traced: dict[Variant, Traced[Run | None]] = {}
+
+    def signature(self, array: Array) -> Hashable:
+        return self.library.signature(array)
 
     def views(self, numbers: Numbers) -> list[View | None]:
         """Return each array's view, or None for one that kernels cannot address."""

@@ -43,7 +43,9 @@ class Plan:
         if not (problem and device and device.kernels):
             return None
         narrowest = min(
-            problem.dtype, dtypes.promote(problem.a.dtype, problem.b.dtype), key=lambda dtype: dtype.itemsize
+            problem.dtype,
+            dtypes.promote(problem.a.dtype, problem.b.dtype.decoded),
+            key=lambda dtype: dtype.itemsize,
         )
         arithmetic = 1e6 * problem.operations / device.peak(narrowest)
         memory = 1e6 * problem.nbytes / device.bandwidth

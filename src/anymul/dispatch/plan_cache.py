@@ -37,6 +37,8 @@ _QUICK_SECONDS = 100e-6
 Key = tuple[Hashable, ...]
 
 forget = table.forget
+# For an operand type that is no library's array, the function that stands in for `resolve`.
+RESOLVERS: dict[type, Callable[..., Call | Plan | Conversion]] = {}
 
 
 class PlanCache:
@@ -131,7 +133,7 @@ def _first_of_its_kind(
         return lambda a, b, out, epilogue: run(a, b, out[0], epilogue)
 
     way = resolve(a, b, out, epilogue, checked)
-    if isinstance(way, _Conversion):  # which may be for the sake of these very strides
+    if isinstance(way, Conversion):  # which may be for the sake of these very strides
         run = way.run
         return run if key is None else _cache.runs.keep(key, run)
     if key is None:
@@ -154,7 +156,7 @@ def plain_out(out: Any) -> Array:
 def build(a: Array, b: Array, out: Array, epilogue: Epilogue | None, options: Options) -> Plan:
     """Check the call and return its plan in full, without keeping it."""
     way = resolve(a, b, out, epilogue, options)
-    if isinstance(way, _Conversion):
+    if isinstance(way, Conversion):
         return replace(build(*way.converted(a, b, out, epilogue), options), run=way.run)
     if isinstance(way, Plan):
         return way
@@ -164,7 +166,7 @@ def build(a: Array, b: Array, out: Array, epilogue: Epilogue | None, options: Op
 def plan_of(call: Call, inputs: Sequence[Array], out: Array) -> Plan:
     """Return the call's plan for these arrays."""
     given = inputs if out is None else (*inputs, out)
-    numbers = _split((None, *map(call.library.signature, given)))[1]
+    numbers = _split((None, *map(call.signature, given)))[1]
     plan = call.plan(numbers)
     if plan and plan.device is None:  # `a @ a.T`, or a product with its signature
         same_address = call.library.address(inputs[0]) == call.library.address(inputs[1])
@@ -175,8 +177,10 @@ def plan_of(call: Call, inputs: Sequence[Array], out: Array) -> Plan:
 
 def resolve(
     a: Array, b: Array, out: Array, epilogue: Epilogue | None, options: Options
-) -> Call | Plan | _Conversion:
+) -> Call | Plan | Conversion:
     """Check what does not depend on sizes, and return who takes the call: a kernel, or a front end's plan."""
+    if resolver := RESOLVERS.get(type(a)) or RESOLVERS.get(type(b)):
+        return resolver(a, b, out, epilogue, options)
     inputs = (a, b, *(epilogue.arrays if epilogue else ()))
     given = inputs if out is None else (*inputs, out)
     library = arrays.library_of(*given)
@@ -197,12 +201,12 @@ def resolve(
         return library.owns(array) and library.addressable(array)
 
     if not all(map(readable, inputs)):
-        return _Conversion(lambda x: x if readable(x) else library.adopt(x), options, extras=True)
+        return Conversion(lambda x: x if readable(x) else library.adopt(x), options, extras=True)
     call = Call(library, device, inputs, out, epilogue, options)
     if any(dtype.rank > call.product_rank for dtype in call.dtypes[:2]):
         # Kernels convert only upward. A cast that drops a fraction or an imaginary part is the library's.
         product = dtypes.parse(options.dtype)
-        return _Conversion(lambda x: library.cast(x, product), options, extras=False)
+        return Conversion(lambda x: library.cast(x, product), options, extras=False)
     if options.device is not None and (target := backends.find(options.device)) is not device:
         if device.kind != "cpu":
             raise ValueError(f"matmul: the operands are on {device}, but device= names {target}")
@@ -229,7 +233,7 @@ def _handed_over(front_end: Callable[..., Array], options: Options, reason: str)
     return Plan(run, selection.LIBRARY, reason)
 
 
-class _Conversion:
+class Conversion:
     """Converts the inputs on every call and looks again: a list's signature says nothing of its shape."""
 
     def __init__(self, convert: Callable[[Array], Array], options: Options, extras: bool) -> None:

@@ -46,7 +46,7 @@ def _convert(value: Any, dtype: DType, like: Tensor) -> Tensor:
     return torch.full((), value, dtype=native(dtype), device=like.device)
 
 
-_OPERATIONS = composing.Operations(
+OPERATIONS = composing.Operations(
     composing.functions_of(
         torch,
         conjugate=torch.conj,
@@ -101,9 +101,9 @@ def _activation(epilogue: Epilogue, dtype: DType) -> Callable[[Tensor], Tensor]:
     if epilogue.activation is None:
         return lambda shifted: shifted
     if epilogue.activation in ACTIVATIONS.values() and dtype.kind == "f":
-        return _OPERATIONS.functions[Epilogue(epilogue.activation).key.expression.operation]
+        return OPERATIONS.functions[Epilogue(epilogue.activation).key.expression.operation]
     return partial(
-        composing.unfused, _OPERATIONS, Epilogue(epilogue.activation), arithmetic=dtype.real, result=dtype
+        composing.unfused, OPERATIONS, Epilogue(epilogue.activation), arithmetic=dtype.real, result=dtype
     )
 
 
@@ -184,11 +184,9 @@ def _result(
         # A kernel's epilogue sees sums beyond float16's range, and all their bits if its result keeps them.
         a, b, dtype = LIBRARY.cast(a, dtype), LIBRARY.cast(b, dtype), dtypes.float32
     multiply = _by_pytorch if _overrides_matmul(a) or _overrides_matmul(b) else product
-    sums = composing.along_axes(_OPERATIONS.permute, lambda a, b: multiply(a, b, dtype, rest), a, b, axes)
+    sums = composing.along_axes(OPERATIONS.permute, lambda a, b: multiply(a, b, dtype, rest), a, b, axes)
     return (
-        composing.unfused(_OPERATIONS, epilogue, sums, program.dtype, result)
-        if epilogue and program
-        else sums
+        composing.unfused(OPERATIONS, epilogue, sums, program.dtype, result) if epilogue and program else sums
     )
 
 

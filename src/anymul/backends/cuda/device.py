@@ -14,6 +14,7 @@ from anymul.backends.base import Arrangement, Buffer, Device, Stream, Unavailabl
 from anymul.backends.cuda.kernels.hopper.host import Hopper
 from anymul.backends.cuda.kernels.modular.host import Modular
 from anymul.backends.cuda.kernels.portable.host import General, Portable
+from anymul.backends.cuda.kernels.quantized.host import Decoding, Unpacking
 from anymul.backends.cuda.kernels.residues.host import Residues
 from anymul.backends.cuda.kernels.streaming.host import Streaming, repays_compile
 from anymul.backends.cuda.kernels.streaming.tiles import MOST_GATHERED, SHORT
@@ -30,7 +31,7 @@ _STREAMED_ELEMENTS = 2**19  # of a state, from which a gate repays a compile of 
 _LEAST_RUN = 16  # of a stack's matrices, from which its kernels keep up with memory
 _RESIDUE_SIDE = 1024
 _MANY_WAVES = 2**15  # along a longer side, a wave more or less hardly matters
-_FAMILIES = (Hopper, Unaligned, Portable, Streaming, General, Residues, Modular)
+_FAMILIES = (Hopper, Unaligned, Portable, Streaming, General, Residues, Modular, Decoding, Unpacking)
 
 
 @cache

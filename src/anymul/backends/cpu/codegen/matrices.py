@@ -9,7 +9,7 @@ from anymul.backends.cpu.codegen import ir
 from anymul.backends.cpu.codegen.control import choose, either, loop, when
 from anymul.backends.cpu.codegen.ir import Index, Value, constant
 from anymul.backends.cpu.codegen.layouts import is_short, stores_spaced
-from anymul.backends.cpu.codegen.memory import PAGE, Pointer, stack
+from anymul.backends.cpu.codegen.memory import PAGE, Pointer, prefetch_span, stack
 from anymul.core.dtypes import DType, float32, float64
 
 
@@ -62,6 +62,18 @@ class Matrix:
     def tabulated(self, start: Value, first: Index, count: Value) -> Matrix:
         """Return the matrix with `count` rows from `first` on ready for use. The task's begin at `start`."""
         return self
+
+    def run_length(self, lanes: int) -> int:
+        """Return how many elements of a row are best read as one `run`, in vectors of this length."""
+        return lanes
+
+    def run(self) -> Matrix:
+        """Return the matrix for reads at constant offsets, in straight-line code, from a run's start."""
+        return self
+
+    def prefetch(self, elements: int, level: int = 1) -> None:
+        """Start to fetch this many contiguous elements."""
+        prefetch_span(self.start, elements, level)
 
     def part(self, part: int) -> Value:
         """Load the real or the imaginary part of the first element."""

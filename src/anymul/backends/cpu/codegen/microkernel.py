@@ -30,20 +30,23 @@ class MicroTile:
         )
         self._sums = [[Variable(value) for value in start] for _ in range(rows * self._parts)]
 
-    def step(self, left: Callable[[int, int], Value], right: Sequence[Value], rows: int = 0) -> None:
+    def step(
+        self, left: Callable[[int, int], Value], right: Sequence[Value], rows: int = 0, first: int = 0
+    ) -> None:
         """Add the products of `left(row, part)` with each vector of `right`.
 
         At an edge of C, `right` may have fewer vectors than the tile, and `rows` may name fewer rows.
+        The vectors are the tile's from `first` on.
         """
         right = [vector.view(vector.dtype.real) for vector in right]
         for index, sums in enumerate(self._sums[: rows * self._parts or None]):
             row, part = divmod(index, self._parts)
             a = left(row, part * self._primitive.accumulator.is_complex).broadcast(right[0].lanes)
-            for total, b in zip(sums, right, strict=False):
+            for total, b in zip(sums[first:], right, strict=False):
                 total.value = self._primitive.multiply_add(total.value, a, b, part)
             if len(self._sums) * len(right) > ir.target.get().registers // 4:
                 # Left to itself, LLVM loads for every row first, and then spills sums to make room.
-                ir.scheduling_barrier([total.value for total in sums[: len(right)]])
+                ir.scheduling_barrier([total.value for total in sums[first : first + len(right)]])
 
     def sums(self) -> list[list[Value]]:
         """Return the tile's sums, row by row."""

@@ -60,20 +60,22 @@ class Packer:
         elements = min(self._lanes * group, max(group, ir.target.get().vector_bytes))
         encode = self._encoder(source, elements)
 
-        def copy(row: Value, step: Value, count: Value | None) -> None:
-            piece = source.at(row, step * group)
+        def copy(row: Value, step: Value, length: int, count: Value | None) -> None:
+            piece = source.at(row, step * group).run()
             if source.row_major:
-                prefetch_span(piece.at(_ROWS_AHEAD).start, elements)
-            target.at(row, step).start.store(self.primitive.as_packed(encode(piece.read(elements, count))))
+                piece.at(_ROWS_AHEAD).prefetch(length)
+            for offset in range(0, length, elements):
+                words = self.primitive.as_packed(encode(piece.at(0, offset).read(elements, count)))
+                target.at(row, step + offset // group).start.store(words)
 
-        steps, stride = (span + (group - 1)) // group, elements // group
+        steps, run = (span + (group - 1)) // group, source.run_length(elements)
         with loop(padded_rows) as row:
             length = ir.select(row < extent, span, 0)
-            whole = length // elements * stride
-            with loop(whole, stride) as step:
-                copy(row, step, None)
-            with loop(steps, stride, start=whole) as step:
-                copy(row, step, length - step * group)
+            whole = length // run * (run // group)
+            with loop(whole, run // group) as step:
+                copy(row, step, run, None)
+            with loop(steps, elements // group, start=whole) as step:
+                copy(row, step, elements, length - step * group)
         self._check(encode)
 
     def to_panels(self, source: Matrix, extent: Value, span: Value, target: MicroPanels) -> None:

@@ -110,7 +110,8 @@ class Encoder:
     """Converts vectors of one operand to a primitive's elements, and tracks whether any does not fit."""
 
     def __init__(self, primitive: Primitive, side: int, dtype: DType, source: DType, lanes: int) -> None:
-        self._primitive, self._dtype = primitive, dtype
+        # A quantised operand is rounded as it is decoded.
+        self._primitive, self._dtype = primitive, dtype if source is source.decoded else primitive.element
         self._limits, self._offset = primitive.limits[side], 0 if side else primitive.offset
         self._checked = bfloat16 if primitive.element is bfloat16 else _effective(source, dtype)
         if self._limits:
@@ -208,7 +209,7 @@ def fallback_order(isa: InstructionSet, problem: Problem) -> Sequence[Primitive]
     """Return the primitives to try, fastest first. Only the last takes every value of the operands' types."""
     dtype = problem.dtype
     return _fallback_order(
-        isa, dtype, (_effective(problem.a.dtype, dtype), _effective(problem.b.dtype, dtype))
+        isa, dtype, (_effective(problem.a.dtype, dtype), _effective(problem.b.dtype.decoded, dtype))
     )
 
 

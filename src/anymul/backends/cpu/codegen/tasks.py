@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 from llvmlite.ir import Module
@@ -18,11 +19,14 @@ from anymul.backends.cpu.codegen.ir import Index, Value
 from anymul.backends.cpu.codegen.layouts import StaticView
 from anymul.backends.cpu.codegen.matrices import Matrix
 from anymul.backends.cpu.codegen.memory import Pointer
+from anymul.backends.cpu.codegen.quantized.matrix import QuantizedMatrix
 from anymul.backends.cpu.runtime.scheduler import WORKSPACE_BYTES
 from anymul.core.dtypes import DType, bool_, float64, int32, int64, uint8
+from anymul.core.encoding import Encoding
 from anymul.core.epilogue.program import Program, Step
 from anymul.core.problem import Problem, TensorView, View
 
+DEPTH = 2  # the axis of a product's grid that runs along K
 STRIDES = 3  # each view's row, column and batch strides lead a task's constants
 # An epilogue that abandons its job at the first element that is false.
 ALL_TRUE = Program(int32, (Step("sum", (0,)), Step("expect_true", (0,))), outputs=(1,), scalars=0)
@@ -74,6 +78,16 @@ class Task:
                 self.constants += 4
         self.a, self.b, self.c, *self.extras = matrices
         self._scalars = [] if not self._epilogue else _scalars(self._epilogue, words + len(matrices))
+        if isinstance(self.b.dtype, Encoding):  # then the whole of K comes first
+            b = QuantizedMatrix.of(
+                self.b.start, constants[STRIDES + 1], self.start(DEPTH), self.constants[0], self.dtype
+            )
+            self.b, self.constants = replace(b, batch_stride=self.b.batch_stride), self.constants + 1
+
+    def decode_to(self, element: DType) -> None:
+        """Have a quantised B decoded to the multiplier's element type."""
+        if isinstance(self.b, QuantizedMatrix):
+            self.b = replace(self.b, element=element)
 
     @property
     def epilogue_steps(self) -> int:

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from anymul.backends.base import Launch, Stream, Unsupported, ceil_div, power_of_two, round_up
 from anymul.backends.cpu.codegen.primitives import Primitive
+from anymul.backends.cpu.codegen.quantized.matrix import LONGEST_RUN
 from anymul.backends.cpu.codegen.tasks import ALL_TRUE
 from anymul.backends.cpu.isa import InstructionSet
 from anymul.backends.cpu.kernels.passes import mirror_job, reduction_job
@@ -53,7 +54,9 @@ def splits_near(problem: Problem, lengths: Iterable[int], shortest: int) -> list
     """
     fewest = power_of_two(ceil_div(problem.k, _MOST_SPLITS))
     splits = {0 if problem.k <= length else max(length, fewest) for length in lengths}
-    for_each_core = round_up(max(shortest, ceil_div(problem.k, ceil_div(CORES, problem.count))), _SLICE_GRAIN)
+    for_each_core = round_up(
+        max(shortest, ceil_div(problem.k, ceil_div(CORES, problem.count))), _grain(problem)
+    )
     few_elements = problem.count * problem.m * problem.n <= 2**17
     if (
         few_elements
@@ -72,7 +75,11 @@ def k_slices(problem: Problem, config: CpuConfig) -> int:
 def slice_length(problem: Problem, config: CpuConfig) -> int:
     """Return the length of each slice but the last. They are evened out, as K varies within a class."""
     slices = k_slices(problem, config)
-    return problem.k if slices == 1 else round_up(ceil_div(problem.k, slices), _SLICE_GRAIN)
+    return problem.k if slices == 1 else round_up(ceil_div(problem.k, slices), _grain(problem))
+
+
+def _grain(problem: Problem) -> int:
+    return LONGEST_RUN if Feature.QUANTIZED in problem.features else _SLICE_GRAIN
 
 
 def elements(problem: Problem) -> int:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -13,13 +15,15 @@ from llvmlite.ir import Module
 from anymul.backends.base import ceil_div, power_of_two, require, round_up
 from anymul.backends.cpu.codegen import ir
 from anymul.backends.cpu.codegen.control import first_of, loop, when
+from anymul.backends.cpu.codegen.conversions import convert_operand
 from anymul.backends.cpu.codegen.gathering import TALLEST
 from anymul.backends.cpu.codegen.ir import Index, Value, parts_of
 from anymul.backends.cpu.codegen.layouts import SPECIALISED_ELEMENTS, StaticView, is_short, reading_cycles
 from anymul.backends.cpu.codegen.matrices import Matrix
-from anymul.backends.cpu.codegen.memory import Variable, prefetch_span
+from anymul.backends.cpu.codegen.memory import Variable
 from anymul.backends.cpu.codegen.microkernel import MicroTile, horizontal_sums
 from anymul.backends.cpu.codegen.primitives import Encoder, Primitive, fallback_order, native
+from anymul.backends.cpu.codegen.quantized.matrix import QuantizedMatrix, decoding_cycles
 from anymul.backends.cpu.codegen.tasks import Signature, Task, define_task
 from anymul.backends.cpu.kernels.base import (
     BATCH,
@@ -42,7 +46,7 @@ from anymul.backends.cpu.runtime.compiler import Code
 from anymul.backends.cpu.runtime.jobs import Job, task_count, useful_threads
 from anymul.backends.cpu.runtime.scheduler import WORKSPACE_BYTES
 from anymul.backends.decomposition import oriented
-from anymul.core.dtypes import bool_, int32
+from anymul.core.dtypes import bool_, float32, int32
 from anymul.core.problem import Feature, Problem
 from anymul.core.symbolic import deferred, minimum
 
@@ -73,7 +77,7 @@ class _Variant(NamedTuple):
 
 class Dot(CpuKernel[DotConfig]):
     name = "dot"
-    features = CpuKernel.features | Feature.GATHER
+    features = CpuKernel.features | Feature.GATHER | Feature.QUANTIZED
     runtime_fields = ("split", "rows", "columns")
     samples = (
         *((m, n, 64) for m, n in itertools.product((1, 2, 512, 4, 3, 6), repeat=2)),
@@ -91,7 +95,8 @@ class Dot(CpuKernel[DotConfig]):
         return (config for config in configs if (config.rows, config.columns) == tile)
 
     def tunable(self, problem: Problem) -> Iterator[DotConfig]:
-        transposed, m, n = problem.m > problem.n, min(problem.m, problem.n), max(problem.m, problem.n)
+        transposed = problem.m > problem.n and Feature.QUANTIZED not in problem.features
+        m, n = (problem.n, problem.m) if transposed else (problem.m, problem.n)
         require(m <= _MOST_ROWS, f"M or N must be at most {_MOST_ROWS}")
         b = problem.a.T if transposed else problem.b
         require(
@@ -105,8 +110,11 @@ class Dot(CpuKernel[DotConfig]):
             splits = [x for x in splits if (x or problem.k) <= TALLEST] or [TALLEST]
         most_sums = self.isa.registers // 2 // parts_of(problem.dtype)
         widths = (1,) if n == 1 else (4,) if n <= 4 else (4, 8)
-        for rows, columns, split in itertools.product((1, 2, 4), widths, splits):
-            if rows * columns <= most_sums and rows < 2 * m:
+        tiles = [tile for tile in itertools.product((1, 2, 4), widths) if math.prod(tile) <= most_sums]
+        if Feature.QUANTIZED in problem.features:  # each column keeps its group's scales in registers
+            tiles = [(rows, min(4, most_sums // rows)) for rows in (1, 2, 4)]
+        for (rows, columns), split in itertools.product(tiles, splits):
+            if rows < 2 * m:
                 yield DotConfig(rows, columns, transposed=transposed, split=split)
 
     def cost(self, problem: Problem, config: DotConfig) -> tuple[float, int]:
@@ -122,7 +130,9 @@ class Dot(CpuKernel[DotConfig]):
             left = 1 if gathers else reading_cycles(self.isa, a, per_step, count)
             right = reading_cycles(self.isa, b.T, per_step, count)
             right += _CONVERTED_LOAD * (b.dtype is not primitive.element)
-            return max(bound, _LOAD_SHARE * (rows * left + columns * right))
+            return max(bound, _LOAD_SHARE * (rows * left + columns * right)) + columns * decoding_cycles(
+                problem
+            )
 
         (whole, rest), slices = divmod(problem.k, per_step), k_slices(problem, config)
         summing = _SHUFFLE * rows * power_of_two(columns) * lanes.bit_length()
@@ -193,8 +203,10 @@ def _variant(
 
 
 def _gathers(problem: Problem, config: DotConfig) -> bool:
-    """Return whether A is first copied, so that K runs along its rows."""
+    """Return whether A is first copied, so that K runs along its rows, or to widen it for a quantised B."""
     a = problem.a
+    if Feature.QUANTIZED in problem.features and not (a.row_major and a.dtype is float32):
+        return problem.m * slice_length(problem, config) * float32.itemsize <= WORKSPACE_BYTES
     if a.row_major or (is_short(StaticView.of(a).column_stride) and problem.n <= 4 * config.columns):
         return False
     return problem.m * slice_length(problem, config) * a.dtype.itemsize <= WORKSPACE_BYTES
@@ -225,9 +237,13 @@ def _generate(module: Module, name: str, signature: Signature, variant: _Variant
 def _gathered(task: Task, a: Matrix) -> Matrix:
     """Copy A to the workspace with K along its rows, and return the copy."""
     k, lanes = task.extent(DEPTH), max(1, ir.target.get().vector_bytes // 2 // a.dtype.itemsize)
-    gathered = Matrix(task.workspace.view(a.dtype), k)
+    widens = isinstance(task.b, QuantizedMatrix)  # since decoding keeps the vector units busy
+    gathered = Matrix(task.workspace.view(float32 if widens else a.dtype), k)
     with loop(task.extent(ROWS)) as row, loop(k, lanes) as start:
-        gathered.at(row, start).write(a.at(row, start).read(lanes, k - start), k - start)
+        values = a.at(row, start).read(lanes, k - start)
+        gathered.at(row, start).write(
+            convert_operand(values, task.dtype, float32) if widens else values, k - start
+        )
     return gathered
 
 
@@ -237,17 +253,33 @@ def _dot_products(
     """Return, for each row of A, a vector of its dot products with the columns of B."""
     primitive, lanes, dtype = variant.primitive, variant.lanes, task.dtype.accumulator
     per_step = lanes * primitive.group
-    encoders = [
-        Encoder(primitive, side, task.dtype, x.dtype, per_step) for side, x in enumerate((task.a, task.b))
+    encoders = [  # a widened copy of A has been rounded already
+        Encoder(primitive, side, task.dtype if x.dtype is given.dtype else x.dtype, x.dtype, per_step)
+        for side, (x, given) in enumerate(((left[0], task.a), (right[0], task.b)))
     ]
     totals = [[Variable(ir.constant(0, dtype, lanes)) for _ in right] for _ in left]
 
+    run = task.b.run_length(per_step)
+    burst = task.b.burst_length(per_step) if isinstance(task.b, QuantizedMatrix) else per_step
+
     def step(tile: MicroTile, start: Index, count: Value | None) -> None:
-        a, b = (
-            [primitive.as_packed(encode(each.at(0, start).read(per_step, count))) for each in matrices]
-            for encode, matrices in zip(encoders, (left, right), strict=True)
-        )
-        tile.step(partial(_repeated_part, a), b)
+        """Multiply a whole run, or with a `count` part of one vector."""
+        rows, columns = ([each.at(0, start).run() for each in matrices] for matrices in (left, right))
+
+        def multiply(offset: int, first: int, last: int) -> None:
+            a, b = (
+                [primitive.as_packed(encode(each.at(0, offset).read(per_step, count))) for each in matrices]
+                for encode, matrices in zip(encoders, (rows, columns[first:last]), strict=True)
+            )
+            tile.step(partial(_repeated_part, a), b, first=first)
+
+        if count is not None:
+            return multiply(0, 0, len(right))
+        width = 1 if burst > per_step else len(right)
+        for begin, first, offset in itertools.product(
+            range(0, run, burst), range(0, len(right), width), range(0, burst, per_step)
+        ):
+            multiply(begin + offset, first, first + width)
 
     def keep(tile: MicroTile) -> None:
         for row, sums in zip(totals, tile.sums(), strict=True):
@@ -260,20 +292,27 @@ def _dot_products(
         return [horizontal_sums(row, task.add) for row in tile.sums()]
 
     def chain(tile: MicroTile, begin: Value, prefetched: list[Matrix]) -> None:
-        with loop(ir.minimum(begin + _CHAIN * per_step, whole), per_step, start=begin) as start:
+        with loop(ir.minimum(begin + _CHAIN * per_step, whole), run, start=begin) as start:
             for column in prefetched:
-                prefetch_span(column.at(len(right), start).start, per_step, level=2)
+                column.at(len(right), start).prefetch(run, level=2)
             step(tile, start, None)
 
-    whole, prefetches = k & -per_step, task.constants[0].differs(0)
+    whole, prefetches = k & -run, task.constants[0].differs(0)
+    decoded = [column for column in right if isinstance(column, QuantizedMatrix)]
+    for column in decoded:
+        column.at(len(right)).prefetch_scales()
     with loop(whole, _CHAIN * per_step) as begin:
         task.leave_if_stopped()
         tile = MicroTile(primitive, len(left), len(right), lanes)
-        first_of([(prefetches, partial(chain, tile, begin, right))], partial(chain, tile, begin, []))
+        if decoded:  # its rows are too short for the hardware's prefetcher
+            chain(tile, begin, right)
+        else:
+            first_of([(prefetches, partial(chain, tile, begin, right))], partial(chain, tile, begin, []))
         keep(tile)
     with when(whole < k):
         tile = MicroTile(primitive, len(left), len(right), lanes)
-        step(tile, whole, k - whole)
+        with loop(k, per_step, start=whole) if decoded else nullcontext(whole) as start:
+            step(tile, start, k - start)
         keep(tile)
     return [horizontal_sums([total.value for total in row], task.add) for row in totals]
 

@@ -19,6 +19,7 @@ from anymul.backends.cpu.isa import BASELINE
 from anymul.backends.cpu.runtime import cpython, scheduler, threads
 from anymul.backends.cpu.runtime.compiler import Code
 from anymul.backends.cpu.runtime.scheduler import CYCLES_PER_THREAD, Header
+from anymul.core.encoding import Encoding
 from anymul.core.epilogue.program import Program
 from anymul.core.problem import TensorView, View
 from anymul.core.symbolic import deferred
@@ -102,6 +103,7 @@ class Job:
             table += (axis.steps, axis.step, axis.length, *jumps)
         for view in self.views:
             table += (view.row_stride, view.column_stride, (0, *view.batch_strides)[-1])
+        table += [view.rows for view in self.views if isinstance(view.dtype, Encoding)]
         table += gathering.with_axes(self.views, self.constants)
         table = [threads.pool_address(), math.prod(axis.steps for axis in self.axes), self.cycles, *table]
         pack = _table_layout(len(table)).pack

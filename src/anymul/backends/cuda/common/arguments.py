@@ -13,6 +13,7 @@ from typing import NamedTuple
 from anymul.backends.cuda.steps import Number, Pointer, Scalar, TensorMap
 from anymul.core import dtypes
 from anymul.core.dtypes import DType
+from anymul.core.encoding import Encoding
 from anymul.core.epilogue.program import Program
 
 WARPGROUP_ROWS = 64  # the M of one wgmma
@@ -47,6 +48,32 @@ class Matrix(NamedTuple):
     axes: Axes | None = None  # of a `TensorView`, in the place of `row_stride` and `column_stride`
 
 
+class Section(NamedTuple):
+    """A field of each row of a `QuantizedMatrix`."""
+
+    start: Number  # in bytes
+    dtype: DType
+    span: int
+
+
+class QuantizedMatrix(NamedTuple):
+    """A stack of quantised B.T, for `common.device.decoding`. Strides count bytes."""
+
+    pointer: Pointer
+    rows: Number
+    columns: Number
+    row_stride: Number
+    batch_strides: tuple[Number, ...]
+    has_whole_tiles: bool  # along K, so that nothing is masked
+    encoding: Encoding
+    high_bits: Number | None
+    scales: Section
+    zeros: Section | None = None
+    minimums: Section | None = None
+    block_scales: Section | None = None
+    block_minimums: Section | None = None
+
+
 class Result(NamedTuple):
     """Where the accumulators go: C, and the epilogue that is applied on the way."""
 
@@ -62,7 +89,7 @@ class Result(NamedTuple):
 class OperandDescriptor(NamedTuple):
     """How a main loop reads an operand: through pointers or a tensor map, in place or from packed planes."""
 
-    source: Matrix | TensorMap
+    source: Matrix | TensorMap | QuantizedMatrix
     places: tuple[Number, ...] = ()  # batch strides, counted in matrices
     dtype: DType | None = None  # what a `Matrix` is converted to as it is read
     side: int = 0  # 0 for A and 1 for B
@@ -75,6 +102,7 @@ class OperandDescriptor(NamedTuple):
     scales: Pointer | None = None  # [matrix, interval of K, row]
     counts: Pointer | None = None  # of slices: [matrix, block of rows]
     pitch: Number | None = None  # of the last axis of `scales` or `counts`
+    quantized: bool = False  # `source` is a `QuantizedMatrix`, which is decoded to `dtype`
 
 
 class Schedule(NamedTuple):

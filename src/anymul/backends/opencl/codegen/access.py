@@ -3,6 +3,7 @@
 fetch_a(&p, at, way, count)     loads `count` elements ACROSS a row or DOWN a column, and pads with zeros;
                                 or loads one element, REPEATED in every lane
 fragment_a(stored)              converts what was loaded for `multiply_add`; `read_a` takes both steps
+read_b_along_k(&p, column, k, count)   reads down a column of B from its start, and decodes a quantised one
 epilogue_store(&p, row, column, count, sum)   runs the epilogue on `count` elements of a row, and stores them
 """
 
@@ -11,13 +12,16 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from anymul.backends.opencl.codegen import epilogue
+from anymul.backends.opencl.codegen import decoding, epilogue
 from anymul.backends.opencl.codegen.arithmetic import Arithmetic
 from anymul.backends.opencl.codegen.elements import c_type, convert, parts
 from anymul.core import dtypes
+from anymul.core.encoding import Encoding
 from anymul.core.problem import ALIGNMENT, Problem, View
 from anymul.core.symbolic import gcd
 
+_ALONG_K = """
+#define read_b_along_k(p, column, k, count) read_b(p, (column) + (k) * (p)->b.row, DOWN, count)"""
 _STORE_PAIRS = """
 INLINE void store_pairs(global c_lane *at, int count, c_vector real, c_vector imaginary) {
     c_vector low, high;
@@ -56,7 +60,11 @@ class Access:
         program = self.problem.epilogue
         has_own_erf = self.is_cpu and program is not None and program.dtype is dtypes.float32
         fetches = [self._fetch(name, view) for name, view in self.arrays.items() if name != "c"]
-        return [*fetches, *map(self._fragment, "ab"), epilogue.ERF * has_own_erf, self._epilogue_store()]
+        if isinstance(encoding := self.problem.b.dtype, Encoding):
+            b = decoding.reader(encoding, self.problem.dtype, self.width)
+        else:
+            b = self._fragment("b") + _ALONG_K
+        return [*fetches, self._fragment("a"), b, epilogue.ERF * has_own_erf, self._epilogue_store()]
 
     def unit_axis(self, name: str) -> str | None:
         """Return the axis along which the program knows an array to be contiguous."""

@@ -16,11 +16,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from anymul.backends.opencl.codegen import elements
+from anymul.backends.opencl.codegen import decoding, elements
 from anymul.backends.opencl.codegen.access import Access
 from anymul.backends.opencl.codegen.elements import c_type, parts
 from anymul.core import dtypes
 from anymul.core.dtypes import DType
+from anymul.core.encoding import Encoding
 from anymul.core.problem import Problem
 
 _VARIABLE_BATCH_AXES = 3  # any more are compiled in, to stay within the limit on a kernel's arguments
@@ -64,6 +65,7 @@ _SCALAR_ACCESS = """
 def types_of(problem: Problem) -> set[DType]:
     """Every real type that the kernel touches."""
     program = [problem.epilogue.dtype] if problem.epilogue else []
+    program += decoding.types_of(problem.b.dtype) if isinstance(problem.b.dtype, Encoding) else ()
     return {dtype.real for dtype in (problem.dtype, *program, *(view.dtype for view in problem.views))}
 
 

@@ -12,7 +12,7 @@ from anymul.backends.opencl.codegen.arithmetic import Arithmetic, arithmetic_of
 from anymul.backends.opencl.kernels.base import Config, KernelSpec, OpenCLKernel
 from anymul.backends.opencl.kernels.costs import CACHE_LINE_BYTES, WARP, CostModel, ItemCost
 from anymul.backends.opencl.kernels.split_k import slice_depth
-from anymul.core.problem import Problem
+from anymul.core.problem import Feature, Problem
 
 _THICKEST = 32
 # The rows, columns and team of the default tilings. Only operands that are contiguous along K take vectors.
@@ -47,7 +47,7 @@ INLINE void accumulate(const Problem *p, long k, int count, int rows, int column
                        accumulator tile[ROWS][COLUMNS]) {
     fragment right[COLUMNS];
     EACH(j, COLUMNS)
-        right[j] = read_b(p, p->b.data + k * p->b.row + MIN(j, columns - 1) * p->b.column, DOWN, count);
+        right[j] = read_b_along_k(p, p->b.data + MIN(j, columns - 1) * p->b.column, k, count);
     EACH(i, ROWS) {
         const fragment left =
             read_a(p, p->a.data + MIN(i, rows - 1) * p->a.row + k * p->a.column, ACROSS, count);
@@ -125,10 +125,13 @@ class DotsConfig(Config):
 
 class Dots(OpenCLKernel[DotsConfig]):
     name = "dots"
+    features = OpenCLKernel.features | Feature.QUANTIZED
     vector_axes: ClassVar = {"a": "column", "b": "row"}
 
     def orientations(self, problem: Problem) -> tuple[bool, ...]:
         """Make M the short side, so that neighbouring teams share the loads of one column of B."""
+        if Feature.QUANTIZED in problem.features:  # no other kernel decodes, so this one takes any M
+            return (False,)
         require(min(problem.m, problem.n) <= _THICKEST, f"it needs M or N to be at most {_THICKEST}")
         return (problem.n < problem.m,)
 
@@ -149,6 +152,7 @@ class Dots(OpenCLKernel[DotsConfig]):
         self, problem: Problem, arithmetic: Arithmetic, transposed: bool
     ) -> Iterator[DotsConfig]:
         is_contiguous = (unit_axis(problem.a), unit_axis(problem.b)) == ("column", "row")
+        is_contiguous |= Feature.QUANTIZED in problem.features  # decoding needs vectors, whatever A's layout
         if self.hardware.is_cpu:
             tilings = _CPU_DEFAULTS if is_contiguous else ()
         else:

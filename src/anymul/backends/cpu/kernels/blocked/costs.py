@@ -7,6 +7,7 @@ import math
 from anymul.backends.base import ceil_div, round_up
 from anymul.backends.cpu.codegen.layouts import StaticView, is_short, prefers_columns, writing_cycles
 from anymul.backends.cpu.codegen.memory import CACHE_LINE
+from anymul.backends.cpu.codegen.quantized.matrix import decoding_cycles
 from anymul.backends.cpu.kernels.base import TASK_CYCLES
 from anymul.backends.cpu.kernels.blocked.blocking import Blocking, is_small, matrix_bytes
 from anymul.backends.cpu.kernels.blocked.loops import edge_rows
@@ -144,7 +145,8 @@ class Costs:
         if b.row_major or not prefers_columns(StaticView.of(b)):
             return b.rows * width * self._element_packing(b, blocking.nr, transposes=False)
         depth = round_up(b.rows, blocking.lanes * blocking.primitive.group)  # whole squares are transposed
-        return depth * width * self._element_packing(b, min(depth, blocking.kc), transposes=True)
+        packing = self._element_packing(b, min(depth, blocking.kc), transposes=True)
+        return depth * width * (packing + decoding_cycles(self.problem) / blocking.lanes)
 
     def _element_packing(self, view: View, run: int, transposes: bool) -> float:
         """Return the cycles to pack one element, where `run` of them are read in a row."""

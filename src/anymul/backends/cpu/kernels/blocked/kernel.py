@@ -28,6 +28,8 @@ _TILES = {
 }
 _NARROW_TILE = (8, 1)
 _WAYS = 8  # of a cache, in which rows that are whole pages apart share a few sets
+# A contraction's planner has chosen, knowing all the axes. Only B is decoded.
+_NEVER_TURNED = Feature.GATHER | Feature.QUANTIZED
 _SKINNY = 64  # up to this many rows or columns, the other operand may be used too little to repay packing
 _HALF_L2_KIB = min(L2_BYTES, loops.B_BLOCK_BYTES) // 2048
 # A guarded integer product: the share of data that fits the first primitive, and the cost of the rest.
@@ -36,7 +38,7 @@ _FITTING_SHARE, _FALLBACK_SHARE, _ABANDONED_CYCLES = 0.7, 0.35, 3000
 
 class Blocked(CpuKernel[BlockedConfig]):
     name = "blocked"
-    features = CpuKernel.features | Feature.GATHER
+    features = CpuKernel.features | Feature.GATHER | Feature.QUANTIZED
     runtime_fields = ("split", "rows", "vectors", "depth", "chain", "block_kib", "pack_left", "pack_right")
     samples = (
         *((m, n, 512) for n, m in itertools.product((512, 32, 4, 2, 1), repeat=2)),
@@ -172,11 +174,11 @@ def _rows_collide(problem: Problem, config: BlockedConfig) -> bool:
 
 def _is_natural(problem: Problem) -> bool:
     """Return the value of `transposed` with which C runs along its rows."""
-    return not problem.c.row_major and problem.c.column_major and Feature.GATHER not in problem.features
+    return not problem.c.row_major and problem.c.column_major and not problem.features & _NEVER_TURNED
 
 
 def _orientations(problem: Problem) -> tuple[bool, ...]:
-    if Feature.GATHER in problem.features:  # its planner has chosen, knowing all the axes
+    if problem.features & _NEVER_TURNED:
         return (False,)
     natural = _is_natural(problem)
     is_skinny = min(problem.m, problem.n) <= _SKINNY and problem.operations > 2**16 * problem.count
@@ -208,7 +210,8 @@ def _may_read_b_in_place(problem: Problem, primitive: Primitive) -> bool:
     is_small = _b_bytes(problem, primitive) <= L2_BYTES or min(problem.n, problem.k) <= _SKINNY
     is_gathered = isinstance(problem.b, TensorView)
     has_vectors = max(problem.m, problem.k) <= _SKINNY // 2 if is_gathered else problem.b.row_major
-    return is_small and has_vectors and primitive.element is primitive.packed
+    is_plain = primitive.element is primitive.packed and Feature.QUANTIZED not in problem.features
+    return is_small and has_vectors and is_plain
 
 
 def _chain(m: int, n: int, k: int) -> int:

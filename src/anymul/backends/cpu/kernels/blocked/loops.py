@@ -92,6 +92,7 @@ class _Origin(NamedTuple):
 
 def generate(module: Module, name: str, signature: Signature, variant: Variant) -> None:
     with define_task(module, name, signature) as task:
+        task.decode_to(variant.primitive.element)
         _LoopNest(task, variant).generate()
 
 

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from anymul.backends.cuda.common.device import accumulators, epilogue, guard, scheduler, split_k
+from anymul.backends.cuda.common.device.decoding import load_quantized_tile
 from anymul.backends.cuda.common.device.matrices import batch_offset, elements_in, load_tile
 from anymul.backends.cuda.common.device.ptx.pdl import grid_dependency_wait
 from anymul.backends.cuda.toolchain import builtins
@@ -46,7 +47,10 @@ def _stage(high, low, a, b, offsets, schedule, work, k, recipe: tl.constexpr, DE
     """Add one stage's products: that of the leading terms to `high`, and the others to `low`."""
     k = tl.multiple_of(k, DEPTH)
     left = _load_planes(a, offsets[0], work[1], k, schedule.rows, DEPTH, recipe)
-    right = _load_planes(b, offsets[1], work[2], k, schedule.columns, DEPTH, recipe)
+    if b.quantized:
+        right = (load_quantized_tile(b.source, offsets[1], work[2], k, schedule.columns, DEPTH, b.dtype),)
+    else:
+        right = _load_planes(b, offsets[1], work[2], k, schedule.columns, DEPTH, recipe)
     for order in tl.static_range(recipe.terms - 1, 0, -1):
         for i in tl.static_range(order + 1):
             low = _multiply_add(left[i], right[order - i], low, recipe)

@@ -1,0 +1,1 @@
+"""Decoding a quantised operand in generated code."""

@@ -1,0 +1,1 @@
+"""Products with a quantised B, which is decoded in the portable main loop or by a pass before any other."""

@@ -1,0 +1,56 @@
+"""Describes a quantised B to the programs, and the plain operand that it decodes to."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import cast
+
+from anymul.backends.cuda.common import views
+from anymul.backends.cuda.common.arguments import QuantizedMatrix, Section
+from anymul.backends.cuda.common.operands import padded
+from anymul.backends.cuda.steps import Number, Pointer
+from anymul.core import dtypes
+from anymul.core.encoding import UNIT, Encoding
+from anymul.core.operands import Slot
+from anymul.core.problem import Problem, View, dense, per_problem
+from anymul.core.symbolic import gcd
+
+
+def quantized_matrix(problem: Problem, depth: int) -> QuantizedMatrix:
+    """Describe B for tiles of this depth."""
+    view, wide = problem.b.T, views.needs_wide_indices(problem)
+    encoding = cast(Encoding, view.dtype)
+    starts = encoding.offsets(problem.k)
+    vector = UNIT if gcd(UNIT, *view.strides[:-1]) == UNIT else 4
+    sections = {
+        name: Section(Number(starts[name], wide, dtype.itemsize), dtype, span)
+        for name, dtype, span in encoding.fields.values()
+    }
+    return QuantizedMatrix(
+        Pointer(Slot.B, dtypes.uint8),
+        Number(view.rows, wide),
+        Number(view.columns, wide, UNIT if view.columns % UNIT == 0 else 1),
+        Number(view.row_stride, True, vector),
+        tuple(Number(stride, True, vector) for stride in view.batch_strides),
+        has_whole_tiles=view.columns % depth == 0,
+        encoding=encoding,
+        high_bits=Number(starts["high_bits"], wide, UNIT) if "high_bits" in starts else None,
+        **sections,
+    )
+
+
+def decoded_stack(problem: Problem) -> View:
+    """Return the layout of B.T's distinct matrices once they are decoded, with their rows padded."""
+    values = problem.b.dtype.decoded
+    dtype = values if problem.dtype.holds(values) else problem.dtype
+    length = padded(problem.k * dtype.itemsize) // dtype.itemsize
+    return dense(dtype, (*views.distinct(problem.b), problem.n, length))
+
+
+@per_problem
+def with_b_decoded(problem: Problem) -> Problem:
+    """Return the plain product whose B is the `decoded_stack`."""
+    stack = decoded_stack(problem)
+    strides = [stride for _, stride in stack.with_axes(stack.axes()).axes()]
+    b = stack.with_axes(list(zip((*problem.batch, problem.n, problem.k), strides, strict=True)))
+    return replace(problem, b=b.T)

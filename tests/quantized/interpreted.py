@@ -1,0 +1,60 @@
+"""CUDA's decoding, in Triton's interpreter. test_cuda.py runs this file."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from cuda_backend.interpreter import InterpretedDevice
+
+import anymul
+from anymul.accuracy import Poisoned, Reference
+from anymul.core import dtypes
+from anymul.core.problem import Problem, View, dense
+from quantized import weights
+from quantized.weights import BF16, FORMATS, normal
+
+DEVICE = InterpretedDevice()
+
+
+def check(name, x, quantized, exactly=False, **changes):
+    quantized.order = None
+    values = quantized.dequantize().mT
+    reference, own = Reference(x, values, lines=None), dtypes.parse(x.dtype)
+    *batch, k, n = values.shape
+    strides = (*quantized.data.strides[:-2], 1, quantized.data.strides[-2])
+    b = View(quantized.header.encoding, (*batch, k, n), strides, aligned=True)
+    out = Poisoned(dense(reference.dtype, (*x.shape[:-1], n)))
+    problem = Problem(dense(own, x.shape), b, dense(reference.dtype, out.array.shape), reference.dtype)
+    kernel = DEVICE.kernel(name)
+    config = replace(kernel.legal_configs(problem, kernel.defaults)[0], **changes)
+    scratch = DEVICE.allocate(kernel.scratch(problem, config))
+    addresses = (array.ctypes.data for array in (x, quantized.data, out.array))
+    kernel.build(problem, config)(None, *addresses, scratch.address)
+    verdict = reference.judge(out.array, exactly=exactly)
+    assert not out.fault() and verdict.passed, verdict
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(("kernel", "k"), [("decoding", 203), ("unpacking", 256)])
+def test_each_format_bit_for_bit(format, kernel, k):
+    dtype = (np.float32, BF16, np.float16)[FORMATS.index(format) % 3]
+    quantized = weights.weight(format, 21, k, dtype)
+    check(kernel, np.eye(quantized.shape[1], dtype=dtype)[::5].copy(), quantized, exactly=True)
+
+
+@pytest.mark.parametrize("format", ["int4", "nf4", "mxfp4", "nvfp4", "int8"])
+@pytest.mark.parametrize("dtype", [BF16, np.float16])
+def test_16_bit_weights(format, dtype):
+    check(
+        "decoding", np.eye(256, dtype=dtype)[::9].copy(), weights.weight(format, 21, 256, dtype), exactly=True
+    )
+
+
+@pytest.mark.parametrize("kernel", ["decoding", "unpacking"])
+def test_stacks_and_split_k(kernel):
+    check(
+        kernel,
+        normal(2, 20, 700, dtype=BF16),
+        anymul.quantize(normal(2, 70, 700, dtype=BF16), "int4"),
+        splits=3,
+    )

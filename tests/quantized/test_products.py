@@ -1,0 +1,146 @@
+"""Products with quantised weights meet the contract, on every back end and library."""
+
+import numpy as np
+import pytest
+from conformance.targets import BACK_ENDS, CUDA, LIBRARIES, NUMPY, OPENCL, on
+
+import anymul
+from anymul import ops
+from quantized import weights
+from quantized.weights import BF16, FORMATS, check, normal, same_bits
+
+_TYPES = (np.float32, BF16, np.float16)
+
+
+@on(*BACK_ENDS)
+@pytest.mark.parametrize("format", FORMATS)
+def test_each_format_is_decoded_bit_for_bit(target, format):
+    """A product with the identity is exact, in the kernels for few rows and for many."""
+    dtype = _TYPES[FORMATS.index(format) % 3]
+    quantized = weights.weight(format, 21, 203, dtype)
+    identity = np.eye(quantized.shape[1], dtype=dtype)
+    check(target, identity, quantized, exactly=True)
+    check(target, identity[[0, 17, 130, 202]], quantized, exactly=True)
+    check(target, normal(4, len(identity), dtype=dtype), quantized)
+
+
+@on(*BACK_ENDS)
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(1, 70, 4400), (4, 1, 1), (4, 3, 7), (100, 130, 1100), (3, 2, 40000)]
+)
+def test_any_size(target, m, n, k):
+    check(target, normal(m, k), weights.weight("int4", n, k))
+
+
+@on(NUMPY, OPENCL, CUDA)
+def test_stacks_views_and_special_values(target):
+    experts = anymul.quantize(normal(3, 20, 96), "int4", group=32)
+    check(target, normal(3, 4, 96), experts)
+    check(target, normal(4, 96), experts)
+    check(target, normal(2, 2, 192)[..., ::2], anymul.quantize(normal(20, 96), "int4", group=32))
+    x = normal(4, 96)
+    x[1, 5], x[2, 95] = np.nan, np.inf
+    check(target, x, experts)
+
+
+@on(NUMPY, OPENCL, CUDA)
+def test_a_16_bit_input_keeps_its_dtype_and_dtype_rounds_the_weights(target):
+    quantized, x = weights.weight("Q4_0", 21, 224), normal(4, 224, dtype=np.float16)
+    (there,) = target.put(x)
+    assert target.get(anymul.linear(there, quantized.to(there))).dtype == np.float16
+    check(target, x, quantized, dtype="float16")
+
+
+@on(NUMPY, OPENCL, CUDA)
+def test_panels(target, set_environment):
+    set_environment(ANYMUL_SCRATCH_LIMIT="1MiB")
+    check(target, normal(300, 512, dtype=np.float16), weights.weight("int4", 1100, 512, np.float16))
+
+
+@anymul.epilogue
+def gated(acc, gate, scale):
+    return ops.relu(acc * scale) * gate
+
+
+@on(*LIBRARIES)
+@pytest.mark.parametrize("format", ["int4", "gptq"])
+def test_epilogues_and_other_uses(target, format):
+    host = weights.weight(format, 24, 200)
+    values, hosts = host.dequantize().astype(float), (normal(4, 200), normal(24), normal(4, 24), normal(200))
+    x, bias, gate, vector = target.put(*hosts)
+    quantized, sums = host.to(x), hosts[0] @ values.T
+    for result, expected in [
+        (anymul.linear(x, quantized, bias, "relu"), np.maximum(sums + hosts[1], 0)),
+        (anymul.matmul(x, quantized.T, epilogue=gated(gate, 2.0)), np.maximum(2 * sums, 0) * hosts[2]),
+        (anymul.linear(vector, quantized), values @ hosts[3]),
+        (anymul.matmul(gate, quantized), hosts[2] @ values),
+        (anymul.matmul(quantized, vector), values @ hosts[3]),
+        (anymul.matmul(x, quantized.T, order="F"), sums),
+    ]:
+        np.testing.assert_allclose(target.get(result), expected, atol=1e-3)
+
+
+@on(NUMPY, OPENCL, CUDA)
+def test_kernels_decode_and_a_new_m_builds_nothing(target, monkeypatch):
+    (x,) = target.put(normal(64, 200))
+    quantized = weights.weight("int4", 24, 200).to(x)
+    monkeypatch.setattr(anymul.Quantized, "dequantize", None)
+    plan = anymul.plan(x[:50], quantized.T)
+    assert "uint4" in str(plan) and plan.source()
+    monkeypatch.setattr(type(target.device.kernel(plan.kernel)), "build", None)
+    assert same_bits(target.get(anymul.linear(x[:51], quantized))[:50], target.get(plan(x[:50], quantized.T)))
+
+
+def test_every_config_of_the_cpu_is_right():
+    quantized, x = weights.weight("int4", 70, 2300, BF16), normal(9, 2300, dtype=BF16)
+    for kernel in ("dot", "blocked"):
+        check(NUMPY, x, quantized, kernel=kernel)
+    x[0, 0] = 1e-39  # which the bfloat16 instruction would flush, so the product starts again in float32
+    check(NUMPY, x, quantized, kernel="blocked")
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.complex64, np.int8])
+def test_other_dtypes_are_promoted(dtype):
+    quantized, x = weights.weight("nf4", 5, 64), (normal(3, 64) * 9).astype(dtype)
+    result, expected = anymul.linear(x, quantized), x @ quantized.dequantize().T
+    assert result.dtype == expected.dtype
+    np.testing.assert_allclose(result, expected, atol=1e-4)
+
+
+@pytest.mark.opencl
+def test_host_arrays_on_another_device():
+    check(NUMPY, normal(3, 64), weights.weight("nf4", 5, 64), device="opencl")
+
+
+def test_bad_calls():
+    quantized = weights.weight("int4", 5, 64)
+    for weight in (quantized, weights.weight("gptq", 8, 96)):
+        with pytest.raises(ValueError, match="mismatch"):
+            anymul.linear(normal(3, 100), weight)
+    with pytest.raises(TypeError, match="modulus"):
+        anymul.matmul(weights.octets(3, 64), quantized.T, modulus=7)
+    with pytest.raises(TypeError, match="dequantize"):
+        anymul.einsum("ik,jk", normal(3, 64), quantized)
+    anymul.linear(normal(3, 64), quantized)
+    quantized.data = quantized.data[:, :-4]
+    with pytest.raises(ValueError, match="rows of"):
+        anymul.linear(normal(3, 64), quantized)
+    assert anymul.linear(normal(0, 64), weights.weight("int4", 5, 64)).shape == (0, 5)
+
+
+def test_jax_and_dask():
+    jax, dask = pytest.importorskip("jax"), pytest.importorskip("dask.array")
+    host, x = weights.weight("gptq", 24, 200), normal(4, 200)
+    values, there = host.dequantize().astype(np.float32), jax.device_put(x, jax.devices("cpu")[0])
+    quantized = host.to(there)
+    assert same_bits(np.asarray(quantized.dequantize()), host.dequantize())
+    for result in (
+        anymul.linear(there, quantized),
+        anymul.linear(there, host),
+        jax.jit(anymul.linear)(there, quantized),
+        jax.jit(lambda x: anymul.linear(x, quantized))(there),
+        anymul.linear(dask.from_array(x, (2, 100)), host).compute(),
+    ):
+        np.testing.assert_allclose(result, x @ values.T, atol=1e-3)
+    gradient = jax.grad(lambda x: anymul.linear(x, quantized).sum())(there)
+    np.testing.assert_allclose(gradient, np.ones((4, 24)) @ values, atol=1e-3)
