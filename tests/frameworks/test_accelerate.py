@@ -175,12 +175,12 @@ def test_autocast_and_transforms_pass_through(planned):
 
 def test_small_products_and_the_library_kernel_are_left_to_pytorch(planned, set_environment):
     set_environment(ANYMUL_LIBRARY=1)
-    small, large = torch.ones(4, 4), torch.ones(100, 100)
+    small, large = torch.ones(4, 4), torch.ones(200, 200)
     with anymul.torch.accelerate():
         assert_close(small @ small, 4 * small)
-        assert_close(anymul.matmul(large, large, kernel="library"), 100 * large)
+        assert_close(anymul.matmul(large, large, kernel="library"), 200 * large)
         assert not planned
-        assert_close(large @ large, 100 * large)
+        assert_close(large @ large, 200 * large)
     assert len(planned) == 1
 
 

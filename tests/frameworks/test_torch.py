@@ -325,8 +325,7 @@ def test_a_shrunken_storage_raises(way, shrunk, batch, device, set_environment):
         storage.resize_(needed)
         for _ in range(2):
             assert (call(*given) == 9).all()
-        # PyTorch's own kernels get a small product unexamined, unless its storage is gone.
-        for size in (0,) if way == "handed back" else (needed - 1, given[shrunk].nbytes, 4, 0):
+        for size in (needed - 1, given[shrunk].nbytes, 4, 0):
             storage.resize_(size)
             with pytest.raises(RuntimeError, match="storage"):
                 call(*given)

@@ -73,7 +73,7 @@ for _ in range(3):
     np.einsum("ij,jk", b, b, optimize=True)
 def later():
     import torch
-    torch.ones(64, 64) @ torch.ones(64, 64), torch.ones(2, 2) @ torch.ones(2, 2)
+    torch.ones(200, 200) @ torch.ones(200, 200), torch.ones(2, 2) @ torch.ones(2, 2)
 later()
 raise SystemExit(4)
 """
@@ -85,7 +85,7 @@ raise SystemExit(4)
         ("6", "NumPy", "numpy.dot float64[6,6] float64[6,6]"),
         ("3", "anymul", "numpy.tensordot int64[64,64] int64[64,64]"),
         ("3", "NumPy", "numpy.einsum 'ij,jk' float64[6,6] float64[6,6]"),
-        ("1", "anymul", "torch.mm float32[64,64] float32[64,64]"),
+        ("1", "anymul", "torch.mm float32[200,200] float32[200,200]"),
         ("1", "PyTorch", "torch.mm float32[2,2] float32[2,2]"),
     }
 

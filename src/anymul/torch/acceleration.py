@@ -1,6 +1,6 @@
 """`accelerate()`: puts anymul in the place of PyTorch's own matrix kernels.
 
-`@`, `matmul`, `einsum` and `linear` all end in the few operators below, and so do their backward passes.
+`@`, `matmul`, `einsum` and `linear` all end in a few operators, and so do their backward passes.
 Replacing those operators' kernels leaves autograd, autocast and the rest to PyTorch, and costs other
 operators nothing, where a `TorchFunctionMode` would put Python in the way of every one.
 """
@@ -8,7 +8,9 @@ operators nothing, where a `TorchFunctionMode` would put Python in the way of ev
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -25,11 +27,8 @@ from anymul.core.epilogue.tracing import Epilogue
 from anymul.dispatch.execution import Run
 from anymul.dispatch.plan_cache import Key, PlanCache
 from anymul.dispatch.vendors import LEFT
-from anymul.torch import routing
-
-# Each operator, and the dimensions of its two operands. Those that add a third tensor take it first.
-PRODUCTS = {"mm": (2, 2), "bmm": (3, 3), "mv": (2, 1), "dot": (1, 1)}
-SUMS = {"addmm": (2, 2), "baddbmm": (3, 3), "addmv": (2, 1)}
+from anymul.torch import dispatcher, routing, small_products
+from anymul.torch.routing import KEYS, OPERATORS, Operator
 
 _cache = PlanCache()
 
@@ -47,23 +46,21 @@ class _Bias:
         return ()
 
 
-def _kernel(operator: str, key: str, profile: Profile | None) -> Callable[..., Tensor]:
+def _kernel(operator: Operator, key: str, original: Any, profile: Profile | None) -> Callable[..., Tensor]:
     """Return the replacement for one operator's kernel under a dispatch key.
 
     It runs below autograd, autocast and every mode, so only the tensors' memory matters. PyTorch passes by
     name only those arguments that differ from their defaults.
     """
-    name = operator.removesuffix(".out")
-    ranks, known_run = (PRODUCTS | SUMS)[name], _cache.runs.get
-    pytorch = torch.library.get_kernel(f"aten::{operator}", key).call_boxed
+    name, ranks, known_run = operator.name.removesuffix(".out"), operator.ranks, _cache.runs.get
+    pytorch = original.call_boxed
     if profile:
         pytorch = profile.crediting("PyTorch", pytorch)
     keys = torch.DispatchKeySet(getattr(torch.DispatchKey, key))
-    is_small = routing.is_small(key, ranks)
     setting = torch_private.FLOAT32_SETTINGS[key.lower()]
 
     def planned(call: Key, a: Tensor, b: Tensor, out: Tensor | None, epilogue: Epilogue | None) -> Run:
-        if None in call:
+        if None in call or small_products.is_small(key, ranks, a, b):
             return LEFT
         try:
             run = _cache.for_new_shape(call) or _cache.add_kind(
@@ -77,7 +74,7 @@ def _kernel(operator: str, key: str, profile: Profile | None) -> Callable[..., T
         tensors, out, epilogue = (a, b) if c is None else (c, a, b), named.get("out"), None
         left, right, addend, result = (x is None or memory_signature(x) for x in (a, b, c, out))
         factors = c is None or routing.factors(c, a, b, named.get("alpha", 1), named.get("beta", 1))
-        if not factors or this_thread.wants_pytorch or is_small(a, b):
+        if not factors or this_thread.wants_pytorch:
             return pytorch(keys, *tensors, **named)
         if isinstance(factors, tuple):
             epilogue = scaling(c, *factors)
@@ -89,8 +86,6 @@ def _kernel(operator: str, key: str, profile: Profile | None) -> Callable[..., T
     # The usual calls, which programs that the host bounds make thousands of times a second.
 
     def product(a: Tensor, b: Tensor, **named: Any) -> Tensor:
-        if not named and is_small(a, b):
-            return pytorch(keys, a, b)
         if named or this_thread.wants_pytorch:
             return general(None, a, b, named)
         call = (name, setting(), None), memory_signature(a), memory_signature(b)
@@ -100,13 +95,11 @@ def _kernel(operator: str, key: str, profile: Profile | None) -> Callable[..., T
     def product_and_sum(c: Tensor, a: Tensor, b: Tensor, **named: Any) -> Tensor:
         if named:
             return general(c, a, b, named)
-        if is_small(a, b) and c.data_ptr():
-            return pytorch(keys, c, a, b)
         call = (name, setting(), _Bias.key), memory_signature(a), memory_signature(b), memory_signature(c)
         run = known_run(call) or planned(call, a, b, None, scaling(c, 1, 1))
         return pytorch(keys, c, a, b) if run is LEFT else run(a, b, None, _Bias(c))  # type: ignore[arg-type]
 
-    kernel = product if name in PRODUCTS else product_and_sum
+    kernel = product_and_sum if "c" in operator.arguments else product
     torch_private.hide_from_dynamo(kernel)
     return kernel
 
@@ -123,18 +116,51 @@ def _timed(kernel: Callable[..., Tensor], operator: str, key: str, profile: Prof
     return timed
 
 
+def _present_kernel(operator: Operator, key: str) -> Any:
+    return torch.library.get_kernel(f"aten::{operator.name}", key)
+
+
+def _add_gates(originals: dict[tuple[Operator, str], Any], undoing: ExitStack) -> None:
+    """Put a gate before each Python kernel, unless they cannot be had here."""
+    if not dispatcher.is_pinned():
+        return
+    from anymul.torch import gates  # which loads LLVM
+
+    with suppress(Unavailable):
+        for key in KEYS:
+            library = undoing.enter_context(closing(dispatcher.Library(key)))
+            for operator in OPERATORS:
+                entry = gates.entry(operator, key, originals[operator, key], _present_kernel(operator, key))
+                library.impl(operator.name, entry)
+
+
+@contextmanager
+def _overriding_quietly() -> Iterator[None]:
+    """Swallow PyTorch's warning about a replaced kernel. It comes once, unless it is set to warn always."""
+    warns_always = torch.is_warn_always_enabled()
+    torch.set_warn_always(False)  # a gate's warning would go straight to stderr
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            yield
+    finally:
+        torch.set_warn_always(warns_always)
+
+
 def install(profile: Profile | None) -> Undo:
     """Replace PyTorch's kernels, and return the function that restores them."""
-    keys = ["CPU", "CUDA"] if torch.backends.cuda.is_built() else ["CPU"]
-    operators = [name + overload for name in PRODUCTS | SUMS for overload in ("", ".out")]
-    kernels = [(operator, _kernel(operator, key, profile), key) for operator in operators for key in keys]
-    library = torch.library.Library("aten", "IMPL")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for operator, kernel, key in kernels:
-            chosen = _timed(kernel, operator, key, profile) if profile else kernel
-            library.impl(operator, chosen, key, allow_override=True)
-    return lambda: torch_private.unregister(library)
+    originals = {(operator, key): _present_kernel(operator, key) for operator in OPERATORS for key in KEYS}
+    with ExitStack() as undoing, _overriding_quietly():
+        library = torch.library.Library("aten", "IMPL")
+        undoing.callback(torch_private.unregister, library)
+        for (operator, key), original in originals.items():
+            kernel = _kernel(operator, key, original, profile)
+            chosen = _timed(kernel, operator.name, key, profile) if profile else kernel
+            library.impl(operator.name, chosen, key, allow_override=True)
+        if not profile:  # which counts every product
+            _add_gates(originals, undoing)
+        # At exit PyTorch removes the Python kernels, and the gates must go with them.
+        return weakref.finalize(library, undoing.pop_all().close)
 
 
 def accelerate() -> Acceleration:

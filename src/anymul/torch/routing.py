@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from anymul import settings
 from anymul.arrays import torch_matmul, torch_private
 from anymul.arrays.torch import PyTorch, memory_signature, native
 from anymul.backends.base import Device, Unavailable
-from anymul.core import dtypes, forking, shapes, table
+from anymul.core import dtypes, forking, shapes
 from anymul.core.epilogue.tracing import Epilogue
 from anymul.core.options import Options
 from anymul.core.problem import View
@@ -23,15 +23,30 @@ from anymul.dispatch.execution import Run
 from anymul.dispatch.vendors import LEFT
 
 # The types that PyTorch multiplies on the CPU. For any other it has an error to raise.
-_TYPES = {
+TYPES = {
     native(dtype): dtype
     for dtype in dtypes.ALL
     if dtype not in (dtypes.bool_, dtypes.uint16, dtypes.uint32, dtypes.uint64, *dtypes.FP8)
 }
-# What PyTorch finishes in the time that a launch from Python takes.
-_SMALL_ON_CPU = 2**15  # multiplications
-_SMALL_ON_CUDA = 2**22  # bytes of the operands and the result
-_FEW_MATRICES = 1024  # cuBLAS spends a whole tile on each matrix of a stack
+KEYS = ("CPU", "CUDA") if torch.backends.cuda.is_built() else ("CPU",)
+
+
+class Operator(NamedTuple):
+    """One overload of an ATen operator: its name, the dimensions of A and B, and its arguments in order."""
+
+    name: str
+    ranks: tuple[int, int]
+    arguments: tuple[str, ...]
+
+
+_PRODUCTS = {"mm": (2, 2), "bmm": (3, 3), "mv": (2, 1), "dot": (1, 1)}
+_SUMS = {"addmm": (2, 2), "baddbmm": (3, 3), "addmv": (2, 1)}
+OPERATORS = [
+    overload
+    for group, arguments in ((_PRODUCTS, ("a", "b")), (_SUMS, ("c", "a", "b", "beta", "alpha")))
+    for name, ranks in group.items()
+    for overload in (Operator(name, ranks, arguments), Operator(f"{name}.out", ranks, (*arguments, "out")))
+]
 
 
 class _BelowAutograd(PyTorch):
@@ -54,37 +69,6 @@ def _pytorchs_team(tensor: Tensor) -> int:
 
 
 _LIBRARY = _BelowAutograd()
-_library_allowed = table.until_forgotten(settings.library_allowed)
-
-
-def is_small(key: str, ranks: tuple[int, int]) -> Callable[[Tensor, Tensor], bool]:
-    """Return the quick test for operands that are best handed back unexamined, under a dispatch key.
-
-    It fails for a freed storage, which `memory_signature` then reports.
-    """
-    is_stack, has_columns = ranks[0] == 3, ranks[1] > 1
-
-    def on_cpu(a: Tensor, b: Tensor) -> bool:
-        return a.numel() * (b.shape[-1] if has_columns else 1) < _SMALL_ON_CPU
-
-    def on_cuda(a: Tensor, b: Tensor) -> bool:
-        left, shape, dtype = a.numel(), a.shape, a.dtype
-        result = left // shape[-1] * (b.shape[-1] if has_columns else 1)
-        return (
-            (left + b.numel() + result) * dtype.itemsize <= _SMALL_ON_CUDA
-            and (dtype.is_floating_point or dtype.is_complex)
-            and not (is_stack and shape[0] > _FEW_MATRICES)
-        )
-
-    fits = on_cpu if key == "CPU" else on_cuda
-
-    def test(a: Tensor, b: Tensor) -> bool:
-        try:
-            return fits(a, b) and _library_allowed() and bool(a.data_ptr() and b.data_ptr())
-        except (IndexError, ZeroDivisionError, RuntimeError):  # not an ordinary product
-            return False
-
-    return test
 
 
 @forking.postponed()
@@ -95,11 +79,11 @@ def planner(
     inputs = a, b, *(epilogue.arrays if epilogue else ())
     tensors = inputs if out is None else (*inputs, out)
     are_alike = all(x.dtype == a.dtype and x.device == a.device and not x.is_neg() for x in tensors)
-    is_usual = (a.ndim, b.ndim) == ranks and a.dtype in _TYPES and not (out is not None and out.is_conj())
+    is_usual = (a.ndim, b.ndim) == ranks and a.dtype in TYPES and not (out is not None and out.is_conj())
     if not (are_alike and is_usual and _has_kernels(a)):
         return lambda numbers: LEFT
 
-    device, dtype, has_out = _LIBRARY.device(a), _TYPES[a.dtype], out is not None
+    device, dtype, has_out = _LIBRARY.device(a), TYPES[a.dtype], out is not None
     allowed = torch_matmul.float32_precision(device.kind) if dtype.real is dtypes.float32 else "ieee"
     full, lowered = (
         Call(_LIBRARY, device, inputs, out, epilogue, Options(precision=precision), whole_program=True)
@@ -131,9 +115,9 @@ def _has_kernels(tensor: Tensor) -> bool:
 
 def factors(c: Tensor, a: Tensor, b: Tensor, alpha: Any, beta: Any) -> tuple[Any, Any] | None:
     """Return `alpha` and `beta` as PyTorch uses them, or None where it has a rule or an error of its own."""
-    if a.dtype not in _TYPES:
+    if a.dtype not in TYPES:
         return None
-    is_exact = _TYPES[a.dtype].is_exact
+    is_exact = TYPES[a.dtype].is_exact
     if not a.is_complex():
         limits = (torch.iinfo if is_exact else torch.finfo)(a.dtype)
         if not all(type(x) in (int, float) and limits.min <= x <= limits.max for x in (alpha, beta)):
