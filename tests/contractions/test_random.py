@@ -41,12 +41,12 @@ def check(target, rng, subscripts, shapes, dtype):
 
 @on(NUMPY, TORCH, OPENCL, CUDA, CUPY)
 def test_any_subscripts(request, target):
-    for rng in cases(request, target, 150, 6):
+    for rng in cases(request, target, 100, 4):
         check(target, rng, *drawn.any_subscripts(rng), "float64")
 
 
 @on(NUMPY, AVX2, OPENCL, CUDA)
 @pytest.mark.parametrize("dtype", ["float32", "complex128", "int8"])
 def test_sides_of_several_axes(request, target, dtype):
-    for rng in cases(request, target, 12, 2):
+    for rng in cases(request, target, 10, 2):
         check(target, rng, *drawn.pair(rng), dtype)

@@ -109,6 +109,13 @@ def test_elementwise_products_broadcast(target):
     )
 
 
+@on(NUMPY, TORCH, OPENCL, CUDA)
+def test_a_transpose_onto_itself(target):
+    (host,) = arrays((70, 70))
+    (a,) = target.put(host)
+    same(target.get(anymul.einsum("ij->ji", a, out=a)), host.T)
+
+
 def test_a_gate_keeps_its_state_in_c_order():
     state, gate = arrays((2,) * 17, (2,) * 4)
     assert anymul.einsum("xydp,abcdefghijklmnopq->abcxefghijklmnoyq", gate, state).flags.c_contiguous

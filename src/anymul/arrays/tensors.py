@@ -46,6 +46,10 @@ class Tensors:
         """Return the array in C or Fortran order, which may be the array itself."""
         return array.astype(array.dtype, order=order, copy=False) if self.library.has_layouts else array
 
+    def unshared(self, view: Array) -> Array:
+        """Return a view's values so that `assign` can store them over it. NumPy's allows that anyway."""
+        return view
+
     def assign(self, out: Array, values: Array) -> None:
         self.library.check_writable(out)
         self.library.assign(out, self.cast(values, _parse(out.dtype)))
@@ -85,6 +89,9 @@ class _PyTorch(Tensors):
     def copy(self, array: Array, order: str) -> Array:
         axes = range(array.ndim)[:: 1 if order == "C" else -1]
         return self.transpose(self.transpose(array, axes).contiguous(), axes)
+
+    def unshared(self, view: Array) -> Array:
+        return view.clone()
 
     def assign(self, out: Array, values: Array) -> None:
         if values.requires_grad or (out.requires_grad and importlib.import_module("torch").is_grad_enabled()):
@@ -129,6 +136,9 @@ class _PyOpenCL(Tensors):
         result = type(array)(array.queue, array.shape, array.dtype, order, array.allocator)
         self.library.assign(result, array)
         return result
+
+    def unshared(self, view: Array) -> Array:
+        return self.copy(view, "C")
 
     def assign(self, out: Array, values: Array) -> None:
         if out.shape != values.shape:

@@ -205,7 +205,7 @@ class Contraction:
         if casting not in _CASTINGS:
             raise ValueError(f"casting must be one of {_CASTINGS}, not {casting!r}")
         # Asked to optimise, NumPy assigns to `out`. Otherwise `out` takes part in the promotion.
-        if request.optimize not in ("auto", False) and request.casting is None:
+        if request.optimize not in ("auto", False, None) and request.casting is None:
             out = None
         if request.dtype is not None:
             dtype = dtypes.parse(request.dtype)
@@ -313,7 +313,7 @@ class Contraction:
             result = operations.unary(equation, array, dtype)
             if out is None:
                 return operations.copy(result, order) if order in "CF" and output else result
-            operations.assign(out, result)
+            operations.assign(out, result if summed else operations.unshared(result))
             return out
 
         return run
