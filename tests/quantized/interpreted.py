@@ -4,16 +4,30 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import triton.language as tl
 from cuda_backend.interpreter import InterpretedDevice
 
 import anymul
 from anymul.accuracy import Poisoned, Reference
+from anymul.backends.cuda.common.device.ptx import halves
 from anymul.core import dtypes
 from anymul.core.problem import Problem, View, dense
 from quantized import weights
 from quantized.weights import BF16, FORMATS, normal
 
 DEVICE = InterpretedDevice()
+
+
+def _nibbles(words, dtype):
+    codes = [(words >> shift & 15).to(tl.float32) for shift in (0, 8, 16, 24, 4, 12, 20, 28)]
+    return [(x + halves.integer_base(dtype)).to(dtype).to(tl.int16, bitcast=True) for x in codes]
+
+
+def _scaled_difference(x, y, scales):
+    return ((x.to(tl.float32) - y.to(tl.float32)) * scales.to(tl.float32)).to(x.dtype)
+
+
+halves.nibbles, halves.scaled_difference = _nibbles, _scaled_difference  # which are in PTX
 
 
 def check(name, x, quantized, exactly=False, **changes):

@@ -66,6 +66,7 @@ class QuantizedMatrix(NamedTuple):
     batch_strides: tuple[Number, ...]
     has_whole_tiles: bool  # along K, so that nothing is masked
     encoding: Encoding
+    in_halves: bool  # whether 16-bit arithmetic decodes it exactly
     high_bits: Number | None
     scales: Section
     zeros: Section | None = None

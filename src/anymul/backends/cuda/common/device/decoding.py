@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from anymul.backends.cuda.common.device.matrices import batch_offset, convert
+from anymul.backends.cuda.common.device.ptx import halves
 from anymul.backends.cuda.common.device.ptx.pdl import grid_dependency_wait
 
 
@@ -29,19 +30,30 @@ def _interleaved(first, second):
 
 
 @triton.jit
-def _plane(matrix, starts, section, k, DEPTH: tl.constexpr, BITS: tl.constexpr):
-    """Return the codes of one section, as bytes."""
-    ROWS: tl.constexpr = starts.shape[0]
-    places = tl.multiple_of(k // (8 // BITS), 16) + tl.arange(0, DEPTH * BITS // 8)[None, :]
-    octets = _load(matrix, starts + section + places, places // 16 * (128 // BITS) < matrix.columns)
-    if BITS < 8:
-        units = octets.reshape(ROWS, DEPTH * BITS // 128, 16)
-        if BITS == 4:
-            octets = _interleaved(units & 15, units >> 4).reshape(ROWS, DEPTH)
-        else:
-            halves = _interleaved(units & 3, units >> 2 & 3), _interleaved(units >> 4 & 3, units >> 6)
-            octets = _interleaved(halves[0], halves[1]).reshape(ROWS, DEPTH)
-    return octets
+def _units(matrix, starts, k, DEPTH: tl.constexpr, BITS: tl.constexpr, dtype: tl.constexpr):
+    """Load one section of codes as (rows, units, elements of `dtype`)."""
+    EACH: tl.constexpr = 128 // dtype.primitive_bitwidth
+    places = k // (128 // BITS) * EACH + tl.arange(0, DEPTH * BITS // 128 * EACH)[None, :]
+    inside = places // EACH * (128 // BITS) < matrix.columns
+    units = _load(matrix, starts.to(tl.pointer_type(dtype)) + places, inside)
+    return units.reshape(starts.shape[0], DEPTH * BITS // 128, EACH)
+
+
+@triton.jit
+def _nibbles(matrix, starts, k, DEPTH: tl.constexpr, HALF: tl.constexpr):
+    """Return 4-bit codes in the low bits of `halves.integer_base`, as int16."""
+    x = halves.nibbles(_units(matrix, starts, k, DEPTH, 4, tl.int32), HALF)
+    low = tl.join(tl.join(x[0], x[2]), tl.join(x[1], x[3])).reshape(starts.shape[0], DEPTH // 32, 16)
+    high = tl.join(tl.join(x[4], x[6]), tl.join(x[5], x[7])).reshape(starts.shape[0], DEPTH // 32, 16)
+    return _interleaved(low, high).reshape(starts.shape[0], DEPTH)
+
+
+@triton.jit
+def _high_bits(matrix, starts, k, DEPTH: tl.constexpr):
+    x = _units(matrix, starts + matrix.high_bits, k, DEPTH, 2, tl.uint8)
+    return _interleaved(_interleaved(x & 3, x >> 2 & 3), _interleaved(x >> 4 & 3, x >> 6)).reshape(
+        starts.shape[0], DEPTH
+    )
 
 
 @triton.jit
@@ -72,34 +84,31 @@ def _look_up(codes, table: tl.constexpr, FIRST: tl.constexpr, COUNT: tl.constexp
 
 
 @triton.jit
-def load_quantized_tile(matrix, offset, row, k, ROWS: tl.constexpr, DEPTH: tl.constexpr, dtype: tl.constexpr):
-    """Return a tile's weights as `dtype`, with zeros past K. Rows past the edge repeat the last."""
+def _in_float32(matrix, starts, k, DEPTH: tl.constexpr):
+    """Decode any encoding."""
     SCHEME: tl.constexpr = matrix.encoding.scheme
     LEVELS: tl.constexpr = SCHEME.levels
-    rows = tl.minimum(row + tl.arange(0, ROWS), matrix.rows - 1)[:, None]
-    starts = matrix.pointer + offset + rows * matrix.row_stride
-    codes = _plane(matrix, starts, 0, k, DEPTH, 8 if matrix.encoding.levels.bits == 8 else 4)
-    if matrix.encoding.levels.bits == 6:
-        codes |= _plane(matrix, starts, matrix.high_bits, k, DEPTH, 2) << 4
-
-    # An integer in the low bits of 2^23 is a float at no cost, where a conversion takes eight issue slots.
-    BIASED: tl.constexpr = 8388608.0 + (128 if LEVELS == "int8" else matrix.encoding.levels.bias)
-    if LEVELS == "e4m3":
-        levels = convert(codes, matrix.encoding.levels.stored, matrix.encoding.accumulator)
-    elif LEVELS == "e2m1":  # a float16 with fewer bits of exponent
-        bits = codes.to(tl.uint16)
-        levels = ((bits & 8) << 12 | (bits & 7) << 9).to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
-    elif LEVELS == "nf4":
-        levels = _look_up(codes, matrix.encoding.levels.table, 0, 16)
+    if matrix.encoding.levels.bits == 8:
+        codes = _units(matrix, starts, k, DEPTH, 8, tl.uint8).reshape(starts.shape[0], DEPTH)
     else:
-        unsigned = codes ^ 128 if LEVELS == "int8" else codes
-        levels = (unsigned.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True)
-        if SCHEME.zeros:
-            levels -= _field(matrix, starts, matrix.zeros, k, DEPTH) + BIASED
-        else:
-            levels -= BIASED
-    if SCHEME.zeros and (LEVELS == "e4m3" or LEVELS == "e2m1" or LEVELS == "nf4"):
-        levels -= _field(matrix, starts, matrix.zeros, k, DEPTH)
+        codes = _nibbles(matrix, starts, k, DEPTH, tl.float16)
+    if matrix.encoding.levels.bits == 6:
+        codes |= _high_bits(matrix, starts, k, DEPTH).to(tl.int16) << 4
+
+    # An integer in the low bits of a power of two is a float at no cost, where a conversion is slow.
+    if LEVELS == "e4m3":
+        levels, base = convert(codes, matrix.encoding.levels.stored, matrix.encoding.accumulator), 0.0
+    elif LEVELS == "e2m1":  # a float16 with fewer bits of exponent
+        bits = (codes << 12 & -0x8000) | (codes << 9 & 0xE00)
+        levels, base = bits.to(tl.float16, bitcast=True).to(tl.float32) * 16384.0, 0.0
+    elif LEVELS == "nf4":
+        levels, base = _look_up(codes, matrix.encoding.levels.table, 0, 16), 0.0
+    elif LEVELS == "int8":
+        levels, base = (codes.to(tl.int32) ^ 0x4B000080).to(tl.float32, bitcast=True), 8388736.0
+    else:
+        levels = codes.to(tl.float16, bitcast=True).to(tl.float32)
+        base = halves.integer_base(tl.float16) + matrix.encoding.levels.bias
+    levels -= _field(matrix, starts, matrix.zeros, k, DEPTH) + base if SCHEME.zeros else base
 
     scales = _field(matrix, starts, matrix.scales, k, DEPTH)
     if SCHEME.divides:
@@ -110,10 +119,36 @@ def load_quantized_tile(matrix, offset, row, k, ROWS: tl.constexpr, DEPTH: tl.co
     if SCHEME.minimums:
         minimums = _field(matrix, starts, matrix.minimums, k, DEPTH)
         weights -= minimums * _field(matrix, starts, matrix.block_minimums, k, DEPTH)
+    return weights.to(matrix.encoding.decoded.triton)
+
+
+@triton.jit
+def _in_halves(matrix, starts, k, DEPTH: tl.constexpr):
+    """Decode 4-bit integers whose scales have the weights' 16-bit dtype. Only the last step rounds."""
+    HALF: tl.constexpr = matrix.encoding.decoded.triton
+    codes = _nibbles(matrix, starts, k, DEPTH, HALF).to(HALF, bitcast=True)
+    zeros = tl.full(codes.shape, halves.integer_base(HALF) + matrix.encoding.levels.bias, tl.float32)
+    if matrix.encoding.scheme.zeros:
+        zeros += _field(matrix, starts, matrix.zeros, k, DEPTH)
+    scales = _field(matrix, starts, matrix.scales, k, DEPTH)
+    return halves.scaled_difference(codes, zeros.to(HALF), scales.to(HALF))
+
+
+@triton.jit
+def load_quantized_tile(matrix, offset, row, k, ROWS: tl.constexpr, DEPTH: tl.constexpr, dtype: tl.constexpr):
+    """Return a tile's weights as `dtype`, with zeros past K. Rows past the edge repeat the last."""
+    rows = tl.minimum(row + tl.arange(0, ROWS), matrix.rows - 1)[:, None]
+    starts = matrix.pointer + offset + rows * matrix.row_stride
+    if matrix.in_halves:
+        weights = _in_halves(matrix, starts, k, DEPTH)
+    else:
+        weights = _in_float32(matrix, starts, k, DEPTH)
+    if weights.dtype != dtype.triton:
+        weights = weights.to(tl.float32).to(dtype.triton)
     if not matrix.has_whole_tiles:
-        weights = tl.where(tl.arange(0, DEPTH)[None, :] < matrix.columns - k, weights, 0.0)
-    weights = weights.to(matrix.encoding.decoded.triton)
-    return weights if matrix.encoding.decoded.name == dtype.name else weights.to(tl.float32).to(dtype.triton)
+        inside = tl.arange(0, DEPTH)[None, :] < matrix.columns - k
+        weights = tl.where(inside, weights, tl.zeros(weights.shape, tl.float32).to(weights.dtype))
+    return weights
 
 
 @triton.jit

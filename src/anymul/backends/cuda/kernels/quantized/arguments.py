@@ -16,6 +16,13 @@ from anymul.core.problem import Problem, View, dense, per_problem
 from anymul.core.symbolic import gcd
 
 
+def decodes_in_halves(encoding: Encoding) -> bool:
+    """Return whether the weights are 4-bit integers times scales of their own 16-bit dtype."""
+    scheme = encoding.scheme
+    is_affine = scheme.levels == "uint4" or (scheme.levels == "int4" and not scheme.zeros)
+    return is_affine and not scheme.block_scales and scheme.scales == scheme.values != "float32"
+
+
 def quantized_matrix(problem: Problem, depth: int) -> QuantizedMatrix:
     """Describe B for tiles of this depth."""
     view, wide = problem.b.T, views.needs_wide_indices(problem)
@@ -34,6 +41,7 @@ def quantized_matrix(problem: Problem, depth: int) -> QuantizedMatrix:
         tuple(Number(stride, True, vector) for stride in view.batch_strides),
         has_whole_tiles=view.columns % depth == 0,
         encoding=encoding,
+        in_halves=decodes_in_halves(encoding),
         high_bits=Number(starts["high_bits"], wide, UNIT) if "high_bits" in starts else None,
         **sections,
     )

@@ -6,6 +6,7 @@ from typing import cast
 
 from anymul.backends.base import ceil_div
 from anymul.backends.cuda.common.product import TiledProduct, Tiling
+from anymul.backends.cuda.kernels.quantized.arguments import decodes_in_halves
 from anymul.backends.cuda.runtime.cards import Card
 from anymul.core import dtypes
 from anymul.core.encoding import Encoding
@@ -13,7 +14,7 @@ from anymul.core.problem import Problem
 
 _LAUNCH_SECONDS, _REDUCTION_SECONDS, _STAGE_SECONDS = 2e-6, 2.5e-6, 0.5e-6
 _INSTRUCTIONS = {"nf4": 22, "e4m3": 10, "e2m1": 9, "int6": 10}  # for each weight
-_INTEGER_INSTRUCTIONS = 7
+_INTEGER_INSTRUCTIONS, _HALF_INSTRUCTIONS = 10, 4
 _BANDWIDTH_SHARE, _TENSOR_SHARE = 0.8, 0.45  # of the card's peaks that are reached
 _RESIDENT_BLOCKS = 4
 
@@ -23,8 +24,9 @@ def _stored_bytes(problem: Problem) -> float:
 
 
 def _seconds_per_weight(problem: Problem, card: Card) -> float:
-    levels = cast(Encoding, problem.b.dtype).scheme.levels
-    return _INSTRUCTIONS.get(levels, _INTEGER_INSTRUCTIONS) / (
+    encoding = cast(Encoding, problem.b.dtype)
+    others = _HALF_INSTRUCTIONS if decodes_in_halves(encoding) else _INTEGER_INSTRUCTIONS
+    return _INSTRUCTIONS.get(encoding.scheme.levels, others) / (
         card.sms * card.rate(dtypes.float32, tensor_cores=False)
     )
 
