@@ -1,20 +1,16 @@
-"""The tiled kernels' cost model, replayed against timings of an H100.
+"""The cost models, replayed against timings of an H100."""
 
-They are of the most promising configs for a seeded sample of shapes, by graph replay with cold operands.
-"""
-
-import csv
-from collections import defaultdict
-from dataclasses import fields
-from pathlib import Path
-from statistics import geometric_mean, median
+from statistics import geometric_mean
 
 import pytest
 
 from anymul.backends import cuda
 from anymul.backends.base import Unsupported
+from anymul.backends.cuda.kernels.portable import costs as portable_costs
 from anymul.dispatch import panels
 from anymul.dispatch.selection import choose
+from tools.costs import timings
+from tools.costs.scores import score
 
 from .products import shaped
 
@@ -23,27 +19,36 @@ H100 = cuda.target("sm_90")
 
 @pytest.fixture(scope="module")
 def races():
-    """For each shape, the estimated and the measured seconds of each config."""
-    found = defaultdict(list)
-    with Path(__file__).with_name("h100_timings.csv").open() as file:
-        for row in csv.DictReader(file):
-            problem = shaped(row.pop("dtype"), *(int(row.pop(size)) for size in "mnk"), row.pop("layout"))
-            kernel, seconds = H100.kernel(row.pop("kernel")), float(row.pop("microseconds")) / 1e6
-            names = [field.name for field in fields(kernel.config_type)][1:]
-            config = kernel.config_type(row["recipe"], **{name: int(row[name]) for name in names})
-            found[problem].append((kernel.estimate(problem, config), seconds))
-    return list(found.values())
+    return timings.read(timings.H100, H100)
 
 
-def test_the_choice_is_near_the_fastest(races):
-    shares = [min(measured for _, measured in race) / min(race)[1] for race in races]
-    assert geometric_mean(shares) >= 0.93
-    assert min(shares) >= 0.7
+def test_choices_among_the_defaults_are_near_the_fastest_and_estimates_are_real_seconds(races):
+    error, share, worst_share = score(races, [race.estimates() for race in races])
+    assert error <= 0.08 and share >= 0.96 and worst_share >= 0.6
 
 
-def test_estimates_are_real_seconds(races):
-    ratios = [estimated / measured for race in races for estimated, measured in race]
-    assert median(max(ratio, 1 / ratio) for ratio in ratios) <= 1.15
+def test_so_are_those_among_the_tuners_configs():
+    races = timings.read(timings.H100.with_name("h100_tuner.csv"), H100)
+    error, share, worst_share = score(races, [race.estimates() for race in races])
+    assert error <= 0.15 and share >= 0.93 and worst_share >= 0.7
+
+
+def test_the_choice_for_a_class_is_near_the_fastest_for_its_member(races):
+    shares = []
+    for race in races[::8]:
+        seconds = {(kernel, config): measured for kernel, config, measured in race.timings}
+        if chosen := seconds.get(choose(race.problem, H100)[:2]):
+            shares.append(min(seconds.values()) / chosen)
+    assert len(shares) >= len(races) // 16 and geometric_mean(shares) >= 0.93
+
+
+def test_later_tritons_multiply_float64_more_slowly(monkeypatch):
+    kernel, config, _ = choose(problem := shaped("float64", 4096, 4096, 4096), H100, "portable")
+    seconds = []
+    for version in ("3.6.0", "3.7.0"):
+        monkeypatch.setattr(portable_costs, "triton_version", lambda version=version: version)
+        seconds.append(kernel.estimate(problem, config))
+    assert seconds[1] > 1.3 * seconds[0]
 
 
 @pytest.mark.parametrize(
@@ -54,6 +59,8 @@ def test_estimates_are_real_seconds(races):
         (shaped("float32", 85, 7681, 2561), "unaligned", {"recipe": "inline"}),
         (shaped("float32", 4096, 4096, 4096, precision="native"), "portable", {"recipe": "native"}),
         (shaped("float32", 2**22, 3, 3), "streaming", {}),
+        (shaped("int8", 768, 1280, 4228, "tn"), "hopper", {}),
+        (shaped("complex64", 648, 96, 600, "tt"), "hopper", {}),
         (shaped("float64", 1024, 1024, 1024), "hopper", {"recipe": "native"}),
         (shaped("complex128", 1103, 197, 669, "tn"), "hopper", {}),
         (shaped("float64", 8192, 8192, 8192), "residues", {}),
@@ -68,7 +75,7 @@ def test_clear_cases(problem, kernel, wanted):
 
 def test_a_product_whose_last_wave_is_split_is_never_cut_into_panels():
     """A panel's last wave may have more parts than fit in the scratch memory, and gives other bits."""
-    problem = shaped("float16", 3000, 7000, 20000)
+    problem = shaped("float16", 3000, 7040, 20032)
     kernel, config, _ = choose(problem, H100)
     assert (
         config.tail

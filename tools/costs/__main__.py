@@ -12,6 +12,7 @@ from anymul.backends.base import Device, Unavailable
 from tools.costs import timings
 from tools.costs.collect import collect
 from tools.costs.constants import Constants
+from tools.costs.fit import fit, held_out
 from tools.costs.scores import score
 from tools.costs.timings import Race
 
@@ -45,8 +46,6 @@ def _score(given: argparse.Namespace) -> None:
 
 
 def _fit(given: argparse.Namespace) -> None:
-    from tools.costs.fit import fit, held_out  # a machine that only collects needs no SciPy
-
     races = timings.read(given.file, device := _device(given.device))
     if len(races) < _FOLDS:
         raise ValueError(

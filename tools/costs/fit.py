@@ -1,4 +1,4 @@
-"""Fits a back end's constants to timings, by robust least squares on the logarithms of both.
+"""Fits a back end's constants to timings, by robust Gauss-Newton steps on the logarithms of both.
 
 The model is whatever `Kernel.estimate` computes, so there is no second copy of it here.
 """
@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from scipy.optimize import least_squares
 
 from tools.costs.constants import Constants, rounded
 from tools.costs.timings import Race
@@ -18,10 +17,12 @@ _STEP = 1e-6  # of the finite differences
 _NOISE = 0.05  # a residual beyond this counts linearly, so that a few odd timings cannot steer the fit
 _COMMON_WEIGHT = 0.5  # of the error that a sample's configs share, which changes no choice
 _PENALTY = 0.15  # the residual that moving a constant by a factor of e counts as
-_TOLERANCE = 2e-3
-# A term is dropped if it enters this many samples' estimates, and yet the squared error hardly needs it.
-_LEAST_SAMPLES, _LEAST_GAIN = 20, 0.002
-_DROPPING_ROUNDS = 2
+_DAMPING, _LONGEST_STEP = 0.003, 0.7  # of a Gauss-Newton step, in the constants' logarithms
+_ROUNDS, _STEPS = 4, 2  # a round takes one Jacobian, which costs as much as six evaluations
+_LEAST_SAMPLES = 20  # a constant that enters fewer samples' estimates stays as it is
+# A term is dropped if it lowers the squared error by less than one share, and is under another share of
+# every estimate. Others may stand in for a larger one on the timed configs, but not on the rest.
+_LEAST_GAIN, _SMALL_TERM = 0.002, 0.08
 
 
 class _Lanes(np.ndarray):
@@ -63,73 +64,62 @@ class _Objective:
     def residuals(self, values: np.ndarray) -> np.ndarray:
         return self._weighted(self._log_estimates(values.tolist(), 1) - self.measured[:, None])[:, 0]
 
-    def jacobian(self, values: np.ndarray) -> np.ndarray:
+    def jacobian(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the derivatives, and each constant's largest share of an estimate. 0 means it stays."""
         lanes = (values[:, None] * (1 + _STEP * np.eye(len(values), len(values) + 1, 1))).view(_Lanes)
         table = self._log_estimates([x if x else 0 for x in lanes], len(values) + 1)
-        return self._weighted((table[:, 1:] - table[:, :1]) / _STEP)
+        slopes = (table[:, 1:] - table[:, :1]) / _STEP
+        reach = (np.add.reduceat(abs(slopes), self.starts) > _STEP).sum(axis=0)
+        slopes[:, reach < _LEAST_SAMPLES] = 0
+        return self._weighted(slopes), abs(slopes).max(axis=0)
 
-    def reach(self, jacobian: np.ndarray) -> np.ndarray:
-        """Return for each constant the number of samples whose estimates it enters."""
-        return (np.add.reduceat(abs(jacobian), self.starts) > _STEP).sum(axis=0)
+    def moves(self, values: np.ndarray) -> np.ndarray:
+        """Return the logarithm of each value over today's, and 0 for one that is dropped."""
+        return np.log([x / constant.value or 1 for x, constant in zip(values, self.constants, strict=True)])
 
 
 def fit(races: Sequence[Race], constants: Constants) -> list[float]:
     """Return the constants' new values: 0 for a dropped term, and today's where the races say nothing."""
     objective, today = _Objective(races, constants), np.array([x.value for x in constants], float)
-    values, jacobian = _solved(objective, today, today)
-    for _ in range(_DROPPING_ROUNDS):
-        if dropped := _needless(objective, values, jacobian):
-            values[dropped] = 0
-            values, jacobian = _solved(objective, today, values)
+    ceilings = np.where([x.name.lower().endswith("_share") for x in constants], 1, np.inf)
+    values = today.copy()
+    for rounds_left in reversed(range(_ROUNDS)):
+        jacobian, shares = objective.jacobian(values)
+        for _ in range(_STEPS):
+            residuals = objective.residuals(values)
+            gradient = jacobian.T @ (_weights(residuals) * residuals) + _PENALTY**2 * objective.moves(values)
+            step = np.linalg.solve(_hessian(jacobian, residuals) + _DAMPING * np.eye(len(values)), -gradient)
+            values = np.minimum(values * np.exp(np.clip(step, -_LONGEST_STEP, _LONGEST_STEP)), ceilings)
+        if rounds_left == 1:  # the last lets the other terms make up for those that go
+            values[_needless(objective, values, jacobian, shares)] = 0
     return list(map(rounded, values))
 
 
-def _solved(objective: _Objective, today: np.ndarray, start: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the best values of the constants that are not 0 at the start, and the Jacobian there."""
-    kept, penalty = start > 0, _PENALTY * np.eye(len(today))
-
-    def values(logs: np.ndarray) -> np.ndarray:
-        return kept * today * np.exp(logs)
-
-    def loss(squares: np.ndarray) -> np.ndarray:
-        """Return SciPy's `soft_l1` and its derivatives for the timings, and plain squares for the penalty."""
-        root = np.sqrt(1 + squares)
-        root[-len(today) :] = 1
-        return np.array([2 * squares / (root + 1), 1 / root, np.zeros_like(root)])
-
-    first = np.log(np.where(kept, start / today, 1))
-    jacobians: list[np.ndarray] = []
-
-    def jacobian(steps: np.ndarray) -> np.ndarray:
-        jacobians[:] = [objective.jacobian(values(first + steps))]
-        return np.vstack([*jacobians, penalty])
-
-    def residuals(steps: np.ndarray) -> np.ndarray:
-        return np.concatenate([objective.residuals(values(first + steps)), _PENALTY * (first + steps)])
-
-    is_share = [x.name.lower().endswith("_share") for x in objective.constants]
-    bounds = -np.inf, np.where(is_share & kept, np.maximum(-np.log(today) - first, 0), np.inf)
-    found = least_squares(
-        residuals, np.zeros_like(first), jacobian, bounds, loss=loss, f_scale=_NOISE, ftol=_TOLERANCE
-    )
-    return values(first + found.x), jacobians[0]
+def _weights(residuals: np.ndarray) -> np.ndarray:
+    """Return the weights under which least squares minimises the pseudo-Huber loss."""
+    return 1 / np.sqrt(1 + (residuals / _NOISE) ** 2)
 
 
-def _needless(objective: _Objective, values: np.ndarray, jacobian: np.ndarray) -> list[int]:
+def _hessian(jacobian: np.ndarray, residuals: np.ndarray) -> np.ndarray:
+    scaled = jacobian * np.sqrt(_weights(residuals))[:, None]
+    return scaled.T @ scaled + _PENALTY**2 * np.eye(jacobian.shape[1])
+
+
+def _needless(
+    objective: _Objective, values: np.ndarray, jacobian: np.ndarray, shares: np.ndarray
+) -> list[int]:
     """Return the optional terms that the others can stand in for, by backward elimination.
 
     To first order, dropping a term is a step of -1 in its logarithm. After the others have made up for it,
     that raises the squared error by the reciprocal of its entry on the diagonal of the inverse Hessian.
     """
     residuals = objective.residuals(values)
-    weights = 1 / np.sqrt(1 + (residuals / _NOISE) ** 2)
-    inverse = np.linalg.inv(jacobian.T @ (weights[:, None] * jacobian) + _PENALTY**2 * np.eye(len(values)))
+    inverse = np.linalg.inv(_hessian(jacobian, residuals))
     is_optional = np.array([x.is_optional for x in objective.constants])
-    left = list(np.flatnonzero(is_optional & (objective.reach(jacobian) >= _LEAST_SAMPLES)))
-    steps, dropped, allowed = np.zeros_like(values), [], _LEAST_GAIN * weights @ residuals**2
+    left = list(np.flatnonzero(is_optional & (shares > 0) & (shares < _SMALL_TERM)))
+    steps, dropped, allowed = np.zeros_like(values), [], _LEAST_GAIN * _weights(residuals) @ residuals**2
     # What the step adds to the constant's own penalty does not count, since the constant goes.
-    logs = np.log([x / constant.value or 1 for x, constant in zip(values, objective.constants, strict=True)])
-    own_penalty = _PENALTY**2 * ((logs - 1) ** 2 - logs**2)
+    own_penalty = _PENALTY**2 * (1 - 2 * objective.moves(values))
     while left:
         rise, i = min(((1 + steps[i]) ** 2 / inverse[i, i] - own_penalty[i], i) for i in left)
         if rise > allowed:

@@ -13,10 +13,11 @@ from anymul.backends.cuda.common.operands import GemmOperand
 from anymul.backends.cuda.common.product import TiledProduct, Tiling
 from anymul.core.problem import ALIGNMENT, View
 from anymul.core.symbolic import maximum
+from anymul.numerics.recipes import Fp16x3
 
 LAUNCH_SECONDS = 1.5e-6  # what one more launch adds, in a queue of them
 MEMORY_SHARE = 0.88  # of the data sheet's bandwidth that a streaming kernel gets
-_THROTTLING_US = 100  # of arithmetic, after which the power limit has lowered the clock
+_SHORT_K = 128  # past this, `short_k_guard_ps_per_byte` falls in proportion
 _SECTOR_BYTES = 32
 
 StorePath = Literal["vectors", "sectors", "elements"]  # the ways in which C is stored
@@ -28,10 +29,10 @@ class LoopCosts(NamedTuple):
     start_us: float
     multiply_factor: float  # on what the multiply unit's peak allows
     fetch_ps_per_byte: float  # from L2
+    scalar_store_ps: float  # for each element that is stored on its own
     # More arithmetic:
     thin_tile_extra: float = 0  # for each of 64 / rows and 64 / columns
     n_remainder_extra: float = 0  # in a tile with an N remainder, scaled to a width of 128
-    throttling_extra: float = 0  # when every SM is busy, for long enough to lower the clock
     # Slower fetches:
     scalar_load_extra: float = 0  # for an operand that is not read in whole vectors
     past_edge_extra: float = 0  # for the part of a tile that lies past the operand's edge
@@ -46,13 +47,14 @@ class LoopCosts(NamedTuple):
     # Stalls, which nothing overlaps:
     narrow_load_us: float = 0  # for each load of under four bytes
     complex_load_us: float = 0  # for each number of a complex operand that a thread loads and interleaves
+    transposed_byte_us: float = 0  # for each byte of an MN-major operand that a thread moves on its own
     cluster_us: float = 0  # for the blocks of a cluster to meet
     # Stores:
     vector_store_ps_per_byte: float = 0
     ragged_store_extra: float = 0  # on that, if rows of C start in the middle of sectors
     sector_store_ps_per_byte: float = 0  # through `device.sectors`
-    scalar_store_ps: float = 0  # for each element
-    strided_store_extra: float = 0  # on that, if the elements of a row of the tile are not neighbours
+    overlap_saving_share: float = 0  # of that, if tiles overlap and so share no sector
+    strided_store_extra: float = 0  # on `scalar_store_ps`, if a row's elements are not neighbours
     partial_sum_ps_per_byte: float = 0  # under split-K
     ping_pong_store_factor: float = 0  # for a warpgroup that finishes a tile alone
     shared_sector_extra: float = 0  # on the traffic of a large C, if tiles share sectors of it
@@ -67,27 +69,31 @@ class SharedCosts(NamedTuple):
     guard_us: float
     bf16x6_us: float  # for the guard's middle level
     reduce_us: float  # for split-K's second launch
+    short_k_guard_ps_per_byte: float = 0  # of C, where a guard with no middle level meets a short K
     reduce_ps_per_byte: float = 0
     reduce_us_per_split: float = 0
     pack_us: float = 0
     scalar_pack_us: float = 0  # more, if an operand is not read in whole vectors
     scalar_pack_factor: float = 0  # added to `pack_factor` for such an operand
-    cached_share: float = 0  # of a packed operand's second reading that L2 serves, if it fits
+    transposing_pack_factor: float = 0  # and for an MN-major one
+    pack_cached_share: float = 0  # of the packed bytes, that the pass need not wait for if they fit in L2
 
 
 COSTS = SharedCosts(
-    memory_factor=1.23,
+    memory_factor=1.2,
     pack_factor=1.08,
-    epilogue_ps=3.6,
-    guard_us=3.49,
-    bf16x6_us=0.576,
-    reduce_us=1.35,
-    reduce_ps_per_byte=0.539,
-    reduce_us_per_split=0.0156,
-    pack_us=0.442,
-    scalar_pack_us=0.78,
-    scalar_pack_factor=0.073,
-    cached_share=0.724,
+    epilogue_ps=6.84,
+    guard_us=3.99,
+    bf16x6_us=3.02,
+    reduce_us=1.33,
+    short_k_guard_ps_per_byte=0.208,
+    reduce_ps_per_byte=0.528,
+    reduce_us_per_split=0.0136,
+    pack_us=0.99,
+    scalar_pack_us=0.427,
+    scalar_pack_factor=0.0984,
+    transposing_pack_factor=0.186,
+    pack_cached_share=0.446,
 )
 
 
@@ -147,7 +153,6 @@ def _busy(
     if usage.has_n_remainder and not usage.ping_pong:
         multiply *= 1 + loop.n_remainder_extra * (128 / config.columns) ** 2
     waits = loop.stage_us + loop.latency_us / config.stages + loop.serial_factor * multiply * 4 / config.warps
-    multiply *= 1 + loop.throttling_extra * occupied * min(1, stages * multiply / _THROTTLING_US)
     fetch = stalls = 0.0
     for operand, rows, sharers in (
         (product.a, usage.copied_rows, order.cluster_columns),
@@ -155,7 +160,10 @@ def _busy(
     ):
         past_edge = 1 - operand.rows / round_up(operand.rows, rows * order.cluster // sharers)
         slowdown, loads = 1 + loop.past_edge_extra * past_edge, rows * config.depth / (32 * config.warps)
-        if operand.side in packed:
+        is_in_place = operand.side not in packed
+        if is_in_place and operand.plane_type.itemsize == 1 and operand.is_across_k:
+            stalls += loop.transposed_byte_us * loads
+        if not is_in_place:
             pass
         elif operand.read_as.is_complex:
             stalls += loop.complex_load_us * loads
@@ -186,6 +194,7 @@ def _storing(
         store = loop.vector_store_ps_per_byte * c.dtype.real.itemsize * (1 + loop.ragged_store_extra * ragged)
     elif path == "sectors":
         store = loop.sector_store_ps_per_byte * c.dtype.real.itemsize
+        store *= 1 - loop.overlap_saving_share * (product.scheduler.order.overlap > 0)
     else:
         store = loop.scalar_store_ps * (1 + loop.strided_store_extra * (not c.row_major))
     picos = whole * store * (1 + product.mirrors)
@@ -202,22 +211,27 @@ def _traffic(product: TiledProduct[Tiling], loop: LoopCosts, packed: list[int], 
     if ragged and tiles.across > 1 and not tiles.order.overlap:
         moved *= 1 + loop.shared_sector_extra * min(1, moved / card.l2)
     for operand in (product.a, product.b):
-        if operand.side in packed:
-            moved += operand.packed_bytes * (1 - COSTS.cached_share * (operand.packed_bytes < card.l2 // 2))
-        else:
-            moved += operand.nbytes
+        moved += operand.packed_bytes if operand.side in packed else operand.nbytes
     return moved * 1e6 / card.bandwidth * COSTS.memory_factor
 
 
 def _other_launches(product: TiledProduct[Tiling], usage: Usage) -> float:
     """Return the microseconds of the packing pass, the guard and split-K's reduction."""
     tiles, recipe = product.scheduler, product.recipe
-    micros = COSTS.guard_us * recipe.is_split + COSTS.bf16x6_us * product.config.triples
+    micros = COSTS.guard_us * recipe.is_split
+    if product.config.triples:
+        micros += COSTS.bf16x6_us
+    elif isinstance(recipe, Fp16x3):
+        shortness = min(1, _SHORT_K / product.k)
+        micros += COSTS.short_k_guard_ps_per_byte * shortness * product.problem.c.nbytes / 1e6
     if usage.packed:
         micros += COSTS.pack_us + COSTS.scalar_pack_us * (not all(map(_in_vectors, usage.packed)))
     for operand in usage.packed[: 1 if product.shares_planes else 2]:
         slowdown = COSTS.pack_factor + COSTS.scalar_pack_factor * (not _in_vectors(operand))
-        micros += (operand.nbytes + operand.packed_bytes) * 1e6 / product.card.bandwidth * slowdown
+        slowdown += COSTS.transposing_pack_factor * operand.is_across_k
+        stays_in_l2 = operand.packed_bytes < product.card.l2 // 2
+        written = operand.packed_bytes * (1 - COSTS.pack_cached_share * stays_in_l2)
+        micros += (operand.nbytes + written) * 1e6 / product.card.bandwidth * slowdown
     if tiles.split_tiles:
         nbytes = tiles.split_tiles * tiles.splits * _elements(product) * recipe.accumulator.itemsize
         micros += COSTS.reduce_us + COSTS.reduce_us_per_split * tiles.splits

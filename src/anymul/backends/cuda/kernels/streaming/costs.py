@@ -34,43 +34,35 @@ class StreamingCosts(NamedTuple):
     reduce_ps_per_byte: float = 0
     seek_bytes: float = 0  # that each separate run of an operand costs beyond its own
     contention_extra: float = 0  # on memory's time, for each long-lived block past two on an SM
-    reread_share: float = 0  # of their bytes, that copies of a reused operand cost
     copy_cycles: float = 0  # for each vector
-    first_stage_us: float = 0  # until it arrives
     serial_cycles: float = 0  # for each instruction of a warp that runs alone
     last_stage_ps_per_byte: float = 0  # which nothing overlaps
     # What a warp issues beside its loads, multiplies and stores:
     start_instructions: float = 0
     copy_instructions: float = 0  # for each vector
-    stage_instructions: float = 0  # for each after the first
-    promotion_instructions: float = 0  # for each accumulator
     loop_instructions: float = 0  # for each pass over the tile, and each vector that is stored
     index_instructions: float = 0  # for each axis of a vector that is stored
     epilogue_instructions: float = 0  # for each element and step
 
 
 COSTS = StreamingCosts(
-    start_us=1.02,
-    memory_factor=1.08,
-    seek_bytes=9.79,
-    contention_extra=0.014,
-    reread_share=0.045,
-    issue_cycles=0.294,
-    bank_factor=1.04,
-    multiply_factor=0.858,
-    copy_cycles=0.394,
-    first_stage_us=0.05,
-    latency_us=0.752,
-    serial_cycles=0.604,
-    last_stage_ps_per_byte=51.9,
-    reduce_us=1.22,
-    reduce_ps_per_byte=1.01,
-    start_instructions=80,
-    copy_instructions=18,
-    stage_instructions=40,
-    promotion_instructions=5,
-    loop_instructions=8,
-    index_instructions=6,
+    start_us=1.16,
+    memory_factor=1.07,
+    seek_bytes=11.2,
+    contention_extra=0.0226,
+    issue_cycles=0.234,
+    bank_factor=1.02,
+    multiply_factor=1.27,
+    copy_cycles=0.458,
+    latency_us=0.63,
+    serial_cycles=0.751,
+    last_stage_ps_per_byte=42.9,
+    reduce_us=1.1,
+    reduce_ps_per_byte=1.32,
+    start_instructions=65.1,
+    copy_instructions=36.8,
+    loop_instructions=6.75,
+    index_instructions=5.66,
     epilogue_instructions=3,
 )
 
@@ -90,7 +82,6 @@ def seconds(layout: TileLayout, card: Card) -> float:
     each, per_cycle = ceil_div(layout.blocks, card.sms), 1e6 / card.clock
 
     waste = COSTS.seek_bytes * sum(_seeks(layout, side) for side in (0, 1))
-    waste += COSTS.reread_share * VECTOR * sum(x.vectors for x in (layout.a, layout.b) if x.reused)
     moved = layout.problem.nbytes + waste * load.trips * layout.blocks
     memory = moved * COSTS.memory_factor * 1e6 / card.bandwidth
     memory *= 1 + COSTS.contention_extra * max(0, min(each, occupancy) - 2) * (loop.stages > 1)
@@ -100,7 +91,7 @@ def seconds(layout: TileLayout, card: Card) -> float:
         COSTS.multiply_factor * load.multiplies,
         COSTS.copy_cycles * load.vectors,
     )
-    alone = COSTS.first_stage_us + COSTS.latency_us * (load.trips - 1) / max(1, loop.stages - 1)
+    alone = COSTS.latency_us * (load.trips - 1) / max(1, loop.stages - 1)
     alone += COSTS.serial_cycles * load.instructions / loop.warps * per_cycle
     micros = COSTS.start_us + COSTS.last_stage_ps_per_byte * loop.stage_bytes / 1e6
     micros += longest(memory, each * busy * per_cycle, ceil_div(each, occupancy) * alone)
@@ -145,7 +136,6 @@ def _load(layout: TileLayout, card: Card) -> BlockLoad:
         cycles = max(cycles, 2 * conversions)
 
     copies = trips * loop.warps * sum(ceil_div(smem.vectors, threads) for smem in smems)
-    promotions = passes * ceil_div(trips, loop.period) if loop.period else 0
     stores = ceil_div(store_layout.vectors, threads) * loop.warps
     collected = store_layout.lanes * store_layout.vector * store_layout.dtype.itemsize // store_layout.width
     epilogue = COSTS.epilogue_instructions * len(stored.epilogue.steps) if stored.epilogue else 0
@@ -154,8 +144,7 @@ def _load(layout: TileLayout, card: Card) -> BlockLoad:
         COSTS.start_instructions * loop.warps
         + COSTS.copy_instructions * copies
         + steps * (sum(len(smem.access.starts) for smem in smems) + conversions + multiplies)
-        + COSTS.promotion_instructions * promotions * acc
-        + passes * (COSTS.stage_instructions * (trips - 1) + acc + len(store_layout.deposit.access.starts))
+        + passes * (acc + len(store_layout.deposit.access.starts))
         + stores * (indexing + collected + store_layout.vector * (store_layout.lanes + epilogue))
         + COSTS.loop_instructions * (passes + stores)
     )
