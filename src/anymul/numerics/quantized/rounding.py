@@ -17,9 +17,17 @@ _E2M1_MAX, _E4M3_MAX = 6, 448
 _E2M1_EXPONENT = 2  # of its largest value
 _TINY = np.float32(2.0**-126)  # scales stay normal, since some devices flush the others
 
+
+class _Matrix(NamedTuple):
+    """What rounding needs to know beyond its own rows."""
+
+    largest: np.float32  # magnitude
+    scale_type: dtypes.DType
+
+
 Fields = dict[str, np.ndarray]
-# round(groups, matrix_max) takes float32 of shape (rows, groups, group), and gives codes and (rows, groups).
-Round = Callable[[np.ndarray, np.float32], tuple[np.ndarray, Fields]]
+# round(groups, matrix) takes float32 of shape (rows, groups, group), and gives codes and (rows, groups).
+Round = Callable[[np.ndarray, _Matrix], tuple[np.ndarray, Fields]]
 
 
 def _largest(groups: np.ndarray) -> np.ndarray:
@@ -32,16 +40,17 @@ def _scale(reach: np.ndarray, steps: int) -> np.ndarray:
     return np.maximum(np.where(scale * np.float32(steps) > reach, np.nextafter(scale, 0), scale), _TINY)
 
 
-def _int8(groups: np.ndarray, _: np.float32) -> tuple[np.ndarray, Fields]:
+def _int8(groups: np.ndarray, _: _Matrix) -> tuple[np.ndarray, Fields]:
     scales = _scale(_largest(groups), 127)
     return np.rint(groups / scales).astype(np.int8), {"scales": scales}
 
 
-def _int4(groups: np.ndarray, _: np.float32) -> tuple[np.ndarray, Fields]:
+def _int4(groups: np.ndarray, matrix: _Matrix) -> tuple[np.ndarray, Fields]:
     """Span the group's range, and zero, in 15 steps."""
     low, high = groups.min(-1, keepdims=True, initial=0), groups.max(-1, keepdims=True, initial=0)
     step = np.maximum(((high.astype(np.float64) - low) / 15).astype(np.float32), _TINY)
-    scales = (step.view(np.uint32) + 0xFFFF & 0xFFFF0000).view(np.float32)  # up, to a bfloat16
+    nearest = step.astype(matrix.scale_type.numpy)
+    scales = (nearest.view(np.uint16) + (nearest < step)).view(nearest.dtype).astype(np.float32)  # rounded up
     zeros = np.rint(-low / scales)
     return np.clip(np.rint(groups / scales) + zeros, 0, 15).astype(np.uint8), {
         "scales": scales,
@@ -49,7 +58,7 @@ def _int4(groups: np.ndarray, _: np.float32) -> tuple[np.ndarray, Fields]:
     }
 
 
-def _nf4(groups: np.ndarray, _: np.float32) -> tuple[np.ndarray, Fields]:
+def _nf4(groups: np.ndarray, _: _Matrix) -> tuple[np.ndarray, Fields]:
     scales, table = np.maximum(_largest(groups), _TINY), np.array(LEVELS["nf4"].table, np.float32)
     scaled, codes = groups / scales, np.zeros(groups.shape, np.uint8)
     for midpoint in (table[:-1] + table[1:]) / 2:
@@ -67,21 +76,21 @@ def _e2m1(scaled: np.ndarray) -> np.ndarray:
     return codes
 
 
-def _mxfp4(groups: np.ndarray, _: np.float32) -> tuple[np.ndarray, Fields]:
+def _mxfp4(groups: np.ndarray, _: _Matrix) -> tuple[np.ndarray, Fields]:
     """Scale as the OCP's Microscaling specification does: the largest weight gets the top exponent."""
     exponents = np.frexp(_largest(groups))[1] - 1 - _E2M1_EXPONENT
     scales = np.ldexp(np.float32(1), np.maximum(exponents, -126))
     return _e2m1(groups / scales), {"scales": scales}
 
 
-def _nvfp4(groups: np.ndarray, matrix_max: np.float32) -> tuple[np.ndarray, Fields]:
-    overall = _scale(np.asarray(matrix_max), _E2M1_MAX * _E4M3_MAX)
+def _nvfp4(groups: np.ndarray, matrix: _Matrix) -> tuple[np.ndarray, Fields]:
+    overall = _scale(np.asarray(matrix.largest), _E2M1_MAX * _E4M3_MAX)
     wanted = np.clip(_largest(groups) / overall / _E2M1_MAX, 2.0**-9, _E4M3_MAX)
     scales = wanted.astype(dtypes.float8_e4m3fn.numpy).astype(np.float32)
     return _e2m1(groups / (scales * overall)), {"scales": scales, "block_scales": overall[None]}
 
 
-def _fp8(groups: np.ndarray, _: np.float32) -> tuple[np.ndarray, Fields]:
+def _fp8(groups: np.ndarray, _: _Matrix) -> tuple[np.ndarray, Fields]:
     """Give each square block one scale."""
     n, _, side = groups.shape
     blocks = np.maximum.reduceat(_largest(groups), np.arange(0, n, side))
@@ -121,6 +130,8 @@ def header_for(format: str, dtype: dtypes.DType, k: int, group: int | None = Non
             raise ValueError(f"quantize: group must be K or a positive multiple of {UNIT}, not {group}")
         scheme = scheme._replace(group=0 if group >= k and not has_fixed_group else group)
     values = dtypes.float32 if dtype is dtypes.float64 else dtype
+    if format == "int4" and dtype is dtypes.float16:  # scales of the weights' own type decode fastest
+        scheme = scheme._replace(scales=dtype.name)
     return Header(format, encoding_of(scheme._replace(values=values.name)), k)
 
 
@@ -140,9 +151,10 @@ def quantize(weight: np.ndarray, format: str, group: int | None) -> Packed:
             largest = np.max([np.abs(weight[index][piece].astype(np.float32)).max() for piece in pieces])
             if not np.isfinite(largest):
                 raise ValueError("quantize: the weight holds NaN, infinity, or a value too large for float32")
+            matrix = _Matrix(largest, encoding.fields["scales"].dtype)
             for piece in pieces:
                 part = rows.padded(weight[index][piece].astype(np.float32), span)
-                codes, fields = FORMATS[format].round(part.reshape(len(part), -1, span), largest)
+                codes, fields = FORMATS[format].round(part.reshape(len(part), -1, span), matrix)
                 flat = {name: numbers[..., 0] for name, numbers in fields.items()}
                 codes = _within_range(header, codes, fields, largest).reshape(len(part), -1)
                 data[index][piece] = rows.pack(encoding, codes[:, :k], **flat)

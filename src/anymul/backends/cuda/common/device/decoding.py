@@ -41,11 +41,11 @@ def _units(matrix, starts, k, DEPTH: tl.constexpr, BITS: tl.constexpr, dtype: tl
 
 @triton.jit
 def _nibbles(matrix, starts, k, DEPTH: tl.constexpr, HALF: tl.constexpr):
-    """Return 4-bit codes in the low bits of `halves.integer_base`, as int16."""
+    """Return 4-bit codes in `halves.integer_base`, as int16: each unit's first 16 and last."""
     x = halves.nibbles(_units(matrix, starts, k, DEPTH, 4, tl.int32), HALF)
     low = tl.join(tl.join(x[0], x[2]), tl.join(x[1], x[3])).reshape(starts.shape[0], DEPTH // 32, 16)
     high = tl.join(tl.join(x[4], x[6]), tl.join(x[5], x[7])).reshape(starts.shape[0], DEPTH // 32, 16)
-    return _interleaved(low, high).reshape(starts.shape[0], DEPTH)
+    return low, high
 
 
 @triton.jit
@@ -57,16 +57,18 @@ def _high_bits(matrix, starts, k, DEPTH: tl.constexpr):
 
 
 @triton.jit
-def _field(matrix, starts, field, k, DEPTH: tl.constexpr):
-    """Return a field's float32 entry for each weight of the tile."""
+def _field(matrix, starts, field, k, DEPTH: tl.constexpr, EVERY: tl.constexpr = 1):
+    """Return a field's float32 entry for one in `EVERY` weights of the tile."""
+    ROWS: tl.constexpr = starts.shape[0]
     SHARED: tl.constexpr = _shared_by(field.span, DEPTH)
     firsts = k + tl.arange(0, DEPTH // SHARED)[None, :] * SHARED
     pointers = (starts + field.start).to(tl.pointer_type(field.dtype.triton))
     pointers += firsts // field.span if field.span > 0 else firsts * 0
-    entries = _load(matrix, pointers, firsts < matrix.columns)
-    entries = convert(entries, field.dtype, matrix.encoding.accumulator)
-    return tl.broadcast_to(entries[:, :, None], starts.shape[0], DEPTH // SHARED, SHARED).reshape(
-        starts.shape[0], DEPTH
+    entries = convert(
+        _load(matrix, pointers, firsts < matrix.columns), field.dtype, matrix.encoding.accumulator
+    )
+    return tl.broadcast_to(entries[:, :, None], ROWS, DEPTH // SHARED, SHARED // EVERY).reshape(
+        ROWS, DEPTH // EVERY
     )
 
 
@@ -91,7 +93,8 @@ def _in_float32(matrix, starts, k, DEPTH: tl.constexpr):
     if matrix.encoding.levels.bits == 8:
         codes = _units(matrix, starts, k, DEPTH, 8, tl.uint8).reshape(starts.shape[0], DEPTH)
     else:
-        codes = _nibbles(matrix, starts, k, DEPTH, tl.float16)
+        low, high = _nibbles(matrix, starts, k, DEPTH, tl.float16)
+        codes = _interleaved(low, high).reshape(starts.shape[0], DEPTH)
     if matrix.encoding.levels.bits == 6:
         codes |= _high_bits(matrix, starts, k, DEPTH).to(tl.int16) << 4
 
@@ -126,12 +129,15 @@ def _in_float32(matrix, starts, k, DEPTH: tl.constexpr):
 def _in_halves(matrix, starts, k, DEPTH: tl.constexpr):
     """Decode 4-bit integers whose scales have the weights' 16-bit dtype. Only the last step rounds."""
     HALF: tl.constexpr = matrix.encoding.decoded.triton
-    codes = _nibbles(matrix, starts, k, DEPTH, HALF).to(HALF, bitcast=True)
-    zeros = tl.full(codes.shape, halves.integer_base(HALF) + matrix.encoding.levels.bias, tl.float32)
+    low, high = _nibbles(matrix, starts, k, DEPTH, HALF)
+    zeros = tl.full(low.shape, halves.integer_base(HALF) + matrix.encoding.levels.bias, tl.float32)
     if matrix.encoding.scheme.zeros:
-        zeros += _field(matrix, starts, matrix.zeros, k, DEPTH)
-    scales = _field(matrix, starts, matrix.scales, k, DEPTH)
-    return halves.scaled_difference(codes, zeros.to(HALF), scales.to(HALF))
+        zeros += _field(matrix, starts, matrix.zeros, k, DEPTH, 2).reshape(low.shape)
+    scales = _field(matrix, starts, matrix.scales, k, DEPTH, 2).reshape(low.shape).to(HALF)
+    # Only before they are interleaved do neighbours along K share a register.
+    low = halves.scaled_difference(low.to(HALF, bitcast=True), zeros.to(HALF), scales)
+    high = halves.scaled_difference(high.to(HALF, bitcast=True), zeros.to(HALF), scales)
+    return _interleaved(low, high).reshape(starts.shape[0], DEPTH)
 
 
 @triton.jit

@@ -20,7 +20,8 @@ def decodes_in_halves(encoding: Encoding) -> bool:
     """Return whether the weights are 4-bit integers times scales of their own 16-bit dtype."""
     scheme = encoding.scheme
     is_affine = scheme.levels == "uint4" or (scheme.levels == "int4" and not scheme.zeros)
-    return is_affine and not scheme.block_scales and scheme.scales == scheme.values != "float32"
+    has_one_scale_a_unit = scheme.group % (2 * UNIT) == 0 and not scheme.block_scales
+    return is_affine and has_one_scale_a_unit and scheme.scales == scheme.values != "float32"
 
 
 def quantized_matrix(problem: Problem, depth: int) -> QuantizedMatrix:
