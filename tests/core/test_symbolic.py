@@ -6,6 +6,7 @@ import random
 from dataclasses import dataclass
 from functools import cache
 
+import numpy as np
 import pytest
 
 from anymul.backends.base import ceil_div, power_of_two, round_bits, round_up
@@ -41,6 +42,8 @@ FUNCTIONS = {
         (-2) ** 3 * y,
     ),
     "floats": lambda x, y: (truncate(x * 0.3 + y / 7), x / 2 < y),
+    "floors": lambda x, y: (x / 2 // 1, ceil_div(y * 0.3, 1), x // 1),
+    "numpy": lambda x, y: (x == np.int64(3), np.float64(0.5) * y < 2, x * np.int64(3), np.int32(2) - y),
     "unguarded": lambda x, y: (minimum(x, y), maximum(x + 1, 4) * gcd(x, y, 12), item((x, y, 9), y % 3)),
     "bits": lambda x, y: (power_of_two(abs(x) + 1), round_bits(abs(y), 2)),
     "builtins": lambda x, y: (min(x, y), sorted([x, y, 3]), math.prod((x, y)), sum(n > 2 for n in (x, y))),

@@ -28,6 +28,7 @@ from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from dataclasses import fields, is_dataclass
 from functools import partial, wraps
+from numbers import Real
 from types import MethodType
 from typing import Any, Generic, ParamSpec, TypeVar
 
@@ -132,6 +133,8 @@ def _define_operator(name: str, sign: str, left_identity: int | None, right_iden
         if not isinstance(left, _NUMBERS) or not isinstance(right, _NUMBERS):
             return NotImplemented
         left, right = _simplest(left), _simplest(right)
+        if name == "floordiv" and isinstance(left, Symbol) and not isinstance(left.value, int):
+            return _apply(template, function, left, right)  # `// 1` rounds a float down
         for constant, other, identity in ((left, right, left_identity), (right, left, right_identity)):
             if type(constant) in (int, bool) and constant == identity:
                 return other
@@ -143,7 +146,7 @@ def _define_operator(name: str, sign: str, left_identity: int | None, right_iden
     setattr(Symbol, f"__r{name}__", lambda self, other: method(other, self))
 
 
-_NUMBERS = (Symbol, int, float)
+_NUMBERS = (Symbol, Real)
 for _operator in (
     *(("add", "+", 0, 0), ("sub", "-", None, 0), ("mul", "*", 1, 1), ("floordiv", "//", None, 1)),
     *(("mod", "%", None, None), ("truediv", "/", None, None), ("pow", "**", None, 1)),
@@ -205,7 +208,7 @@ class _Trace:
 
         for index, guard in enumerate(guards):
             if guard.template in _TESTS:
-                test, outcome = "not " * guard.value + text(guard), str(not guard.value)
+                test, outcome = "not " * bool(guard.value) + text(guard), str(not guard.value)
             else:
                 test, outcome = f"(outcome := {text(guard)}) != {self.spelling(guard.value)}", "outcome"
             lines.append(f"if {test}: return exits[{index}, {outcome}](numbers)")
