@@ -2,9 +2,11 @@
 
 import os
 import pty
+import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -112,6 +114,45 @@ print(*(child.pid for child in background._children), flush=True)
 def test_a_full_cache_starts_no_worker(tmp_path):
     source = "from anymul.compile import background\nanymul.matmul(x, x)\nprint(len(background._children))"
     assert [output(start(source, tmp_path, workers_wanted=1)) for _ in range(2)] == [["1"], ["0"]]
+
+
+@pytest.mark.parametrize(
+    ("change", "children"),
+    [("sys.path.append(__import__('pathlib').Path('lib'))", "1"), ("sys.executable = None", "0")],
+    ids=["a Path in sys.path", "an embedded Python"],
+)
+def test_an_unusual_interpreter_survives_its_first_compile(tmp_path, change, children):
+    source = f"""
+from anymul.compile import background
+{change}
+print(anymul.matmul(x, x)[0, 0], len(background._children))
+"""
+    assert output(start(source, tmp_path, workers_wanted=1)) == ["70.0", children]
+
+
+def test_a_program_without_workers_leaves_the_default_set_to_another(tmp_path):
+    source = """
+from anymul.compile import background
+from anymul.core import dtypes
+background.start(anymul.backends.find("cpu"), dtypes.float64)
+print(len(background._children), flush=True)
+sys.stdin.read()
+"""
+    with start(source, tmp_path, stdin=subprocess.PIPE) as first:
+        assert first.stdout.readline() == "0\n"
+        assert output(start(source, tmp_path, workers_wanted=1, stdin=subprocess.DEVNULL)) == ["1"]
+
+
+def test_an_interrupted_call_leaves_no_answer_for_the_next():
+    handler, worker = signal.signal(signal.SIGUSR1, lambda *_: sys.exit()), workers.Worker()
+    interrupt = f"import os, time; os.kill({os.getpid()}, {int(signal.SIGUSR1)}); time.sleep(1)"
+    try:
+        with pytest.raises(SystemExit):
+            worker.call(partial(exec, interrupt))
+        assert worker.call(partial(abs, -2)) == 2
+    finally:
+        signal.signal(signal.SIGUSR1, handler)
+        worker.close()
 
 
 def test_a_long_wait_shows_on_a_terminal_and_is_erased(tmp_path):

@@ -48,18 +48,20 @@ def start(device: Device, dtype: dtypes.DType) -> None:
     """Start the workers, unless this process or another that shares the cache already has."""
     # An architecture stands for the device where it can, so that no worker takes memory on a GPU.
     target = str(device) if device.kind == "opencl" else device.architecture
-    if (key := (cache.folder(), target, dtype)) in _started or getattr(sys, "frozen", False):
+    has_interpreter = sys.executable and not getattr(sys, "frozen", False)
+    if (key := (cache.folder(), target, dtype)) in _started or not has_interpreter:
         return
     _started.add(key)
     import subprocess  # only now, to keep `import anymul` quick
 
     from anymul.compile import workers
 
+    count = settings.compile_workers(workers.usable_cores())
     with contextlib.suppress(OSError):  # no cache to fill, or no process to be had
         cache.check_writable()
-        if not locks.acquire(cache.folder(), f"set {target} {dtype}"):
+        if not (count and locks.acquire(cache.folder(), f"set {target} {dtype}")):
             return
-        for slot in range(settings.compile_workers(workers.usable_cores())):
+        for slot in range(count):
             command = f"from {__name__} import _work; _work({target!r}, {dtype.name!r}, {slot})"
             child = subprocess.Popen(
                 workers.python_command(command),

@@ -55,7 +55,8 @@ def python_command(source: str) -> list[str]:
 
 def child_environment(changes: Mapping[str, str]) -> dict[str, str]:
     """Return the environment in which a child imports this very anymul, and starts no workers of its own."""
-    return {**os.environ, **changes, "PYTHONPATH": os.pathsep.join(sys.path), "ANYMUL_COMPILE_WORKERS": "0"}
+    path = os.pathsep.join(entry for entry in sys.path if isinstance(entry, str))  # imports skip the others
+    return {**os.environ, **changes, "PYTHONPATH": path, "ANYMUL_COMPILE_WORKERS": "0"}
 
 
 class Late(ChildProcessError):
@@ -97,7 +98,7 @@ class Worker:
             if late.is_set():
                 raise Late(f"it hung: no answer in {timeout:.3g} s") from None
             raise ChildProcessError(f"it crashed: the process died with status {status}") from None
-        except KeyboardInterrupt:
+        except BaseException:  # Ctrl-C, or whatever another signal's handler raises
             self.close()  # or the next call would get this one's answer
             raise
         finally:
