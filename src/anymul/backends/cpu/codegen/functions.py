@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable
 from functools import partial
 
-from anymul.backends.cpu.codegen.ir import Value, intrinsic, multiply_add, round_to_even, select
+from anymul.backends.cpu.codegen.ir import Value, intrinsic, multiply_add, round_to_even, select, unsigned
 from anymul.core.dtypes import DType, float32, float64, int32, int64
 
 _BITS = {float32: int32, float64: int64}
@@ -65,16 +65,21 @@ def _tanh(x: Value) -> Value:
 
 
 def _log(x: Value) -> Value:
-    dtype, bits, fraction_bits = x.dtype, _BITS[x.dtype], x.dtype.digits - 1
+    dtype, bits, fraction_bits = x.dtype, unsigned(x.dtype.itemsize), x.dtype.digits - 1
     subnormal = x < 2.0 ** (1 - _BIAS[dtype])
     normal = select(subnormal, x * 2.0**dtype.digits, x).view(bits)
-    exponent = (normal - x.match(math.sqrt(0.5)).view(bits)) >> fraction_bits
-    f = (normal - (exponent << fraction_bits)).view(dtype) - 1
+    # x = 2^n (1 + f), with 1 + f from sqrt(1/2) to sqrt(2).
+    least = x.match(math.sqrt(0.5)).view(bits)
+    shifted = normal + (x.match(1).view(bits) - least)
+    f = ((shifted & ((1 << fraction_bits) - 1)) + least).view(dtype) - 1
+    # AVX2 cannot convert 64-bit integers, so the exponent is put in the last bits of a float.
+    anchor = 2.0**fraction_bits
+    biased = ((shifted >> fraction_bits) | x.match(anchor).view(bits)).view(dtype)
+    n = biased - select(subnormal, anchor + _BIAS[dtype] + dtype.digits, x.match(anchor + _BIAS[dtype]))
     # log(1 + f) = 2 atanh(s), and 2 s = f - s f.
     s = f / (f + 2)
     series = [2 / (2 * power + 3) for power in range(4 if dtype is float32 else 10)]
     near_one = multiply_add(s, multiply_add(s * s, _polynomial(s * s, series), -f), f)
-    n = exponent.cast(int32).cast(dtype) - select(subnormal, dtype.digits, x.match(0))
     result = multiply_add(n, _LN2_HEAD, multiply_add(n, _LN2_TAIL, near_one))
     return select(x > 0, select(x < math.inf, result, x), select(x.equals(0), -math.inf, x.match(math.nan)))
 

@@ -138,17 +138,18 @@ class Packer:
 
 
 def transpose(vectors: list[Value]) -> list[Value]:
-    """Return the transpose of a square.
+    """Return the transpose of a square, or of several that lie one below another.
 
     Each round exchanges blocks of one size between pairs of rows, so few shuffles cross a 128-bit lane.
     """
-    lanes = len(vectors)
-    for size in (1 << bit for bit in range((lanes - 1).bit_length())):
+    lanes, side = len(vectors), vectors[0].lanes
+    vectors = [ir.concatenate(vectors[row::side]) for row in range(side)]
+    for size in (1 << bit for bit in range((side - 1).bit_length())):
         vectors = [
             vectors[row & ~size].shuffle(
                 ((lane & ~size | row & size) + lanes * bool(lane & size) for lane in range(lanes)),
                 vectors[row | size],
             )
-            for row in range(lanes)
+            for row in range(side)
         ]
     return vectors

@@ -28,6 +28,7 @@ from anymul.core.problem import Problem, TensorView, View
 
 DEPTH = 2  # the axis of a product's grid that runs along K
 STRIDES = 3  # each view's row, column and batch strides lead a task's constants
+_FUNCTIONS, _FUNCTION_STEPS = ("exp", "log", "tanh", "erf", "sin", "cos"), 30
 # An epilogue that abandons its job at the first element that is false.
 ALL_TRUE = Program(int32, (Step("sum", (0,)), Step("expect_true", (0,))), outputs=(1,), scalars=0)
 
@@ -91,7 +92,9 @@ class Task:
 
     @property
     def epilogue_steps(self) -> int:
-        return len(self._epilogue.steps) if self._epilogue else 0
+        """The epilogue's length, in which a function such as `exp` counts as its own steps."""
+        steps = self._epilogue.steps if self._epilogue else ()
+        return sum(_FUNCTION_STEPS if step.operation in _FUNCTIONS else 1 for step in steps)
 
     @property
     def T(self) -> Task:
@@ -99,6 +102,12 @@ class Task:
         turned = copy.copy(self)
         turned.c, *turned.extras = (matrix.T for matrix in (self.c, *self.extras))
         return turned
+
+    def at(self, row: Index, column: Index = 0, batch: Index = 0) -> Task:
+        """Return the same task with C and the epilogue's arrays starting at that element."""
+        moved = copy.copy(self)
+        moved.c, *moved.extras = (matrix.at(row, column, batch) for matrix in (self.c, *self.extras))
+        return moved
 
     def start(self, axis: int) -> Value:
         """Return where this task's block begins along an axis of the job."""

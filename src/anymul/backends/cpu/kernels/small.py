@@ -52,6 +52,7 @@ from anymul.core.symbolic import deferred, maximum, minimum
 _DEEPEST, _WIDEST = 64, 32  # K is one chain, and B stays in the L1 cache
 _TALLEST, _LARGEST_GROUP = 256, 64  # of a task, and of a group: their copies fit the workspace
 _TILE_ROWS = (2, 3, 4, 5, 6)
+_LEAST_MASKED_BYTES = 16  # the shortest vector that has a masked load
 _ACCUMULATORS = 12  # of the 16 registers that every processor has
 # Cycles.
 _LEAST_STEP = 2.5  # a k-step waits for the one before, less what the next matrix hides of that
@@ -156,31 +157,32 @@ def _generate(module: Module, name: str, signature: Signature, variant: _Variant
                     ir.minimum(left + i * lanes, n - lanes) if vectors > 1 else 0 for i in range(vectors)
                 ]
                 a_rows, b_columns = [a.at(row) for row in tile_rows], [b.at(0, x) for x in columns]
+                c_rows = [task.at(row, 0, first) for row in tile_rows]
                 with loop(count) as matrix:
                     tile = MicroTile(primitive, rows, vectors, lanes)
                     with loop(k) as step:
                         right = [read(column.at(step, 0, matrix)) for column in b_columns]
                         tile.step(lambda row, part: a_rows[row].at(0, step, matrix).part(part), right)
-                    _store(task, variant, tile.sums(), tile_rows, columns, first + matrix)
+                    _store(variant, tile.sums(), c_rows, columns, n, matrix)
 
 
 def _store(
-    task: Task,
     variant: _Variant,
     sums: list[list[Value]],
-    rows: list[Value],
+    rows: list[Task],
     columns: Sequence[Index],
+    n: Value,
     matrix: Value,
 ) -> None:
     def store(count: Index) -> None:
         for row, vectors in zip(rows, sums, strict=True):
             for column, vector in zip(columns, vectors, strict=True):
-                task.store(vector, count, row, column, matrix)
+                row.store(vector, count, 0, column, matrix)
 
-    n, lanes, isa = task.extent(COLUMNS), variant.lanes, ir.target.get()
+    lanes, isa = variant.lanes, ir.target.get()
     if variant.vectors > 1:
         store(lanes)
-    elif isa.masks_stores or not task.c.row_major:
+    elif isa.masks_stores or not rows[0].c.row_major:
         store(n)
     else:  # one branch for the whole tile, to plain stores for each N that the variant serves
         least = 1 if lanes < variant.primitive.lanes(isa) else lanes // 2 + 1
@@ -226,10 +228,16 @@ def _transposed(start: Pointer, source: Matrix, shape: Sequence[Value], lanes: i
     stride = (rows + (lanes - 1)) & -lanes
     copy = Matrix(start, stride, 1, ((columns + (lanes - 1)) & -lanes) * stride)
     with loop(columns, lanes) as column, loop(rows, lanes) as top:
-        read = source.reader(lanes, columns - column)
         square = [source.at(ir.minimum(top + i, rows - 1), column) for i in range(lanes)]
-        with loop(count) as matrix:
-            values = [read(row.at(batch=matrix)) for row in square]
-            for i, vector in enumerate(transpose(values)):
-                copy.at(column + i, top, matrix).start.store(vector)
+        target, left = copy.at(column, top), columns - column
+
+        def move(width: int) -> None:
+            read = source.reader(width, left)
+            with loop(count) as matrix:
+                values = [read(row.at(batch=matrix)) for row in square]
+                for i, vector in enumerate(transpose(values)):
+                    target.at(i, 0, matrix).start.store(vector)
+
+        narrower = [x for x in (lanes // 4, lanes // 2) if x * start.dtype.itemsize >= _LEAST_MASKED_BYTES]
+        first_of([(left <= x, partial(move, x)) for x in narrower], partial(move, lanes))
     return copy

@@ -281,8 +281,16 @@ class _LoopNest:
             with loop(count) as lane:
                 task.T.store(kept.T.at(lane).read(power_of_two(rows), rows), height, column + lane, row)
             return
-        with loop(height) as i, loop(count, self.lanes) as lane:
-            task.store(kept.at(i, lane).read(self.lanes), count - lane, row + i, column + lane)
+        # A long epilogue is one chain of dependent instructions, so two vectors go through it side by side.
+        is_paired = (
+            not self.is_brief
+            and self.variant.vectors % 2 == 0
+            and type(task.c) is Matrix
+            and task.c.row_major
+        )
+        lanes = self.lanes * (1 + is_paired)
+        with loop(height) as i, loop(count, lanes) as lane:
+            task.store(kept.at(i, lane).read(lanes), count - lane, row + i, column + lane)
 
     def _multiply(self, origin: _Origin, a_rows: list[Matrix], panel: Matrix, steps: Value) -> _Sums:
         """Run the smallest microkernel that covers the tile for `steps` k-steps, and return its sums."""
