@@ -6,6 +6,7 @@ import sys
 import warnings
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -191,3 +192,10 @@ for dtype, (count, m, n, k), at_end in itertools.product(["i1", "f2", "f4", "c8"
 print("done")
 """
     assert run_python(script).strip() == "done"
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("wide", [np.float32, np.int32])
+def test_a_16_bit_dtype_rounds_the_operands_first(dtype, wide):
+    a, b = np.tile(np.array([2049, -2048], wide), (40, 20)), np.ones((40, 40), wide)
+    assert not anymul.matmul(a, b, dtype=dtype).any()

@@ -14,7 +14,7 @@ from anymul.arrays.base import Array, Library
 from anymul.backends.base import Device
 from anymul.compile import background
 from anymul.core import front_ends, shapes
-from anymul.core.dtypes import DType
+from anymul.core.dtypes import HALVES, DType
 from anymul.core.epilogue.tracing import Epilogue
 from anymul.core.options import Options
 from anymul.core.problem import Feature, Problem, View, dense
@@ -72,7 +72,13 @@ class Call:
             epilogue and epilogue.without_values(),
             options,
         )
-        self.product_rank = self.types()[0].rank
+        # Kernels convert only upward, and may keep 16-bit floats in float32. So a cast that drops a fraction
+        # or an imaginary part is the library's, and so is one that `dtype=` asks to round to 16 bits.
+        product = self.types()[0]
+        rounds = options.dtype is not None and product in HALVES
+        self.needs_cast = any(
+            x.rank > product.rank or (rounds and not product.holds(x)) for x in self.dtypes[:2]
+        )
         if self._has_out:
             library.check_writable(out)
         self._out_is_addressable = self._has_out and library.addressable(out)

@@ -203,8 +203,7 @@ def resolve(
     if not all(map(readable, inputs)):
         return Conversion(lambda x: x if readable(x) else library.adopt(x), options, extras=True)
     call = Call(library, device, inputs, out, epilogue, options)
-    if any(dtype.rank > call.product_rank for dtype in call.dtypes[:2]):
-        # Kernels convert only upward. A cast that drops a fraction or an imaginary part is the library's.
+    if call.needs_cast:
         product = dtypes.parse(options.dtype)
         return Conversion(lambda x: library.cast(x, product), options, extras=False)
     if options.device is not None and (target := backends.find(options.device)) is not device:
