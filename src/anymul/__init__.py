@@ -6,6 +6,7 @@ from types import ModuleType
 
 from anymul import ops
 from anymul.api import (
+    cdist,
     devices,
     einsum,
     gemm,
@@ -13,6 +14,7 @@ from anymul.api import (
     linear,
     load_quantized,
     matmul,
+    nearest,
     plan,
     quantize,
     set_num_threads,
@@ -33,6 +35,7 @@ __all__ = [
     "Plan",
     "Quantized",
     "accelerate",
+    "cdist",
     "devices",
     "einsum",
     "epilogue",
@@ -41,6 +44,7 @@ __all__ = [
     "linear",
     "load_quantized",
     "matmul",
+    "nearest",
     "ops",
     "plan",
     "quantize",
@@ -62,13 +66,17 @@ front_ends.LOADERS.update(
     {
         "cupy.accelerate": partial(importlib.import_module, "anymul.hooks.cupy"),
         "dask": partial(importlib.import_module, "anymul.large.dask"),
+        "dask.nearest": partial(importlib.import_module, "anymul.large.dask_neighbours"),
         "jax": partial(importlib.import_module, "anymul.jax.front_end"),
+        "jax.nearest": partial(importlib.import_module, "anymul.jax.semirings"),
         "numpy.accelerate": partial(importlib.import_module, "anymul.hooks.numpy"),
         "offload": partial(importlib.import_module, "anymul.large.offload"),
+        "offload.nearest": partial(importlib.import_module, "anymul.large.offload.neighbours"),
         "pandas": partial(importlib.import_module, "anymul.pandas.front_end"),
         "torch": partial(importlib.import_module, "anymul.torch.front_end"),
         "torch.accelerate": partial(importlib.import_module, "anymul.torch.acceleration"),
         "torch.compile": _compiling,
+        "torch.nearest": partial(importlib.import_module, "anymul.torch.semirings"),
         "torch.quantized": partial(importlib.import_module, "anymul.torch.quantized"),
     }
 )

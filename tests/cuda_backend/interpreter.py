@@ -20,13 +20,16 @@ from anymul.backends.cuda.common.device import (
     accumulators,
     guard,
     int8_slices,
+    semirings,
     split_terms,
 )
 from anymul.backends.cuda.common.device.ptx import pdl
 from anymul.backends.cuda.device import CudaDevice
+from anymul.backends.cuda.kernels.refinement import device as refinement
 from anymul.backends.cuda.runtime import cards
 from anymul.backends.cuda.steps import Arena, Number, Pointer, Scalar
 from anymul.backends.cuda.toolchain import builtins, compiler
+from anymul.core.symbolic import deferred
 
 from .emulated_threads import emulate_threads
 
@@ -56,6 +59,13 @@ def _elementwise(function):
     return apply
 
 
+def _reduction(terms, axis, operation):
+    """The interpreter would call a reduction's own function for each element."""
+    data = getattr(np, operation).reduce(terms.handle.data, axis, terms.handle.data.dtype)
+    kind = tl.block_type(terms.dtype, list(data.shape)) if data.ndim else terms.dtype
+    return tl.tensor(interpreter.TensorHandle(np.atleast_1d(data), terms.dtype), kind)
+
+
 def _mend_interpreter():
     """It has no bfloat16 arithmetic and no libdevice, and reads loop bounds in a way that NumPy refuses."""
     builder = interpreter.InterpreterBuilder
@@ -63,11 +73,13 @@ def _mend_interpreter():
     builder.create_dot = _dot
     for name, function in {"rint": np.rint, "exp": np.exp, "log": np.log, "tanh": np.tanh}.items():
         setattr(libdevice, name, _elementwise(function))
+    libdevice.popc = _elementwise(lambda x: np.bitwise_count(x).astype(x.dtype))
+    semirings.add_along = _reduction
     libdevice.sqrt_rn = _elementwise(np.sqrt)
     libdevice.erf = lambda x: tl.erf(x)
     # It takes constants as plain Python values.
     builtins.tl = SimpleNamespace(**vars(tl) | {"constexpr": lambda value: value})
-    for module in (int8_slices, guard, split_terms, accumulators):
+    for module in (int8_slices, guard, split_terms, accumulators, semirings, refinement):
         vars(module).update(
             {name: x.value for name, x in vars(module).items() if isinstance(x, tl.constexpr)}
         )
@@ -131,6 +143,7 @@ def interpret(steps, *given):
 
 
 def _interpreted(kernel):
+    @deferred
     def build(problem, config):
         steps = kernel.steps(problem, config, Arena())
         return lambda stream, *given: interpret(steps, *given)
@@ -143,6 +156,7 @@ class InterpretedDevice(CudaDevice):
         super().__init__(cards.representative(80), "interpreter", 1 << 30, None)
         for kernel in self.kernels:
             kernel.build = _interpreted(kernel)
+        self.refiner.build = deferred(lambda step: lambda stream, *given: interpret([step], *given))
 
     def allocate(self, nbytes):
         memory = np.full(nbytes + 256, 0xA5, np.uint8)

@@ -7,7 +7,14 @@ import pytest
 
 
 @pytest.mark.parametrize(
-    "name", ["interpreted_checks.py", "interpreted_guard.py", "interpreted_residues.py", "test_streaming.py"]
+    "name",
+    [
+        "interpreted_checks.py",
+        "interpreted_distances.py",
+        "interpreted_guard.py",
+        "interpreted_residues.py",
+        "test_streaming.py",
+    ],
 )
 def test_portable_programs_in_the_interpreter(name):
     """Triton chooses its interpreter as it is imported, so the checks need a process of their own."""

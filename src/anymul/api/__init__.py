@@ -2,10 +2,12 @@
 
 from anymul.api.affine import gemm, linear
 from anymul.api.contractions import einsum, tensordot, transpose
+from anymul.api.distances import cdist, nearest
 from anymul.api.product import devices, get_num_threads, matmul, plan, set_num_threads
 from anymul.api.quantized import load_quantized, quantize
 
 __all__ = [
+    "cdist",
     "devices",
     "einsum",
     "gemm",
@@ -13,6 +15,7 @@ __all__ = [
     "linear",
     "load_quantized",
     "matmul",
+    "nearest",
     "plan",
     "quantize",
     "set_num_threads",

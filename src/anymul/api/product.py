@@ -31,6 +31,7 @@ def matmul(
     precision: str = "full",
     epilogue: Epilogue | None = None,
     modulus: int | None = None,
+    semiring: str | None = None,
     device: str | Device | None = None,
     kernel: str | None = None,
 ) -> Array:
@@ -43,10 +44,11 @@ def matmul(
             and "tf32" lets float32 products keep only 11 bits of each operand.
         epilogue: a function decorated with `anymul.epilogue`, applied to each sum inside the kernel.
         modulus: for integers, the exact product modulo this number, from 2 to below 2**63.
+        semiring: "min_plus", "max_plus", "max_min" or "log", in the place of multiply and add.
         device: "cpu", "cuda[:i]" or "opencl[:i]"; host arrays are multiplied there.
         kernel: the name of a kernel to use, whatever the cost model says.
     """
-    options = (dtype, casting, order, axes, precision, modulus, device, kernel)
+    options = (dtype, casting, order, axes, precision, modulus, device, kernel, semiring)
     if "torch._dynamo" in sys.modules:
         return _beside_dynamo(a, b, out, epilogue, options)
     return lookup(a, b, out, epilogue, options)(a, b, out, epilogue)

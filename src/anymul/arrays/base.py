@@ -79,6 +79,10 @@ class Library(ABC):
     @abstractmethod
     def cast(self, array: Array, dtype: DType) -> Array: ...
 
+    def reinterpret(self, array: Array, dtype: DType) -> Array:
+        """Return a contiguous array's bits as another type of their size."""
+        return array.view(dtype.numpy)
+
     @abstractmethod
     def adopt(self, array: object) -> Array:
         """Another library's array, or one that is not `addressable`, as one that is."""

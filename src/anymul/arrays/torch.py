@@ -243,6 +243,9 @@ class PyTorch(Library):
             array = array.real  # which `to` would take with a warning
         return array.to(native(dtype))
 
+    def reinterpret(self, array: Array, dtype: DType) -> Array:
+        return array.view(native(dtype))
+
     def check_out_layout(self, out: View) -> None:
         if any(stride == 0 and n > 1 for n, stride in out.axes()):
             raise ValueError("matmul: out is an expanded tensor, whose elements share memory")

@@ -10,6 +10,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from anymul.backends.refinement import Refiner
 from anymul.core.dtypes import DType
 from anymul.core.problem import Feature, Problem
 from anymul.core.symbolic import deferred, pin
@@ -198,6 +199,7 @@ class Device(ABC):
     alignments: tuple[int, ...] = ()  # of strides, in bytes and descending, that its choices depend on
     hidden_seconds: float = 0  # a product this short ends before the host has prepared its next operation
     kernels: Sequence[Kernel[Any]] = ()
+    refiner: Refiner  # where it has kernels
     stream: Stream = None  # for work that no array library has a say in
 
     def __str__(self) -> str:

@@ -13,9 +13,10 @@ import typer
 from typer import Argument, Option
 
 from anymul import timing
-from anymul.cli import bench_programs, contractions, products, quantized
+from anymul.cli import bench_programs, contractions, distances, products, quantized
 from anymul.cli.bench_programs import ACCELERATE, JIT, NEW_SHAPES, PROGRAMS, STEPS
 from anymul.cli.contractions import CONTRACTIONS, GATES
+from anymul.cli.distances import DISTANCES
 from anymul.cli.quantized import QUANTIZED
 
 if TYPE_CHECKING:
@@ -31,7 +32,8 @@ class Format(StrEnum):
 
 TARGETS = f"""{products.TARGETS} With none, the device's suites are listed. Or, alone: `{PROGRAMS}` for whole
 PyTorch programs, `{NEW_SHAPES}` for the host's time on a shape's first call, `{ACCELERATE}` for unchanged
-NumPy or CuPy code, `{JIT}` for JAX's, or `{QUANTIZED}` for quantised weights. Or tensor contractions:
+NumPy or CuPy code, `{JIT}` for JAX's, `{QUANTIZED}` for quantised weights, or `{DISTANCES}` for
+neighbours and semirings. Or tensor contractions:
 `{CONTRACTIONS}`, `{GATES}`, and any such as 'abc,cd->dba:64,d=24'."""
 ONLY = "A regex on group and product, or a list of programs."
 STEP_COUNT = f"Of a program ({STEPS[PROGRAMS]}), or new sizes for each of M, N and K ({STEPS[NEW_SHAPES]})."
@@ -44,6 +46,7 @@ OWN_OPTIONS = {
     ACCELERATE: {"only", "budget", "small"},
     JIT: {"only", "budget", "small"},
     QUANTIZED: {"only", "kernel", "budget", "small"},
+    DISTANCES: {"only", "budget", "small", "peers"},
     CONTRACTIONS: {"dtype", "only", "sample", "budget", "limit", "small", "order"},
 }
 CALLS = "A list of matmul, plan, gemm, linear, accelerate."
@@ -106,6 +109,8 @@ def bench(
         raise typer.Exit(int(not bench_programs.statements(alone, hardware, only, budget, small, json_path)))
     if alone == QUANTIZED:
         raise typer.Exit(int(not quantized.bench(hardware, only, kernel, budget, small, json_path)))
+    if alone == DISTANCES:
+        raise typer.Exit(int(not distances.bench(hardware, only, budget, peers, small, seed, json_path)))
     if alone == CONTRACTIONS:
         named = context.get_parameter_source("dtype")
         passed = contractions.bench(
@@ -134,6 +139,7 @@ def bench(
         typer.echo(f"{NEW_SHAPES:<10} the host's time for a shape's first call")
         typer.echo(f"{ACCELERATE:<10} NumPy or CuPy statements, plain and under accelerate()")
         typer.echo(f"{JIT:<10} jitted JAX functions, with jnp.matmul and with anymul.matmul")
+        typer.echo(f"{DISTANCES:<10} nearest, cdist and semirings, beside FAISS, scikit-learn or PyTorch")
         typer.echo(f"{CONTRACTIONS:<10} 24 tensor contractions, beside each library's einsum")
         typer.echo(f"{GATES:<10} a gate on each pair of a state vector's qubits, beside a copy")
         typer.echo(f"{QUANTIZED:<10} layers with quantised weights, beside PyTorch's bfloat16 and int4")

@@ -34,7 +34,7 @@ def after_a_miss(device: Device, problem: Problem) -> Iterator[None]:
     """Start the workers for the problem's dtype, if the block compiles anything."""
 
     def listener() -> None:
-        if problem.a.dtype is problem.b.dtype is problem.dtype and not problem.modulus:
+        if problem.a.dtype is problem.b.dtype is problem.dtype and not (problem.modulus or problem.semiring):
             start(device, problem.dtype)
 
     cache.miss_listeners.append(listener)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import operator
 from typing import Any, NamedTuple, SupportsIndex
 
+from anymul.core import semirings
+
 PRECISIONS = ("full", "native", "tf32")
 
 
@@ -17,6 +19,7 @@ class Options(NamedTuple):
     modulus: int | None = None
     device: Any = None
     kernel: str | None = None
+    semiring: str | None = None
 
     def checked(self) -> Options:
         """The options in a hashable form. Raises if one is invalid."""
@@ -38,6 +41,10 @@ class Options(NamedTuple):
         modulus = None if self.modulus is None else operator.index(self.modulus)
         if modulus is not None and not 2 <= modulus < 2**63:
             raise ValueError(f"modulus must be at least 2 and below 2**63, not {modulus}")
+        if self.semiring is not None:
+            semirings.check(self.semiring)
+            if modulus:
+                raise ValueError("matmul: modulus= and semiring= cannot be combined")
         return self._replace(axes=None if self.axes is None else tuple(self.axes), modulus=modulus)
 
     def keywords(self) -> dict[str, Any]:

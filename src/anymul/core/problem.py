@@ -12,9 +12,11 @@ from typing import Any, TypeVar, cast
 from anymul.core.dtypes import DType
 from anymul.core.encoding import Encoding
 from anymul.core.epilogue.program import Program
+from anymul.core.semirings import Semiring, element_type, working_type
 from anymul.core.symbolic import maximum, minimum
 
 ALIGNMENT = 16  # the widest alignment, in bytes, that any kernel asks of an address
+POOL_STRIDE = 8  # a pool's columns lie this far apart, as do those of one thread in a tensor core's tile
 
 
 @dataclass(frozen=True)
@@ -168,9 +170,13 @@ class Feature(Flag):
     EPILOGUE = auto()
     SYMMETRY = auto()  # `a @ a.T` (SYRK), whose halves must agree bit for bit
     SYMMETRIC_EPILOGUE = auto()  # both of those at once
+    SYMMETRIC_DISTANCE = auto()  # likewise, but under a semiring, or with extras that mirror each other
     MODULUS = auto()
     GATHER = auto()  # M, N or K spans several axes: a view is a `TensorView`
     QUANTIZED = auto()  # the dtype of B is an `Encoding`. Such a problem has no `transposed()` for a kernel
+    SEMIRING = auto()  # other operations in the place of multiply and add
+    FORMULA = auto()  # a semiring or metric that takes several passes (`dispatch.semirings`)
+    POOLING = auto()  # an epilogue that reduces along a row
 
 
 @dataclass(frozen=True)
@@ -190,7 +196,10 @@ class Problem:
     epilogue: Program | None = None
     extras: tuple[View, ...] = ()  # the epilogue's arrays, each broadcast to the shape of c
     modulus: int | None = None
-    symmetric: bool = False  # b is a.T in the same memory, and no extra varies within a matrix: so is c
+    symmetric: bool = False  # b is a.T in the same memory, and any epilogue is symmetric: so is c
+    semiring: Semiring | None = None
+    # Above 1, each run of `POOL_STRIDE * pooling` columns is stored as the `POOL_STRIDE` minima of its pools.
+    pooling: int = 1
 
     # The cost models ask for sizes, and look the problem up, once for each of hundreds of configs.
 
@@ -234,9 +243,16 @@ class Problem:
     def features(self) -> Feature:
         asked = Feature.EPILOGUE if self.epilogue else Feature(0)
         asked |= Feature.SYMMETRY if self.symmetric else Feature(0)
-        asked |= Feature.SYMMETRIC_EPILOGUE if self.symmetric and self.epilogue else Feature(0)
+        if self.symmetric and self.epilogue:
+            is_distance = self.semiring or any(any(view.strides[-2:]) for view in self.extras)
+            asked |= Feature.SYMMETRIC_DISTANCE if is_distance else Feature.SYMMETRIC_EPILOGUE
         asked |= Feature.GATHER if TensorView in map(type, self.views) else Feature(0)
         asked |= Feature.QUANTIZED if isinstance(self.b.dtype, Encoding) else Feature(0)
+        asked |= Feature.POOLING if self.pooling > 1 else Feature(0)
+        if semiring := self.semiring:
+            element = element_type(semiring, self.a.dtype, self.b.dtype, self.dtype)
+            is_one_fold = semiring.add and element is working_type(self.dtype)
+            asked |= Feature.SEMIRING if is_one_fold else Feature.FORMULA
         return asked | (Feature(0) if self.modulus is None else Feature.MODULUS)
 
     @cached_property
@@ -252,7 +268,8 @@ class Problem:
         batch = "".join(f"{n} x " for n in self.batch)
         a, b = (f"({view.rows}, {view.columns}) {view.dtype}" for view in (self.a, self.b))
         gathered = ", over several axes" if Feature.GATHER in self.features else ""
-        return f"{batch}{a} @ {b} -> {self.c.dtype}{gathered}"
+        semiring = f" by {self.semiring}" if self.semiring else ""
+        return f"{batch}{a} @ {b} -> {self.c.dtype}{semiring}{gathered}"
 
     def with_views(self, a: View, b: View, results: Callable[[View], View]) -> Problem:
         """The problem on other operands, with `results` applied to `c` and the arrays shaped like it."""

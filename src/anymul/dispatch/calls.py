@@ -13,7 +13,7 @@ from anymul import settings
 from anymul.arrays.base import Array, Library
 from anymul.backends.base import Device
 from anymul.compile import background
-from anymul.core import front_ends, shapes
+from anymul.core import front_ends, semirings, shapes
 from anymul.core.dtypes import HALVES, DType
 from anymul.core.epilogue.tracing import Epilogue
 from anymul.core.options import Options
@@ -23,6 +23,7 @@ from anymul.dispatch import execution, panels, selection
 from anymul.dispatch.execution import Run
 from anymul.dispatch.plan import Plan
 from anymul.dispatch.promotion import resolve_types
+from anymul.dispatch.semirings import refined
 
 # The shape and then the strides of each array, as its signature has them: A, B, the epilogue's, and `out`.
 Numbers = Sequence[int]
@@ -217,14 +218,18 @@ class Planner:
             run = execution.allocating(library.allocator(self.fresh, self.device))
             return Plan(run, "none", "the result is empty", call.target, recipe="none")
         a, b, c = self._stacks(result)
+        semiring = semirings.of_product(options.semiring, self.product)
         if empty_sum := a.columns == 0:
+            if options.semiring in semirings.SEMIRINGS:
+                raise ValueError(f"matmul: {options.semiring} needs a core dimension of at least 1")
             a, b = (
                 View(self.product, x.resized(k, 1).shape, (0,) * len(x.shape)) for x, k in ((a, -1), (b, -2))
             )
         problem, swapped = self._folded(
             Problem(a, b, c, self.product, options.precision, self.program, self.extras, options.modulus)
         )
-        problem = replace(problem, symmetric=bool(self.variant.symmetric) and problem.b == problem.a.T)
+        symmetric = bool(self.variant.symmetric) and problem.b == problem.a.T
+        problem = replace(problem, symmetric=symmetric, semiring=semiring)
 
         if call.target is self.device:
             plan = self._on_device(problem, swapped)
@@ -240,9 +245,9 @@ class Planner:
     def _on_device(self, problem: Problem, swapped: bool) -> Plan | None:
         call, library, options, device = self.call, self.library, self.options, self.device
         needless_copy = self._order() == "F" and device.kernels  # the library's result is in C order
-        plain = not (self.program or options.modulus or options.axes or needless_copy)
+        plain = not (self.program or options.modulus or problem.semiring or options.axes or needless_copy)
         library_can = plain and self.variant.may_use_library and library.multiplies(self.product, device)
-        kernel, config, reason = selection.choose(
+        kernel, config, reason = refined.choose(
             problem,
             device,
             options.kernel,

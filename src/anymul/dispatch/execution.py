@@ -27,13 +27,26 @@ def kernel_run(
     library: Library, device: Device, problem: Problem, swapped: bool, schedule: Schedule, fresh: View
 ) -> Run:
     """Return the run of a launch. `fresh` is the layout of a new result."""
-    (launch, scratch), program = schedule, problem.epilogue
+    return scheduled_run(library, device, schedule, fresh, swapped, problem.epilogue, len(problem.extras))
+
+
+def scheduled_run(
+    library: Library,
+    device: Device,
+    schedule: Schedule,
+    fresh: View,
+    swapped: bool = False,
+    program: Program | None = None,
+    extras: int = 0,
+) -> Run:
+    """Return the same for a launch that need not be a `Problem`'s."""
+    launch, scratch = schedule
     if library.keeps_stream(device):
         return _hosted(deferred(library.host)(launch, fresh, scratch), swapped, program)
     common = launch, library.stream(device), library.address, library.allocator(fresh, device), swapped
     if not (scratch or program):
         return _plain(*common)
-    if program and len(problem.extras) == 1 and not (program.scalars or scratch):
+    if program and extras == 1 and not (program.scalars or scratch):
         return _with_bias(*common)
     allocate_scratch = library.allocator(dense(dtypes.uint8, (scratch,)), device) if scratch else None
     return _general(*common, allocate_scratch, program)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from anymul.arrays.base import Library
-from anymul.core import dtypes
+from anymul.core import dtypes, semirings
 from anymul.core.dtypes import DType
 from anymul.core.epilogue.inference import Context
 from anymul.core.epilogue.program import Program
@@ -41,7 +41,7 @@ def resolve_types(
         default_float=library.default_float,
         promote=library.promote,
         weak_numpy_scalars=library.name == "PyTorch",
-        operands=(a, b) if options.dtype is None and not options.modulus else None,
+        operands=(a, b) if options.dtype is None and not (options.modulus or options.semiring) else None,
         exact_sums=_exact_sums(a, b, k),
         out=None if options.modulus else out,
     )
@@ -64,6 +64,10 @@ def _exact_sums(a: DType, b: DType, k: int) -> DType | None:
 
 def _product_type(library: Library, a: DType, b: DType, options: Options) -> DType:
     product = library.promote(a, b) if options.dtype is None else dtypes.parse(options.dtype)
+    if options.semiring:
+        given = None if options.dtype is None else product
+        semiring = semirings.named(options.semiring)
+        product = semirings.result_type(semiring, a, b, library.promote(a, b), given, library.default_float)
     if product in dtypes.FP8:
         raise TypeError(f"matmul: {product} is a type for operands; use bfloat16 or a wider dtype=")
     if options.modulus is None:

@@ -118,6 +118,8 @@ def resolve(
     a: Array, b: Array, out: Array, epilogue: Epilogue | None, options: Options
 ) -> Call | Plan | Conversion:
     """Check a call that has a quantised operand, and return who takes it."""
+    if options.semiring:
+        return _by_a_copy(options, "kernels decode only for the plain product")
     if isinstance(a, Quantized) or not b.is_transposed or options.axes:
         return _by_a_copy(options, "kernels decode only the right operand, along K")
     inputs = a, b.data, *(epilogue.arrays if epilogue else ())

@@ -16,6 +16,7 @@ from anymul.backends.base import Device, round_up
 from anymul.core.dtypes import DType
 from anymul.core.epilogue.program import Program
 from anymul.core.problem import ALIGNMENT, Problem, TensorView, View
+from anymul.core.semirings import Semiring
 from anymul.core.symbolic import deferred, gcd, item, minimum
 
 
@@ -42,6 +43,8 @@ class Family:
     modulus: int | None
     symmetric: bool
     alignments: tuple[int, ...]  # the levels that its classes tell apart
+    semiring: Semiring | None = None
+    pooling: int = 1
 
     def representative(self, numbers: Sequence[int]) -> Problem:
         """Return the problem that stands for the class with these numbers."""
@@ -59,9 +62,8 @@ class Family:
             _view(*parts, self.alignments) for parts in zip(self.orders, shapes, alignments, strict=True)
         )
         b = a.T if self.symmetric else b
-        return Problem(
-            a, b, c, self.dtype, self.precision, self.epilogue, tuple(extras), self.modulus, self.symmetric
-        )
+        asked = self.modulus, self.symmetric, self.semiring, self.pooling
+        return Problem(a, b, c, self.dtype, self.precision, self.epilogue, tuple(extras), *asked)
 
 
 def classify(problem: Problem, device: Device, whole_program: bool) -> tuple[Family, tuple[int, ...]]:
@@ -72,9 +74,8 @@ def classify(problem: Problem, device: Device, whole_program: bool) -> tuple[Fam
     """
     orders = tuple(map(_memory_order, problem.views))
     levels = device.alignments[-1:] if whole_program else device.alignments
-    family = Family(
-        orders, problem.dtype, problem.precision, problem.epilogue, problem.modulus, problem.symmetric, levels
-    )
+    asked = problem.modulus, problem.symmetric, levels, problem.semiring, problem.pooling
+    family = Family(orders, problem.dtype, problem.precision, problem.epilogue, *asked)
     rounded = deferred(device.size_classes(problem, whole_program))
     sizes = tuple(
         size if size == 1 else rounded(size) for size in (*problem.batch, problem.m, problem.n, problem.k)

@@ -19,8 +19,9 @@ from anymul.core.dtypes import DType
 from anymul.core.epilogue.tracing import Epilogue
 from anymul.core.options import Options
 from anymul.core.problem import dense
+from anymul.core.semirings import METRICS
 from anymul.dispatch.promotion import resolve_types
-from anymul.jax import primitive
+from anymul.jax import primitive, semirings
 
 _OPERATIONS = composing.Operations(
     composing.functions_of(
@@ -54,10 +55,16 @@ def matmul(a: Any, b: Any, out: Any, *, epilogue: Epilogue | None = None, **keyw
     summed = result if options.modulus else dtype.accumulator if program and not dtype.is_exact else dtype
     chosen = Options(summed.name, precision=options.precision, modulus=options.modulus, kernel=options.kernel)
     multiply = partial(primitive.product, options=chosen)
+    if options.semiring:
+        multiply = partial(semirings.product, options=chosen._replace(semiring=options.semiring))
 
     def narrowed(x: Array, own: DType) -> Array:
         """Kernels widen floats as they read them, and keep integers' own values under a modulus."""
-        is_read = options.modulus or (own.kind == dtype.kind == "f" and dtype.holds(own))
+        is_read = (
+            options.modulus
+            or options.semiring in METRICS
+            or (own.kind == dtype.kind == "f" and dtype.holds(own))
+        )
         return x if is_read else LIBRARY.cast(x, dtype)
 
     # An epilogue of integers may need 64 bits on the way to a result that does not.

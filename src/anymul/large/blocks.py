@@ -12,6 +12,7 @@ import numpy as np
 from anymul import arrays
 from anymul.api.product import matmul
 from anymul.arrays.base import Array
+from anymul.backends.base import require
 from anymul.core import dtypes, shapes
 from anymul.core.epilogue.tracing import Epilogue, Function
 from anymul.core.options import Options
@@ -67,6 +68,7 @@ class Series:
 
     def extend(self, total: Array | None, a: Array, b: Array) -> Array:
         """`total + a @ b`."""
+        require(not self.options.get("semiring"), "semiring= needs the whole of K in memory at once")
         if self.accumulator != self.product:
             a, b = map(self._rounded, (a, b))
         term = matmul(a, b, **{**self.options, "dtype": self.accumulator, "casting": "unsafe"})

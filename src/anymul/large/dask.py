@@ -48,9 +48,9 @@ def matmul(
 ) -> da.Array:
     if out is not None:
         raise TypeError("matmul: a product of Dask arrays is lazy and takes no out=; use dask.array.store")
-    a, b = map(_lazy, (a, b))
+    a, b = map(as_lazy, (a, b))
     arranged = blocks.arranged(a, b, axes)
-    extras = [_lazy(x) for x in (epilogue.arrays if epilogue else ())]
+    extras = [as_lazy(x) for x in (epilogue.arrays if epilogue else ())]
     for extra in extras:
         shapes.check_broadcasts(extra.shape, arranged.result)
     kept_rows, kept_columns = arranged.kept
@@ -68,7 +68,7 @@ def matmul(
     return composing.along_axes(da.transpose, multiply, a, b, axes)
 
 
-def _lazy(array: Array) -> da.Array:
+def as_lazy(array: Array) -> da.Array:
     array = da.asanyarray(array)
     if math.isnan(array.size):
         raise ValueError(
@@ -90,6 +90,8 @@ def _product(a: da.Array, b: da.Array, epilogue: Epilogue | None, options: dict[
 
     # The lower triangle of `a @ a.T` is a copy of the upper, and every block comes from `a`.
     symmetric = not epilogue and (_is_transpose(a, b) or _is_transpose(b, a))
+    if options.get("semiring"):  # a distance is no sum of its parts, so each block gets the whole of K
+        a, b = a.rechunk({a.ndim - 1: -1}), b.rechunk({b.ndim - 2: -1})
     a, b, chunks = _lined_up(a, b)
     extras = tuple(_fitted(extra, chunks) for extra in extras)
     work = _Work(series, bare, symmetric)

@@ -11,6 +11,7 @@ from functools import cached_property
 from anymul.core import dtypes
 from anymul.core.dtypes import DType
 from anymul.core.problem import Problem
+from anymul.core.semirings import Semiring, working_type
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,17 @@ class Int8Residues(Recipe):
     algorithm = "int8 residues"
 
 
+@dataclass(frozen=True)
+class Folded(Recipe):
+    """A semiring's two operations, on the ordinary arithmetic units."""
+
+    algorithm = "semiring"
+    multiply: str = ""
+    add: str = ""
+    identity: float = 0
+    limits: tuple[int, int] = (0, 0)  # at which integer sums saturate
+
+
 # Tensor cores truncate as they add, so the error of an accumulator that is never promoted grows with K.
 FLOAT_INTERVAL = 128
 # An int32 holds this many products of int8 slices, whatever their values.
@@ -108,6 +120,8 @@ INT8_RESIDUES = Int8Residues("int8 residues", dtypes.int8, dtypes.int32)
 
 def native(problem: Problem) -> Recipe:
     """Return the recipe of the dtype's own arithmetic."""
+    if problem.semiring:
+        return folded(problem.semiring, problem.dtype)
     accumulator = problem.dtype.accumulator.real
     if problem.dtype is dtypes.bool_ and problem.k >= 2**31:
         accumulator = dtypes.int64
@@ -117,6 +131,15 @@ def native(problem: Problem) -> Recipe:
         accumulator,
         2 * FLOAT_INTERVAL if accumulator is dtypes.float32 else 0,
     )
+
+
+def folded(semiring: Semiring, dtype: DType) -> Folded:
+    """Return the recipe of a semiring that is one fold, for a result of `dtype`."""
+    working, add = working_type(dtype), str(semiring.add)
+    interval = 2 * FLOAT_INTERVAL if add == "add" and not dtype.is_exact else 0
+    limits = (dtype.limits.min, dtype.limits.max) if dtype.is_exact else (0, 0)
+    operations = semiring.multiply, add, semiring.identity(dtype), limits
+    return Folded(f"{semiring} in {working} arithmetic", working, working, interval, *operations)
 
 
 def operand_types(problem: Problem) -> tuple[DType, DType]:

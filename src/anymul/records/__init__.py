@@ -52,6 +52,8 @@ def key(problem: Problem) -> str:
         problem.precision != "full" and problem.precision,
         problem.symmetric and "symmetric",
         problem.modulus and f"modulus{problem.modulus.bit_length()}",
+        problem.semiring and problem.semiring.name,
+        problem.pooling > 1 and "pooled",
     )
     return "-".join(trait for trait in traits if trait)
 

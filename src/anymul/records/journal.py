@@ -13,6 +13,8 @@ from anymul.core.problem import Problem, View
 
 
 def append(path: Path, device: Device, problem: Problem) -> None:
+    if problem.semiring or problem.pooling > 1:  # the tuner has no reference for these
+        return
     entry = {"device": str(device), "problem": problem.plain()}
     text = json.dumps(entry, default=_describe)
     # One unbuffered write, so that the lines of several processes do not mingle.

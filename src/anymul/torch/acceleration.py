@@ -7,6 +7,9 @@ operators nothing, where a `TorchFunctionMode` would put Python in the way of ev
 
 from __future__ import annotations
 
+import contextlib
+import itertools
+import math
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
@@ -18,9 +21,10 @@ from torch import Tensor
 
 from anymul.api.acceleration import Acceleration, Undo
 from anymul.api.affine import scaling
+from anymul.api.distances import cdist
 from anymul.api.profile import ANYMUL, Profile
 from anymul.arrays import torch_private
-from anymul.arrays.torch import memory_signature
+from anymul.arrays.torch import memory_signature, signature
 from anymul.arrays.torch_matmul import this_thread
 from anymul.backends.base import Unavailable
 from anymul.core.epilogue.tracing import Epilogue
@@ -29,6 +33,9 @@ from anymul.dispatch.plan_cache import Key, PlanCache
 from anymul.dispatch.vendors import LEFT
 from anymul.torch import dispatcher, routing, small_products
 from anymul.torch.routing import KEYS, OPERATORS, Operator
+
+_DISTANCES = ("_cdist_forward", "_euclidean_dist")
+_METRICS = {1: "cityblock", 2: "euclidean", math.inf: "chebyshev"}  # by `torch.cdist`'s p
 
 _cache = PlanCache()
 
@@ -104,13 +111,35 @@ def _kernel(operator: Operator, key: str, original: Any, profile: Profile | None
     return kernel
 
 
+def _distance_kernel(operator: str, key: str, profile: Profile | None) -> Callable[..., Tensor]:
+    """Return the replacement for one of the two operators in which `torch.cdist` ends."""
+    pytorch = torch.library.get_kernel(f"aten::{operator}", key).call_boxed
+    if profile:
+        pytorch = profile.crediting("PyTorch", pytorch)
+    keys = torch.DispatchKeySet(getattr(torch.DispatchKey, key))
+
+    def kernel(x: Tensor, y: Tensor, *rest: Any) -> Tensor:
+        metric = _METRICS.get(rest[0] if rest else 2)
+        is_usual = x.dtype is y.dtype and x.dtype in (torch.float32, torch.float64) and x.device == y.device
+        if metric and is_usual and x.numel() and y.numel() and not this_thread.wants_pytorch:
+            with torch.no_grad(), contextlib.suppress(ValueError, Unavailable):  # as in `_kernel`
+                if signature(x) and signature(y):
+                    return cdist(x, y, metric)
+        return pytorch(keys, x, y, *rest)
+
+    torch_private.hide_from_dynamo(kernel)
+    return kernel
+
+
 def _timed(kernel: Callable[..., Tensor], operator: str, key: str, profile: Profile) -> Callable[..., Tensor]:
     def timed(*tensors: Tensor, **named: Any) -> Tensor:
+        shaped = [each for each in tensors if isinstance(each, Tensor)]
+
         def wait() -> None:
             if key == "CUDA" and not torch.cuda.is_current_stream_capturing():
-                torch.cuda.current_stream(tensors[-1].device).synchronize()
+                torch.cuda.current_stream(shaped[-1].device).synchronize()
 
-        return profile.time(f"torch.{operator}", tensors, ANYMUL, lambda: kernel(*tensors, **named), wait)
+        return profile.time(f"torch.{operator}", shaped, ANYMUL, lambda: kernel(*tensors, **named), wait)
 
     torch_private.hide_from_dynamo(timed)
     return timed
@@ -157,6 +186,11 @@ def install(profile: Profile | None) -> Undo:
             kernel = _kernel(operator, key, original, profile)
             chosen = _timed(kernel, operator.name, key, profile) if profile else kernel
             library.impl(operator.name, chosen, key, allow_override=True)
+        for name, key in itertools.product(_DISTANCES, KEYS):
+            kernel = _distance_kernel(name, key, profile)
+            library.impl(
+                name, _timed(kernel, name, key, profile) if profile else kernel, key, allow_override=True
+            )
         if not profile:  # which counts every product
             _add_gates(originals, undoing)
         # At exit PyTorch removes the Python kernels, and the gates must go with them.

@@ -21,6 +21,7 @@ from anymul.dispatch import contractions
 
 _CONCRETE = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 _outside_the_graph = torch.compiler.disable(api.matmul)
+_nearest_outside_the_graph = torch.compiler.disable(api.nearest)
 _contract_outside_the_graph = torch.compiler.disable(contractions.contract)
 
 
@@ -72,6 +73,17 @@ def _contract_in_the_graph(subscripts: Any, options: list[Any], operands: list[T
     """Contract fake tensors. The subscripts are a string, or `tensordot`'s axes as a plain tuple."""
     request = subscripts if isinstance(subscripts, str) else Axes.of(subscripts), *options
     return contractions.contract(request, operands, out)
+
+
+def nearest(x: Any, y: Any, k: int, metric: str, dtype: Any, device: Any) -> Any:
+    are_tensors = isinstance(x, Tensor) and isinstance(y, Tensor)
+    search = _nearest_in_the_graph if are_tensors else _nearest_outside_the_graph
+    return search(x, y, k, metric, dtype=dtype, device=device)
+
+
+@torch.compiler.allow_in_graph
+def _nearest_in_the_graph(x: Tensor, y: Tensor, k: int, metric: str, **options: Any) -> tuple[Tensor, Tensor]:
+    return api.nearest(x, y, int(k), metric, **options)
 
 
 def _fixed(values: Sequence[Any]) -> tuple[Any, ...]:

@@ -34,7 +34,7 @@ from anymul.core.epilogue.program import Program
 from anymul.core.epilogue.tracing import Epilogue
 from anymul.core.options import Options
 from anymul.dispatch.promotion import resolve_types
-from anymul.torch import operators
+from anymul.torch import operators, semirings
 from anymul.torch.gradients import plain_product, product
 
 _ORDINARY_TYPES = (*PLAIN_TYPES, *torch_private.TRACING_TYPES)
@@ -85,7 +85,10 @@ def _layer(
     if not all(isinstance(x, Tensor) for x in inputs) or min(a.ndim, b.ndim) < 2:
         return None
     dtype, _, result = _types(inputs, None, epilogue, options)
-    if options.keys() & {"axes", "order"} or not native(dtype) is native(result) is a.dtype is b.dtype:
+    if (
+        options.keys() & {"axes", "order", "semiring"}
+        or not native(dtype) is native(result) is a.dtype is b.dtype
+    ):
         return None
     multiply = partial(plain_product, {**options, "dtype": a.dtype})
     if epilogue is None:
@@ -123,7 +126,9 @@ def matmul(
     if not torch.jit.is_tracing():
         for tensor in inputs if out is None else (*inputs, out):
             memory_signature(tensor)  # which raises for a shrunken storage, where PyTorch's steps may crash
-    lowered = out is None and "dtype" not in options and autocast_type(b) and autocast_type(a)
+    lowered = (
+        out is None and not options.keys() & {"dtype", "semiring"} and autocast_type(b) and autocast_type(a)
+    )
     if lowered:
         a, b = inputs[:2] = a.to(lowered), b.to(lowered)
         if epilogue:
@@ -175,7 +180,7 @@ def _result(
     if fused and axes is None and not is_widened_by_out and not any(map(_overrides_matmul, inputs)):
         if torch.jit.is_tracing() or not is_followed(inputs):
             return operators.record(a, b, epilogue, rest)
-        if epilogue and result is dtype and _is_scaled_and_shifted(a, b, epilogue):
+        if epilogue and result is dtype and "semiring" not in rest and _is_scaled_and_shifted(a, b, epilogue):
             return _activation(epilogue, dtype)(product(a, b, dtype, rest, *epilogue.arguments))
 
     if epilogue:
@@ -183,7 +188,8 @@ def _result(
     if program and (dtype is dtypes.float16 or (dtype is dtypes.bfloat16 and result is not dtype)):
         # A kernel's epilogue sees sums beyond float16's range, and all their bits if its result keeps them.
         a, b, dtype = LIBRARY.cast(a, dtype), LIBRARY.cast(b, dtype), dtypes.float32
-    multiply = _by_pytorch if _overrides_matmul(a) or _overrides_matmul(b) else product
+    own = semirings.product if "semiring" in rest else product
+    multiply = _by_pytorch if _overrides_matmul(a) or _overrides_matmul(b) else own
     sums = composing.along_axes(OPERATIONS.permute, lambda a, b: multiply(a, b, dtype, rest), a, b, axes)
     return (
         composing.unfused(OPERATIONS, epilogue, sums, program.dtype, result) if epilogue and program else sums
@@ -209,7 +215,7 @@ def _is_scaled_and_shifted(a: Tensor, b: Tensor, epilogue: Epilogue) -> bool:
 
 
 def _by_pytorch(a: Tensor, b: Tensor, dtype: DType, options: dict[str, Any]) -> Tensor:
-    for name in ("modulus", "device", "kernel"):
+    for name in ("modulus", "semiring", "device", "kernel"):
         require(
             options.get(name) in (None, "library"), f"{name}= needs dense tensors that are not subclasses"
         )

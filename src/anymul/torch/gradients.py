@@ -88,6 +88,13 @@ def _joined(tensor: Tensor, axis: int) -> Tensor:
     return tensor.reshape(*before, outer * inner, *after)
 
 
+def stacked(tensor: Tensor, axis: int | None, rank: int) -> Tensor:
+    """Return a tensor with `vmap`'s axis, if it has one, ahead of `rank` others."""
+    if axis is None:
+        return tensor
+    return tensor.movedim(axis, 0)[(slice(None), *[None] * (rank + 1 - tensor.ndim))]
+
+
 class TransformedProduct(torch.autograd.Function):
     """`alpha * a @ b + beta * c` as an autograd function that `torch.func` can transform.
 
@@ -141,13 +148,7 @@ class TransformedProduct(torch.autograd.Function):
     @staticmethod
     def vmap(info: Any, axes: tuple[Any, ...], *inputs: Any) -> tuple[Tensor, int]:
         rank = max(x.ndim - (axis is not None) for x, axis in zip(inputs[:2], axes, strict=False))
-
-        def stacked(tensor: Tensor, axis: int | None) -> Tensor:
-            if axis is None:
-                return tensor
-            return tensor.movedim(axis, 0)[(slice(None), *[None] * (rank + 1 - tensor.ndim))]
-
-        a, b, c = map(stacked, inputs[:3], axes)
+        a, b, c = (stacked(x, axis, rank) for x, axis in zip(inputs[:3], axes, strict=False))
         if axes[0] is None and axes[1] is None:
             a = a.expand(info.batch_size, *[1] * (rank - a.ndim), *a.shape)
         return TransformedProduct.apply(a, b, c, *inputs[3:]), 0

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from anymul import api
-from anymul.api import affine
+from anymul.api import affine, distances
 from anymul.arrays import torch_private
-from anymul.arrays.torch import LIBRARY, is_followed, native
-from anymul.core import dtypes, shapes
+from anymul.arrays.torch import LIBRARY, PyTorch, is_followed, memory_signature, native
+from anymul.core import dtypes, semirings, shapes
 from anymul.core.epilogue import text
 from anymul.core.epilogue.tracing import Epilogue
 from anymul.core.options import Options
@@ -20,10 +20,19 @@ from anymul.dispatch.promotion import resolve_types
 
 _OPTIONS = (
     'ScalarType? dtype=None, str casting="same_kind", str precision="full", int? modulus=None, '
-    "str? device_name=None, str? kernel_name=None"
+    "str? device_name=None, str? kernel_name=None, str? semiring=None"
 )
 _RENAMED = {"device": "device_name", "kernel": "kernel_name"}  # PyTorch's compilers have uses for these names
 _library = torch.library.Library("anymul", "DEF")
+
+
+class _ByMemory(PyTorch):
+    """Tensors as an operator's kernel gets them, whatever transform or mode is active above it."""
+
+    signature = staticmethod(memory_signature)
+
+
+_BY_MEMORY = _ByMemory()
 
 
 def record(a: Tensor, b: Tensor, epilogue: Epilogue | None, options: dict[str, Any]) -> Tensor:
@@ -82,6 +91,35 @@ for _name, _fused in (("matmul", ""), ("fused_matmul", "str epilogue, Tensor[] a
     _library.impl(_name, _run, "CompositeExplicitAutograd")
     _library.impl(_name, _differentiating(getattr(torch.ops.anymul, _name).default), "Autograd")
     torch.library.register_fake(f"anymul::{_name}", _fake, lib=_library)
+
+
+def nearest(
+    x: Tensor, y: Tensor, k: int, metric: str, dtype: torch.dtype, device: Any
+) -> tuple[Tensor, Tensor]:
+    """Make a search of tensors that need no gradient as one operator."""
+    return torch.ops.anymul.nearest.default(x, y, k, metric, dtype, None if device is None else str(device))
+
+
+def _search(
+    x: Tensor, y: Tensor, k: int, metric: str, dtype: torch.dtype, device: str | None
+) -> tuple[Tensor, ...]:
+    if not (memory_signature(x) and memory_signature(y)):
+        raise TypeError("nearest: these tensors have no memory that a kernel can read")
+    found = distances.search(_BY_MEMORY, x, y, k, semirings.named(metric), dtype, device)
+    return tuple(each.clone() for each in found)  # an operator's results may not be views of one array
+
+
+def _fake_search(
+    x: Tensor, y: Tensor, k: int, metric: str, dtype: torch.dtype, device: str | None
+) -> tuple[Tensor, ...]:
+    return tuple(x.new_empty((x.shape[0], k), dtype=each) for each in (dtype, torch.int64))
+
+
+_library.define(
+    "nearest(Tensor x, Tensor y, int k, str metric, ScalarType dtype, str? device_name) -> (Tensor, Tensor)"
+)
+_library.impl("nearest", _search, "CompositeExplicitAutograd")
+torch.library.register_fake("anymul::nearest", _fake_search, lib=_library)
 
 _library.define("gemm(Tensor a, Tensor b, Tensor? c=None, *, Scalar alpha=1, Scalar beta=1) -> Tensor")
 _library.impl("gemm", affine.gemm, "CompositeImplicitAutograd")

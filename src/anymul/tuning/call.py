@@ -25,6 +25,8 @@ def tune(a: Array, b: Array, budget: float, options: dict[str, Any]) -> Plan:
     device, problem = plan.device, plan.problem
     if not (device and device.kernels and problem) or options.get("kernel") == selection.LIBRARY:
         return plan  # an empty product, or one that only the library can do
+    if problem.semiring:
+        return plan  # the tuner has no reference to check its candidates against
     try:
         library = None if options.get("kernel") else prepare(kernel=selection.LIBRARY)
     except Unsupported:

@@ -18,6 +18,7 @@ from anymul.backends.cpu.kernels.dot import Dot
 from anymul.backends.cpu.kernels.modular.crt import Modular
 from anymul.backends.cpu.kernels.modular.direct import ModularDirect
 from anymul.backends.cpu.kernels.outer import Outer
+from anymul.backends.cpu.kernels.refinement import CpuRefiner
 from anymul.backends.cpu.kernels.small import Small
 from anymul.backends.cpu.kernels.stream import Stream
 from anymul.backends.cpu.kernels.tiny import Tiny
@@ -45,6 +46,7 @@ class CpuDevice(Device):
         self.memory = (
             os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 0
         )
+        self.refiner = CpuRefiner(self.isa)
         self.kernels = [
             family(self.isa) for family in (Blocked, Dot, Stream, Small, Outer, Tiny, Modular, ModularDirect)
         ]

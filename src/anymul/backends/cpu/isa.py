@@ -87,7 +87,9 @@ def _hardware_capabilities() -> int:
 INSTRUCTION_SETS = {
     isa.name: isa
     for isa in (
-        InstructionSet("avx512_bf16", _X86, (*_AVX512, "avx512vnni", "avx512bf16", "sse4a"), 64, 32),
+        InstructionSet(
+            "avx512_bf16", _X86, (*_AVX512, "avx512vnni", "avx512bf16", "avx512vpopcntdq", "sse4a"), 64, 32
+        ),
         InstructionSet("avx512_vnni", _X86, (*_AVX512, "avx512vnni"), 64, 32),
         InstructionSet("avx512", _X86, _AVX512, 64, 32),
         InstructionSet("avx2_vnni", _X86, (*_AVX2, "avxvnni"), 32, 16),

@@ -15,6 +15,7 @@ from anymul.backends.cuda.kernels.hopper.host import Hopper
 from anymul.backends.cuda.kernels.modular.host import Modular
 from anymul.backends.cuda.kernels.portable.host import General, Portable
 from anymul.backends.cuda.kernels.quantized.host import Decoding, Unpacking
+from anymul.backends.cuda.kernels.refinement.host import CudaRefiner
 from anymul.backends.cuda.kernels.residues.host import Residues
 from anymul.backends.cuda.kernels.streaming.host import Streaming, repays_compile
 from anymul.backends.cuda.kernels.streaming.tiles import MOST_GATHERED, SHORT
@@ -60,6 +61,7 @@ class CudaDevice(Device):
         self.architecture = f"sm_{card.capability}"
         self.measured = card.capability == 90
         self.kernels = [family(self) for family in _FAMILIES] if card.capability >= cards.OLDEST else []
+        self.refiner = CudaRefiner(self)
 
     def size_classes(self, problem: Problem, whole_program: bool) -> Callable[[int], int]:
         """A product that may get the streaming kernel keeps the exact lengths of its short sides."""

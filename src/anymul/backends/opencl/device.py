@@ -14,6 +14,7 @@ from anymul.backends.opencl.hardware import Hardware
 from anymul.backends.opencl.kernels.direct import Direct
 from anymul.backends.opencl.kernels.dots import Dots
 from anymul.backends.opencl.kernels.packed import Packed
+from anymul.backends.opencl.kernels.refinement import OpenCLRefiner
 from anymul.backends.opencl.kernels.tiled import Tiled
 from anymul.backends.opencl.kernels.tiny import LARGEST_TINY, Tiny
 from anymul.backends.opencl.runtime.launcher import Location, out_of_memory
@@ -35,6 +36,7 @@ class OpenCLDevice(Device):
         self.borrow_limit = self.hardware.allocation_limit if self.hardware.is_cpu else 0
         self.alignments = () if self.hardware.is_cpu else (ALIGNMENT,)
         large = Packed if self.hardware.is_cpu else Tiled
+        self.refiner = OpenCLRefiner(handle, self.hardware)
         self.kernels = [kernel(handle, self.hardware) for kernel in (Direct, large, Dots, Tiny)]
 
     @cached_property

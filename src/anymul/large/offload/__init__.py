@@ -17,9 +17,10 @@ from anymul.core.dtypes import uint8
 from anymul.core.operands import Slot, arguments
 from anymul.core.options import Options
 from anymul.core.problem import Problem, View, dense
-from anymul.dispatch import panels, selection
+from anymul.dispatch import panels
 from anymul.dispatch.execution import or_with_less_memory
 from anymul.dispatch.plan import Plan
+from anymul.dispatch.semirings import refined
 from anymul.large.blocks import Series
 from anymul.large.offload.pipeline import Pipeline
 from anymul.large.offload.staging import PANEL_BYTES, Layout, staged
@@ -36,14 +37,14 @@ def plan(
 ) -> Plan:
     """`problem` describes the arrays as they lie on the host."""
     on_device = staged(problem)
-    kernel, config, reason = selection.choose(on_device, device, options.kernel, copied=True)
+    kernel, config, reason = refined.choose(on_device, device, options.kernel, copied=True)
     assert kernel, "only the library's product has no kernel"
     limit = settings.device_memory() or device.memory * 3 // 4
     layouts = [Layout(on_device, shape, kernel, config) for shape in panels.shrinking(on_device)]
 
     least = layouts[-1]
     excess = max(least.nbytes / limit, max(least.slot_bytes[:2]) / PANEL_BYTES)
-    if excess > 1 and problem.k > panels.GRAIN:
+    if excess > 1 and problem.k > panels.GRAIN and not problem.semiring:
         depth = max(1, int(problem.k / excess / 2) // panels.GRAIN) * panels.GRAIN
         multiply, scratch = _in_slices(problem, device, depth, options), 0
         route = f"sent as K in slices of {depth}"
@@ -59,7 +60,7 @@ def plan(
         if out is None:
             out = allocate(a)
         arrays = (*((b, a) if swapped else (a, b)), out, *(epilogue.arrays if epilogue else ()))
-        multiply(list(map(_bits_at, map(library.address, arrays), problem.views)), epilogue)
+        multiply(list(map(bits_at, map(library.address, arrays), problem.views)), epilogue)
         return out
 
     recipe = kernel.recipe(on_device, config)
@@ -89,7 +90,7 @@ def _in_place(
         scratch = device.allocate(schedule.scratch) if schedule.scratch else None
         scalars = epilogue.scalars(problem.epilogue) if epilogue and problem.epilogue else ()
         memory = [
-            _bits_at(x.ctypes.data + start, span) for x, (start, span) in zip(arrays, spans, strict=True)
+            bits_at(x.ctypes.data + start, span) for x, (start, span) in zip(arrays, spans, strict=True)
         ]
         starts = [device.borrow(x, writable=x is memory[Slot.C]) for x in memory]
         addresses = [at + -start for at, (start, _) in zip(starts, spans, strict=True)]
@@ -147,7 +148,7 @@ def _in_slices(problem: Problem, device: Device, depth: int, options: Options) -
     return multiply
 
 
-def _bits_at(address: int, view: View) -> np.ndarray:
+def bits_at(address: int, view: View) -> np.ndarray:
     """Any library's host memory as a NumPy array, of a type that copies fast and unchanged."""
     size = view.dtype.itemsize
     interface = {

@@ -25,7 +25,11 @@ class MicroTile:
         self._primitive, self._rows, self._parts = primitive, rows, primitive.parts
         start = (
             start
-            or [ir.constant(0, primitive.accumulator.real, lanes * ir.parts_of(primitive.accumulator))]
+            or [
+                ir.constant(
+                    primitive.identity, primitive.accumulator.real, lanes * ir.parts_of(primitive.accumulator)
+                )
+            ]
             * vectors
         )
         self._sums = [[Variable(value) for value in start] for _ in range(rows * self._parts)]

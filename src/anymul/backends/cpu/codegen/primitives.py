@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
-from anymul.backends.cpu.codegen import instructions, ir
+from anymul.backends.cpu.codegen import instructions, ir, semirings
 from anymul.backends.cpu.codegen.conversions import convert, convert_operand
 from anymul.backends.cpu.codegen.instructions import Instruction
 from anymul.backends.cpu.codegen.ir import Value
@@ -14,6 +14,7 @@ from anymul.backends.cpu.codegen.memory import Variable
 from anymul.backends.cpu.isa import InstructionSet
 from anymul.core.dtypes import DType, bfloat16, bool_, float32, int8, int16, int32, int64, uint8, uint16
 from anymul.core.problem import Problem
+from anymul.core.semirings import BIT_HAMMING, Semiring, working_type
 
 Range = tuple[int, int]
 
@@ -39,6 +40,8 @@ class Primitive:
     offset: int = 0  # added to A, where the instruction takes it as unsigned
     longest_chain: int = 1 << 30  # k-steps that can be summed before the accumulator might overflow
     by_halves: bool = False  # 64-bit products are made of 32-bit ones
+    semiring: Semiring | None = None  # in the place of multiply and add; with `limits`, it must meet no NaN
+    result: DType | None = None  # of a semiring, at whose limits integers saturate
 
     @staticmethod
     def of(instruction: Instruction) -> Primitive:
@@ -62,6 +65,16 @@ class Primitive:
         return any(self.limits)
 
     @property
+    def reads_in_place(self) -> bool:
+        """Whether an operand of its own type needs no packing."""
+        return self.element is self.packed and not self.is_guarded
+
+    @property
+    def identity(self) -> float:
+        """The value of an empty sum."""
+        return self.semiring.identity(self.result) if self.semiring and self.result else 0
+
+    @property
     def needs_spare(self) -> bool:
         """Whether the product passes through a register of its own on the way to the accumulator."""
         return self.cycles > 0.5
@@ -78,6 +91,8 @@ class Primitive:
 
     def multiply_add(self, sums: Value, a: Value, b: Value, part: int) -> Value:
         """Return `sums + a * b`, for one of the `parts`."""
+        if self.semiring and self.result:
+            return semirings.multiply_add(self.semiring, sums, a, b, self.result, not self.is_guarded)
         if instruction := self.instruction:
             name = "llvm." + instruction.intrinsic.format(bits=8 * ir.target.get().vector_bytes)
             operands = a.view(instruction.operands), b.view(instruction.operands)
@@ -114,6 +129,8 @@ class Encoder:
         self._primitive, self._dtype = primitive, dtype if source is source.decoded else primitive.element
         self._limits, self._offset = primitive.limits[side], 0 if side else primitive.offset
         self._checked = bfloat16 if primitive.element is bfloat16 else _effective(source, dtype)
+        if primitive.semiring:
+            self._checked = primitive.element
         if self._limits:
             self._farthest = Variable(ir.constant(0, ir.unsigned(self._checked.itemsize), lanes))
 
@@ -124,6 +141,8 @@ class Encoder:
             bits = values.view(ir.unsigned(values.dtype.itemsize))
             # Negating a float's doubled bits puts zero first, and the smallest magnitudes last.
             distance = -(bits + bits) if values.dtype is bfloat16 else bits - self._limits[0]
+            if primitive.semiring:
+                distance = semirings.may_give_nan(primitive.semiring, values).cast(bits.dtype)
             self._farthest.value = ir.intrinsic("umax", self._farthest.value, distance)
             values = convert(values, primitive.element)
         else:
@@ -208,9 +227,30 @@ def _integer_primitives(isa: InstructionSet, dtype: DType, sources: tuple[DType,
 def fallback_order(isa: InstructionSet, problem: Problem) -> Sequence[Primitive]:
     """Return the primitives to try, fastest first. Only the last takes every value of the operands' types."""
     dtype = problem.dtype
+    if problem.semiring:
+        return _semiring_primitives(problem.semiring, dtype)
     return _fallback_order(
         isa, dtype, (_effective(problem.a.dtype, dtype), _effective(problem.b.dtype.decoded, dtype))
     )
+
+
+def unguarded(isa: InstructionSet, problem: Problem) -> Primitive:
+    """Return the plainest primitive for a problem, which takes any values."""
+    return fallback_order(isa, problem)[-1] if problem.semiring else native(isa, problem.dtype)
+
+
+@cache
+def _semiring_primitives(semiring: Semiring, dtype: DType) -> Sequence[Primitive]:
+    working = working_type(dtype)
+    general = Primitive(working.name, working, working, cycles=1, semiring=semiring, result=dtype)
+    if semiring is BIT_HAMMING:
+        return [replace(general, element=uint8, group=4)]
+    if semiring.is_metric or dtype.is_exact:
+        return [general]
+    return [
+        replace(general, name=f"{working} without NaN", limits=((0, 0), (0, 0))),
+        replace(general, cycles=2),
+    ]
 
 
 @cache

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from llvmlite.ir import Module
 
-from anymul.backends.cpu.codegen import ir
+from anymul.backends.cpu.codegen import ir, semirings
 from anymul.backends.cpu.codegen.control import function, leave, when
 from anymul.backends.cpu.codegen.conversions import convert
 from anymul.backends.cpu.codegen.functions import OPERATIONS
@@ -25,6 +25,7 @@ from anymul.core.dtypes import DType, bool_, float64, int32, int64, uint8
 from anymul.core.encoding import Encoding
 from anymul.core.epilogue.program import Program, Step
 from anymul.core.problem import Problem, TensorView, View
+from anymul.core.semirings import Semiring, working_type
 
 DEPTH = 2  # the axis of a product's grid that runs along K
 STRIDES = 3  # each view's row, column and batch strides lead a task's constants
@@ -39,10 +40,11 @@ class Signature(NamedTuple):
     dtype: DType
     views: tuple[StaticView, ...]
     epilogue: Program | None = None
+    semiring: Semiring | None = None
 
     @staticmethod
     def of(problem: Problem, static: Callable[[View], StaticView] = StaticView.of) -> Signature:
-        return Signature(problem.dtype, tuple(map(static, problem.views)), problem.epilogue)
+        return Signature(problem.dtype, tuple(map(static, problem.views)), problem.epilogue, problem.semiring)
 
     def with_patterns(self, problem: Problem, lanes: int) -> Signature:
         """Return the signature for code whose vectors along N start at multiples of their `lanes`."""
@@ -66,6 +68,7 @@ class Task:
     def __init__(self, signature: Signature, parameters: list[Pointer]) -> None:
         words, self._ranges, constants, self.workspace, self._status = parameters
         self.dtype, self._epilogue = signature.dtype, signature.epilogue
+        self.semiring = signature.semiring
         matrices, self.constants = [], constants + STRIDES * len(signature.views)
         for index, view in enumerate(signature.views):
             strides = constants + STRIDES * index
@@ -78,7 +81,7 @@ class Task:
                 matrices[-1] = GatheredMatrix.of(matrices[-1], view, index, tables, self.constants)
                 self.constants += 4
         self.a, self.b, self.c, *self.extras = matrices
-        self._scalars = [] if not self._epilogue else _scalars(self._epilogue, words + len(matrices))
+        self.scalars = [] if not self._epilogue else _scalars(self._epilogue, words + len(matrices))
         if isinstance(self.b.dtype, Encoding):  # then the whole of K comes first
             b = QuantizedMatrix.of(
                 self.b.start, constants[STRIDES + 1], self.start(DEPTH), self.constants[0], self.dtype
@@ -135,6 +138,9 @@ class Task:
 
     def add(self, x: Value, y: Value) -> Value:
         """Add partial sums. Those of a bool product are joined by `or`, since a count could wrap."""
+        if self.semiring:
+            ordered = working_type(self.dtype) if x.dtype.is_exact else x.dtype
+            return semirings.add(str(self.semiring.add), x.view(ordered), y.view(ordered)).view(x.dtype)
         return x | y if self.dtype is bool_ else x + y
 
     def store(self, sums: Value, count: Index, row: Index, column: Index, batch: Index = 0) -> None:
@@ -162,7 +168,7 @@ class Task:
         leaves: dict[str, Callable[..., Value]] = {
             "sum": lambda part: part_of(sums, part),
             "array": lambda index, part: part_of(extras[index].read(lanes, count), part),
-            "scalar": lambda index: self._scalars[index].broadcast(lanes),
+            "scalar": lambda index: self.scalars[index].broadcast(lanes),
             "constant": number,
             "expect_true": expect_true,
         }

@@ -111,7 +111,7 @@ def grid(problem: Problem, config: CpuConfig, height: int, width: int, matrices:
 class CpuKernel(DecomposedKernel[Config]):
     """A kernel whose passes are jobs. A subclass gives the main pass's jobs and their cost."""
 
-    features = Feature.EPILOGUE | Feature.SYMMETRY | Feature.SYMMETRIC_EPILOGUE
+    features = Feature.EPILOGUE | Feature.SYMMETRY | Feature.SYMMETRIC_EPILOGUE | Feature.SYMMETRIC_DISTANCE
     traceable = True
     runtime_fields: tuple[str, ...] = ("split",)
     samples: Sequence[tuple[int, int, int]] = ()  # values of M, N and K whose `defaults` reach every binary

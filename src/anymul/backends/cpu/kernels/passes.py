@@ -58,7 +58,9 @@ def each_vector(task: Task, lanes: int) -> Iterator[tuple[Value, Value, Value]]:
 def reduction_job(isa: InstructionSet, problem: Problem, partial: View, slices: int, jump: int) -> Job:
     """Return the job that adds split-K's slices, `jump` elements apart, in a fixed order and stores them."""
     views = (partial, partial, *problem.views[2:])
-    signature = Signature(problem.dtype, tuple(map(StaticView.contiguity, views)), problem.epilogue)
+    signature = Signature(
+        problem.dtype, tuple(map(StaticView.contiguity, views)), problem.epilogue, problem.semiring
+    )
     job = elementwise_job(
         Code(isa, _reduce, (signature,)),
         views,
@@ -71,7 +73,8 @@ def _reduce(module: Module, name: str, signature: Signature) -> None:
     with define_task(module, name, signature) as task:
         dtype, slices = task.a.dtype, task.constants[0]
         lanes = ir.target.get().vector_bytes // dtype.itemsize
-        zero = ir.constant(0, {float32: float64, complex64: complex128}.get(dtype, dtype), lanes)
+        identity = task.semiring.identity(task.dtype) if task.semiring else 0
+        zero = ir.constant(identity, {float32: float64, complex64: complex128}.get(dtype, dtype), lanes)
         partial = replace(task.a, batch_stride=task.constants[1])
         with each_vector(task, lanes) as (row, column, count):
             total = Variable(zero)

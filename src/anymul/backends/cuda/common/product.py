@@ -54,6 +54,8 @@ def recipes_for(problem: Problem, card: Card, fp8: bool) -> dict[str, Recipe]:
     the main loop can multiply that.
     """
     found = {"native": recipes.native(problem)}
+    if problem.semiring:
+        return found
     if problem.dtype.is_exact:
         found["digits"] = recipes.int8_slices(problem)
     elif narrow := recipes.narrow_floats(problem, fp8):

@@ -55,7 +55,7 @@ class Prepared(NamedTuple):
 class Tiled(CudaKernel[Config]):
     """A kernel that multiplies tiles on the tensor cores. Subclasses give the main loop, tiles and cost."""
 
-    features = Feature.EPILOGUE | Feature.SYMMETRY | Feature.GATHER
+    features = Feature.EPILOGUE | Feature.SYMMETRY | Feature.SYMMETRIC_DISTANCE | Feature.GATHER
     commutes = False
     multiplies_fp8 = False
     has_maps = False  # whether it reads through TMA's tensor maps

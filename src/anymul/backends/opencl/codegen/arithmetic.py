@@ -13,6 +13,7 @@ from anymul.backends.opencl.codegen.elements import c_type, convert
 from anymul.core import dtypes
 from anymul.core.dtypes import DType
 from anymul.core.problem import Problem, View
+from anymul.core.semirings import Semiring, working_type
 
 _LIMB_BITS = 27  # 256 k between promotions, with up to three products each, then stay below 2^64
 
@@ -22,7 +23,8 @@ class Arithmetic:
 
     fragment_parts = acc_parts = 1
     products: Sequence[str] = ("sum.part[0] += a.part[0] * b.part[0];",)
-    functions = ""
+    identity = "0"
+    operations = functions = ""  # definitions that come before the multiply-add, and after it
 
     def __init__(self, dtype: DType) -> None:
         self.dtype = dtype
@@ -67,10 +69,10 @@ typedef {c_type(self.sum)} acc_lane;
 typedef {c_type(self.sum)}N acc_part;
 typedef struct {{ fragment_part part[FRAGMENT_PARTS]; }} fragment;
 typedef struct {{ acc_part part[ACC_PARTS]; }} accumulator;
-
+{self.operations}
 INLINE accumulator zero(void) {{
     accumulator sum;
-    EACH(part, ACC_PARTS) sum.part[part] = 0;
+    EACH(part, ACC_PARTS) sum.part[part] = {self.identity};
     return sum;
 }}
 INLINE accumulator multiply_add(accumulator sum, fragment a, fragment b) {{
@@ -178,12 +180,64 @@ INLINE ulongN residue_of_sum(accumulator sum) {{
         return ["residue_of_sum(sum)"], self.sum
 
 
+class Folded(Arithmetic):
+    """A semiring's two operations on operands of the `element` type, for a result of `dtype`."""
+
+    def __init__(self, dtype: DType, multiply: str, add: str, identity: float, element: DType) -> None:
+        self.dtype, self.fragment, self.sum = dtype, element, working_type(dtype)
+        self.multiply, self.add, self.identity = multiply, add, _literal(identity, self.sum)
+        self.products = [f"sum.part[0] = {add}_of(sum.part[0], multiply_terms(a.part[0], b.part[0]));"]
+        self.operations = f"""
+INLINE acc_part add_of(acc_part x, acc_part y) {{ return x + y; }}
+INLINE acc_part minimum_of(acc_part x, acc_part y) {{ return x < y || x != x ? x : y; }}
+INLINE acc_part maximum_of(acc_part x, acc_part y) {{ return x > y || x != x ? x : y; }}
+INLINE acc_part multiply_terms(fragment_part a, fragment_part b) {{
+    const fragment_part zero = 0, one = 1;
+    return convert_{c_type(self.sum)}N({self._term()});
+}}"""
+
+    def __str__(self) -> str:
+        return f"{self.multiply} and {self.add} in {self.sum} arithmetic"
+
+    def _term(self) -> str:
+        is_exact = self.fragment.is_exact
+        if self.multiply == "add" and is_exact:
+            lowest, highest = (_literal(x, self.sum) for x in (self.dtype.limits.min, self.dtype.limits.max))
+            return f"a + max(min(b, {highest} - max(a, zero)), {lowest} - min(a, zero))"
+        return {
+            "add": "a + b",
+            "minimum": "minimum_of(a, b)",
+            "absolute_difference": "abs_diff(a, b)" if is_exact else "fabs(a - b)",
+            "squared_difference": "(a - b) * (a - b)",
+            "not_equal": "a != b ? one : zero",
+            "differing_bits": "popcount((a ^ b) & 255)",
+        }[self.multiply]
+
+    def operand(self, stored: Sequence[str], view: View) -> list[str]:
+        if self.fragment is self.sum:
+            return super().operand(stored, view)
+        return [convert(stored[0], view.dtype, self.fragment)]
+
+    def addition(self) -> list[str]:
+        return [f"x.part[0] = {self.add}_of(x.part[0], y.part[0]);"]
+
+
+def _literal(value: float, dtype: DType) -> str:
+    if dtype.is_exact:
+        return f"({c_type(dtype)}){int(value) % 2**64:#x}UL"
+    return f"({c_type(dtype)}){str(float(value)).replace('inf', 'INFINITY')}"
+
+
 def arithmetic_of(problem: Problem) -> Arithmetic:
-    return _arithmetic(problem.dtype, problem.modulus)
+    return _arithmetic(problem.dtype, problem.modulus, problem.semiring)
 
 
 @lru_cache(maxsize=256)
-def _arithmetic(dtype: DType, modulus: int | None) -> Arithmetic:
+def _arithmetic(dtype: DType, modulus: int | None, semiring: Semiring | None) -> Arithmetic:
+    if semiring:
+        return Folded(
+            dtype, semiring.multiply, str(semiring.add), semiring.identity(dtype), working_type(dtype)
+        )
     if modulus:
         return Modular(dtype, modulus)
     return {"f": Arithmetic, "c": Complex, "b": Boolean}.get(dtype.kind, Integer)(dtype)

@@ -56,11 +56,21 @@ class KernelSpec(NamedTuple):
 C = TypeVar("C", bound=Config)
 
 
+def launch_of(handle: cl.Device, program: ProgramSource) -> Launch:
+    """Compile the program, or load it from the cache, and return the launch of its passes."""
+    binary, sizes = compiler.cached_binary(handle, program.source()), program.sizes.given
+    kernels = tuple((step.name, step.group_size) for step in program.passes)
+    groups = tuple(ceil_div(step.items, step.group_size) for step in program.passes)
+    epilogue = program.problem.epilogue
+    built = executable(binary, kernels, len(sizes), epilogue and epilogue.dtype.numpy)
+    return built.bind(tuple(sizes.values()), groups)
+
+
 @dataclass(eq=False)
 class OpenCLKernel(DecomposedKernel[C]):
     """A generator of OpenCL programs. Its abstract methods get the problem transposed, if the config is."""
 
-    features = Feature.EPILOGUE | Feature.SYMMETRY | Feature.MODULUS
+    features = Feature.EPILOGUE | Feature.SYMMETRY | Feature.SYMMETRIC_DISTANCE | Feature.MODULUS
     traceable, runtime_fields = True, ("run", "splits")
     vector_axes: ClassVar[Mapping[str, str]] = {"b": "column"}  # see `Access`
     handle: cl.Device
@@ -193,12 +203,7 @@ class OpenCLKernel(DecomposedKernel[C]):
         return self._program(passes, config).source()
 
     def build_passes(self, passes: Decomposition, config: C) -> Launch:
-        program, epilogue = self._program(passes, config), passes.problem.epilogue
-        binary, sizes = compiler.cached_binary(self.handle, program.source()), program.sizes.given
-        kernels = tuple((step.name, step.group_size) for step in program.passes)
-        groups = tuple(ceil_div(step.items, step.group_size) for step in program.passes)
-        built = executable(binary, kernels, len(sizes), epilogue and epilogue.dtype.numpy)
-        return built.bind(tuple(sizes.values()), groups)
+        return launch_of(self.handle, self._program(passes, config))
 
     def _program(self, decomposition: Decomposition, config: C) -> ProgramSource:
         hardware, (problem, slices, mirrored, _) = self.hardware, decomposition

@@ -11,7 +11,7 @@ from anymul.backends.opencl.codegen.arithmetic import Arithmetic
 from anymul.backends.opencl.kernels.base import Config, KernelSpec, OpenCLKernel
 from anymul.backends.opencl.kernels.costs import CACHE_LINE_BYTES, L2_BYTES, WARP, CostModel, ItemCost
 from anymul.backends.opencl.kernels.split_k import slice_depth
-from anymul.core.problem import Problem
+from anymul.core.problem import Feature, Problem
 
 _MASK_CYCLES = 0.5
 _GPU_FAR_SLOWDOWN = 1.25  # where B does not stay in the cache
@@ -93,6 +93,7 @@ class DirectConfig(Config):
 
 class Direct(OpenCLKernel[DirectConfig]):
     name = "direct"
+    features = OpenCLKernel.features | Feature.SEMIRING
     setup_cycles = 60  # to find a work-item's tile, by division
     looping_cycles = 3  # for each vector of results, which a CPU writes in a loop
 
@@ -110,7 +111,7 @@ class Direct(OpenCLKernel[DirectConfig]):
         self, problem: Problem, arithmetic: Arithmetic, transposed: bool
     ) -> Iterator[DirectConfig]:
         hardware, widest = self.hardware, self.widest(arithmetic)
-        has_vectors = unit_axis(problem.b) != "row"
+        has_vectors = unit_axis(problem.b) != "row" or problem.semiring is not None
         if not hardware.is_cpu:
             tilings = [(1, 4, 1), *([(widest, 1, 1), (widest, 4, 1)] if has_vectors else [])]
         else:

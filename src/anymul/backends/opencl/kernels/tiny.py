@@ -16,7 +16,7 @@ from anymul.backends.opencl.kernels.base import KernelSpec
 from anymul.backends.opencl.kernels.costs import CostModel, ItemCost
 from anymul.backends.opencl.kernels.direct import TILE, Direct, DirectConfig, row_spread, tiles
 from anymul.core.dtypes import DType
-from anymul.core.problem import Problem, View
+from anymul.core.problem import Feature, Problem, View
 from anymul.core.symbolic import maximum, minimum
 
 LARGEST_TINY = 32
@@ -66,6 +66,7 @@ class TinyConfig(DirectConfig):
 
 class Tiny(Direct):
     name = "tiny"
+    features = Direct.features & ~Feature.SEMIRING
     setup_cycles, looping_cycles = 4, 0
 
     def orientations(self, problem: Problem) -> tuple[bool, ...]:

@@ -85,7 +85,7 @@ class Blocking:
     def variant(self) -> loops.Variant:
         """Return what the code is specialised to. It leaves packing to run time where that is free."""
         config, (a, b, *_) = self.config, self.problem.views
-        is_plain = self.primitive.element is self.primitive.packed
+        is_plain = self.primitive.reads_in_place
         a_is_free, b_is_free = (
             is_plain and x.dtype is self.primitive.packed and not (x.conjugate or isinstance(x, TensorView))
             for x in (a, b)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from anymul.backends.base import ceil_div, round_up
 from anymul.backends.cpu.codegen.ir import parts_of
 from anymul.backends.cpu.codegen.memory import PAGE
-from anymul.backends.cpu.codegen.primitives import Primitive, fallback_order, native
+from anymul.backends.cpu.codegen.primitives import Primitive, fallback_order, unguarded
 from anymul.backends.cpu.codegen.tasks import Signature
 from anymul.backends.cpu.kernels.base import CpuKernel, grid, less, rough_cycles, splits_near
 from anymul.backends.cpu.kernels.blocked import loops
@@ -38,7 +38,7 @@ _FITTING_SHARE, _FALLBACK_SHARE, _ABANDONED_CYCLES = 0.7, 0.35, 3000
 
 class Blocked(CpuKernel[BlockedConfig]):
     name = "blocked"
-    features = CpuKernel.features | Feature.GATHER | Feature.QUANTIZED
+    features = CpuKernel.features | Feature.GATHER | Feature.QUANTIZED | Feature.SEMIRING
     runtime_fields = ("split", "rows", "vectors", "depth", "chain", "block_kib", "pack_left", "pack_right")
     samples = (
         *((m, n, 512) for n, m in itertools.product((512, 32, 4, 2, 1), repeat=2)),
@@ -65,7 +65,7 @@ class Blocked(CpuKernel[BlockedConfig]):
         tile = primitive.name, rows // parts_of(problem.dtype), vectors
         # A shorter chain is as accurate, so the one for the class's least member serves them all.
         chain = _chain(least_of_class(problem.m), least_of_class(problem.n), problem.k)
-        a_is_plain, b_is_plain = (primitive.element is primitive.packed is x.dtype for x in (a, b))
+        a_is_plain, b_is_plain = (primitive.reads_in_place and primitive.packed is x.dtype for x in (a, b))
         is_scattered = abs(a.column_stride) * a.dtype.itemsize > SCATTERED_BYTES
         pack_left = not a_is_plain or is_scattered or (a.conjugate and not a.row_major)
         pack_left |= isinstance(a, TensorView)
@@ -88,7 +88,7 @@ class Blocked(CpuKernel[BlockedConfig]):
         for transposed in _orientations(problem):
             turned = oriented(problem, transposed)
             for primitive in dict.fromkeys(
-                (fallback_order(self.isa, turned)[0], native(self.isa, problem.dtype))
+                (fallback_order(self.isa, turned)[0], unguarded(self.isa, problem))
             ):
                 yield from self._tunable_with(turned, primitive, transposed)
 
@@ -103,7 +103,7 @@ class Blocked(CpuKernel[BlockedConfig]):
         for (rows, vectors), (depth, block_kib, pack_right), pack_left, triangle, split in itertools.product(
             self._tiles(problem, primitive),
             blocks,
-            (False, True) if primitive.element is primitive.packed is problem.a.dtype else (True,),
+            (False, True) if primitive.reads_in_place and primitive.packed is problem.a.dtype else (True,),
             _triangles(problem),
             _splits(problem, chain),
         ):
@@ -149,7 +149,7 @@ class Blocked(CpuKernel[BlockedConfig]):
     def _primitives(self, problem: Problem, config: BlockedConfig) -> list[Primitive]:
         """Return the config's primitive, and those that it falls back to."""
         rest = itertools.dropwhile(lambda x: x.name != config.primitive, fallback_order(self.isa, problem))
-        return list(rest) or [native(self.isa, problem.dtype)]
+        return list(rest) or [unguarded(self.isa, problem)]
 
     def _job(self, problem: Problem, config: BlockedConfig, primitive: Primitive) -> Job:
         signature = Signature.of(problem).with_patterns(problem, primitive.lanes(self.isa))
@@ -210,7 +210,7 @@ def _may_read_b_in_place(problem: Problem, primitive: Primitive) -> bool:
     is_small = _b_bytes(problem, primitive) <= L2_BYTES or min(problem.n, problem.k) <= _SKINNY
     is_gathered = isinstance(problem.b, TensorView)
     has_vectors = max(problem.m, problem.k) <= _SKINNY // 2 if is_gathered else problem.b.row_major
-    is_plain = primitive.element is primitive.packed and Feature.QUANTIZED not in problem.features
+    is_plain = primitive.reads_in_place and Feature.QUANTIZED not in problem.features
     return is_small and has_vectors and is_plain
 
 

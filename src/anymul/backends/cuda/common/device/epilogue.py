@@ -20,7 +20,7 @@ def _rough_exp(x):
 
 
 @triton.jit
-def _apply(operation: tl.constexpr, x, y, z, ROUGH: tl.constexpr):
+def apply(operation: tl.constexpr, x, y, z, ROUGH: tl.constexpr):
     """Apply one operation of an epilogue. `ROUGH` allows an error of a few float32 ulps."""
     if operation == "add":
         value = x + y
@@ -108,7 +108,7 @@ def _evaluate(result, matrix, rows, columns, acc):
             x = values[program.steps[i].arguments[0]]
             y = values[program.steps[i].arguments[1 % len(program.steps[i].arguments)]]
             z = values[program.steps[i].arguments[-1]]
-            value = _apply(program.steps[i].operation, x, y, z, ROUGH)
+            value = apply(program.steps[i].operation, x, y, z, ROUGH)
         values += (value,)
     parts = ()
     for part in tl.static_range(len(program.outputs)):

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from anymul.backends.cuda.common.device import accumulators, epilogue, guard, scheduler, split_k
+from anymul.backends.cuda.common.device import accumulators, epilogue, guard, scheduler, semirings, split_k
 from anymul.backends.cuda.common.device.decoding import load_quantized_tile
 from anymul.backends.cuda.common.device.matrices import batch_offset, elements_in, load_tile
 from anymul.backends.cuda.common.device.ptx.pdl import grid_dependency_wait
@@ -54,7 +54,11 @@ def _stage(high, low, a, b, offsets, schedule, work, k, recipe: tl.constexpr, DE
     for order in tl.static_range(recipe.terms - 1, 0, -1):
         for i in tl.static_range(order + 1):
             low = _multiply_add(left[i], right[order - i], low, recipe)
-    return _multiply_add(left[0], right[0], high, recipe), low
+    if recipe.algorithm == "semiring":
+        high = semirings.multiply_add(left[0], right[0], high, schedule.k - k, recipe)
+    else:
+        high = _multiply_add(left[0], right[0], high, recipe)
+    return high, low
 
 
 @triton.jit
@@ -81,7 +85,10 @@ def _sweep(total, a, b, schedule, work, a_slice, b_slice, recipe: tl.constexpr, 
         batch_offset(matrix, schedule.batch, a.source.batch_strides) + a_slice * a.plane_stride,
         batch_offset(matrix, schedule.batch, b.source.batch_strides) + b_slice * b.plane_stride,
     )
-    zeros = tl.zeros(total.shape, recipe.primitive.accumulator.triton)
+    if recipe.algorithm == "semiring":
+        zeros = total  # which holds the identity
+    else:
+        zeros = tl.zeros(total.shape, recipe.primitive.accumulator.triton)
     high, low = zeros, zeros
     if recipe.terms > 1 and builtins.has_tensor_memory():
         # Triton 3.9 fails to place an accumulator in tensor memory if a branch of the loop clears it.
@@ -96,18 +103,25 @@ def _sweep(total, a, b, schedule, work, a_slice, b_slice, recipe: tl.constexpr, 
             if recipe.interval > 0 and ((k + DEPTH) % recipe.interval == 0 or k + DEPTH >= stop):
                 total = _promote(total, high, low, a, b, schedule, work, k, recipe)
                 high, low = zeros, zeros
-    if recipe.interval == 0:
+    if recipe.interval == 0 and recipe.algorithm == "semiring":
+        total = high
+    elif recipe.interval == 0:
         total += high.to(total.dtype)
     return total
 
 
 @triton.jit
-def _compute(a, b, schedule, result, predicate, item, recipe: tl.constexpr, DEPTH: tl.constexpr):
+def _compute(
+    a, b, schedule, result, predicate, item, recipe: tl.constexpr, DEPTH: tl.constexpr, POOLING: tl.constexpr
+):
     work = scheduler.locate(schedule, item)
     matrix, row, column = work[:3]
     if guard.admits(predicate, schedule, matrix, row, column):
         total = tl.zeros((schedule.rows, schedule.columns), recipe.accumulator.triton)
-        if recipe.orders == 1:
+        if recipe.algorithm == "semiring":
+            tiles = semirings.identities(schedule.rows, schedule.columns, recipe)
+            total = semirings.as_matrix(_sweep(tiles, a, b, schedule, work, 0, 0, recipe, DEPTH))
+        elif recipe.orders == 1:
             total = _sweep(total, a, b, schedule, work, 0, 0, recipe, DEPTH)
         else:
             _, a_slices = accumulators.planes_at(a, schedule, matrix, row)
@@ -121,17 +135,21 @@ def _compute(a, b, schedule, result, predicate, item, recipe: tl.constexpr, DEPT
         rows, columns = tl.arange(0, schedule.rows)[:, None], tl.arange(0, schedule.columns)[None, :]
         if schedule.partials is not None:
             split_k.store_partial(schedule, item, row, column, rows, columns, total)
+        elif POOLING > 1:
+            semirings.store_pooled(result, matrix, row + rows, column, total, POOLING)
         else:
             epilogue.store(result, matrix, row + rows, column + columns, total)
 
 
 @triton.jit
-def multiply(a, b, schedule, result, predicate, recipe: tl.constexpr, DEPTH: tl.constexpr):
+def multiply(
+    a, b, schedule, result, predicate, recipe: tl.constexpr, DEPTH: tl.constexpr, POOLING: tl.constexpr
+):
     """Compute one work item, or under a tile predicate several, so that an idle launch has few blocks."""
     block = tl.program_id(0).to(schedule.items.dtype)
     grid_dependency_wait()
     if not given(predicate):
-        _compute(a, b, schedule, result, predicate, block, recipe, DEPTH)
+        _compute(a, b, schedule, result, predicate, block, recipe, DEPTH, POOLING)
     elif guard.is_open(predicate):
         for item in range(block, schedule.items, tl.num_programs(0)):
-            _compute(a, b, schedule, result, predicate, item, recipe, DEPTH)
+            _compute(a, b, schedule, result, predicate, item, recipe, DEPTH, POOLING)

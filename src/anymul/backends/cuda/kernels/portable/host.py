@@ -16,7 +16,7 @@ from anymul.backends.cuda.common.split_k import split_counts
 from anymul.backends.cuda.common.tiled import Tiled
 from anymul.backends.cuda.kernels.portable import costs
 from anymul.backends.cuda.steps import Step
-from anymul.core.problem import ALIGNMENT, Problem, per_problem
+from anymul.core.problem import ALIGNMENT, Feature, Problem, per_problem
 from anymul.core.symbolic import deferred, minimum
 from anymul.numerics.recipes import Fp16x3, InlineBf16x6, Recipe
 
@@ -157,11 +157,30 @@ class Portable(Tiled[Tiling]):
 
 
 class General(Portable):
-    """Takes any product without a modulus, in the dtype's own arithmetic, and reads it in place."""
+    """Takes any product without a modulus, in the dtype's own arithmetic, and reads it in place.
+
+    It is also the kernel for semirings and for pooled results, each with one tiling and no split-K.
+    """
 
     name = "general"
+    features = Portable.features | Feature.SEMIRING | Feature.POOLING
 
     default_tiles: Tiles = {"native": (Tile(32, 32, _SPLIT),)}  # noqa: RUF012
+
+    def configs(self, problem: Problem, wanted: Shortlist | None) -> Iterator[Tiling]:
+        if not (problem.semiring or problem.pooling > 1):
+            yield from super().configs(problem, wanted)
+        elif "narrow" in self.recipes(problem):
+            yield Tiling("narrow", 128, 128, 64, 3, 8, pack=True)
+        elif problem.semiring:
+            columns = 128 if problem.pooling > 8 else 64
+            depth = 4 if problem.k <= 4 or problem.dtype.itemsize == 8 else 8
+            yield Tiling("native", 4096 // columns, columns, depth, 1, 4, triangle=problem.symmetric)
+        else:
+            yield Tiling("native", 64, 128, 16, 3, 8)
+
+    def packs(self, operand: GemmOperand, config: Tiling) -> bool:
+        return config.pack and (_gains_by_packing(operand) or not operand.is_own_plane)
 
     def _tilings(self, problem: Problem, wanted: Shortlist | None) -> Iterator[Tiling]:
         if wanted is None or (wanted and problem.dtype.real.itemsize >= (2 if problem.dtype.is_exact else 8)):
@@ -173,7 +192,7 @@ def loop_step(product: TiledProduct[Tiling], config: Tiling, inputs: LoopInputs)
     recipe, a, b, schedule, predicate = inputs
     card, result = product.card, None if product.scheduler.split_tiles else product.result()
     blocks = minimum(schedule.items.value, 4 * card.sms + 1) if predicate else schedule.items.value
-    arguments = a, b, schedule, result, predicate, recipe, config.depth
+    arguments = a, b, schedule, result, predicate, recipe, config.depth, product.problem.pooling
     # Under PDL, blocks that start early would otherwise pile up on whichever SMs fall idle first.
     reserved = 0 if predicate else _reserved(ceil_div(blocks, card.sms), card.shared)
     return Step(

@@ -1,0 +1,81 @@
+"""Refinement: computing single elements of a product exactly, each from its row of A and column of B.
+
+A tiled kernel is fast, but a formula such as `|x|^2 + |y|^2 - 2 x.y` does not always meet the contract. So it
+serves as a filter, and each back end's `Refiner` computes just the elements that the filter leaves open.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from anymul.core.dtypes import DType, int64
+from anymul.core.epilogue.program import Program, Step
+from anymul.core.problem import POOL_STRIDE, Problem
+
+# Tells a launcher the types of a search's two scalars.
+SEARCH_SCALARS = Program(int64, (Step("sum", (0,)),), outputs=(0,), scalars=2)
+
+
+@dataclass(frozen=True)
+class Fold:
+    """One pass along K, which joins each element's `term` by "add" or "maximum"."""
+
+    term: Program
+    add: str
+
+
+@dataclass(frozen=True)
+class Formula:
+    """An element as a function of one or more folds.
+
+    In each program the leaf `sum` is the semiring's `multiply(a, b)` on the `element` type. The arrays are
+    a, b, K, and then the value of each earlier fold. `result` reads only K and the folds.
+    """
+
+    multiply: str
+    element: DType
+    folds: tuple[Fold, ...]
+    result: Program
+    fallback: Formula | None = None  # for the elements whose result is NaN
+
+
+class Search(NamedTuple):
+    """Adds B's columns to each row's nearest neighbours.
+
+    The problem's C holds the filter's lower bounds, pooled as the problem says, with NaN for none. Its two
+    extras are the (m, k) distances and indices, whose integers have the distances' width. The launch's
+    scalars are the index of B's first column, and whether these columns are the last. Until then the extras
+    are in a form of the back end's own, and columns must come in ascending order.
+    """
+
+    problem: Problem
+    formula: Formula
+    threshold: Program  # from a row's k-th distance, and K: a bound from which a column cannot be nearer
+    resumes: bool = False  # only columns count that rank after the one just before the extras
+
+
+class Refiner(ABC):
+    """A back end's kernels for single elements. Their sizes may be symbolic."""
+
+    most_neighbours: int | None = None  # of one search, where it has a limit
+    bounds_bytes: int = 16 << 20  # the size of a panel of bounds that serves it best
+
+    def pooling(self, columns: int) -> int:
+        """Return how many of so many columns should share one bound."""
+        return 1
+
+    @abstractmethod
+    def recompute(self, problem: Problem, formula: Formula, everything: bool) -> Any:
+        """Return the launch that computes the elements of C that are NaN, or `everything`."""
+
+    @abstractmethod
+    def select(self, search: Search) -> Any:
+        """Return the search's launch."""
+
+
+def pooled_columns(columns: int, pooling: int) -> int:
+    """Return the room that a row of pooled bounds needs, since kernels store whole tiles of them."""
+    whole = 32 * POOL_STRIDE
+    return -(-columns // whole) * (whole // pooling)

@@ -1,0 +1,1 @@
+"""Semirings and distances that take several passes: a fast product as a filter, and then refinement."""
