@@ -35,7 +35,7 @@ _WHOLE, _SPLIT, _SWAPPED = Use.WHOLE, Use.WHOLE | Use.SPLIT_K, Use.WHOLE | Use.S
 DEFAULT_TILES: Tiles = {
     "narrow": (
         Tile(128, 256, _WHOLE | Use.LAST_WAVE, essential=_WHOLE),
-        Tile(128, 128, essential=_WHOLE),
+        Tile(128, 128, _SPLIT, essential=_WHOLE),
         Tile(64, 64, essential=_WHOLE),
         Tile(64, 32, _SPLIT),
         Tile(64, 8),

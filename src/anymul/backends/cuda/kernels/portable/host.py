@@ -39,7 +39,7 @@ _STAGES_BYTES = 96 << 10  # what the smallest card has
 _SPLIT = Use.WHOLE | Use.SPLIT_K
 _SMALL = Tile(32, 32, _SPLIT, essential=_SPLIT)
 _BESIDE_HOPPER: Tiles = {
-    "narrow": (_SMALL, Tile(16, 16), Tile(32, 64), Tile(64, 64)),
+    "narrow": (_SMALL, Tile(16, 16), Tile(64, 64)),
     "widened": (_SMALL, Tile(16, 16, _SPLIT)),
     "native": (_SMALL, Tile(16, 16), Tile(128, 64, _SPLIT, essential=Use.WHOLE)),
     "tf32": (_SMALL, Tile(64, 64, _SPLIT), Tile(128, 128, _SPLIT)),
