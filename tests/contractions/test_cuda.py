@@ -1,11 +1,9 @@
 """Gathering on CUDA: compiled and interpreted anywhere, and run where there is a GPU."""
 
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+from cuda_backend.processes import run_in_the_interpreter
 from cuda_backend.products import config_of
 
 from anymul import backends
@@ -19,15 +17,7 @@ pytest.importorskip("triton")
 
 
 def test_programs_in_the_interpreter():
-    """Triton chooses its interpreter as it is imported, so the checks need a process of their own."""
-    checks = Path(__file__).with_name("interpreted.py")
-    run = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", str(checks)],
-        env=os.environ | {"TRITON_INTERPRET": "1"},
-        capture_output=True,
-        text=True,
-    )
-    assert run.returncode == 0, run.stdout + run.stderr
+    run_in_the_interpreter(Path(__file__).with_name("interpreted.py"))
 
 
 def chosen(case, dtype):

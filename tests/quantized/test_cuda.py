@@ -1,11 +1,9 @@
 """CUDA's decoding without a GPU: its results in Triton's interpreter, and its compiled code."""
 
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+from cuda_backend.processes import run_in_the_interpreter
 
 from anymul.core import dtypes
 from anymul.core.problem import Problem, View, dense
@@ -16,14 +14,7 @@ pytest.importorskip("triton")
 
 
 def test_results_in_the_interpreter():
-    checks = Path(__file__).with_name("interpreted.py")
-    run = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", str(checks)],
-        env=os.environ | {"TRITON_INTERPRET": "1"},
-        capture_output=True,
-        text=True,
-    )
-    assert run.returncode == 0, run.stdout + run.stderr
+    run_in_the_interpreter(Path(__file__).with_name("interpreted.py"))
 
 
 @pytest.mark.parametrize(
