@@ -76,7 +76,7 @@ def tensordot(
 
 
 def _beside_dynamo(request: tuple[Any, ...], operands: Sequence[Array], out: Array) -> Array:
-    """A call in a process where `torch.compile` may be reading this code and not running it."""
+    """Make the call in a process where `torch.compile` may be tracing this code and not running it."""
     if sys.modules["torch"].compiler.is_dynamo_compiling():
         return front_ends.load("torch.compile").contract(request, operands, out)
     return contract(request, operands, out)

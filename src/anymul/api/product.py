@@ -57,7 +57,7 @@ def matmul(
 def _beside_dynamo(
     a: Array, b: Array, out: Array, epilogue: Epilogue | None, options: tuple[Any, ...]
 ) -> Array:
-    """A call in a process where `torch.compile` may be reading this code and not running it."""
+    """Make the call in a process where `torch.compile` may be tracing this code and not running it."""
     if sys.modules["torch"].compiler.is_dynamo_compiling():
         return front_ends.load("torch.compile").matmul(a, b, out, epilogue, options)
     return lookup(a, b, out, epilogue, options)(a, b, out, epilogue)

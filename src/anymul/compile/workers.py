@@ -27,6 +27,8 @@ from anymul.core.problem import Problem
 
 
 class Job(NamedTuple):
+    """A config to compile for a problem."""
+
     kernel: str | Kernel[Any]  # one of the device's own travels by its name
     problem: Problem
     config: Any
@@ -71,7 +73,7 @@ class Worker:
         self._process: subprocess.Popen[bytes] | None = None
 
     def call(self, function: Callable[[], Any], timeout: float | None = None) -> Any:
-        """The function's value. Raises `ChildProcessError` if it raises, crashes or takes too long."""
+        """Return the function's value. Raises `ChildProcessError` if it raises, crashes or takes too long."""
         request = pickle.dumps(function)
         process = self._process = self._process or subprocess.Popen(
             python_command(f"from {__name__} import _serve; _serve()"),

@@ -23,7 +23,7 @@ from anymul.dispatch.execution import Allocate, Run
 from anymul.dispatch.plan import Plan
 from anymul.dispatch.plan_cache import lookup
 
-_GATE_SIDE = 16
+_GATE_SIDE = 16  # a side this short is taken for a quantum gate, applied to a few axes of a large state
 
 
 class Arranged(NamedTuple):

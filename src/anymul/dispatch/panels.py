@@ -18,12 +18,14 @@ GRAIN = 256
 
 
 class Schedule(NamedTuple):
+    """The launch of a whole product, in one piece or panel by panel, and its bytes of scratch."""
+
     launch: Launch
     scratch: int
 
 
 def shrinking(problem: Problem) -> Iterator[tuple[int, ...]]:
-    """Ever smaller parts of `c` that may be computed at a time, starting with the whole."""
+    """Yield ever smaller parts of `c` that may be computed at a time, starting with the whole."""
     shape = list(problem.c.shape)
     while True:
         yield tuple(shape)

@@ -18,10 +18,11 @@ def _left(a: Array, b: Array, out: Array, epilogue: Epilogue | None) -> Array:
     raise AssertionError("this call is for the array library's own kernel")
 
 
-LEFT: Run = _left  # stands for leaving a call, and its errors, to the array library
+LEFT: Run = _left  # stands for a call that is left, with its errors, to the array library
 
 
 def columns_of(b: View) -> int:
+    """Return N, which is 1 for a vector."""
     return b.shape[-1] if len(b.shape) > 1 else 1
 
 

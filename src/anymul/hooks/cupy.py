@@ -35,7 +35,7 @@ class _Router(routing.Router):
     library, array_type = LIBRARY, cupy.ndarray
 
     def dtype_of(self, operands: Sequence[Array], out: Array = None) -> np.dtype[Any] | None:
-        """CuPy has rules for arrays on other devices than the current one, and may be told to use TF32."""
+        """Also leave to CuPy arrays that are not on the current device, and products that may use TF32."""
         if (dtype := super().dtype_of(operands, out)) is None:
             return None
         current = cupy.cuda.runtime.getDevice()

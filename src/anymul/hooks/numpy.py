@@ -72,7 +72,7 @@ class _Router(routing.Router):
     def einsum_allocator(
         self, equation: Equation, operands: Sequence[Array], dtype: np.dtype[Any]
     ) -> Allocate:
-        """NumPy's iterator chooses the layout, from the strides of the operands along every index."""
+        """Return an allocator of the layout that NumPy's iterator chooses from the operands' strides."""
         summed = {label for term in equation.inputs for label in term}.difference(equation.output)
         labels, terms, views = (*equation.output, *sorted(summed)), [], []
         for term, array in zip(equation.inputs, operands, strict=True):
@@ -89,7 +89,7 @@ class _Router(routing.Router):
         return LIBRARY.allocator(LIBRARY.view(result), LIBRARY.device(result))
 
     def run(self, compute: Callable[[], Array], operands: Sequence[Array], dtype: np.dtype[Any]) -> Array:
-        """Kernels raise no floating-point flags, so NumPy repeats a product that it might warn about."""
+        """Compute, but have NumPy repeat a product that it might warn about: kernels raise no flags."""
         errors = np.geterr() if dtype.kind in "fc" else None
         if errors and errors["under"] != "ignore":  # which no result would show
             return NotImplemented

@@ -113,7 +113,7 @@ class Router(ABC):
         return True
 
     def matmul(self, a: Array, b: Array, out: Array = None) -> Array:
-        """The result is in C order. The caller has checked `out`."""
+        """Return the product in C order, or `NotImplemented`. The caller has checked `out`."""
         if (dtype := self.dtype_of((a, b), out)) is None:
             return NotImplemented
         signature = self.library.signature

@@ -116,7 +116,7 @@ def _custom_call(
 
     @cache
     def launch_on(index: int) -> tuple[Launch, bool]:
-        """A program learns its GPU only when it runs, and by then its scratch is fixed."""
+        """Return the launch for the GPU that runs the program, within the scratch that was compiled in."""
         other = backends.find(f"cuda:{index}") if device.kind == "cuda" else device
         chosen: Plan | None = plan
         if other is not device:

@@ -116,7 +116,7 @@ def _product(a: da.Array, b: da.Array, epilogue: Epilogue | None, options: dict[
 
 
 def _is_transpose(a: da.Array, b: da.Array) -> bool:
-    """Dask names an array after the way it was made."""
+    """Whether `b` is `a` transposed, which shows in its name: Dask names an array by how it was made."""
     if b.name.startswith("swapaxes"):
         return b.name == a.swapaxes(-1, -2).name
     exchanged = (*range(a.ndim - 2), a.ndim - 1, a.ndim - 2)

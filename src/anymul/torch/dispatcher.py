@@ -56,7 +56,7 @@ def is_pinned() -> bool:
 
 @cache
 def _libtorch() -> ctypes.PyDLL:
-    """Its calls keep the GIL, as PyTorch's own registrations do."""
+    """Load libtorch so that its calls keep the GIL, as PyTorch's own registrations do."""
     return ctypes.PyDLL(str(Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"))
 
 

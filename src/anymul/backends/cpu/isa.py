@@ -50,12 +50,12 @@ class InstructionSet:
 
     @property
     def masks_stores(self) -> bool:
-        """AVX2 has masked stores too, but they take dozens of cycles on AMD processors."""
+        """Whether masked stores are quick. Those of AVX2 take dozens of cycles on AMD processors."""
         return self.has("avx512bw")
 
     @property
     def tuning(self) -> tuple[str, ...]:
-        """Intel's 64-bit multiply waits for the register that it overwrites, unless that is cleared first."""
+        """LLVM's tuning flags. Without this one, Intel's 64-bit multiply waits for its output register."""
         return ("false-deps-mullq",) if self.has("avx512dq") and not self.is_amd else ()
 
     def has(self, feature: str) -> bool:

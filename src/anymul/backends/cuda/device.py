@@ -64,7 +64,7 @@ class CudaDevice(Device):
         self.refiner = CudaRefiner(self)
 
     def size_classes(self, problem: Problem, whole_program: bool) -> Callable[[int], int]:
-        """A product that may get the streaming kernel keeps the exact lengths of its short sides."""
+        """Return the rounding of sizes. It keeps short sides exact where the streaming kernel may run."""
         is_short = minimum(minimum(problem.m, problem.n), problem.k) <= SHORT
         if is_short and repays_compile(problem, 64 if whole_program else 1):
             exact = 4 * SHORT if maximum(problem.m, problem.n) <= SHORT else SHORT
@@ -74,7 +74,7 @@ class CudaDevice(Device):
         return _rounding(whole_program, 2)
 
     def arrangement(self, dtype: DType, m: int, n: int, k: int, run: int) -> Arrangement:
-        """Thin products and gates stream, as stacks. The residue kernel takes only matrices."""
+        """Stack thin products and quantum gates for `streaming`, copy for `residues`, and else gather."""
         thin, wide = minimum(m, n), maximum(m, n)
         if run >= _LEAST_RUN and thin <= 2 * SHORT:
             return Arrangement.STACK

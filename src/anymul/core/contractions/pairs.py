@@ -26,7 +26,7 @@ A, B, C = range(3)
 BATCH, M, N, K = range(4)
 _PIECES = (16, 24, 20, 12, 8)  # lengths that fill about a cache line, the best first
 _LEAST_ROW = 16  # elements that repay a loop along them
-_NEAR = 4  # elements; what a two-qubit gate's own axes leave between neighbours
+_NEAR = 4  # elements; what a two-qubit quantum gate's own axes leave between neighbours
 _SMALL = 2**15  # multiplications, below which any way is quick
 
 

@@ -163,18 +163,18 @@ def _scaled_product(gemm: Expression, context: Context) -> DType | int:
     return _promoted(context, _promoted(context, context.promoting_kind_of(gemm.operands[1]), a), b)
 
 
-def _told(node: Expression) -> tuple[Expression, ...]:
-    """The operands of an integer step whose wrapping would change more than the step's own high bits."""
+def _needed_unwrapped(node: Expression) -> tuple[Expression, ...]:
+    """Return the operands of an integer step whose wrapping would change more than its own high bits."""
     if node.operation == "where":
         return node.operands[:1]
     return () if node.operation in _MODULAR else node.operands
 
 
-def _tells_the_sum(root: Expression) -> bool:
+def _needs_unwrapped_sum(root: Expression) -> bool:
     """Whether a step that is not modular depends on the sum."""
     dependent: set[int] = set()
     for node in _nodes(root):
-        if any(id(operand) in dependent for operand in _told(node)):
+        if any(id(operand) in dependent for operand in _needed_unwrapped(node)):
             return True
         if node.operation == "sum" or any(id(operand) in dependent for operand in node.operands):
             dependent.add(id(node))
@@ -192,8 +192,8 @@ def _sum_type(root: Expression, context: Context, result: DType, stored: DType) 
         return dtypes.promote(product, float64) if scaled.real is float64 else product
     if scaled is bool_:
         return product  # a sum of bools is a logical or
-    tells = _tells_the_sum(value_of(root))
-    if stored.rank == INTEGER and not tells:  # only the bits that are stored count
+    needs_unwrapped = _needs_unwrapped_sum(value_of(root))
+    if stored.rank == INTEGER and not needs_unwrapped:  # only the bits that are stored count
         if product is not bool_ and stored.itemsize <= product.itemsize:
             return product
         if stored.itemsize <= 4:
@@ -202,7 +202,7 @@ def _sum_type(root: Expression, context: Context, result: DType, stored: DType) 
         return context.exact_sums
     # No integer type is sure to hold the sum. A float does, as it does in NumPy's `(0.5 * a) @ b`.
     has_floats = not result.is_exact or max(ranks(value_of(root), context).values()) > INTEGER
-    if has_floats or not (stored.is_exact or tells):
+    if has_floats or not (stored.is_exact or needs_unwrapped):
         return float64
     return uint64 if product is uint64 else int64
 
@@ -239,9 +239,9 @@ def _integer_arithmetic(root: Expression, context: Context, result: DType, store
         return uint64
     nodes, magnitude = _nodes(root), _magnitudes(root, context)
     kinds = [result, stored, context.product, *(context.kind_of(node) for node in nodes if not node.operands)]
-    told = [operand for node in nodes for operand in _told(node)]
+    unwrapped = [operand for node in nodes for operand in _needed_unwrapped(node)]
     fits = all(int32.holds(kind) for kind in kinds if isinstance(kind, DType))
-    return int32 if fits and all(magnitude[id(node)] < 2**31 for node in told) else int64
+    return int32 if fits and all(magnitude[id(node)] < 2**31 for node in unwrapped) else int64
 
 
 def goes_by_logarithm(node: Expression) -> bool:

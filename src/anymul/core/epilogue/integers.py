@@ -36,7 +36,7 @@ def _rebuilt(node: Expression, operands: list[Expression]) -> Expression:
 
 
 def _without_negative_zeros(root: Expression, context: Context) -> Expression:
-    """An integer zero has no sign, so `1 / -acc` is +inf for it."""
+    """Return the expression with no -0.0 from an integer step, so that `1 / -acc` is +inf for a zero."""
     rank = inference.ranks(root, context)
 
     def visit(node: Expression, operands: list[Expression]) -> Expression:

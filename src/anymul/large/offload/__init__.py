@@ -35,7 +35,7 @@ Multiply = Callable[[Sequence[np.ndarray], "Epilogue | None"], None]
 def plan(
     library: Library, device: Device, problem: Problem, swapped: bool, fresh: View, options: Options
 ) -> Plan:
-    """`problem` describes the arrays as they lie on the host."""
+    """Return the plan that multiplies host arrays on `device`. `problem` has their layouts on the host."""
     on_device = staged(problem)
     kernel, config, reason = refined.choose(on_device, device, options.kernel, copied=True)
     assert kernel, "only the library's product has no kernel"
@@ -68,7 +68,7 @@ def plan(
 
 
 def _can_stay(device: Device, problem: Problem) -> bool:
-    """A driver may write all of a borrowed span back, so the result's must have no gaps."""
+    """Whether the device can borrow the arrays. It may write all of c's span back, so c must be dense."""
     spans = [end - start for start, end in (view.span for view in problem.views)]
     return (
         max(spans) <= device.borrow_limit
@@ -81,7 +81,7 @@ def _can_stay(device: Device, problem: Problem) -> bool:
 def _in_place(
     device: Device, problem: Problem, kernel: Kernel[Any], config: Any, otherwise: Multiply
 ) -> tuple[Multiply, int]:
-    """For a device that works in the host's memory. Also gives the bytes of scratch."""
+    """Return the product on a device that borrows the host's memory, and its bytes of scratch."""
     schedule = panels.schedule(problem, kernel, config, settings.scratch_limit())
     assert schedule, "a config is chosen only if it fits"
     spans = [(start, dense(uint8, (end - start,))) for start, end in (view.span for view in problem.views)]
@@ -128,7 +128,7 @@ def _in_panels(device: Device, layouts: Sequence[Layout], limit: int) -> tuple[M
 
 
 def _in_slices(problem: Problem, device: Device, depth: int, options: Options) -> Multiply:
-    """For a K so long that even a few rows are too large: each slice of it is a product of its own."""
+    """Return the product as a sum over slices of K, where even a few whole rows are too large."""
     passed_on = options._replace(dtype=None, order="K", axes=None, device=device).keywords()
     series = Series(problem.dtype.numpy, problem.c.dtype.numpy, passed_on)
 

@@ -60,7 +60,7 @@ class Layout:
 
     @property
     def _is_one_triangle(self) -> bool:
-        """Then b is never sent: a serves for both operands."""
+        """Whether one panel holds all of a symmetric c. Then b is never sent: a serves for both."""
         return self.problem.symmetric and max(self._counts[-2:]) == 1
 
     def _panel(self, shape: tuple[int, ...], on_diagonal: bool) -> Problem:
@@ -81,7 +81,7 @@ class Layout:
 
     @cached_property
     def scratch(self) -> int:
-        """An edge panel may need more than a full one: to pad its odd rows, say."""
+        """The most scratch of any panel. One at an edge may need more than a full one, to pad odd rows."""
         sizes = [(n, whole % n or n) for whole, n in zip(self.problem.c.shape, self.shape, strict=True)]
         shapes = set(itertools.product(*sizes))
         kinds = {self._panel(shape, on_diagonal=True) for shape in shapes if shape[-2] == shape[-1]}
@@ -109,11 +109,11 @@ class Layout:
             for column in band:
                 if whole.symmetric and row.start > column.start:
                     continue
-                cells, depth = (*matrices, row, column), slice(0, whole.k)
-                parts = [(*matrices, row, depth), (*matrices, depth, column)] + [cells] * (
+                region, depth = (*matrices, row, column), slice(0, whole.k)
+                parts = [(*matrices, row, depth), (*matrices, depth, column)] + [region] * (
                     1 + len(whole.extras)
                 )
-                panel = self._panel(tuple(part.stop - part.start for part in cells), row == column)
+                panel = self._panel(tuple(part.stop - part.start for part in region), row == column)
                 yield Tile(panel, tuple(map(_stored, whole.views, parts)))
 
 

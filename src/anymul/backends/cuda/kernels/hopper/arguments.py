@@ -31,7 +31,7 @@ class HopperTiling(Tiling):
 
     @property
     def n_remainder(self) -> int:
-        """The tile's columns past a power of two. Triton's tensors have such sizes, so they take a second."""
+        """The tile's columns past a power of two. They have an accumulator of their own."""
         return self.columns - (1 << self.columns.bit_length() - 1)
 
     @property

@@ -105,7 +105,7 @@ class Hopper(Tiled[HopperTiling]):
                         yield from self._variants(problem, config, uses or None)
 
     def essentials(self, problem: Problem) -> Iterator[HopperTiling]:
-        """A program's FP16x3 products all have the BF16x6 level, so that they share their binaries."""
+        """Give each FP16x3 config the BF16x6 level, so that a program's products share their binaries."""
         return (replace(x, triples=x.recipe == "pairs") for x in super().essentials(problem))
 
     def accepts(self, problem: Problem, config: HopperTiling) -> bool:

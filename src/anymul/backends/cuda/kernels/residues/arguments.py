@@ -20,7 +20,7 @@ GRADES = 3  # of a row block: length, error and evenness
 class ResidueConfig:
     """How much of the problem has its residues held at one time."""
 
-    stretch: int  # the K of one slice
+    stretch: int  # the length of a slice of K
     strip: int  # of N, or 0 for all. Strips are only for one unsymmetric matrix, in one slice of K
 
 

@@ -145,7 +145,7 @@ class Unaligned(Tiled[UnalignedTiling]):
 
 
 def _may_split(a: GemmOperand, b: GemmOperand) -> bool:
-    """Only split-K takes scratch memory, and so may be cut into panels, each of which must be aligned too."""
+    """Whether each matrix is aligned. Split-K needs that, since its scratch may cut a batch into panels."""
     return gcd(*a.view.batch_strides, *b.view.batch_strides) * a.view.dtype.itemsize % ALIGNMENT == 0
 
 
