@@ -14,17 +14,22 @@ Undo = Callable[[], None]
 
 _lock = threading.RLock()
 _installed: dict[str, tuple[Undo, set[Acceleration]]] = {}  # by library, with the calls that hold it
+_invariant: set[str] = set()  # the libraries whose replacements are batch-invariant
 
 
 class Acceleration:
     """One call of `accelerate()`. A library stays accelerated until every call that names it is undone."""
 
-    def __init__(self, libraries: Iterable[str], profile: Profile | None = None) -> None:
+    def __init__(
+        self, libraries: Iterable[str], profile: Profile | None = None, batch_invariant: bool = False
+    ) -> None:
         """A `profile` times the products of those libraries that are not accelerated yet."""
-        self.libraries, self._profile = tuple(dict.fromkeys(libraries)), profile
+        self.libraries, self.profile = tuple(dict.fromkeys(libraries)), profile
+        self.batch_invariant = batch_invariant
 
     def __repr__(self) -> str:
-        return f"anymul.accelerate({', '.join(map(repr, self.libraries))})"
+        arguments = [*map(repr, self.libraries), *["batch_invariant=True"] * self.batch_invariant]
+        return f"anymul.accelerate({', '.join(arguments)})"
 
     @forking.postponed()
     def __enter__(self) -> Acceleration:
@@ -33,8 +38,9 @@ class Acceleration:
             try:
                 for name, install in installers.items():
                     if name not in _installed:
-                        _installed[name] = install(self._profile), set()
+                        _installed[name] = install(self.profile), set()
                     _installed[name][1].add(self)
+                    _settle(name)
             except BaseException:
                 self.undo()
                 raise
@@ -51,15 +57,34 @@ class Acceleration:
                 holders.discard(self)
                 if not holders:
                     del _installed[name]
+                    _invariant.discard(name)
                     undo()
+                else:
+                    _settle(name)
 
 
-def accelerate(*libraries: str) -> Acceleration:
+def _settle(name: str) -> None:
+    """Make a library's replacements batch-invariant for as long as any call that holds it asks for that."""
+    undo, holders = _installed[name]
+    if (wanted := any(holder.batch_invariant for holder in holders)) != (name in _invariant):
+        profile = next(filter(None, (holder.profile for holder in holders)), None)
+        undo()
+        _installed[name] = front_ends.load(f"{name}.accelerate").install(profile, wanted), holders
+        (_invariant.add if wanted else _invariant.discard)(name)
+
+
+def accelerate(*libraries: str, batch_invariant: bool = False) -> Acceleration:
     """Run these libraries' products through anymul where it is faster, from now on and in every thread.
 
     The names are "numpy", "cupy" and "torch". With none, it takes those that are already imported.
     Use the result as a context manager, or call its `undo()`, to give them their own products back.
+
+    With `batch_invariant`, anymul takes all of PyTorch's products, so that no row's bits depend on the batch.
     """
+    if batch_invariant:
+        if any(name != "torch" for name in libraries):
+            raise ValueError(f"accelerate(batch_invariant=True) takes only 'torch', not {libraries}")
+        return Acceleration(["torch"], batch_invariant=True).__enter__()
     for name in libraries:
         if not isinstance(name, str) or name not in LIBRARIES:
             raise ValueError(f"accelerate takes the names {', '.join(map(repr, LIBRARIES))}, not {name!r}")

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anymul.arrays.base import Array
+from anymul.backends.base import require
 from anymul.core import dtypes, shapes
 from anymul.core.dtypes import DType
 from anymul.core.epilogue import integers
@@ -51,6 +52,22 @@ def along_axes(
     return permute(result, tuple(map(places.index, range(result.ndim))))
 
 
+def is_bias(epilogue: Epilogue) -> bool:
+    """Return whether the epilogue only adds one array to the sum."""
+    root = epilogue.key.expression
+    is_sum = root.operation == "add" and len(epilogue.arrays) == 1
+    return is_sum and sorted(x.operation for x in root.operands) == ["array", "sum"]
+
+
+def check_invariance(options: Mapping[str, Any], is_fused: bool) -> None:
+    """Refuse to leave an epilogue to a library, whose functions may round a row's last elements otherwise."""
+    require(
+        is_fused or not options.get("batch_invariant"),
+        "batch_invariant=True needs this epilogue inside the kernel, where the library cannot "
+        "differentiate or trace it; apply it to the product yourself",
+    )
+
+
 def unfused(
     operations: Operations, epilogue: Epilogue, sums: Array, arithmetic: DType, result: DType
 ) -> Array:
@@ -82,3 +99,33 @@ def unfused(
         return values
     # The function ignored the sum, and so took the shape of its other arguments.
     return operations.functions["where"](sums == sums, values, values)
+
+
+def unfused_by_group(
+    operations: Operations,
+    epilogue: Epilogue,
+    sums: Array,
+    groups: Array,
+    count: int,
+    arithmetic: DType,
+    result: DType,
+) -> Array:
+    """Apply the epilogue to a grouped product. `groups` has each row's group, or `count` if it is in none."""
+    where, is_inside = operations.functions["where"], (groups < count)[:, None]
+    groups = groups.clip(max=count - 1)
+
+    def by_row(array: Array) -> Array:
+        shapes.check_broadcasts(tuple(array.shape), (count, *sums.shape))
+        if array.ndim == 3 and array.shape[1] == 1 < array.shape[0]:
+            array = array[groups, 0]
+        elif array.ndim == 3 and array.shape[0] > 1:
+            array = array[groups, (groups * 0 + 1).cumsum(0) - 1]
+        elif array.ndim == 3:
+            array = array[0]
+        # What the epilogue makes of a row that is in no group must not reach a gradient, even as 0 * NaN.
+        return where(is_inside, array, operations.convert(0, dtypes.parse(array.dtype), sums))
+
+    values = unfused(
+        operations, epilogue.with_arrays(list(map(by_row, epilogue.arrays))), sums, arithmetic, result
+    )
+    return where(is_inside, values, operations.convert(0, result, sums))

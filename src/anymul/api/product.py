@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from anymul import arrays, backends
+from anymul.api import grouped
 from anymul.arrays.base import Array
 from anymul.backends.base import Device
 from anymul.core import front_ends
@@ -34,6 +35,7 @@ def matmul(
     semiring: str | None = None,
     device: str | Device | None = None,
     kernel: str | None = None,
+    batch_invariant: bool = False,
 ) -> Array:
     """The matrix product of `a` and `b`, as an array of their library on their device.
 
@@ -47,8 +49,9 @@ def matmul(
         semiring: "min_plus", "max_plus", "max_min" or "log", in the place of multiply and add.
         device: "cpu", "cuda[:i]" or "opencl[:i]"; host arrays are multiplied there.
         kernel: the name of a kernel to use, whatever the cost model says.
+        batch_invariant: a row's bits depend on that row and on `b` alone, and not on the other rows.
     """
-    options = (dtype, casting, order, axes, precision, modulus, device, kernel, semiring)
+    options = (dtype, casting, order, axes, precision, modulus, device, kernel, semiring, batch_invariant)
     if "torch._dynamo" in sys.modules:
         return _beside_dynamo(a, b, out, epilogue, options)
     return lookup(a, b, out, epilogue, options)(a, b, out, epilogue)
@@ -64,7 +67,12 @@ def _beside_dynamo(
 
 
 def plan(a: Array, b: Array, *, out: Array = None, epilogue: Epilogue | None = None, **options: Any) -> Plan:
-    """Prepare `matmul(a, b, **options)` for operands of these shapes, without running it."""
+    """Prepare `matmul(a, b, **options)` for operands of these shapes, without running it.
+
+    With `offsets=` it prepares `grouped_matmul`.
+    """
+    if "offsets" in options:
+        return grouped.plan(a, b, options.pop("offsets"), out, epilogue, options)
     if unknown := options.keys() - set(Options._fields):
         raise TypeError(f"matmul has no option {unknown.pop()!r}")
     checked, shapes = Options(**options).checked(), (_shape(a), _shape(b))

@@ -52,17 +52,23 @@ def buffer_address(buffer: Any) -> int:
 Rule = Callable[..., Any]
 
 
+def primitive(name: str, *, eagerly: Rule, abstract: Rule, lower: Rule) -> Any:
+    """Return a primitive that has no rules for transforms."""
+    made = Primitive(name)
+    made.def_impl(eagerly)
+    made.def_abstract_eval(abstract)
+    mlir.register_lowering(made, lower, cacheable=False)  # so that the rule sees its real operands
+    return made
+
+
 def bilinear_primitive(
     name: str, *, eagerly: Rule, abstract: Rule, batched: Rule, by_left: Rule, by_right: Rule, lower: Rule
 ) -> Any:
     """Return a primitive that is linear in each of two operands. `by_left` and `by_right` transpose it."""
-    primitive = Primitive(name)
-    primitive.def_impl(eagerly)
-    primitive.def_abstract_eval(abstract)
-    batching.primitive_batchers[primitive] = batched
-    ad.defbilinear(primitive, by_left, by_right)
-    mlir.register_lowering(primitive, lower, cacheable=False)  # so that the rule sees its real operands
-    return primitive
+    made = primitive(name, eagerly=eagerly, abstract=abstract, lower=lower)
+    batching.primitive_batchers[made] = batched
+    ad.defbilinear(made, by_left, by_right)
+    return made
 
 
 def only_platform(context: Any) -> str | None:

@@ -90,7 +90,7 @@ class Kernel(ABC, Generic[Config]):
     ) -> list[Config]:
         """Return the `candidates`, or those from another source. Raises `Unsupported` if there is none."""
         for feature in problem.features & ~self.features:
-            raise Unsupported(f"it takes no {str(feature.name).lower()}")
+            raise Unsupported(f"it takes no {str(feature.name).lower().replace('_', ' ')}")
         configs = list((source or self.candidates)(problem))
         require(configs, "it has no config for these sizes")
         return configs

@@ -14,7 +14,7 @@ from typer import Argument, Option
 
 from anymul import timing
 from anymul.cli import bench_programs, contractions, distances, products, quantized
-from anymul.cli.bench_programs import ACCELERATE, JIT, NEW_SHAPES, PROGRAMS, STEPS
+from anymul.cli.bench_programs import ACCELERATE, GROUPED, INVARIANT, JIT, NEW_SHAPES, PROGRAMS, STEPS
 from anymul.cli.contractions import CONTRACTIONS, GATES
 from anymul.cli.distances import DISTANCES
 from anymul.cli.quantized import QUANTIZED
@@ -47,6 +47,8 @@ OWN_OPTIONS = {
     JIT: {"only", "budget", "small"},
     QUANTIZED: {"only", "kernel", "budget", "small"},
     DISTANCES: {"only", "budget", "small", "peers"},
+    GROUPED: {"only", "budget", "small"},
+    INVARIANT: {"only", "budget", "small"},
     CONTRACTIONS: {"dtype", "only", "sample", "budget", "limit", "small", "order"},
 }
 CALLS = "A list of matmul, plan, gemm, linear, accelerate."
@@ -105,7 +107,7 @@ def bench(
     hardware = products.find_device(device)
     if json_path and targets:
         json_path.open("a").close()  # so that a bad path costs no run
-    if alone in (ACCELERATE, JIT):
+    if alone in (ACCELERATE, JIT, GROUPED, INVARIANT):
         raise typer.Exit(int(not bench_programs.statements(alone, hardware, only, budget, small, json_path)))
     if alone == QUANTIZED:
         raise typer.Exit(int(not quantized.bench(hardware, only, kernel, budget, small, json_path)))
@@ -140,6 +142,8 @@ def bench(
         typer.echo(f"{ACCELERATE:<10} NumPy or CuPy statements, plain and under accelerate()")
         typer.echo(f"{JIT:<10} jitted JAX functions, with jnp.matmul and with anymul.matmul")
         typer.echo(f"{DISTANCES:<10} nearest, cdist and semirings, beside FAISS, scikit-learn or PyTorch")
+        typer.echo(f"{GROUPED:<10} grouped products of experts and graphs, beside PyTorch's")
+        typer.echo(f"{INVARIANT:<10} batch-invariant layers, beside ordinary ones")
         typer.echo(f"{CONTRACTIONS:<10} 24 tensor contractions, beside each library's einsum")
         typer.echo(f"{GATES:<10} a gate on each pair of a state vector's qubits, beside a copy")
         typer.echo(f"{QUANTIZED:<10} layers with quantised weights, beside PyTorch's bfloat16 and int4")

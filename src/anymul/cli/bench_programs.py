@@ -1,5 +1,6 @@
-"""The targets of `anymul bench` that stand alone: `programs`, `new-shapes`, `accelerate` and `jit`."""
+"""The targets of `anymul bench` that stand alone: `programs`, `new-shapes` and the tables of races."""
 
+import importlib
 import json
 import statistics
 import time
@@ -9,9 +10,10 @@ from typing import Any, NamedTuple
 
 import typer
 
-from anymul.backends.base import Device
+from anymul.backends.base import Device, needing_extra
 
 PROGRAMS, NEW_SHAPES, ACCELERATE, JIT = "programs", "new-shapes", "accelerate", "jit"
+GROUPED, INVARIANT = "grouped", "invariant"
 STEPS = {PROGRAMS: 24, NEW_SHAPES: 100}
 
 
@@ -101,9 +103,11 @@ def statements(
 ) -> bool:
     """Time the target's statements, printing each row as it ends, and return whether all results agreed."""
     from anymul.bench import report
-    from anymul.bench.programs import statements
     from anymul.timing import contention
 
+    with needing_extra("torch", f"anymul bench {target}"):
+        module = "grouped.races" if target in (GROUPED, INVARIANT) else "programs.statements"
+        statements = importlib.import_module(f"anymul.bench.{module}")
     known = statements.TABLES.get((target, device.kind))
     if not known:
         raise ValueError(f"{target} runs on cpu and cuda, not on {device}")

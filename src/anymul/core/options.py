@@ -20,6 +20,7 @@ class Options(NamedTuple):
     device: Any = None
     kernel: str | None = None
     semiring: str | None = None
+    batch_invariant: bool = False
 
     def checked(self) -> Options:
         """The options in a hashable form. Raises if one is invalid."""
@@ -30,6 +31,8 @@ class Options(NamedTuple):
             raise ValueError(f"order must be one of 'C', 'F', 'A', or 'K' (got {self.order!r})")
         if self.precision not in PRECISIONS:
             raise ValueError(f"precision must be one of {PRECISIONS}, not {self.precision!r}")
+        if self.batch_invariant not in (False, True):
+            raise TypeError(f"batch_invariant must be True or False, not {self.batch_invariant!r}")
         if not isinstance(self.axes, list | tuple | None):
             raise TypeError(f"axes should be a list, not {type(self.axes).__name__}")
         if self.axes and any(isinstance(entry, list) for entry in self.axes):
@@ -43,6 +46,8 @@ class Options(NamedTuple):
             raise ValueError(f"modulus must be at least 2 and below 2**63, not {modulus}")
         if self.semiring is not None:
             semirings.check(self.semiring)
+            if self.batch_invariant:
+                raise ValueError("matmul: batch_invariant= and semiring= cannot be combined")
             if modulus:
                 raise ValueError("matmul: modulus= and semiring= cannot be combined")
         return self._replace(axes=None if self.axes is None else tuple(self.axes), modulus=modulus)

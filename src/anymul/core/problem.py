@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from enum import Flag, auto
-from functools import cached_property, wraps
+from functools import cached_property, partial, wraps
 from typing import Any, TypeVar, cast
 
 from anymul.core.dtypes import DType
@@ -171,6 +171,8 @@ class Feature(Flag):
     SYMMETRY = auto()  # `a @ a.T` (SYRK), whose halves must agree bit for bit
     SYMMETRIC_EPILOGUE = auto()  # both of those at once
     SYMMETRIC_DISTANCE = auto()  # likewise, but under a semiring, or with extras that mirror each other
+    BATCH_INVARIANCE = auto()  # the order of each sum follows from N, K and the dtypes alone
+    GROUPS = auto()  # each matrix of the batch has only its own run of M, or of K
     MODULUS = auto()
     GATHER = auto()  # M, N or K spans several axes: a view is a `TensorView`
     QUANTIZED = auto()  # the dtype of B is an `Encoding`. Such a problem has no `transposed()` for a kernel
@@ -200,6 +202,10 @@ class Problem:
     semiring: Semiring | None = None
     # Above 1, each run of `POOL_STRIDE * pooling` columns is stored as the `POOL_STRIDE` minima of its pools.
     pooling: int = 1
+    batch_invariant: bool = field(default=False, kw_only=True)
+    # "m" or "k": matrix g of the batch has only the run of that axis which ends at offset g. The offsets are
+    # the last of `extras`. An array that is cut into runs is broadcast along the batch, which has one axis.
+    ragged: str | None = field(default=None, kw_only=True)
 
     # The cost models ask for sizes, and look the problem up, once for each of hundreds of configs.
 
@@ -212,7 +218,7 @@ class Problem:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A hash holds in one process only, so it must not travel."""
-        return Problem, tuple(getattr(self, field.name) for field in fields(self))
+        return partial(Problem, **{each.name: getattr(self, each.name) for each in fields(self)}), ()
 
     @cached_property
     def batch(self) -> tuple[int, ...]:
@@ -242,6 +248,8 @@ class Problem:
     @cached_property
     def features(self) -> Feature:
         asked = Feature.EPILOGUE if self.epilogue else Feature(0)
+        asked |= Feature.BATCH_INVARIANCE if self.batch_invariant else Feature(0)
+        asked |= Feature.GROUPS if self.ragged else Feature(0)
         asked |= Feature.SYMMETRY if self.symmetric else Feature(0)
         if self.symmetric and self.epilogue:
             is_distance = self.semiring or any(any(view.strides[-2:]) for view in self.extras)
@@ -257,7 +265,8 @@ class Problem:
 
     @cached_property
     def operations(self) -> int:
-        return (8 if self.dtype.is_complex else 2) * self.count * self.m * self.n * self.k
+        count = 1 if self.ragged else self.count
+        return (8 if self.dtype.is_complex else 2) * count * self.m * self.n * self.k
 
     @cached_property
     def nbytes(self) -> int:

@@ -48,7 +48,7 @@ class Shapes:
 
     def as_matrices(self, view: View) -> View:
         """An array that broadcasts against the result, as a stack of M by N matrices."""
-        axes = _broadcast(view, self.result).permuted(self.places).axes()
+        axes = broadcast(view, self.result).permuted(self.places).axes()
         if not self.kept[1]:
             axes.append((1, 0))
         if not self.kept[0]:
@@ -84,7 +84,7 @@ def arrange(a: View, b: View, out: View | None, axes: Sequence[Any] | None) -> S
             batch = wider
         else:
             places = core_last(len(batch) + sum(kept), sum(kept), result_axes)
-    a, b = (_broadcast(view, (*batch, *view.shape[-2:])) for view in (a, b))
+    a, b = (broadcast(view, (*batch, *view.shape[-2:])) for view in (a, b))
     shapes = Shapes(a, b, kept, places)
     # Also as in NumPy, `out` may lack leading axes of length 1.
     if out is not None and (1,) * (len(places) - len(out.shape)) + out.shape != shapes.result:
@@ -122,7 +122,7 @@ def check_broadcasts(shape: tuple[int, ...], target: tuple[int, ...]) -> None:
         raise ValueError(f"matmul: an array of shape {shape} could not be broadcast to {target}")
 
 
-def _broadcast(view: View, shape: tuple[int, ...]) -> View:
+def broadcast(view: View, shape: tuple[int, ...]) -> View:
     check_broadcasts(view.shape, shape)
     axes = [(1, 0)] * (len(shape) - len(view.shape)) + view.axes()
     return view.with_axes(
@@ -141,6 +141,8 @@ def fold(problem: Problem) -> tuple[Problem, bool]:
     for axis in reversed(range(len(axes) - 1)):
         merged = _merged(problem.views, axis, axis + 1)
         problem = _with_all(problem, merged) if merged else problem
+    if problem.batch_invariant:  # whose N must be the caller's, and whose operands must keep their sides
+        return _fold_into_rows(problem), False
     problem = _fold_into_rows(_fold_into_rows(problem).transposed()).transposed()
     c = problem.c
     swapped = c.rows > 1 and abs(c.row_stride) < abs(c.column_stride)

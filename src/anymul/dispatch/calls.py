@@ -170,9 +170,15 @@ class Planner:
     def _folded(self, problem: Problem) -> tuple[Problem, bool]:
         return shapes.fold(problem)
 
+    @property
+    def _fixes_order(self) -> bool:
+        """Whether the kernel must be batch-invariant. Exact sums are so in any order."""
+        return bool(self.options.batch_invariant and (self.program or not self.product.is_exact))
+
     def plan(self) -> Plan | None:
         library, variant = self.library, self.variant
-        if variant.symmetric is None and self._epilogue_keeps_symmetry() and self._may_be_symmetric():
+        may_mirror = variant.symmetric is None and not self._fixes_order
+        if may_mirror and self._epilogue_keeps_symmetry() and self._may_be_symmetric():
             # Asking JAX for an address would wait for the GPU.
             address = id if library.keeps_stream(self.device) else library.address
             run = execution.by_address(address, self._later(symmetric=True), self._later(symmetric=False))
@@ -225,9 +231,10 @@ class Planner:
             a, b = (
                 View(self.product, x.resized(k, 1).shape, (0,) * len(x.shape)) for x, k in ((a, -1), (b, -2))
             )
-        problem, swapped = self._folded(
-            Problem(a, b, c, self.product, options.precision, self.program, self.extras, options.modulus)
+        problem = Problem(
+            a, b, c, self.product, options.precision, self.program, self.extras, options.modulus
         )
+        problem, swapped = self._folded(replace(problem, batch_invariant=self._fixes_order))
         symmetric = bool(self.variant.symmetric) and problem.b == problem.a.T
         problem = replace(problem, symmetric=symmetric, semiring=semiring)
 
@@ -246,6 +253,7 @@ class Planner:
         call, library, options, device = self.call, self.library, self.options, self.device
         needless_copy = self._order() == "F" and device.kernels  # the library's result is in C order
         plain = not (self.program or options.modulus or problem.semiring or options.axes or needless_copy)
+        plain &= not problem.features & (Feature.BATCH_INVARIANCE | Feature.GROUPS)
         library_can = plain and self.variant.may_use_library and library.multiplies(self.product, device)
         kernel, config, reason = refined.choose(
             problem,

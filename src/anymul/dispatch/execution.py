@@ -44,9 +44,9 @@ def scheduled_run(
     if library.keeps_stream(device):
         return _hosted(deferred(library.host)(launch, fresh, scratch), swapped, program)
     common = launch, library.stream(device), library.address, library.allocator(fresh, device), swapped
-    if not (scratch or program):
+    if not (scratch or program or extras):
         return _plain(*common)
-    if program and extras == 1 and not (program.scalars or scratch):
+    if extras == 1 and not (scratch or (program and program.scalars)):
         return _with_bias(*common)
     allocate_scratch = library.allocator(dense(dtypes.uint8, (scratch,)), device) if scratch else None
     return _general(*common, allocate_scratch, program)
@@ -97,7 +97,7 @@ def _general(
         left, right = (b, a) if swapped else (a, b)
         scratch = allocate_scratch and allocate_scratch(a)
         addresses = [address(left), address(right), address(out)]
-        if program:
+        if epilogue:
             addresses += map(address, epilogue.arrays)
         scalars = epilogue.scalars(program) if program and program.scalars else ()
         launch(stream(a), *arguments(addresses, allocate_scratch and address(scratch), scalars))

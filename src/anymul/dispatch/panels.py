@@ -29,6 +29,8 @@ def shrinking(problem: Problem) -> Iterator[tuple[int, ...]]:
     shape = list(problem.c.shape)
     while True:
         yield tuple(shape)
+        if problem.ragged:  # where its runs lie is known only to the kernel
+            return
         longest = max(shape[-2:])
         if batch_axes := [axis for axis, n in enumerate(shape[:-2]) if n > 1]:
             shape[batch_axes[0]] = -(-shape[batch_axes[0]] // 2)

@@ -100,7 +100,7 @@ def choose(
 
     kernels = device.kernels if forced is None else [device.kernel(forced)]
     candidate, reason, record = preferred(problem, Request(device, tuple(kernels), copied, whole_program))
-    if (path := settings.journal()) and Feature.GATHER not in problem.features:
+    if (path := settings.journal()) and not problem.features & (Feature.GATHER | Feature.GROUPS):
         journal.append(path, device, concrete(problem))
     if library_may and record.get("library") == library:
         return Choice(None, None, reason)

@@ -8,7 +8,7 @@ never depends on which member came first.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import NamedTuple
 
@@ -45,6 +45,8 @@ class Family:
     alignments: tuple[int, ...]  # the levels that its classes tell apart
     semiring: Semiring | None = None
     pooling: int = 1
+    batch_invariant: bool = field(default=False, kw_only=True)
+    ragged: str | None = field(default=None, kw_only=True)
 
     def representative(self, numbers: Sequence[int]) -> Problem:
         """Return the problem that stands for the class with these numbers."""
@@ -63,7 +65,8 @@ class Family:
         )
         b = a.T if self.symmetric else b
         asked = self.modulus, self.symmetric, self.semiring, self.pooling
-        return Problem(a, b, c, self.dtype, self.precision, self.epilogue, tuple(extras), *asked)
+        problem = Problem(a, b, c, self.dtype, self.precision, self.epilogue, tuple(extras), *asked)
+        return replace(problem, batch_invariant=self.batch_invariant, ragged=self.ragged)
 
 
 def classify(problem: Problem, device: Device, whole_program: bool) -> tuple[Family, tuple[int, ...]]:
@@ -76,6 +79,7 @@ def classify(problem: Problem, device: Device, whole_program: bool) -> tuple[Fam
     levels = device.alignments[-1:] if whole_program else device.alignments
     asked = problem.modulus, problem.symmetric, levels, problem.semiring, problem.pooling
     family = Family(orders, problem.dtype, problem.precision, problem.epilogue, *asked)
+    family = replace(family, batch_invariant=problem.batch_invariant, ragged=problem.ragged)
     rounded = deferred(device.size_classes(problem, whole_program))
     sizes = tuple(
         size if size == 1 else rounded(size) for size in (*problem.batch, problem.m, problem.n, problem.k)

@@ -23,7 +23,7 @@ from anymul.core.semirings import METRICS
 from anymul.dispatch.promotion import resolve_types
 from anymul.jax import primitive, semirings
 
-_OPERATIONS = composing.Operations(
+OPERATIONS = composing.Operations(
     composing.functions_of(
         jnp,
         erf=jax.lax.erf,
@@ -54,6 +54,9 @@ def matmul(a: Any, b: Any, out: Any, *, epilogue: Epilogue | None = None, **keyw
     # An epilogue gets the sums unrounded.
     summed = result if options.modulus else dtype.accumulator if program and not dtype.is_exact else dtype
     chosen = Options(summed.name, precision=options.precision, modulus=options.modulus, kernel=options.kernel)
+    chosen = chosen._replace(batch_invariant=options.batch_invariant)
+    # XLA applies the epilogue, and cannot round one addition in two ways.
+    composing.check_invariance(keywords, not (epilogue and program) or composing.is_bias(epilogue))
     multiply = partial(primitive.product, options=chosen)
     if options.semiring:
         multiply = partial(semirings.product, options=chosen._replace(semiring=options.semiring))
@@ -70,9 +73,9 @@ def matmul(a: Any, b: Any, out: Any, *, epilogue: Epilogue | None = None, **keyw
     # An epilogue of integers may need 64 bits on the way to a result that does not.
     with jax.enable_x64(True) if program and types[0].is_exact and types[1].is_exact else nullcontext():
         a, b = narrowed(a, types[0]), narrowed(b, types[1])
-        sums = composing.along_axes(_OPERATIONS.permute, multiply, a, b, options.axes)
+        sums = composing.along_axes(OPERATIONS.permute, multiply, a, b, options.axes)
         if epilogue and program:
-            return composing.unfused(_OPERATIONS, epilogue.with_arrays(extras), sums, program.dtype, result)
+            return composing.unfused(OPERATIONS, epilogue.with_arrays(extras), sums, program.dtype, result)
         return LIBRARY.cast(sums, result)
 
 

@@ -30,7 +30,7 @@ _SLOWNESS = 16  # of XLA's integer products, beside its floats'
 _PER_MATRIX = 2**14  # multiplications, in whose time XLA starts on one matrix of a stack
 
 
-class _Views(JAX):
+class Views(JAX):
     """Arrays while a program is compiled, when each is only its `View`."""
 
     signature = staticmethod(lambda view: (view.shape, view.strides))  # type: ignore[assignment]
@@ -63,6 +63,10 @@ def by_xla(a: Array, b: Array, *, options: Options) -> Array:
         return LIBRARY.cast(sums, dtype)
 
 
+def require_no_invariance(options: Options) -> None:
+    require(not options.batch_invariant, "batch_invariant=True needs arrays on one device that has kernels")
+
+
 def _on_the_host(a: Array, b: Array, **keywords: Any) -> np.ndarray:
     return api.matmul(np.asarray(a), np.asarray(b), **keywords)
 
@@ -75,25 +79,29 @@ def _result_shape(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
 def lower(context: Any, a: Any, b: Any, *, options: Options) -> Any:
     """Lower the primitive. `a` and `b` are MLIR's values."""
     with keeping_64_bits(options):
-        device = _device(jax_private.only_platform(context))
+        device = device_of(jax_private.only_platform(context))
         if device and options.kernel != selection.LIBRARY and all(x.size for x in context.avals_in):
-            operands = [
-                jax_private.before_transposes(*pair) for pair in zip((a, b), context.avals_in, strict=True)
-            ]
-            values, types, orders = zip(*operands, strict=True)
-            left, right = (
-                dense(dtypes.parse(x.dtype), x.shape).permuted(y) for x, y in zip(types, orders, strict=True)
-            )
+            values, types, (left, right) = in_place(context, a, b)
             variant = Variant(symmetric=values[0] == values[1])
             if call := _custom_call(device, left, right, options, variant):
                 return jax_private.lowered(call, context, values, types)
         require(
             options.kernel in (None, selection.LIBRARY), "kernel= needs arrays on one device that has kernels"
         )
+        if all(x.size for x in context.avals_in):
+            require_no_invariance(options)
         return jax_private.lowered(partial(by_xla, options=options), context, (a, b), context.avals_in)
 
 
-def _device(platform: str | None) -> Device | None:
+def in_place(context: Any, *given: Any) -> tuple[Sequence[Any], Sequence[Any], list[View]]:
+    """Return the values of which the operands are transposes, their types, and the operands' views."""
+    operands = [jax_private.before_transposes(*pair) for pair in zip(given, context.avals_in, strict=True)]
+    values, types, orders = zip(*operands, strict=True)
+    views = [dense(dtypes.parse(x.dtype), x.shape).permuted(y) for x, y in zip(types, orders, strict=True)]
+    return values, types, views
+
+
+def device_of(platform: str | None) -> Device | None:
     """Return the platform's first device, if anymul has kernels for it here."""
     with contextlib.suppress(Unavailable, RuntimeError):  # a program may be lowered for an absent platform
         if platform in _SMALL:
@@ -107,10 +115,20 @@ def _custom_call(
     device: Device, a: View, b: View, options: Options, variant: Variant
 ) -> Callable[[Array, Array], Array] | None:
     """Return the product as a function to trace, or None if XLA's own is as fast."""
-    may_leave = settings.library_allowed() and not (options.kernel or options.modulus)
+    may_leave = settings.library_allowed() and not (
+        options.kernel or options.modulus or options.batch_invariant
+    )
     if may_leave and _xla_is_as_fast(device, a, b, options):
         return None
-    plan = _plan(device, a, b, options, variant)
+    result = jax.ShapeDtypeStruct(_result_shape(a.shape, b.shape), dtypes.named(options.dtype).numpy)
+    return launching(partial(_plan, a, b, options), device, variant, result)
+
+
+def launching(
+    plan_on: Callable[[Device, Variant], Plan | None], device: Device, variant: Variant, result: Any
+) -> Callable[..., Array] | None:
+    """Return a plan's launch as a function to trace, or None if it has none."""
+    plan = plan_on(device, variant)
     if not (plan and plan.launch):
         return None
 
@@ -120,9 +138,7 @@ def _custom_call(
         other = backends.find(f"cuda:{index}") if device.kind == "cuda" else device
         chosen: Plan | None = plan
         if other is not device:
-            chosen = _plan(
-                other, a, b, options, variant._replace(may_use_library=False, scratch_limit=plan.scratch)
-            )
+            chosen = plan_on(other, variant._replace(may_use_library=False, scratch_limit=plan.scratch))
         if not (chosen and chosen.launch):
             raise Unavailable(f"this program was compiled for {device.name}, and cannot run on {other.name}")
         return chosen.launch, chosen.swapped
@@ -132,12 +148,11 @@ def _custom_call(
         stream = context.stream if device.kind == "cuda" else None
         launch(stream, *((right, left) if swapped else (left, right)), *rest)
 
-    result = jax.ShapeDtypeStruct(_result_shape(a.shape, b.shape), dtypes.named(options.dtype).numpy)
     return xla.custom_call(start, result, plan.scratch)
 
 
-def _plan(device: Device, a: View, b: View, options: Options, variant: Variant) -> Plan | None:
-    call = Call(_Views(), device, (a, b), None, None, options._replace(casting="unsafe"))
+def _plan(a: View, b: View, options: Options, device: Device, variant: Variant) -> Plan | None:
+    call = Call(Views(), device, (a, b), None, None, options._replace(casting="unsafe"))
     return call.plan((*a.shape, *a.strides, *b.shape, *b.strides), variant)
 
 

@@ -31,6 +31,7 @@ def product(a: Array, b: Array, options: Options) -> Array:
     if not _has_sharding_in_its_type(a, b):
         return _PRIMITIVE.bind(a, b, options=options)
     require(options.kernel in (None, "library"), "kernel= needs arrays on one device that has kernels")
+    lowering.require_no_invariance(options)
     return lowering.by_xla(a, b, options=options)
 
 

@@ -69,6 +69,8 @@ class Series:
     def extend(self, total: Array | None, a: Array, b: Array) -> Array:
         """`total + a @ b`."""
         require(not self.options.get("semiring"), "semiring= needs the whole of K in memory at once")
+        is_fixed = self.options.get("batch_invariant") and self.product.kind not in "biu"
+        require(not is_fixed, "batch_invariant=True needs all of K in one block, which must fit the device")
         if self.accumulator != self.product:
             a, b = map(self._rounded, (a, b))
         term = matmul(a, b, **{**self.options, "dtype": self.accumulator, "casting": "unsafe"})

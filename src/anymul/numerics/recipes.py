@@ -68,11 +68,14 @@ class Bf16x6(Recipe):
     terms = stored_terms = 3
 
 
+@dataclass(frozen=True)
 class InlineBf16x6(Recipe):
     """BF16x6 with no packing pass: the main loop splits each stage in registers."""
 
     algorithm = "inline bf16x6"
     terms = 3
+    by_element: bool = False  # an extreme value sends only its own sums to native arithmetic, not the tile's
+    swapped: bool = False  # the operands have changed sides, and their terms keep the order that they had
 
 
 @dataclass(frozen=True)

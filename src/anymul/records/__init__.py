@@ -51,6 +51,8 @@ def key(problem: Problem) -> str:
         "x".join(map(str, pin(_buckets(problem.count, problem.m, problem.n, problem.k)))),
         problem.precision != "full" and problem.precision,
         problem.symmetric and "symmetric",
+        problem.batch_invariant and "invariant",
+        problem.ragged and f"ragged_{problem.ragged}",
         problem.modulus and f"modulus{problem.modulus.bit_length()}",
         problem.semiring and problem.semiring.name,
         problem.pooling > 1 and "pooled",

@@ -26,8 +26,10 @@ from anymul.api.profile import ANYMUL, Profile
 from anymul.arrays import torch_private
 from anymul.arrays.torch import memory_signature, signature
 from anymul.arrays.torch_matmul import this_thread
-from anymul.backends.base import Unavailable
+from anymul.backends.base import Unavailable, Unsupported
 from anymul.core.epilogue.tracing import Epilogue
+from anymul.core.options import Options
+from anymul.dispatch import grouped
 from anymul.dispatch.execution import Run
 from anymul.dispatch.plan_cache import Key, PlanCache
 from anymul.dispatch.vendors import LEFT
@@ -36,8 +38,9 @@ from anymul.torch.routing import KEYS, OPERATORS, Operator
 
 _DISTANCES = ("_cdist_forward", "_euclidean_dist")
 _METRICS = {1: "cityblock", 2: "euclidean", math.inf: "chebyshev"}  # by `torch.cdist`'s p
+GROUPED = "_grouped_mm"
 
-_cache = PlanCache()
+_caches = PlanCache(), PlanCache()  # the second is for batch-invariant products
 
 
 class _Bias:
@@ -53,13 +56,16 @@ class _Bias:
         return ()
 
 
-def _kernel(operator: Operator, key: str, original: Any, profile: Profile | None) -> Callable[..., Tensor]:
+def _kernel(
+    operator: Operator, key: str, original: Any, profile: Profile | None, batch_invariant: bool
+) -> Callable[..., Tensor]:
     """Return the replacement for one operator's kernel under a dispatch key.
 
     It runs below autograd, autocast and every mode, so only the tensors' memory matters. PyTorch passes by
     name only those arguments that differ from their defaults.
     """
-    name, ranks, known_run = operator.name.removesuffix(".out"), operator.ranks, _cache.runs.get
+    cache = _caches[batch_invariant]
+    name, ranks, known_run = operator.name.removesuffix(".out"), operator.ranks, cache.runs.get
     pytorch = original.call_boxed
     if profile:
         pytorch = profile.crediting("PyTorch", pytorch)
@@ -67,18 +73,23 @@ def _kernel(operator: Operator, key: str, original: Any, profile: Profile | None
     setting = torch_private.FLOAT32_SETTINGS[key.lower()]
 
     def planned(call: Key, a: Tensor, b: Tensor, out: Tensor | None, epilogue: Epilogue | None) -> Run:
-        if None in call or small_products.is_small(key, ranks, a, b):
+        if None in call or (not batch_invariant and small_products.is_small(key, ranks, a, b)):
             return LEFT
         try:
-            run = _cache.for_new_shape(call) or _cache.add_kind(
-                call, routing.planner(ranks, a, b, out, epilogue)
+            run = cache.for_new_shape(call) or cache.add_kind(
+                call, routing.planner(ranks, a, b, out, epilogue, batch_invariant)
             )
-        except (ValueError, Unavailable):  # shapes that do not fit, or a compiler that cannot run here
+        except (ValueError, Unavailable) as error:  # shapes that do not fit, or a compiler that cannot run
+            if batch_invariant and isinstance(error, Unsupported | Unavailable):
+                raise
             run = None
-        return run or _cache.runs.keep(call, LEFT)
+        return run or cache.runs.keep(call, LEFT)
 
     def general(c: Tensor | None, a: Tensor, b: Tensor, named: dict[str, Any]) -> Tensor:
         tensors, out, epilogue = (a, b) if c is None else (c, a, b), named.get("out"), None
+        if batch_invariant and out is not None and out.shape != routing.result_shape(a, b):
+            # PyTorch checks the call and resizes `out`, and its result is then replaced.
+            pytorch(keys, *tensors, **named)
         left, right, addend, result = (x is None or memory_signature(x) for x in (a, b, c, out))
         factors = c is None or routing.factors(c, a, b, named.get("alpha", 1), named.get("beta", 1))
         if not factors or this_thread.wants_pytorch:
@@ -131,6 +142,32 @@ def _distance_kernel(operator: str, key: str, profile: Profile | None) -> Callab
     return kernel
 
 
+def _grouped_kernel(key: str, profile: Profile | None, batch_invariant: bool) -> Callable[..., Tensor]:
+    """Return the replacement for `grouped_mm`'s kernel under a dispatch key."""
+    pytorch = torch.library.get_kernel(f"aten::{GROUPED}", key).call_boxed
+    if profile:
+        pytorch = profile.crediting("PyTorch", pytorch)
+    keys, options = (
+        torch.DispatchKeySet(getattr(torch.DispatchKey, key)),
+        Options(batch_invariant=batch_invariant),
+    )
+
+    def kernel(a: Tensor, b: Tensor, *rest: Any) -> Tensor:
+        if ragged := routing.ragged_axis(a, b, *rest):
+            try:
+                with torch.no_grad(), torch_private.without_autocast():
+                    return grouped.multiply(
+                        ragged, a, b, rest[0], None, None, options if ragged == "m" else Options()
+                    )
+            except (ValueError, Unavailable) as error:
+                if batch_invariant and isinstance(error, Unsupported | Unavailable):
+                    raise
+        return pytorch(keys, a, b, *rest)
+
+    torch_private.hide_from_dynamo(kernel)
+    return kernel
+
+
 def _timed(kernel: Callable[..., Tensor], operator: str, key: str, profile: Profile) -> Callable[..., Tensor]:
     def timed(*tensors: Tensor, **named: Any) -> Tensor:
         shaped = [each for each in tensors if isinstance(each, Tensor)]
@@ -176,30 +213,35 @@ def _overriding_quietly() -> Iterator[None]:
         torch.set_warn_always(warns_always)
 
 
-def install(profile: Profile | None) -> Undo:
+def install(profile: Profile | None, batch_invariant: bool = False) -> Undo:
     """Replace PyTorch's kernels, and return the function that restores them."""
     originals = {(operator, key): _present_kernel(operator, key) for operator in OPERATORS for key in KEYS}
     with ExitStack() as undoing, _overriding_quietly():
         library = torch.library.Library("aten", "IMPL")
         undoing.callback(torch_private.unregister, library)
         for (operator, key), original in originals.items():
-            kernel = _kernel(operator, key, original, profile)
+            kernel = _kernel(operator, key, original, profile, batch_invariant)
             chosen = _timed(kernel, operator.name, key, profile) if profile else kernel
             library.impl(operator.name, chosen, key, allow_override=True)
-        for name, key in itertools.product(_DISTANCES, KEYS):
-            kernel = _distance_kernel(name, key, profile)
+        for name, key in itertools.product((*_DISTANCES, GROUPED), KEYS):
+            is_grouped = name == GROUPED
+            kernel = (
+                _grouped_kernel(key, profile, batch_invariant)
+                if is_grouped
+                else _distance_kernel(name, key, profile)
+            )
             library.impl(
                 name, _timed(kernel, name, key, profile) if profile else kernel, key, allow_override=True
             )
-        if not profile:  # which counts every product
+        if not (profile or batch_invariant):  # each of which needs every product
             _add_gates(originals, undoing)
         # At exit PyTorch removes the Python kernels, and the gates must go with them.
         return weakref.finalize(library, undoing.pop_all().close)
 
 
-def accelerate() -> Acceleration:
+def accelerate(*, batch_invariant: bool = False) -> Acceleration:
     """Run PyTorch's matrix products through anymul from now on, in every thread.
 
     Use the result as a context manager, or call its `undo()`, to give PyTorch its own kernels back.
     """
-    return Acceleration(["torch"]).__enter__()
+    return Acceleration(["torch"], batch_invariant=bool(batch_invariant)).__enter__()

@@ -22,41 +22,57 @@ from anymul.dispatch import contractions
 _CONCRETE = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 _outside_the_graph = torch.compiler.disable(api.matmul)
 _nearest_outside_the_graph = torch.compiler.disable(api.nearest)
+_grouped_outside_the_graph = torch.compiler.disable(api.grouped_matmul)
 _contract_outside_the_graph = torch.compiler.disable(contractions.contract)
 
 
 def matmul(a: Any, b: Any, out: Any, epilogue: Epilogue | None, options: tuple[Any, ...]) -> Any:
     keywords = dict(zip(Options._fields, options, strict=True))
+    recorded = _recorded(epilogue)
+    if recorded is None or not (isinstance(a, Tensor) and isinstance(b, Tensor)):
+        return _outside_the_graph(a, b, out, epilogue=epilogue, **keywords)
+    return _in_the_graph([a, b], out, *recorded, **keywords)
+
+
+def grouped_matmul(
+    a: Any, b: Any, offsets: Any, out: Any, epilogue: Epilogue | None, keywords: dict[str, Any]
+) -> Any:
+    recorded = _recorded(epilogue)
+    if recorded is None or not all(isinstance(x, Tensor) for x in (a, b, offsets)):
+        return _grouped_outside_the_graph(a, b, offsets, out, epilogue=epilogue, **keywords)
+    return _in_the_graph([a, b, offsets], out, *recorded, **keywords)
+
+
+def _recorded(epilogue: Epilogue | None) -> tuple[list[text.Node], list[Tensor], list[Any]] | None:
+    """Return the epilogue's nodes, tensors and numbers, or None if it has other arguments."""
     arguments = epilogue.arguments if epilogue else ()
     arrays = [i for i, x in enumerate(arguments) if isinstance(x, Tensor)]
     scalars = [i for i, x in enumerate(arguments) if isinstance(x, (int, float, complex))]
     others = [x for i, x in enumerate(arguments) if x is not None and i not in arrays + scalars]
-    if others or not (isinstance(a, Tensor) and isinstance(b, Tensor)):
-        return _outside_the_graph(a, b, out, epilogue=epilogue, **keywords)
+    if others:
+        return None
     nodes: list[text.Node] = []
     if epilogue:
         function, activation, names = epilogue.function, epilogue.activation, epilogue.keywords
         nodes = text.nodes_of(express(function, activation, names, len(arguments), arrays, scalars))
-    return _in_the_graph(
-        a, b, out, nodes, [arguments[i] for i in arrays], [arguments[i] for i in scalars], **keywords
-    )
+    return nodes, [arguments[i] for i in arrays], [arguments[i] for i in scalars]
 
 
 @torch.compiler.allow_in_graph
 def _in_the_graph(
-    a: Tensor,
-    b: Tensor,
+    operands: list[Tensor],
     out: Any,
     nodes: list[text.Node],
     arrays: list[Tensor],
     numbers: list[Any],
     **options: Any,
 ) -> Tensor:
-    """Call `anymul.matmul`. AOTAutograd runs this on fake tensors, and records its operators."""
+    """Call `matmul`, or with offsets `grouped_matmul`. AOTAutograd runs this on fake tensors."""
     epilogue = (
         text.loads(text.dumps([_fixed(node) for node in nodes], _fixed(numbers)), arrays) if nodes else None
     )
-    return api.matmul(a, b, out, epilogue=epilogue, **options)
+    multiply: Any = api.matmul if len(operands) == 2 else api.grouped_matmul
+    return multiply(*operands, out, epilogue=epilogue, **options)
 
 
 def contract(request: tuple[Any, ...], operands: Sequence[Any], out: Any) -> Any:

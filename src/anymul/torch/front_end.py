@@ -95,6 +95,7 @@ def _layer(
         return lambda a, b, out, epilogue: multiply(a, b)
     if not _is_scaled_and_shifted(a, b, epilogue):
         return None
+    composing.check_invariance(options, epilogue.activation is None)
     activate = _activation(epilogue, dtype)
     return lambda a, b, out, epilogue: activate(multiply(a, b, *epilogue.arguments))
 
@@ -177,26 +178,34 @@ def _result(
     axes = options.get("axes")
     rest = {name: value for name, value in options.items() if name not in ("axes", "order")}
     is_widened_by_out = out is not None and result is not _types(inputs, None, epilogue, options)[2]
-    if fused and axes is None and not is_widened_by_out and not any(map(_overrides_matmul, inputs)):
+    if fused and axes is None and not is_widened_by_out and not any(map(overrides_matmul, inputs)):
         if torch.jit.is_tracing() or not is_followed(inputs):
             return operators.record(a, b, epilogue, rest)
+        if epilogue and options.get("batch_invariant") and composing.is_bias(epilogue):
+            epilogue = Epilogue(affine, epilogue.arrays)  # as it was before a compiler recorded it
         if epilogue and result is dtype and "semiring" not in rest and _is_scaled_and_shifted(a, b, epilogue):
+            composing.check_invariance(options, epilogue.activation is None)
             return _activation(epilogue, dtype)(product(a, b, dtype, rest, *epilogue.arguments))
 
+    composing.check_invariance(options, program is None)
     if epilogue:
         rest["casting"] = "unsafe"  # the call's own casts have been checked, and its sums may be wider
-    if program and (dtype is dtypes.float16 or (dtype is dtypes.bfloat16 and result is not dtype)):
-        # A kernel's epilogue sees sums beyond float16's range, and all their bits if its result keeps them.
+    if program and needs_float32_sums(dtype, result):
         a, b, dtype = LIBRARY.cast(a, dtype), LIBRARY.cast(b, dtype), dtypes.float32
     own = semirings.product if "semiring" in rest else product
-    multiply = _by_pytorch if _overrides_matmul(a) or _overrides_matmul(b) else own
+    multiply = _by_pytorch if overrides_matmul(a) or overrides_matmul(b) else own
     sums = composing.along_axes(OPERATIONS.permute, lambda a, b: multiply(a, b, dtype, rest), a, b, axes)
     return (
         composing.unfused(OPERATIONS, epilogue, sums, program.dtype, result) if epilogue and program else sums
     )
 
 
-def _overrides_matmul(tensor: Tensor) -> bool:
+def needs_float32_sums(dtype: DType, result: DType) -> bool:
+    """A kernel's epilogue sees sums beyond float16's range, and all their bits if its result keeps them."""
+    return dtype is dtypes.float16 or (dtype is dtypes.bfloat16 and result is not dtype)
+
+
+def overrides_matmul(tensor: Tensor) -> bool:
     """Whether it is a subclass, or a sparse, nested or quantised tensor, that only PyTorch can multiply."""
     return type(tensor) not in _ORDINARY_TYPES or is_exotic(tensor)
 
@@ -215,9 +224,10 @@ def _is_scaled_and_shifted(a: Tensor, b: Tensor, epilogue: Epilogue) -> bool:
 
 
 def _by_pytorch(a: Tensor, b: Tensor, dtype: DType, options: dict[str, Any]) -> Tensor:
-    for name in ("modulus", "semiring", "device", "kernel"):
+    for name in ("modulus", "semiring", "device", "kernel", "batch_invariant"):
         require(
-            options.get(name) in (None, "library"), f"{name}= needs dense tensors that are not subclasses"
+            options.get(name) in (None, False, "library"),
+            f"{name}= needs dense tensors that are not subclasses",
         )
     return torch_matmul.of_any_tensors(LIBRARY.cast(a, dtype), LIBRARY.cast(b, dtype))
 

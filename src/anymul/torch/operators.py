@@ -18,9 +18,9 @@ from anymul.core.epilogue.tracing import Epilogue
 from anymul.core.options import Options
 from anymul.dispatch.promotion import resolve_types
 
-_OPTIONS = (
+OPTIONS = (
     'ScalarType? dtype=None, str casting="same_kind", str precision="full", int? modulus=None, '
-    "str? device_name=None, str? kernel_name=None, str? semiring=None"
+    "str? device_name=None, str? kernel_name=None, str? semiring=None, bool batch_invariant=False"
 )
 _RENAMED = {"device": "device_name", "kernel": "kernel_name"}  # PyTorch's compilers have uses for these names
 _library = torch.library.Library("anymul", "DEF")
@@ -37,15 +37,28 @@ _BY_MEMORY = _ByMemory()
 
 def record(a: Tensor, b: Tensor, epilogue: Epilogue | None, options: dict[str, Any]) -> Tensor:
     """Make the call as one operator, which a tracer or a dispatch mode can record."""
-    named = {
+    if epilogue is None:
+        return torch.ops.anymul.matmul.default(a, b, **named(options))
+    return torch.ops.anymul.fused_matmul.default(a, b, *as_text(epilogue), **named(options))
+
+
+def named(options: dict[str, Any]) -> dict[str, Any]:
+    """Return a call's options as an operator takes them."""
+    given = {
         _RENAMED.get(name, name): str(value) if name in _RENAMED else value for name, value in options.items()
     }
-    if "dtype" in named:
-        named["dtype"] = native(dtypes.parse(named["dtype"]))
-    if epilogue is None:
-        return torch.ops.anymul.matmul.default(a, b, **named)
-    source = text.dumps(text.nodes_of(epilogue.key.expression), epilogue.numbers)
-    return torch.ops.anymul.fused_matmul.default(a, b, source, list(epilogue.arrays), **named)
+    if "dtype" in given:
+        given["dtype"] = native(dtypes.parse(given["dtype"]))
+    return given
+
+
+def as_text(epilogue: Epilogue) -> tuple[str, list[Tensor]]:
+    """Return an epilogue as an operator takes it."""
+    return text.dumps(text.nodes_of(epilogue.key.expression), epilogue.numbers), list(epilogue.arrays)
+
+
+def options_of(named: dict[str, Any]) -> Options:
+    return Options(**_options(**named)).checked()
 
 
 def _options(device_name: str | None = None, kernel_name: str | None = None, **others: Any) -> dict[str, Any]:
@@ -62,7 +75,7 @@ def _fake(a: Tensor, b: Tensor, source: str = "", arrays: Sequence[Tensor] = (),
     """Return an empty result, without `shapes.arrange`, which would fix symbolic sizes at their values."""
     inputs = [dtypes.parse(tensor.dtype) for tensor in (a, b, *arrays)]
     epilogue = text.loads(source, arrays) if source else None
-    *_, dtype = resolve_types(LIBRARY, inputs, None, epilogue, Options(**_options(**named)).checked())
+    *_, dtype = resolve_types(LIBRARY, inputs, None, epilogue, options_of(named))
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
         raise ValueError(f"matmul: mismatch in the core dimension of {tuple(a.shape)} @ {tuple(b.shape)}")
     columns = b.shape[-1:] if b.ndim > 1 else ()
@@ -86,7 +99,7 @@ def _differentiating(operator: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 for _name, _fused in (("matmul", ""), ("fused_matmul", "str epilogue, Tensor[] arrays, ")):
     _library.define(
-        f"{_name}(Tensor a, Tensor b, {_fused}*, {_OPTIONS}) -> Tensor", tags=torch.Tag.pt2_compliant_tag
+        f"{_name}(Tensor a, Tensor b, {_fused}*, {OPTIONS}) -> Tensor", tags=torch.Tag.pt2_compliant_tag
     )
     _library.impl(_name, _run, "CompositeExplicitAutograd")
     _library.impl(_name, _differentiating(getattr(torch.ops.anymul, _name).default), "Autograd")

@@ -12,11 +12,12 @@ from torch import Tensor
 from anymul import settings
 from anymul.arrays import torch_matmul, torch_private
 from anymul.arrays.torch import PyTorch, memory_signature, native
-from anymul.backends.base import Device, Unavailable
+from anymul.arrays.torch_matmul import this_thread
+from anymul.backends.base import Device, Unavailable, require
 from anymul.core import dtypes, forking, shapes
 from anymul.core.epilogue.tracing import Epilogue
 from anymul.core.options import Options
-from anymul.core.problem import View
+from anymul.core.problem import ALIGNMENT, View
 from anymul.dispatch import selection, vendors
 from anymul.dispatch.calls import Call, Numbers
 from anymul.dispatch.execution import Run
@@ -28,6 +29,7 @@ TYPES = {
     for dtype in dtypes.ALL
     if dtype not in (dtypes.bool_, dtypes.uint16, dtypes.uint32, dtypes.uint64, *dtypes.FP8)
 }
+_GROUPED_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 KEYS = ("CPU", "CUDA") if torch.backends.cuda.is_built() else ("CPU",)
 
 
@@ -73,20 +75,38 @@ _LIBRARY = _BelowAutograd()
 
 @forking.postponed()
 def planner(
-    ranks: tuple[int, int], a: Tensor, b: Tensor, out: Tensor | None, epilogue: Epilogue | None
+    ranks: tuple[int, int],
+    a: Tensor,
+    b: Tensor,
+    out: Tensor | None,
+    epilogue: Epilogue | None,
+    batch_invariant: bool = False,
 ) -> Callable[[Numbers], Run | None]:
     """Return the function that gives the run, or `LEFT`, for calls like this one of any sizes."""
     inputs = a, b, *(epilogue.arrays if epilogue else ())
     tensors = inputs if out is None else (*inputs, out)
     are_alike = all(x.dtype == a.dtype and x.device == a.device and not x.is_neg() for x in tensors)
     is_usual = (a.ndim, b.ndim) == ranks and a.dtype in TYPES and not (out is not None and out.is_conj())
+    if batch_invariant:
+        require(_has_kernels(a), f"batch_invariant=True needs kernels, and anymul has none for {a.device}")
+        require(
+            not any(x.is_neg() for x in tensors), "batch_invariant=True needs resolve_neg() on a negated view"
+        )
     if not (are_alike and is_usual and _has_kernels(a)):
         return lambda numbers: LEFT
 
     device, dtype, has_out = _LIBRARY.device(a), TYPES[a.dtype], out is not None
     allowed = torch_matmul.float32_precision(device.kind) if dtype.real is dtypes.float32 else "ieee"
     full, lowered = (
-        Call(_LIBRARY, device, inputs, out, epilogue, Options(precision=precision), whole_program=True)
+        Call(
+            _LIBRARY,
+            device,
+            inputs,
+            out,
+            epilogue,
+            Options(precision=precision, batch_invariant=batch_invariant),
+            whole_program=True,
+        )
         for precision in ("full", "tf32")
     )
 
@@ -94,6 +114,9 @@ def planner(
         left, right, *others = cast(list[View], full.views(numbers))
         if left.shape[:-2] != right.shape[:-2] or (has_out and others[-1].shape != result_shape(left, right)):
             return LEFT
+        if batch_invariant:  # the precision must not depend on the rows either
+            plan = (full if allowed == "ieee" else lowered).plan(numbers)
+            return plan.run if plan else LEFT
         # Memory bounds a product with a vector, which a lower precision would not speed up.
         is_lowered = allowed != "ieee" and min(ranks) > 1 and left.rows > 1 and right.columns > 1
         precision = allowed if is_lowered else "ieee"
@@ -103,6 +126,20 @@ def planner(
         return plan.run if plan and plan.kernel != selection.LIBRARY else LEFT
 
     return run_for
+
+
+def ragged_axis(
+    a: Tensor, b: Tensor, offsets: Tensor | None = None, bias: Tensor | None = None, dtype: Any = None
+) -> str | None:
+    """Return the axis that a call of `grouped_mm` cuts, if it is one to take."""
+    if offsets is None or bias is not None or offsets.dtype is not torch.int32 or this_thread.wants_pytorch:
+        return None
+    is_usual = a.dtype in _GROUPED_TYPES and b.dtype is a.dtype and dtype in (None, a.dtype)
+    if not (is_usual and a.ndim == 2 and b.ndim in (2, 3) and all(map(memory_signature, (a, b, offsets)))):
+        return None
+    # PyTorch pads a result's rows to whole vectors, and its compiler counts on those strides.
+    is_dense = b.shape[-1] * a.dtype.itemsize % ALIGNMENT == 0
+    return ("m" if b.ndim == 3 else "k") if is_dense and _has_kernels(a) else None
 
 
 def _has_kernels(tensor: Tensor) -> bool:

@@ -74,6 +74,7 @@ class Step:
     room: int = 0  # bytes of shared memory past the compiler's, for `ptx.warps.room`
     reserved: int = 0  # bytes of shared memory to ask for at least, which keeps blocks from crowding
     cluster: int = 1  # consecutive blocks that run together, and can reach each other's shared memory
+    contracts: bool = True  # the compiler may fuse a multiply and an add, as it sees fit for each binary
 
     def leaves(self) -> Iterator[tuple[tuple[int, ...], Any]]:
         """Yield each argument that is not a tuple, in order, with the indices that lead to it."""
@@ -85,7 +86,7 @@ class Step:
     def specialisation(self) -> tuple[object, ...]:
         """Return all that the compiler is told of the step."""
         leaves = tuple((path, _known(leaf)) for path, leaf in self.leaves())
-        return self.program, leaves, self.warps, self.stages, self.registers
+        return self.program, leaves, self.warps, self.stages, self.registers, self.contracts
 
 
 def _leaves(value: Any, path: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], Any]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
@@ -81,6 +81,7 @@ class Task:
                 matrices[-1] = GatheredMatrix.of(matrices[-1], view, index, tables, self.constants)
                 self.constants += 4
         self.a, self.b, self.c, *self.extras = matrices
+        self._extents: dict[int, Value] = {}
         self.scalars = [] if not self._epilogue else _scalars(self._epilogue, words + len(matrices))
         if isinstance(self.b.dtype, Encoding):  # then the whole of K comes first
             b = QuantizedMatrix.of(
@@ -118,7 +119,14 @@ class Task:
 
     def extent(self, axis: int) -> Value:
         """Return the length of this task's block along an axis of the job."""
-        return self._ranges[2 * axis + 1]
+        return self._extents[axis] if axis in self._extents else self._ranges[2 * axis + 1]
+
+    def part(self, axis: int, extent: Value, matrices: Sequence[Matrix]) -> Task:
+        """Return the task on other blocks of its arrays, which have this length along an axis."""
+        part = copy.copy(self)
+        part.a, part.b, part.c, *part.extras = matrices
+        part._extents = {axis: extent}
+        return part
 
     def tabulated(self, matrix: Matrix, rows: int | None, columns: int | None) -> Matrix:
         """Return the matrix ready for use along the sides for which an axis of the job is named."""

@@ -54,6 +54,8 @@ def splits_near(problem: Problem, lengths: Iterable[int], shortest: int) -> list
     """
     fewest = power_of_two(ceil_div(problem.k, _MOST_SPLITS))
     splits = {0 if problem.k <= length else max(length, fewest) for length in lengths}
+    if problem.batch_invariant:
+        return sorted(splits)
     for_each_core = round_up(
         max(shortest, ceil_div(problem.k, ceil_div(CORES, problem.count))), _grain(problem)
     )
@@ -194,7 +196,9 @@ class CpuKernel(DecomposedKernel[Config]):
 
     def _prefixes(self, problem: Problem, config: Config) -> Iterator[Job]:
         """Yield jobs over the start of K, which settle a deep bool product if every element is true."""
-        if problem.dtype is not bool_ or problem.features & (Feature.EPILOGUE | Feature.GATHER):
+        if problem.dtype is not bool_ or problem.features & (
+            Feature.EPILOGUE | Feature.GATHER | Feature.GROUPS
+        ):
             return
         if less(16 * minimum(problem.m, problem.n) - 1, problem.k) & less(_SETTLED_BYTES, problem.nbytes):
             for depth in (each for each in _PREFIXES if 4 * each <= problem.k):

@@ -106,6 +106,20 @@ class OperandDescriptor(NamedTuple):
     quantized: bool = False  # `source` is a `QuantizedMatrix`, which is decoded to `dtype`
 
 
+class Groups(NamedTuple):
+    """The runs into which a grouped product's offsets cut M or K."""
+
+    offsets: Pointer
+    stride: Number
+    size: Number  # of `offsets`
+    length: Number  # of the axis that they cut
+    parts: int  # real numbers along that axis for each element
+    # Along M, `device.groups.list_tiles` fills these in:
+    down: Pointer | None = None  # the count of rows of tiles
+    ends: Pointer | None = None  # [group]
+    origins: Pointer | None = None  # [row of tiles, 2]: its group, and its first row
+
+
 class Schedule(NamedTuple):
     """The tile scheduler's work items: `whole_tiles`, then each split-K slice of the `split_tiles`."""
 
@@ -127,6 +141,9 @@ class Schedule(NamedTuple):
     cluster_rows: int
     cluster_columns: int
     overlap: Number | int  # columns that neighbouring tiles share
+    groups: Groups | None = None
+    ragged_m: bool = False  # then `down` and `items` are only estimates
+    ragged_k: bool = False
 
 
 class Packing(NamedTuple):

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
-from anymul.backends.cuda.common import views
+from anymul.backends.base import ceil_div
+from anymul.backends.cuda.common import invariance, views
 from anymul.backends.cuda.common.arguments import OperandDescriptor, Result, Schedule, TilePredicate
+from anymul.backends.cuda.common.groups import GroupedScheduler
 from anymul.backends.cuda.common.operands import GemmOperand
 from anymul.backends.cuda.common.scheduler import TileOrder, TileScheduler
 from anymul.backends.cuda.runtime.cards import Card
@@ -67,7 +70,7 @@ def recipes_for(problem: Problem, card: Card, fp8: bool) -> dict[str, Recipe]:
             found["widened"] = recipes.WIDENED
         if problem.precision == "tf32":
             found["tf32"] = recipes.TF32
-    return found
+    return invariance.row_by_row(found, problem, _DOUBLE_INTERVAL) if invariance.is_asked(problem) else found
 
 
 @per_problem
@@ -86,13 +89,20 @@ class TiledProduct(Generic[TilingT]):
         self.m, self.n, self.k = a.rows, b.rows, a.depth
         self.shares_planes = self.problem.symmetric and not self.problem.dtype.is_complex
         interval = self.recipe.interval
-        self.scheduler = TileScheduler(
+        order, grain = config.order, max(config.depth, interval if interval < recipes.INT8_INTERVAL else 0)
+        if self.problem.batch_invariant:
+            order = order._replace(splits=invariance.splits(self.problem, self.recipe, self.k))
+            grain = invariance.GRAIN
+        elif self.problem.ragged == "k":
+            self.k = ceil_div(self.k, self.problem.count)  # the mean, for the cost model
+        scheduler = partial(GroupedScheduler, self.problem) if self.problem.ragged else TileScheduler
+        self.scheduler: TileScheduler = scheduler(
             self.problem.batch,
             (self.m, self.n, self.k),
             (config.rows, config.columns, config.depth),
-            config.order,
+            order,
             sms=card.sms,
-            grain=max(config.depth, interval if interval < recipes.INT8_INTERVAL else 0),
+            grain=grain,
             triangle=self.shares_planes and config.triangle,
         )
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from anymul.backends.base import ceil_div, round_up
 from anymul.backends.cuda.common.arguments import Schedule
@@ -69,8 +69,9 @@ class TileScheduler:
         if self.split_tiles:
             partials = arena.reserve(accumulator, self.split_tiles * self.splits * self.rows * self.columns)
         names = "m", "n", "k", "whole_tiles", "split_tiles", "items"
+        sizes: dict[str, Any] = {name: Number(getattr(self, name), wide) for name in names}
         return Schedule(
-            **{name: Number(getattr(self, name), wide) for name in names},
+            **sizes,
             batch=numbers(self.batch, wide),
             down=Number(self.down // order.cluster_rows, wide),
             across=Number(self.across // order.cluster_columns, wide),

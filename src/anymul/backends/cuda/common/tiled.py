@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 from anymul.backends.base import Unsupported
-from anymul.backends.cuda.common import packing, split_k
+from anymul.backends.cuda.common import groups, packing, split_k
 from anymul.backends.cuda.common.arguments import (
     BF16X6_LEVEL,
     FP16X3_LEVEL,
@@ -75,7 +75,7 @@ class Tiled(CudaKernel[Config]):
         return self.configs(problem, self._shortlists[False])
 
     def essentials(self, problem: Problem) -> Iterator[Config]:
-        return self.configs(problem, self._shortlists[True])
+        return self.configs(problem, self._shortlists[not problem.batch_invariant])  # which has no split-K
 
     def default_builds(self, dtype: DType) -> Iterator[tuple[Problem, Config]]:
         seen: set[tuple[object, ...]] = set()
@@ -168,10 +168,12 @@ class Tiled(CudaKernel[Config]):
             steps = list(self._guarded(prepared, Float32Guard(product, a, b, arena)))
         else:
             steps = [packing.pack_step(prepared.jobs, None)] if prepared.jobs else []
+            if problem.ragged == "m":
+                steps.append(groups.list_tiles_step(problem, schedule, product.result(), self.card.sms))
             steps += [*packing.count_steps(prepared.jobs), self.multiply(prepared)]
         if product.scheduler.split_tiles:
             steps.append(split_k.reduce_tiles(product.scheduler, schedule, product.result()))
-        return steps
+        return [replace(step, contracts=False) for step in steps] if problem.batch_invariant else steps
 
     def _guarded(self, prepared: Prepared, guard: Float32Guard) -> Iterator[Step]:
         """Yield the packing pass, and a main loop for each fallback level."""

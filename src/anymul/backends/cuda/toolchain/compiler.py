@@ -36,6 +36,7 @@ def compile_step(step: Step, capability: int, parsed: Callable[[], None] = lambd
         signature = dict(zip(function.arg_names, map(type_name, step.arguments), strict=True))
     source = (GluonASTSource if function.is_gluon() else ASTSource)(function, signature, constants, hints)
     options = {"num_warps": step.warps, "num_stages": step.stages, "maxnreg": step.registers}
+    options["enable_fp_fusion"] = step.contracts
     # Outside a debug build, Triton would write out a check of each integer operation only to drop it.
     return compile_source(source, capability, options | {"sanitize_overflow": False}, parsed)
 

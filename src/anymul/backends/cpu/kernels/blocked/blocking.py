@@ -82,6 +82,13 @@ class Blocking:
         is_large = less(L2_BYTES, matrix_bytes(b)) & (b.row_major or b.column_major)
         self.fetches_b = config.pack_right & is_large & self.has_blocks_of_k
 
+    @property
+    def room(self) -> int:
+        """The most elements of C in a task. One that keeps no sums must still be quick to interrupt."""
+        return (
+            loops.C_BLOCK_BYTES // self.problem.dtype.accumulator.itemsize * (16 - 15 * self.has_blocks_of_k)
+        )
+
     def variant(self) -> loops.Variant:
         """Return what the code is specialised to. It leaves packing to run time where that is free."""
         config, (a, b, *_) = self.config, self.problem.views
@@ -132,11 +139,9 @@ class Blocking:
         b_cost = (_B_BYTE + config.pack_right * (_PACKED_B_BYTE - _B_BYTE)) * (
             problem.b.dtype.itemsize * group
         )
-        # With one block of K no sums are kept, but a task must stay short enough to interrupt.
-        room = loops.C_BLOCK_BYTES // problem.dtype.accumulator.itemsize * (16 - 15 * self.has_blocks_of_k)
         sizes = problem.m, problem.n, problem.k, problem.count * self.slices, self.mr, self.nr, self.nc
         tallest = TALLEST if Feature.GATHER in problem.features else sys.maxsize
-        size = _task_size(*sizes, room, tallest, a_cost, b_cost, cycles, config.triangle)
+        size = _task_size(*sizes, self.room, tallest, a_cost, b_cost, cycles, config.triangle)
         return item(size, 0), item(size, 1)
 
 

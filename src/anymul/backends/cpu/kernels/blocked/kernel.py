@@ -12,7 +12,7 @@ from anymul.backends.cpu.codegen.memory import PAGE
 from anymul.backends.cpu.codegen.primitives import Primitive, fallback_order, unguarded
 from anymul.backends.cpu.codegen.tasks import Signature
 from anymul.backends.cpu.kernels.base import CpuKernel, grid, less, rough_cycles, splits_near
-from anymul.backends.cpu.kernels.blocked import loops
+from anymul.backends.cpu.kernels.blocked import groups, loops
 from anymul.backends.cpu.kernels.blocked.blocking import BlockedConfig, Blocking
 from anymul.backends.cpu.kernels.blocked.costs import SCATTERED_BYTES, Costs
 from anymul.backends.cpu.machine import CORES, L2_BYTES, least_of_class
@@ -39,6 +39,7 @@ _FITTING_SHARE, _FALLBACK_SHARE, _ABANDONED_CYCLES = 0.7, 0.35, 3000
 class Blocked(CpuKernel[BlockedConfig]):
     name = "blocked"
     features = CpuKernel.features | Feature.GATHER | Feature.QUANTIZED | Feature.SEMIRING
+    features |= Feature.BATCH_INVARIANCE | Feature.GROUPS
     runtime_fields = ("split", "rows", "vectors", "depth", "chain", "block_kib", "pack_left", "pack_right")
     samples = (
         *((m, n, 512) for n, m in itertools.product((512, 32, 4, 2, 1), repeat=2)),
@@ -47,6 +48,10 @@ class Blocked(CpuKernel[BlockedConfig]):
 
     def defaults(self, problem: Problem) -> Iterator[BlockedConfig]:
         """Yield one tile and block size for each way to turn, pack and split the product."""
+        if problem.ragged:
+            configs = self._defaults_for(groups.typical(problem), False)
+            yield from dict.fromkeys(groups.unsplit(problem, config) for config in configs)
+            return
         for transposed in _orientations(problem):
             turned = oriented(problem, transposed)
             # Turned the other way, a skinny product's long operand must not need transposing.
@@ -64,7 +69,8 @@ class Blocked(CpuKernel[BlockedConfig]):
         rows, vectors = _NARROW_TILE if is_narrow else _TILES[self.isa.registers][0]
         tile = primitive.name, rows // parts_of(problem.dtype), vectors
         # A shorter chain is as accurate, so the one for the class's least member serves them all.
-        chain = _chain(least_of_class(problem.m), least_of_class(problem.n), problem.k)
+        least_m = 1 if problem.batch_invariant else least_of_class(problem.m)
+        chain = _chain(least_m, least_of_class(problem.n), problem.k)
         a_is_plain, b_is_plain = (primitive.reads_in_place and primitive.packed is x.dtype for x in (a, b))
         is_scattered = abs(a.column_stride) * a.dtype.itemsize > SCATTERED_BYTES
         pack_left = not a_is_plain or is_scattered or (a.conjugate and not a.row_major)
@@ -85,7 +91,7 @@ class Blocked(CpuKernel[BlockedConfig]):
             yield BlockedConfig(*fields, transposed=transposed, split=split, triangle=triangle)
 
     def tunable(self, problem: Problem) -> Iterator[BlockedConfig]:
-        for transposed in _orientations(problem):
+        for transposed in () if problem.ragged else _orientations(problem):
             turned = oriented(problem, transposed)
             for primitive in dict.fromkeys(
                 (fallback_order(self.isa, turned)[0], unguarded(self.isa, problem))
@@ -95,7 +101,7 @@ class Blocked(CpuKernel[BlockedConfig]):
     def _tunable_with(
         self, problem: Problem, primitive: Primitive, transposed: bool
     ) -> Iterator[BlockedConfig]:
-        chain = _chain(problem.m, problem.n, problem.k)
+        chain = _chain(1 if problem.batch_invariant else problem.m, problem.n, problem.k)
         depths = _depths(problem, primitive, chain)
         blocks = list(itertools.product(depths, _blocks(problem, primitive), [True]))
         if _may_read_b_in_place(problem, primitive):
@@ -133,6 +139,7 @@ class Blocked(CpuKernel[BlockedConfig]):
         return f"{''.join(attempts)}{last.name} products summed in {problem.dtype.accumulator}"
 
     def cost(self, problem: Problem, config: BlockedConfig) -> tuple[float, int]:
+        problem = groups.typical(problem) if problem.ragged else problem
         first, *rest = self._primitives(problem, config)
         blocking = Blocking(self.isa, problem, config, first)
         costs = Costs(blocking)
@@ -157,12 +164,16 @@ class Blocked(CpuKernel[BlockedConfig]):
         # A class of shapes knows neither of these, and no bit depends on packing.
         is_slow_in_place = (b.is_gathered and not b.pattern) | _rows_collide(problem, config)
         config = replace(config, pack_right=config.pack_right | is_slow_in_place)
-        blocking = Blocking(self.isa, problem, config, primitive)
-        code = Code(self.isa, loops.generate, (signature, blocking.variant()))
-        cycles = rough_cycles(
-            problem, primitive, problem.m * ceil_div(problem.n, blocking.lanes) * blocking.steps
-        )
-        axes = grid(problem, config, *blocking.task_size(cycles))
+        typical = groups.typical(problem) if problem.ragged else problem
+        blocking = Blocking(self.isa, typical if problem.ragged == "m" else problem, config, primitive)
+        steps = ceil_div(typical.k, primitive.group)
+        cycles = rough_cycles(typical, primitive, typical.m * ceil_div(typical.n, blocking.lanes) * steps)
+        if problem.ragged:
+            code = Code(self.isa, groups.generate, (signature, blocking.variant(), problem.ragged))
+            axes = groups.axes(problem, blocking, cycles)
+        else:
+            code = Code(self.isa, loops.generate, (signature, blocking.variant()))
+            axes = grid(problem, config, *blocking.task_size(cycles))
         return Job(code, problem.views, axes, cycles, problem.epilogue, blocking.constants())
 
 

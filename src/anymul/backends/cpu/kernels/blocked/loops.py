@@ -93,10 +93,10 @@ class _Origin(NamedTuple):
 def generate(module: Module, name: str, signature: Signature, variant: Variant) -> None:
     with define_task(module, name, signature) as task:
         task.decode_to(variant.primitive.element)
-        _LoopNest(task, variant).generate()
+        LoopNest(task, variant).generate()
 
 
-class _LoopNest:
+class LoopNest:
     def __init__(self, task: Task, variant: Variant) -> None:
         self.task, self.variant, self.primitive = task, variant, variant.primitive
         self.lanes = self.primitive.lanes(ir.target.get())

@@ -53,7 +53,7 @@ def promote(total, high, low, row_scales, column_scales, recipe: tl.constexpr):
 
 
 @gluon.jit
-def start_products(acc, left, right):
+def start_products(acc, left, right, SWAPPED: gl.constexpr = False):
     """Start the wgmma products of A's terms, which are in registers, and B's. One term is added to `acc`.
 
     Several start a fresh sum with the small products, so that only the last is added to a sum of full size.
@@ -62,5 +62,6 @@ def start_products(acc, left, right):
     for order in gl.static_range(len(left) - 1, -1, -1):
         for i in gl.static_range(order + 1):
             keep = len(left) == 1 or order < len(left) - 1 or i > 0
-            pending = warpgroup_mma(left[i], right[order - i], pending, use_acc=keep, is_async=True)
+            a, b = left[order - i if SWAPPED else i], right[i if SWAPPED else order - i]
+            pending = warpgroup_mma(a, b, pending, use_acc=keep, is_async=True)
     return pending

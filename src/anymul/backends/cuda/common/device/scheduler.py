@@ -5,6 +5,7 @@ K.
 import triton
 import triton.language as tl
 
+from anymul.backends.cuda.common.device import groups
 from anymul.backends.cuda.common.device.matrices import batch_offset
 
 
@@ -21,10 +22,13 @@ def tile_origin(schedule, tile):
     """Return a tile's matrix, row and column. Tiles go down each raster group, so neighbours share L2."""
     CLUSTER: tl.constexpr = schedule.cluster_rows * schedule.cluster_columns
     matrix, tile, rank = 0, tile // CLUSTER, tile % CLUSTER
-    if len(schedule.batch) > 0:
+    down = schedule.down
+    if schedule.ragged_m:
+        down = tl.load(schedule.groups.down)
+    elif len(schedule.batch) > 0:
         matrix, tile = _divide(tile, schedule.down * schedule.across)
     group, tile = _divide(tile, schedule.group_m * schedule.across)
-    j, i = _divide(tile, tl.minimum(schedule.down - group * schedule.group_m, schedule.group_m))
+    j, i = _divide(tile, tl.minimum(down - group * schedule.group_m, schedule.group_m))
     i += group * schedule.group_m
     if schedule.triangular:
         # Row i of the upper triangle and its counterpart from the bottom fill one row of the schedule.
@@ -32,7 +36,19 @@ def tile_origin(schedule, tile):
         i, j = tl.where(j > i, i, last - i), tl.where(j > i, j - 1, last - j)
     i = i * schedule.cluster_rows + rank % schedule.cluster_rows
     j = j * schedule.cluster_columns + rank // schedule.cluster_rows
-    return matrix, i * schedule.rows, j * (schedule.columns - schedule.overlap)
+    row = i * schedule.rows
+    if schedule.ragged_m:
+        matrix, row = tl.load(schedule.groups.origins + 2 * i), tl.load(schedule.groups.origins + 2 * i + 1)
+    return matrix, row, j * (schedule.columns - schedule.overlap)
+
+
+@triton.jit
+def item_count(schedule):
+    """Return the number of work items. A grouped product must first wait for the previous launch."""
+    items = schedule.items
+    if schedule.ragged_m:
+        items = tl.load(schedule.groups.down) * schedule.across
+    return items
 
 
 @triton.jit
@@ -47,6 +63,8 @@ def locate(schedule, item):
         start = split * schedule.k_per_split
         stop = tl.where(item < schedule.whole_tiles, stop, tl.minimum(start + schedule.k_per_split, stop))
     matrix, row, column = tile_origin(schedule, tile)
+    if schedule.ragged_k:
+        start, stop = groups.run_of_k(schedule.groups, matrix)
     return matrix, row, column, start, stop
 
 

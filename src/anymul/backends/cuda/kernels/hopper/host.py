@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from anymul.backends.base import ceil_div, require
-from anymul.backends.cuda.common import stores, views
-from anymul.backends.cuda.common.arguments import WARPGROUP_ROWS
+from anymul.backends.cuda.common import invariance, stores, views
+from anymul.backends.cuda.common.arguments import WARPGROUP_ROWS, OperandDescriptor
 from anymul.backends.cuda.common.costs import Usage, is_ragged
-from anymul.backends.cuda.common.defaults import Shortlist, Tile, Tiles, Use, may_win
+from anymul.backends.cuda.common.defaults import Shortlist, Tile, Tiles, Use, may_win, shortlist
 from anymul.backends.cuda.common.operands import GemmOperand
 from anymul.backends.cuda.common.product import LoopInputs, TiledProduct, Tiling, operands_of
 from anymul.backends.cuda.common.split_k import split_counts
@@ -19,7 +19,7 @@ from anymul.backends.cuda.kernels.hopper.arguments import HopperSizes, HopperTil
 from anymul.backends.cuda.kernels.portable.host import loop_step
 from anymul.backends.cuda.steps import Step, TensorMap
 from anymul.core import dtypes
-from anymul.core.problem import Problem, TensorView
+from anymul.core.problem import Feature, Problem, TensorView
 from anymul.core.symbolic import minimum
 from anymul.numerics.recipes import Fp16x3, InlineBf16x6, Recipe
 
@@ -29,6 +29,7 @@ _STRANDED = 12  # SMs that clusters of four may leave out, since a cluster canno
 _SWIZZLE_BYTES = 128  # the widest swizzle
 _STAGES = range(3, 17)
 _BARRIER_BYTES = 2048  # with the alignment of what follows them
+_LEAST_WINDOWED_BYTES = 128 << 10  # drivers mistake the extent of a smaller array whose map overlaps itself
 _OTHER_REGISTERS = 32  # what a multiplying thread needs beside its sums
 
 _WHOLE, _SPLIT, _SWAPPED = Use.WHOLE, Use.WHOLE | Use.SPLIT_K, Use.WHOLE | Use.SWAPPED
@@ -66,10 +67,15 @@ DEFAULT_TILES: Tiles = {
         Tile(128, 64, _SWAPPED | Use.SPLIT_K),
     ),
 }
+# Batch-invariant and grouped float32 cannot use FP16x3, whose guard decides for many rows at once.
+_INLINE_TILES = shortlist(
+    {"inline": (Tile(128, 64), Tile(64, 64), Tile(64, 32), *(Tile(64, n, _SWAPPED) for n in (16, 32)))}, False
+)
 
 
 class Hopper(Tiled[HopperTiling]):
     name = "hopper"
+    features = Tiled.features | Feature.BATCH_INVARIANCE | Feature.GROUPS
     multiplies_fp8 = True
     has_maps = True
     config_type = HopperTiling
@@ -87,6 +93,10 @@ class Hopper(Tiled[HopperTiling]):
         skipped = ("widened",) if problem.dtype.real is dtypes.float64 else ("native", "widened")
         usable = {key: recipe for key, recipe in self.recipes(problem).items() if key not in skipped}
         require(usable, f"tensor cores cannot multiply {problem.dtype} at precision {problem.precision!r}")
+        if invariance.is_asked(problem):
+            fixed, is_hoppers = invariance.fixed_recipe(self.recipes(problem), problem, self.card)
+            require(is_hoppers, "the portable kernel sums these dtypes")
+            usable, wanted = {fixed: usable[fixed]}, wanted and {**wanted, **_INLINE_TILES}
         for key, recipe in usable.items():
             # Tiles are not square, so the transpose may fit them better; but it must not slow the stores.
             # Of complex128 operands only B is read in place in every layout.
@@ -94,10 +104,12 @@ class Hopper(Tiled[HopperTiling]):
                 problem
             )
             may_swap = problem.m < problem.n or is_as_fast or problem.dtype is dtypes.complex128
+            may_swap &= not (problem.ragged or (problem.batch_invariant and problem.dtype.is_complex))
             for swap in (False, True) if may_swap and not problem.symmetric else (False,):
                 if wanted is not None and not any(tile[0] == key and tile[3] == swap for tile in wanted):
                     continue
                 a, b = operands_of(problem, recipe, swap)
+                require(_reads_runs(a, b), "TMA cannot read these operands' runs of K")
                 for pack in (False, True) if _can_gather(a) else (False,):
                     base = HopperTiling(key, 0, 0, 0, 0, 0, swap=swap, pack=pack)
                     for config in self._tilings(base, a, b, wanted):
@@ -111,6 +123,10 @@ class Hopper(Tiled[HopperTiling]):
     def accepts(self, problem: Problem, config: HopperTiling) -> bool:
         product = self.product(problem.batched(), config)
         if not _holds(config.rows, config.columns, product.a, product.b, config.pack):
+            return False
+        if invariance.is_asked(problem) and (
+            views.needs_wide_indices(problem) or not _reads_runs(product.a, product.b)
+        ):
             return False
         if config.turns and not _suits_ping_pong(product):
             return False
@@ -148,7 +164,13 @@ class Hopper(Tiled[HopperTiling]):
             yield from (
                 staged if wanted is None or not is_plain else staged[-1:] if columns <= 16 else staged[:1]
             )
-            if is_plain and not a.problem.symmetric and not turns and wanted is None:
+            if (
+                is_plain
+                and not a.problem.symmetric
+                and not turns
+                and wanted is None
+                and not invariance.is_asked(a.problem)
+            ):
                 for overlap in stores.overlaps(product):
                     yield from self._staged(TiledProduct(a, b, replace(config, overlap=overlap), self.card))
 
@@ -184,6 +206,9 @@ class Hopper(Tiled[HopperTiling]):
             return
         if product.scheduler.across < min(product.scheduler.down, 13):
             config = replace(config, band=1)  # neighbours then read the larger operand's tile together
+        if invariance.is_asked(problem):
+            yield config
+            return
         # Below this size three more launches cost every product more than they save the rare one.
         if isinstance(product.recipe, Fp16x3) and problem.operations >= 2**33 and config.columns == 128:
             config = replace(config, triples=True)
@@ -258,6 +283,10 @@ class Hopper(Tiled[HopperTiling]):
         )
         recipe, a, b, schedule, predicate = inputs
         copied = _copied_rows(product)
+        if product.problem.ragged == "k":
+            a, b = _windowed(a), _windowed(b)
+        if isinstance(recipe, InlineBf16x6) and recipe.by_element:
+            recipe = replace(recipe, swapped=config.swap)
         if gathers:
             a = product.a.gathered()
         elif copied < rows and isinstance(a.source, TensorMap):
@@ -325,6 +354,26 @@ def _holds(rows: int, columns: int, a: GemmOperand, b: GemmOperand, pack: bool) 
     return columns >= _narrowest(b) and per_element * columns // 2 + _OTHER_REGISTERS <= registers
 
 
+def _reads_runs(a: GemmOperand, b: GemmOperand) -> bool:
+    """Whether K is whole, or else both operands can be `_windowed`."""
+    return a.problem.ragged != "k" or all(
+        x.is_own_plane and x.maps_transposed and x.depth > 1 and x.nbytes >= _LEAST_WINDOWED_BYTES
+        for x in (a, b)
+    )
+
+
+def _windowed(descriptor: OperandDescriptor) -> OperandDescriptor:
+    """Map an MN-major operand as a stack of windows, one stage deep, that start at each value of K.
+
+    A box that starts above its window has zeros there, which lets a run of K have any length.
+    """
+    source = descriptor.source
+    assert isinstance(source, TensorMap)
+    (_, k, columns), stride = source.shape, source.strides[1]
+    windows = replace(source, shape=(k, source.block[0], columns), strides=(stride, stride))
+    return descriptor._replace(source=windows)
+
+
 def _is_in_place(product: TiledProduct[HopperTiling]) -> bool:
     return product.a.is_mappable and product.b.is_mappable
 
@@ -382,4 +431,6 @@ def _taken_bytes(product: TiledProduct[HopperTiling]) -> int:
 
 def _suits_ping_pong(product: TiledProduct[HopperTiling]) -> bool:
     """Whether TMA can store C in whole sectors, without which a lone warpgroup stores too slowly."""
+    if product.problem.ragged or product.scheduler.split_tiles:  # it needs items that are all alike
+        return False
     return stores.path(product) == "vectors" and not is_ragged(product.problem.c)

@@ -3,7 +3,15 @@
 import triton
 import triton.language as tl
 
-from anymul.backends.cuda.common.device import accumulators, epilogue, guard, scheduler, semirings, split_k
+from anymul.backends.cuda.common.device import (
+    accumulators,
+    epilogue,
+    groups,
+    guard,
+    scheduler,
+    semirings,
+    split_k,
+)
 from anymul.backends.cuda.common.device.decoding import load_quantized_tile
 from anymul.backends.cuda.common.device.matrices import batch_offset, elements_in, load_tile
 from anymul.backends.cuda.common.device.ptx.pdl import grid_dependency_wait
@@ -45,7 +53,8 @@ def _load_planes(descriptor, offset, row, k, ROWS: tl.constexpr, DEPTH: tl.const
 @triton.jit
 def _stage(high, low, a, b, offsets, schedule, work, k, recipe: tl.constexpr, DEPTH: tl.constexpr):
     """Add one stage's products: that of the leading terms to `high`, and the others to `low`."""
-    k = tl.multiple_of(k, DEPTH)
+    if not schedule.ragged_k:
+        k = tl.multiple_of(k, DEPTH)
     left = _load_planes(a, offsets[0], work[1], k, schedule.rows, DEPTH, recipe)
     if b.quantized:
         right = (load_quantized_tile(b.source, offsets[1], work[2], k, schedule.columns, DEPTH, b.dtype),)
@@ -85,6 +94,16 @@ def _sweep(total, a, b, schedule, work, a_slice, b_slice, recipe: tl.constexpr, 
         batch_offset(matrix, schedule.batch, a.source.batch_strides) + a_slice * a.plane_stride,
         batch_offset(matrix, schedule.batch, b.source.batch_strides) + b_slice * b.plane_stride,
     )
+    origin = 0
+    if schedule.ragged_k:
+        # Move the operands so that they end where the run does. Their own masks then cut it off.
+        shift = schedule.groups.length * schedule.groups.parts - stop
+        offsets = (
+            offsets[0] - shift // (2 if a.dtype.is_complex else 1) * a.source.column_stride,
+            offsets[1] - shift // (2 if b.dtype.is_complex else 1) * b.source.column_stride,
+        )
+        start, stop = start + shift, stop + shift
+        origin = start
     if recipe.algorithm == "semiring":
         zeros = total  # which holds the identity
     else:
@@ -100,7 +119,7 @@ def _sweep(total, a, b, schedule, work, a_slice, b_slice, recipe: tl.constexpr, 
     else:
         for k in range(start, stop, DEPTH):
             high, low = _stage(high, low, a, b, offsets, schedule, work, k, recipe, DEPTH)
-            if recipe.interval > 0 and ((k + DEPTH) % recipe.interval == 0 or k + DEPTH >= stop):
+            if recipe.interval > 0 and ((k - origin + DEPTH) % recipe.interval == 0 or k + DEPTH >= stop):
                 total = _promote(total, high, low, a, b, schedule, work, k, recipe)
                 high, low = zeros, zeros
     if recipe.interval == 0 and recipe.algorithm == "semiring":
@@ -137,6 +156,9 @@ def _compute(
             split_k.store_partial(schedule, item, row, column, rows, columns, total)
         elif POOLING > 1:
             semirings.store_pooled(result, matrix, row + rows, column, total, POOLING)
+        elif schedule.ragged_m:
+            rows = groups.own_rows(result, row + rows, tl.load(schedule.groups.ends + matrix))
+            epilogue.store(result, matrix, rows, column + columns, total)
         else:
             epilogue.store(result, matrix, row + rows, column + columns, total)
 
@@ -148,7 +170,10 @@ def multiply(
     """Compute one work item, or under a tile predicate several, so that an idle launch has few blocks."""
     block = tl.program_id(0).to(schedule.items.dtype)
     grid_dependency_wait()
-    if not given(predicate):
+    if schedule.ragged_m:
+        for item in range(block, scheduler.item_count(schedule), tl.num_programs(0)):
+            _compute(a, b, schedule, result, predicate, item, recipe, DEPTH, POOLING)
+    elif not given(predicate):
         _compute(a, b, schedule, result, predicate, block, recipe, DEPTH, POOLING)
     elif guard.is_open(predicate):
         for item in range(block, schedule.items, tl.num_programs(0)):

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 
-from anymul.backends.base import ceil_div
-from anymul.backends.cuda.common import views
+from anymul.backends.base import ceil_div, require
+from anymul.backends.cuda.common import invariance, views
 from anymul.backends.cuda.common.costs import StorePath, Usage
 from anymul.backends.cuda.common.defaults import Shortlist, Tile, Tiles, Use, may_win
 from anymul.backends.cuda.common.operands import GemmOperand
@@ -59,6 +59,7 @@ class Portable(Tiled[Tiling]):
     """Multiplies tiles on the tensor cores, by any recipe."""
 
     name = "portable"
+    features = Tiled.features | Feature.BATCH_INVARIANCE | Feature.GROUPS
     config_type = Tiling
 
     def packs(self, operand: GemmOperand, config: Tiling) -> bool:
@@ -85,6 +86,13 @@ class Portable(Tiled[Tiling]):
         return True  # it takes any strides, and no member of a class is larger than the representative
 
     def configs(self, problem: Problem, wanted: Shortlist | None) -> Iterator[Tiling]:
+        require(not (problem.ragged and views.needs_wide_indices(problem)), "a size is 2**29 or more")
+        if problem.batch_invariant:
+            yield self._invariant_tiling(problem)
+            return
+        if problem.ragged:  # a run of K could not be cut out of a padded plane
+            yield from (x for x in self._tilings(problem, wanted) if not (x.pack and problem.ragged == "k"))
+            return
         for config in self._tilings(problem, wanted):
             may_split = (
                 wanted is None
@@ -100,11 +108,20 @@ class Portable(Tiled[Tiling]):
                 for splits in split_counts(tiles, longest, self.card.sms) if may_split else ():
                     yield replace(product.config, splits=splits)
 
+    def _invariant_tiling(self, problem: Problem) -> Tiling:
+        """Return the one tile for every M, since Triton chooses its instruction by the tile."""
+        key, is_hoppers = invariance.fixed_recipe(found := self.recipes(problem), problem, self.card)
+        require(not is_hoppers, "the Hopper kernel sums these dtypes, in another order")
+        size = found[key].primitive.itemsize
+        if size == 1 and problem.dtype.is_exact:
+            return Tiling(key, 64, 64, 32, 2, 4)
+        return Tiling(key, 64, 64, 16 if size >= 4 else 32, 3, 8 if size == 8 else 4)
+
     def _tilings(self, problem: Problem, wanted: Shortlist | None) -> Iterator[Tiling]:
         found = self.recipes(problem)
         for key, recipe in found.items():
             if isinstance(recipe, InlineBf16x6) or (
-                key == "native" and ("narrow" in found or "digits" in found)
+                key == "native" and ("narrow" in found or problem.dtype.is_exact)
             ):
                 continue
             if recipe.is_split and views.needs_wide_indices(problem):
@@ -163,7 +180,7 @@ class General(Portable):
     """
 
     name = "general"
-    features = Portable.features | Feature.SEMIRING | Feature.POOLING
+    features = Tiled.features | Feature.GROUPS | Feature.SEMIRING | Feature.POOLING
 
     default_tiles: Tiles = {"native": (Tile(32, 32, _SPLIT),)}  # noqa: RUF012
 

@@ -47,6 +47,7 @@ class WorkItem(NamedTuple):
     a_slices: Any
     b_place: Any
     b_slices: Any
+    edge: Any  # of its group: the end of a run of M, or the start of a run of K
 
 
 @gluon.jit
@@ -120,7 +121,11 @@ def _produce(step, work, a, b, schedule, ring, recipe: gl.constexpr, sizes: gl.c
         for i in range(first, last):
             a_first, b_first = work.a_place * a.plane_count + i, work.b_place * b.plane_count + order - i
             for k in range(work.start, work.stop, sizes.depth):
-                _fill(step, a, b, a_first, b_first, work, k, schedule, ring, recipe, sizes)
+                if schedule.ragged_k:  # the maps are stacks of windows along K
+                    window = gl.maximum(k, work.edge)
+                    _fill(step, a, b, window, window, work, k - window, schedule, ring, recipe, sizes)
+                else:
+                    _fill(step, a, b, a_first, b_first, work, k, schedule, ring, recipe, sizes)
                 step += 1
     return step
 
@@ -147,7 +152,7 @@ def _accumulate(
         if recipe.orders > 1:
             total <<= 8
         if recipe.algorithm == "inline bf16x6":
-            total, step = mma.with_splitting(total, step, count, a, b, ring, sizes, ROLE)
+            total, step = mma.with_splitting(total, step, count, a, b, ring, recipe, sizes, ROLE)
         elif recipe.primitive.itemsize == 8:
             total, step = mma.in_float64(total, step, count, a, b, ring, recipe, sizes, ROLE)
         elif recipe.interval == 0:
@@ -191,13 +196,21 @@ def _walk(
         staging = warps.room(sizes.room) + ROLE * STORE.group_bytes
     step = TILE * gl.cdiv(schedule.k, sizes.depth)
     first = gl.program_id(0) + TILE * gl.num_programs(0)
-    for item in range(first, schedule.items, gl.num_programs(0) * (1 if FETCHES else sizes.tiles_in_flight)):
+    items = scheduler.item_count(schedule)
+    for item in range(first, items, gl.num_programs(0) * (1 if FETCHES else sizes.tiles_in_flight)):
         matrix, row, column, start, stop = scheduler.locate(schedule, item)
         grid_dependency_wait_after(matrix + row + column + start + stop)
         if guard.admits(predicate, schedule, matrix, row, column):
             a_place, a_slices = accumulators.planes_at(a, schedule, matrix, row)
             b_place, b_slices = accumulators.planes_at(b, schedule, matrix, column)
-            work = WorkItem(item, matrix, row, column, start, stop, a_place, a_slices, b_place, b_slices)
+            edge = start
+            if schedule.ragged_m:
+                edge = gl.load(schedule.groups.ends + matrix)
+            elif schedule.ragged_k:  # zeros before the run make it whole stages, and at least one
+                start = stop - gl.maximum(gl.cdiv(stop - start, sizes.depth), 1) * sizes.depth
+            work = WorkItem(
+                item, matrix, row, column, start, stop, a_place, a_slices, b_place, b_slices, edge
+            )
             if FETCHES:
                 step = _produce(step, work, a, b, schedule, ring, recipe, sizes)
             else:
@@ -253,7 +266,7 @@ def multiply(a, b, schedule, result, c_descriptor, predicate, recipe: gl.constex
     if sizes.n_remainder > 0:
         n_remainder = _allocate(b, b.source.dtype, BUFFERS, sizes.n_remainder, sizes.depth)
     ring = Ring(left, right, n_remainder, full, empty, ping_pong)
-    if given(predicate):
+    if given(predicate) or given(schedule.groups):
         grid_dependency_wait()  # otherwise each warp waits only once it has worked out its first tile
     if guard.is_open(predicate):
         gl.warp_specialize(

@@ -133,7 +133,9 @@ def in_float64(acc, step, count, a, b, ring, recipe: gl.constexpr, sizes: gl.con
 
 
 @gluon.jit
-def with_splitting(total, step, count, a, b, ring, sizes: gl.constexpr, GROUP: gl.constexpr):
+def with_splitting(
+    total, step, count, a, b, ring, recipe: gl.constexpr, sizes: gl.constexpr, GROUP: gl.constexpr
+):
     """Multiply float32 stages by BF16x6, splitting A's terms into registers and B's into shared memory."""
     LAYOUT: gl.constexpr = total.type.layout
     B_SHAPE: gl.constexpr = [ring.b.shape[2], ring.b.shape[3]]
@@ -151,7 +153,7 @@ def with_splitting(total, step, count, a, b, ring, sizes: gl.constexpr, GROUP: g
         fence_async_shared()
         barrier()
 
-        pending = accumulators.start_products(total, left, right)
+        pending = accumulators.start_products(total, left, right, recipe.swapped)
         acc, _, _, _ = warpgroup_mma_wait(0, deps=(pending, left[0], left[1], left[2]))
 
         # Splitting an infinity makes NaN, and the lift can overflow: both show in the sums.
@@ -160,7 +162,11 @@ def with_splitting(total, step, count, a, b, ring, sizes: gl.constexpr, GROUP: g
         else:
             wide = gl.convert_layout(total, gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8])).to(gl.float64)
             wide = float64.multiply_add(wide, whole_left, _right(ring.b.index(stage), b), b)
-            total = gl.convert_layout(wide.to(gl.float32), LAYOUT)
+            redone = gl.convert_layout(wide.to(gl.float32), LAYOUT)
+            if recipe.by_element:
+                total = gl.where(acc * 0 == 0, total + acc * (1 / split_terms.LIFT**2), redone)
+            else:
+                total = redone
         _release(ring, step, sizes)
         step += 1
     return total, step

@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
-from anymul.backends.cuda.common.device import epilogue, scheduler, sectors, split_k
+from anymul.backends.cuda.common.device import epilogue, groups, scheduler, sectors, split_k
 from anymul.backends.cuda.kernels.hopper.device.mma import accumulator_layout, as_matrix
 from anymul.backends.cuda.toolchain.builtins import given
 from anymul.backends.cuda.toolchain.versions import tma_store
@@ -37,11 +37,12 @@ def _values(piece, matrix, row, column, result):
 
 
 @gluon.jit
-def _by_pieces(pieces, matrix, row, column, result, c_descriptor, staging, sizes: gl.constexpr):
+def _by_pieces(pieces, work, row, schedule, result, c_descriptor, staging, sizes: gl.constexpr):
+    matrix, column = work.matrix, work.column
     for i in gl.static_range(len(pieces)):
         left = column + i * sizes.piece
         parts = _values(pieces[i], matrix, row, left, result)
-        if given(c_descriptor):
+        if given(c_descriptor) and (not schedule.ragged_m or row + pieces[i].shape[0] <= work.edge):
             buffer = staging.index(i % sizes.buffers)
             tma.store_wait(sizes.buffers - 1)
             as_matrix(buffer, c_descriptor.transposed).store(parts[0])
@@ -54,7 +55,10 @@ def _by_pieces(pieces, matrix, row, column, result, c_descriptor, staging, sizes
             )
         else:
             rows, columns = _indices(pieces[i])
-            epilogue.put(result, matrix, row + rows, left + columns, parts)
+            rows += row
+            if schedule.ragged_m:
+                rows = groups.own_rows(result, rows, work.edge)
+            epilogue.put(result, matrix, rows, left + columns, parts)
 
 
 @gluon.jit
@@ -87,4 +91,4 @@ def finish(
                 pieces, work.matrix, work.row + top, work.column, schedule.overlap, result, staging, sizes
             )
         else:
-            _by_pieces(pieces, work.matrix, work.row + top, work.column, result, c_descriptor, staging, sizes)
+            _by_pieces(pieces, work, work.row + top, schedule, result, c_descriptor, staging, sizes)

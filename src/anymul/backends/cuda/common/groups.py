@@ -1,0 +1,59 @@
+"""Grouped products: the tile scheduler that follows the offsets, and the launch that lists its tiles.
+
+    rows of A and C  |--- group 0 ---|- 1 -||------- group 3 -------|  past the last offset
+    rows of tiles    [ 0    ][ 1    ][ 2    ][ 3    ][ 4    ][ 5    ]  set to zero by the listing launch
+
+A tile starts on any row. It may read rows of the next group, but stores only those of its own.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from anymul.backends.base import ceil_div
+from anymul.backends.cuda.common.arguments import WORD, Groups, Result, Schedule
+from anymul.backends.cuda.common.scheduler import TileScheduler
+from anymul.backends.cuda.steps import Arena, Number, Pointer, Step
+from anymul.core.dtypes import DType
+from anymul.core.operands import operands
+from anymul.core.problem import Problem
+from anymul.core.symbolic import maximum, minimum
+
+_CLEARED_ELEMENTS = 1 << 14  # of C, for each block that may have to clear them
+
+
+class GroupedScheduler(TileScheduler):
+    """Numbers a grouped product's tiles. Along M the host can only estimate their count."""
+
+    def __init__(self, problem: Problem, *arguments: Any, **named: Any) -> None:
+        super().__init__(*arguments, **named)
+        self.problem = problem
+        if problem.ragged == "m":
+            filled = minimum(problem.count, self.m)
+            self.most_down = self.m // self.rows + filled
+            self.down = maximum(filled, self.down + filled // 2)
+            self.tiles = self.whole_tiles = self.items = self.down * self.across
+
+    def schedule(self, arena: Arena, accumulator: DType, wide: bool) -> Schedule:
+        problem, schedule = self.problem, super().schedule(arena, accumulator, wide)
+        offsets, along_m = operands(problem)[-1], problem.ragged == "m"
+        groups = Groups(
+            Pointer(offsets.slot, offsets.view.dtype, aligned=False),
+            Number(offsets.view.strides[0], wide=True),
+            Number(problem.count),
+            Number(problem.m if along_m else problem.k),
+            parts=1 if along_m else 1 + problem.dtype.is_complex,
+        )
+        if along_m:
+            down, ends, origins = (arena.reserve(WORD, n) for n in (1, problem.count, 2 * self.most_down))
+            groups = groups._replace(down=down, ends=ends, origins=origins)
+        return schedule._replace(groups=groups, ragged_m=along_m, ragged_k=not along_m)
+
+
+def list_tiles_step(problem: Problem, schedule: Schedule, result: Result, sms: int) -> Step:
+    """Return the launch that lists the rows of tiles, and clears the rows of C that are in no group."""
+    clearing = minimum(ceil_div(problem.m * problem.n, _CLEARED_ELEMENTS), 2 * sms)
+    outputs = 1 + (problem.c.dtype.is_complex and not problem.dtype.is_complex)
+    bare = result._replace(extras=(), scalars=(), epilogue=None)
+    arguments = schedule.groups, bare, schedule.rows, outputs
+    return Step("common.device.groups.list_tiles", arguments, problem.count + clearing)

@@ -1,0 +1,1 @@
+"""The suites of grouped and of batch-invariant products, on PyTorch's tensors."""

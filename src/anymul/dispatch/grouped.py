@@ -1,0 +1,220 @@
+"""Plans grouped products: a stack of products, each of which has only its own run of M or of K.
+
+ragged  a           b               result          group g computes
+"m"     (rows, k)   (groups, k, n)  (rows, n)       a[run] @ b[g], into result[run]
+"k"     (m, rows)   (rows, n)       (groups, m, n)  a[:, run] @ b[run], which is the gradient of b above
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from anymul import arrays, backends
+from anymul.arrays import SIGNATURES
+from anymul.arrays.base import Array, Library
+from anymul.backends.base import Device, require
+from anymul.core import dtypes, forking, front_ends, shapes
+from anymul.core.dtypes import DType
+from anymul.core.epilogue.program import Program
+from anymul.core.epilogue.tracing import Epilogue
+from anymul.core.options import Options
+from anymul.core.problem import Problem, View, dense
+from anymul.core.symbolic import deferred
+from anymul.dispatch import plan_cache
+from anymul.dispatch.calls import Call, Planner
+from anymul.dispatch.execution import Run
+from anymul.dispatch.plan import Plan
+
+_cache = plan_cache.PlanCache()
+_FRONT_ENDS = {"PyTorch": "torch.grouped", "JAX": "jax.grouped"}
+
+
+class _Extras(NamedTuple):
+    """What a run takes in the place of an epilogue: the epilogue's arrays, and then the offsets."""
+
+    arrays: tuple[Array, ...]
+    epilogue: Epilogue | None
+
+    def scalars(self, program: Program) -> Sequence[Any]:
+        return self.epilogue.scalars(program) if self.epilogue else ()
+
+
+def multiply(
+    ragged: str, a: Array, b: Array, offsets: Array, out: Array, epilogue: Epilogue | None, options: Options
+) -> Array:
+    """Compute a grouped product. The options have been `checked`."""
+    extras = _Extras((*epilogue.arrays, offsets) if epilogue else (offsets,), epilogue)
+    given = (a, b, *extras.arrays) if out is None else (a, b, *extras.arrays, out)
+    arrays.register([x for x in given if type(x) not in SIGNATURES])
+    key = (ragged, epilogue and epilogue.key, options), *[SIGNATURES[type(x)](x) for x in given]
+    if not (run := _cache.runs.get(key) or _cache.for_new_shape(key)):
+        library = arrays.library_of(*given)
+        if library.name in _FRONT_ENDS and library.front_end(given):
+            front_end = front_ends.load(_FRONT_ENDS[library.name])
+            return front_end.multiply(ragged, a, b, offsets, out, epilogue, options)
+        with forking.postponed():
+            inputs = _readable(library, (a, b, *extras.arrays), options)
+            if any(x is not y for x, y in zip(inputs, given, strict=False)):
+                epilogue = epilogue and epilogue.with_arrays(inputs[2:-1])
+                return multiply(ragged, inputs[0], inputs[1], inputs[-1], out, epilogue, options)
+            run = _cache.add_kind(key, _call(ragged, library, inputs, out, epilogue, options).trace)
+    assert run, "what a kernel cannot address has been converted"
+    return run(a, b, out, extras)  # type: ignore[arg-type]
+
+
+def plan(
+    ragged: str, a: Array, b: Array, offsets: Array, out: Array, epilogue: Epilogue | None, options: Options
+) -> Plan:
+    """Return the plan of a grouped product, whose run is not for callers."""
+    inputs = a, b, *(epilogue.arrays if epilogue else ()), offsets
+    library = arrays.library_of(*inputs)
+    with library.describing(), forking.postponed():
+        inputs = _readable(library, inputs, options)
+        return plan_cache.plan_of(_call(ragged, library, inputs, out, epilogue, options), inputs, out)
+
+
+def _readable(library: Library, inputs: Sequence[Array], options: Options) -> tuple[Array, ...]:
+    """Return the arrays as kernels can read them. Offsets may be a list, or in the host's memory."""
+    require(not library.is_lazy, f"grouped_matmul takes no {library.name} arrays")
+    *operands, offsets = inputs
+    if not library.owns(offsets) and isinstance(offsets, list | tuple | range | np.ndarray):
+        offsets = np.asarray(offsets)
+        check_offsets_type(dtypes.parse(offsets.dtype))
+        if library.name != "NumPy":
+            raise TypeError(
+                f"grouped_matmul: offsets must be a {library.name} array, on the operands' device"
+            )
+    a, b, *others = (
+        x if library.owns(x) and library.addressable(x) else library.adopt(x) for x in (*operands, offsets)
+    )
+    require(not library.front_end((a, b, *others)), "grouped_matmul takes plain arrays of anymul's dtypes")
+    if options.dtype is not None:  # kernels convert only upward
+        product = dtypes.parse(options.dtype)
+        types = [library.view(x).dtype for x in (a, b)]
+        dtypes.check_casts(*types, product, product, product, options.casting)
+        a, b = (
+            library.cast(x, product) if dtype.rank > product.rank else x
+            for x, dtype in zip((a, b), types, strict=True)
+        )
+    return a, b, *others
+
+
+def check_offsets_type(dtype: DType) -> None:
+    if dtype not in (dtypes.int32, dtypes.int64):
+        raise TypeError(f"grouped_matmul: offsets must be int32 or int64, not {dtype}")
+
+
+def result_shape(ragged: str, a: Sequence[int], b: Sequence[int], offsets: Sequence[int]) -> tuple[int, ...]:
+    """Return the result's shape. Raises if the arrays' shapes do not fit together."""
+    if (len(a), len(b), len(offsets)) != (2, 3 if ragged == "m" else 2, 1):
+        raise ValueError(
+            "grouped_matmul: a must be (rows, k), b (groups, k, n) and offsets (groups,), "
+            f"not {tuple(a)}, {tuple(b)} and {tuple(offsets)}"
+        )
+    if a[1] != b[-2]:
+        raise ValueError(f"grouped_matmul: mismatch in the core dimension of {tuple(a)} @ {tuple(b)}")
+    if ragged == "m" and offsets[0] != b[0]:
+        raise ValueError(f"grouped_matmul: {offsets[0]} offsets for {b[0]} groups; each is a group's end row")
+    if offsets[0] == 0:
+        raise ValueError("grouped_matmul: there must be at least one group")
+    return (a[0], b[2]) if ragged == "m" else (offsets[0], a[0], b[1])
+
+
+def _call(
+    ragged: str,
+    library: Library,
+    inputs: Sequence[Array],
+    out: Array,
+    epilogue: Epilogue | None,
+    options: Options,
+) -> GroupedCall:
+    if out is not None and not library.owns(out):
+        raise TypeError(f"grouped_matmul: out must be a {library.name} array, not {type(out).__name__}")
+    device = plan_cache.common_device(inputs if out is None else (*inputs, out))
+    if options.device is not None:
+        require(backends.find(options.device) is device, "grouped_matmul runs on its operands' device")
+    return GroupedCall(ragged, library, device, inputs, out, epilogue, options)
+
+
+class GroupedCall(Call):
+    """The grouped products that differ only in their shapes and strides."""
+
+    def __init__(
+        self, ragged: str, library: Library, device: Device, inputs: Sequence[Array], *rest: Any
+    ) -> None:
+        """`inputs` are A, B, the epilogue's arrays and the offsets, which have no say in the dtypes."""
+        *operands, offsets = inputs
+        super().__init__(library, device, operands, *rest)
+        self.ragged, view = ragged, library.view(offsets)
+        check_offsets_type(view.dtype)
+        *_, shape, strides = cast(tuple[Any, ...], library.signature(offsets))
+        self._templates.insert(len(operands), (view, len(shape), len(strides)))
+
+    def planner(self, *arguments: Any) -> Planner:
+        return _GroupedPlanner(self, *arguments)
+
+
+class _Shapes(shapes.Shapes):
+    """The operands as stacks with a matrix for each group, against which the epilogue's arrays broadcast."""
+
+    def as_matrices(self, view: View) -> View:
+        return shapes.broadcast(view, (self.a.shape[0], self.a.rows, self.b.columns))
+
+
+class _GroupedPlanner(Planner):
+    call: GroupedCall
+
+    def __init__(self, call: Call, numbers: Any, variant: Any, inputs: Sequence[View], *rest: Any) -> None:
+        self.offsets = inputs[-1]
+        super().__init__(call, numbers, variant, inputs[:-1], *rest)
+        self.inputs = inputs  # `out` must not overlap the offsets either
+        ((count, stride),) = self.offsets.axes()
+        _, m, n = self.shapes.as_matrices(self.fresh).shape
+        self.extras += (self.offsets.with_axes([(count, stride), (m, 0), (n, 0)]),)
+
+    def _arrange(self) -> int:
+        a, b = self.inputs[:2]
+        self.result = result_shape(self.call.ragged, a.shape, b.shape, self.offsets.shape)
+        if self.out and self.out.shape != self.result:
+            raise ValueError(f"grouped_matmul: out has shape {self.out.shape}, and the result {self.result}")
+        a, b = (shapes.broadcast(view, (*self.offsets.shape, *view.shape[-2:])) for view in (a, b))
+        self.shapes = _Shapes(a, b, (True, True), (0, 1, 2))
+        return a.columns
+
+    def _fresh(self, dtype: DType) -> View:
+        return dense(dtype, self.result)
+
+    def _may_be_symmetric(self) -> bool:
+        return False
+
+    def _folded(self, problem: Problem) -> tuple[Problem, bool]:
+        return replace(problem, ragged=self.call.ragged), False
+
+    def plan(self) -> Plan | None:
+        plan, library = super().plan(), self.library
+        if plan is None or self.device.kind != "cpu" or self.variant.scratch_limit is not None:
+            return plan
+        length = self.shapes.a.rows if self.call.ragged == "m" else self.shapes.a.columns
+        return replace(plan, run=_checking_offsets(plan.run, library.name == "PyTorch", length))
+
+
+@deferred
+def _checking_offsets(inner: Run, is_tensor: bool, length: int) -> Run:
+    """Return a run that first checks offsets which are in the host's memory."""
+
+    def run(a: Array, b: Array, out: Array, extras: Any) -> Array:
+        offsets = extras.arrays[-1].numpy() if is_tensor else np.asarray(extras.arrays[-1])
+        if offsets[0] < 0 or (offsets[1:] < offsets[:-1]).any():
+            group = int(np.argmax(offsets < np.append(0, offsets[:-1])))
+            raise ValueError(
+                f"grouped_matmul: offsets must rise from 0, but fall to {offsets[group]} at {group}"
+            )
+        if offsets[-1] > length:
+            raise ValueError(f"grouped_matmul: the last offset, {offsets[-1]}, is past the {length} rows")
+        return inner(a, b, out, extras)
+
+    return run

@@ -1,0 +1,116 @@
+"""Grouped products under JAX's `jit` and `grad`."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from anymul.api import composing
+from anymul.arrays import jax_private
+from anymul.arrays.base import Array
+from anymul.arrays.jax import LIBRARY, available
+from anymul.backends.base import Device, Unsupported
+from anymul.core import dtypes, forking
+from anymul.core.epilogue.tracing import Epilogue
+from anymul.core.options import Options
+from anymul.dispatch import grouped
+from anymul.dispatch.calls import Variant
+from anymul.dispatch.plan import Plan
+from anymul.dispatch.promotion import resolve_types
+from anymul.jax import front_end, lowering
+
+
+def multiply(
+    ragged: str, a: Any, b: Any, offsets: Any, out: Any, epilogue: Epilogue | None, options: Options
+) -> Array:
+    """Compute `dispatch.grouped.multiply` in steps that JAX can follow."""
+    if out is not None:
+        LIBRARY.check_writable(out)
+    a, b, offsets, *extras = map(jnp.asarray, (a, b, offsets, *(epilogue.arrays if epilogue else ())))
+    grouped.check_offsets_type(dtypes.parse(offsets.dtype))
+    shape = grouped.result_shape(ragged, a.shape, b.shape, offsets.shape)
+    types = [dtypes.parse(x.dtype) for x in (a, b, *extras)]
+    dtype, program, result = resolve_types(LIBRARY, types, None, epilogue, options, a.shape[1])
+    composing.check_invariance(options.keywords(), program is None)
+    summed = dtype.accumulator if program and not dtype.is_exact else dtype  # an epilogue gets them unrounded
+    if a.size and b.size:
+        a, b = (
+            LIBRARY.cast(x, dtype)
+            if dtypes.parse(x.dtype).kind != dtype.kind or x.itemsize > dtype.itemsize
+            else x
+            for x in (a, b)
+        )
+        sums = _product(
+            a, b, offsets, ragged, options._replace(dtype=available(summed).name, casting="unsafe")
+        )
+    else:
+        sums = jnp.zeros(shape, available(summed))
+    if not (epilogue and program):
+        return sums
+    groups = jnp.searchsorted(offsets, jnp.arange(len(a)), side="right")
+    epilogue = epilogue.with_arrays(extras)
+    return composing.unfused_by_group(
+        front_end.OPERATIONS, epilogue, sums, groups, len(b), program.dtype, result
+    )
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(3, 4))
+def _product(a: Array, b: Array, offsets: Array, ragged: str, options: Options) -> Array:
+    return _PRIMITIVE.bind(a, b, offsets, ragged=ragged, options=options)
+
+
+def _forward(a: Array, b: Array, offsets: Array, ragged: str, options: Options) -> tuple[Array, Any]:
+    return _product(a, b, offsets, ragged, options), (a, b, offsets)
+
+
+def _backward(ragged: str, options: Options, saved: Any, grad: Array) -> tuple[Array, Array, None]:
+    (a, b, offsets), options = saved, options._replace(kernel=None)  # which may refuse these shapes
+    if ragged == "m":
+        by_a = _product(grad, b.mT, offsets, "m", options)
+        by_b = _product(a.T, grad, offsets, "k", options._replace(batch_invariant=False))
+    else:
+        by_a, by_b = _product(b, grad.mT, offsets, "m", options).T, _product(a.T, grad, offsets, "m", options)
+    return by_a.astype(a.dtype), by_b.astype(b.dtype), None
+
+
+_product.defvjp(_forward, _backward)
+
+
+def _abstract(a: Any, b: Any, offsets: Any, *, ragged: str, options: Options) -> Any:
+    shape = grouped.result_shape(ragged, a.shape, b.shape, offsets.shape)
+    return jax.make_jaxpr(lambda: jnp.zeros(shape, dtypes.named(options.dtype).numpy))().out_avals[0]
+
+
+@partial(jax.jit, static_argnames=("ragged", "options"))
+def _compiled(*arrays: Array, ragged: str, options: Options) -> Array:
+    return _PRIMITIVE.bind(*arrays, ragged=ragged, options=options)
+
+
+def _eagerly(*arrays: Array, **parameters: Any) -> Array:
+    with jax.disable_jit(False):
+        return _compiled(*arrays, **parameters)
+
+
+@forking.postponed()
+def _lower(context: Any, *given: Any, ragged: str, options: Options) -> Any:
+    values, types, views = lowering.in_place(context, *given)
+
+    def plan_on(device: Device, variant: Variant) -> Plan | None:
+        call = grouped.GroupedCall(ragged, lowering.Views(), device, views, None, None, options)
+        return call.plan([n for view in views for n in (*view.shape, *view.strides)], variant)
+
+    device, (kind,) = lowering.device_of(jax_private.only_platform(context)), context.avals_out
+    call = device and lowering.launching(
+        plan_on, device, Variant(), jax.ShapeDtypeStruct(kind.shape, kind.dtype)
+    )
+    if not call:
+        raise Unsupported("grouped_matmul needs arrays on one device that has kernels")
+    return jax_private.lowered(call, context, values, types)
+
+
+_PRIMITIVE = jax_private.primitive(
+    "anymul_grouped_matmul", eagerly=_eagerly, abstract=_abstract, lower=_lower
+)

@@ -1,0 +1,97 @@
+"""Runs one kernel on a grouped or batch-invariant product of host arrays, on any device."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+from cuda_backend.products import Product, laid_out, view_of
+
+import anymul
+from anymul.accuracy import Reference
+from anymul.core import dtypes
+from anymul.core.options import Options
+from anymul.core.problem import Problem, dense
+from anymul.dispatch import grouped, selection
+
+SIZES = (70, 0, 1, 129, 0, 0, 33, 64)  # of groups, which 11 rows follow
+SPARE = 11
+
+
+@anymul.epilogue
+def shifted(acc, bias):
+    return acc + bias
+
+
+def drawn(dtype, *shape, seed=0):
+    dtype, rng = dtypes.named(dtype), np.random.default_rng([seed, *shape])
+    if dtype.is_exact:
+        values = rng.integers(-(2**62), 2**62, shape)
+        return values % 16 == 0 if dtype is dtypes.bool_ else values.astype(dtype.numpy)
+    values = rng.standard_normal(shape)
+    return (values + 1j * rng.standard_normal(shape) if dtype.is_complex else values).astype(dtype.numpy)
+
+
+def runs(offsets):
+    return [slice(start, end) for start, end in zip([0, *offsets[:-1]], offsets, strict=True)]
+
+
+def assert_meets_the_contract(result, a, b):
+    if a.size and b.size:
+        verdict = Reference(a, b, dtypes.parse(result.dtype), lines=None).judge(result)
+        assert verdict.passed, str(verdict)
+    else:
+        assert not result.any()
+
+
+def assert_is_grouped_product(ragged, result, a, b, offsets):
+    for group, run in enumerate(runs(offsets)):
+        if ragged == "m":
+            assert_meets_the_contract(result[run], a[run], b[group])
+        else:
+            assert_meets_the_contract(result[group], a[:, run], b[run])
+    assert ragged == "k" or not result[offsets[-1] :].any()
+
+
+class Grouped:
+    """`m` is the length of A's side that the offsets do not cut."""
+
+    def __init__(self, ragged, dtype, m, n, layout="nn", sizes=SIZES, bias=False, index=np.int32):
+        self.ragged, self.offsets, rows = ragged, np.cumsum(sizes).astype(index), sum(sizes) + SPARE
+        a, b = ((rows, m), (len(sizes), m, n)) if ragged == "m" else ((m, rows), (rows, n))
+        self.a, self.b = laid_out(drawn(dtype, *a), layout[0]), laid_out(drawn(dtype, *b, seed=1), layout[1])
+        if not dtypes.named(dtype).is_exact:  # the spare rows must reach no sum
+            for array in (self.a,) if ragged == "m" else (self.a.T, self.b):
+                array[-SPARE:] = np.nan
+        self.extras = (drawn(dtype, len(sizes), 1, n, seed=2),) if bias else ()
+        epilogue = shifted(*self.extras) if bias else None
+        self.problem = grouped.plan(ragged, self.a, self.b, self.offsets, None, epilogue, Options()).problem
+
+    def run(self, device, kernel, config, offsets=None):
+        arrays = *self.extras, self.offsets if offsets is None else np.asarray(offsets, self.offsets.dtype)
+        result = run(device, kernel, config, Product(self.a, self.b, self.problem, arrays))
+        return result[0] if self.ragged == "m" else result
+
+    def check(self, device, kernel=None, config=None):
+        if config is None:
+            kernel, config, _ = selection.choose(self.problem, device, kernel and kernel.name)
+        result, a, b = self.run(device, kernel, config), self.a, self.b
+        if self.extras:  # the bias is one more term
+            a, b = np.hstack([a, np.ones_like(a[:, :1])]), np.concatenate([b, *self.extras], 1)
+        assert_is_grouped_product(self.ragged, result, a, b, self.offsets)
+        return result
+
+
+def run(device, kernel, config, product):
+    return product.run(SimpleNamespace(device=device, scratch=kernel.scratch, build=kernel.build), config)
+
+
+def invariant(a, b):
+    """Return the batch-invariant product of two matrices."""
+    dtype = dtypes.promote(*(dtypes.parse(a.dtype),) * 2)
+    c = dense(dtype, (len(a), b.shape[1]))
+    problem = Problem(view_of(a), view_of(b), c.with_axes(c.axes()), dtype)
+    return Product(a, b, replace(problem, batch_invariant=True))
+
+
+def bits(array):
+    return np.ascontiguousarray(array).view(np.uint8)

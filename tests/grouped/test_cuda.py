@@ -1,0 +1,107 @@
+"""Grouped and batch-invariant products on CUDA: compiled and interpreted anywhere, and run on a GPU."""
+
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from cuda_backend.binaries import MOST_SPILLED, spilled_bytes
+from cuda_backend.products import laid_out, shaped
+
+import anymul
+from anymul import backends
+from anymul.core import dtypes
+from anymul.dispatch import selection
+
+from .kernels import Grouped, assert_meets_the_contract, bits, drawn, invariant, run
+
+pytest.importorskip("triton")
+LARGE = (300, 0, 1, 129, 0, 640, 33, 64) * 2  # enough rows for the Hopper kernel to take runs of K
+
+
+def test_programs_in_the_interpreter():
+    """Triton chooses its interpreter as it is imported, so the checks need a process of their own."""
+    checks = Path(__file__).with_name("interpreted.py")
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", str(checks)],
+        env=os.environ | {"TRITON_INTERPRET": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(("ragged", "layout"), [("m", "nt"), ("k", "tn")])
+def test_hoppers_grouped_programs_compile(ragged, layout):
+    problem = Grouped(ragged, "bfloat16", 512, 1024, layout, LARGE).problem
+    kernel, config, _ = selection.choose(problem, backends.target("sm_90"))
+    assert kernel.name == "hopper"
+    assert all(spilled_bytes(binary) <= MOST_SPILLED for binary in kernel.binaries(problem, config))
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_120"])
+@pytest.mark.parametrize("dtype", [name for name, dtype in dtypes.BY_NAME.items() if not dtype.is_exact])
+def test_every_m_has_one_kernel_one_recipe_and_one_cut_of_k(architecture, dtype):
+    device, orders = backends.target(architecture), set()
+    for m, layout in ((1, "nt"), (40, "nn"), (3001, "tn"), (8192, "nt")):
+        problem = replace(shaped(dtype, m, 1000, 40_000, layout), batch_invariant=True)
+        for _, kernel, config in selection.candidates(problem, device, device.kernels):
+            product = kernel.product(problem, config)
+            orders.add((kernel.name, product.recipe, product.scheduler.k_per_split))
+    assert len(orders) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("ragged", "dtype", "layout", "name", "bias"),
+    [
+        ("m", "bfloat16", "nt", "hopper", False),
+        ("m", "float32", "nn", "hopper", True),
+        ("k", "bfloat16", "tn", "hopper", False),
+        ("k", "float32", "tn", "hopper", False),
+        ("m", "int8", "tn", "hopper", False),
+        ("m", "float64", "nt", "portable", False),
+        ("k", "float16", "nn", "portable", False),
+    ],
+)
+def test_groups(ragged, dtype, layout, name, bias):
+    device = backends.find("cuda")
+    kernel = device.kernel(name if device.architecture == "sm_90" else "portable")
+    Grouped(ragged, dtype, 136, 200, layout, LARGE, bias).check(device, kernel)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "k", "tiles"),
+    [
+        ("bfloat16", 4200, [(128, 256, False), (64, 8, False)]),
+        ("bfloat16", 4200, [(64, 64, False), (64, 16, True)]),
+        ("float32", 2200, [(128, 64, False), (64, 16, True)]),
+    ],
+)
+def test_hoppers_tiles_agree_bit_for_bit(dtype, k, tiles):
+    """Each tile has a row alone, or among rows that send float32's tile to native arithmetic."""
+    kernel = backends.find("cuda").kernel("hopper")
+    if kernel.device.architecture != "sm_90":
+        pytest.skip("it needs a Hopper GPU")
+    a, b = drawn(dtype, 200, k), laid_out(drawn(dtype, k, 264), "t")
+    a[190, ::7], a[191] = np.inf, a[191] * 1e30
+    results = []
+    for rows, tile in zip((a, a[-1:]), tiles, strict=True):
+        product = invariant(rows, b)
+        configs = kernel.legal_configs(product.problem)
+        config = next(x for x in configs if (x.rows, x.columns, x.swap) == tile)
+        results.append(run(kernel.device, kernel, config, product))
+    np.testing.assert_array_equal(bits(results[0][-1:]), bits(results[1]))
+    assert_meets_the_contract(results[0][:190], a[:190], b)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float64", "float8_e4m3fn"])
+def test_host_arrays_are_invariant_on_a_gpu(dtype):
+    a, b = drawn(dtype, 300, 2304), laid_out(drawn(dtype, 2304, 256), "t")
+    whole, alone = (anymul.matmul(x, b, device="cuda", batch_invariant=True) for x in (a, a[77:78]))
+    np.testing.assert_array_equal(bits(whole[77:78]), bits(alone))
