@@ -81,6 +81,7 @@ front_ends.LOADERS.update(
         "torch.compile": _compiling,
         "torch.grouped": partial(importlib.import_module, "anymul.torch.grouped"),
         "torch.nearest": partial(importlib.import_module, "anymul.torch.semirings"),
+        "torch.contractions": partial(importlib.import_module, "anymul.torch.contractions"),
         "torch.quantized": partial(importlib.import_module, "anymul.torch.quantized"),
     }
 )

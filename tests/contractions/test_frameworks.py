@@ -54,6 +54,16 @@ def test_a_gradient_is_not_lost_after_a_call_without_one_or_through_out(subscrip
         anymul.einsum(subscripts, *operands, out=out)
 
 
+def test_a_training_step_transposes_nothing():
+    a, b = (torch.ones(shape, requires_grad=True) for shape in ((8, 9, 10, 11), (11, 12, 9)))
+    with torch.profiler.profile() as profile:
+        result = anymul.einsum("aebf,fce->abc", a, b)
+        gradients = torch.autograd.grad(result, (a, b), torch.ones_like(result))
+    assert "aten::copy_" not in {event.name for event in profile.events()}
+    assert (gradients[0] == 12).all() and (gradients[1] == 80).all()
+    result.relu_()  # a result that is a view could not be changed in place
+
+
 def test_vmap_and_autocast():
     a, b = torch.randint(3, (6, 2, 3, 4)).float(), torch.randint(3, (4, 2, 5)).float()
     mapped = torch.vmap(lambda x: anymul.einsum("ijk,kil->lj", x, b))(a)

@@ -17,7 +17,7 @@ from anymul import arrays, backends
 from anymul.arrays import SIGNATURES, tensors
 from anymul.arrays.base import Array, Library
 from anymul.backends.base import Unsupported
-from anymul.core import dtypes, forking, shapes
+from anymul.core import dtypes, forking, front_ends, shapes
 from anymul.core.contractions import equations, ordering
 from anymul.core.contractions.equations import Axes, Equation
 from anymul.core.contractions.ordering import Step
@@ -289,7 +289,9 @@ class Contraction:
     def _pair(self, equation: Equation, is_last: bool) -> Run:
         request = self._request(equation, is_last)._replace(dtype=self.dtype.name)
         if not self.is_plain:
-            return pairwise.by_matmul(self.library, equation, self.options._replace(order=request.order))
+            run = pairwise.by_matmul(self.library, equation, self.options._replace(order=request.order))
+            is_torch = self.library.name == "PyTorch"
+            return front_ends.load("torch.contractions").differentiable(request, run) if is_torch else run
         if all(dtype.rank <= self.dtype.rank for dtype in self.types):
             return lambda a, b, out, _: contract(request, (a, b), out)
         return lambda a, b, out, _: contract(request, (self._narrowed(a), self._narrowed(b)), out)
