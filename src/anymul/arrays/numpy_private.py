@@ -19,9 +19,27 @@ _pointer_at = ctypes.c_size_t.from_address
 _DATA_FIELD = object.__basicsize__  # NumPy's ABI puts the data pointer first after the object header
 
 
-def address(array: np.ndarray) -> int:
-    """Return the address of the array's first element. `array.ctypes.data` costs as much as a product."""
-    return _pointer_at(id(array) + _DATA_FIELD).value
+class _MemberDef(ctypes.Structure):
+    """CPython's `PyMemberDef`, from the stable ABI."""
+
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("type", ctypes.c_int),
+        ("offset", ctypes.c_ssize_t),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+_T_PYSSIZET, _READONLY = 19, 1
+_DATA = _MemberDef(b"address", _T_PYSSIZET, _DATA_FIELD, _READONLY)
+_new_member = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.POINTER(_MemberDef))(
+    ("PyDescr_NewMember", ctypes.pythonapi)
+)
+# Its descriptor points into it, and may be used until the interpreter's very end.
+ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))(_DATA)
+# The address of an array's first element. `array.ctypes.data` costs as much as a small product.
+address: Callable[..., int] = _new_member(np.ndarray, _DATA).__get__
 
 
 class Fields(NamedTuple):
