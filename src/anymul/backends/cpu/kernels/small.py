@@ -19,7 +19,7 @@ from llvmlite.ir import Module
 
 from anymul.backends.base import ceil_div, require
 from anymul.backends.cpu.codegen import ir
-from anymul.backends.cpu.codegen.control import first_of, loop
+from anymul.backends.cpu.codegen.control import first_of, loop, when
 from anymul.backends.cpu.codegen.conversions import convert_operand
 from anymul.backends.cpu.codegen.ir import Index, Value
 from anymul.backends.cpu.codegen.layouts import StaticView, writing_cycles
@@ -56,8 +56,8 @@ _LEAST_MASKED_BYTES = 16  # the shortest vector that has a masked load
 _ACCUMULATORS = 12  # of the 16 registers that every processor has
 # Cycles.
 _LEAST_STEP = 2.5  # a k-step waits for the one before, less what the next matrix hides of that
-_TILE, _PARTIAL_STORE = 20, 1.5  # for each matrix; for each row of less than a vector
-_COPIED_VECTOR, _SQUARE, _TRANSPOSED_VECTOR, _GATHERED_ELEMENT = 2, 5, 2.5, 1.5
+_TILE, _PARTIAL_STORE = 15, 1.5  # for each matrix; for each row of less than a vector
+_COPIED_VECTOR, _SQUARE, _TRANSPOSED_VECTOR, _GATHERED_ELEMENT = 1.5, 5, 2.5, 1.5
 
 
 @dataclass(frozen=True)
@@ -148,9 +148,8 @@ def _generate(module: Module, name: str, signature: Signature, variant: _Variant
         with loop(batch, group) as first:
             count = ir.minimum(batch - first, group)
             a, b = _operands(task, variant, first, count)
-            # Where there are no masks, and after a transpose, B's rows are padded.
-            is_masked = vectors == 1 and task.b.row_major and ir.target.get().masks(b.dtype.itemsize)
-            read = b.reader(lanes, n if is_masked else None)
+            # A copy may be read past the end of a row, since those lanes are never stored.
+            read = b.reader(lanes, n if vectors == 1 and _is_read_in_place(task.b, variant) else None)
             with loop(m, rows) as top, loop(n, vectors * lanes) as left:
                 tile_rows = [ir.minimum(top + i, m - 1) for i in range(rows)]  # the last may repeat
                 columns = [
@@ -189,11 +188,16 @@ def _store(
         first_of([(n.equals(x), partial(store, x)) for x in range(least, lanes)], partial(store, lanes))
 
 
+def _is_read_in_place(b: Matrix, variant: _Variant) -> bool:
+    stays_inside = variant.vectors > 1 or ir.target.get().masks(b.dtype.itemsize)
+    return b.row_major and b.dtype is variant.primitive.packed and stays_inside
+
+
 def _operands(task: Task, variant: _Variant, first: Value, count: Value) -> tuple[Matrix, Matrix]:
     """Return a group's A and row-major B in the multiplier's type, copied to the workspace if need be."""
     m, n, k = map(task.extent, (ROWS, COLUMNS, DEPTH))
     a, b, packed = task.a.at(batch=first), task.b.at(batch=first), variant.primitive.packed
-    masks, region = ir.target.get().masks(packed.itemsize), WORKSPACE_BYTES // 4 // packed.itemsize
+    region = WORKSPACE_BYTES // 4 // packed.itemsize
     for_a, for_b, for_transpose = (task.workspace.view(packed) + i * region for i in range(3))
     if a.dtype is not packed:
         a = (
@@ -202,23 +206,31 @@ def _operands(task: Task, variant: _Variant, first: Value, count: Value) -> tupl
             else _copied(task, for_a, a, (count, m, k))
         )
     if b.row_major:
-        return a, b if b.dtype is packed and masks else _copied(task, for_b, b, (count, k, n), pads=not masks)
+        return a, b if _is_read_in_place(b, variant) else _copied(task, for_b, b, (count, k, n))
     columns = b.T if b.dtype is packed else _copied(task, for_b, b.T, (count, n, k))
     return a, _transposed(for_transpose, columns, (count, n, k), variant.lanes)
 
 
-def _copied(task: Task, start: Pointer, source: Matrix, shape: Sequence[Value], pads: bool = False) -> Matrix:
-    """Convert a few matrices to `start`, and return the copy. `pads` makes its rows whole vectors."""
+def _copied(task: Task, start: Pointer, source: Matrix, shape: Sequence[Value]) -> Matrix:
+    """Convert a few matrices to `start`, and return the copy."""
     (count, rows, columns), lanes = shape, ir.target.get().vector_bytes // start.dtype.itemsize
-    stride = (columns + (lanes - 1)) & -lanes if pads else columns
-    copy = Matrix(start, stride, 1, rows * stride)
-    if source.row_major and not pads:  # matrices without gaps are converted as one long row
+    copy = Matrix(start, columns, 1, rows * columns)
+    if source.row_major:  # matrices without gaps are converted as one long row
         is_dense = columns.equals(source.row_stride) & (rows * columns).equals(source.batch_stride)
         columns = ir.select(is_dense, count * rows * columns, columns)
         count, rows = ir.select(is_dense, 1, count), ir.select(is_dense, 1, rows)
-    with loop(count) as matrix, loop(rows) as row, loop(columns, lanes) as column:
-        values = source.at(row, column, matrix).read(lanes, columns - column)
-        copy.at(row, column, matrix).start.store(convert_operand(values, task.dtype, start.dtype))
+    whole = columns & -lanes
+    with loop(count) as matrix, loop(rows) as row:
+        given, target = source.at(row, 0, matrix), copy.at(row, 0, matrix).start
+
+        def move(column: Value, length: Value | None) -> None:
+            values = given.at(0, column).read(lanes, length)
+            (target + column).store(convert_operand(values, task.dtype, start.dtype))
+
+        with loop(whole, lanes) as column:
+            move(column, None)
+        with when(whole < columns):
+            move(whole, columns - whole)
     return copy
 
 

@@ -24,6 +24,7 @@ from anymul.backends.cpu.kernels.base import TASK_CYCLES, CpuConfig, CpuKernel, 
 from anymul.backends.cpu.machine import memory_cycles, overlapped
 from anymul.backends.cpu.runtime.compiler import Code
 from anymul.backends.cpu.runtime.jobs import Job, batch_axes, task_count
+from anymul.core.dtypes import FP8
 from anymul.core.problem import Problem, View
 from anymul.core.symbolic import minimum
 
@@ -32,6 +33,7 @@ _UNROLLED = 128  # multiplications
 _LEAST_ELEMENTS = 2 * SPECIALISED_ELEMENTS  # since all three sizes are compiled in
 # Cycles.
 _LOAD, _CONVERTED_ELEMENT = 0.5, 1.3
+_NARROW_ROW, _DECODED_FP8 = 8, 4  # more for a row of B that is read in pieces, and for an element of A
 _STORED_VECTOR, _SCATTERED_ROW = 0.6, 4
 
 
@@ -99,6 +101,9 @@ class Tiny(CpuKernel[TinyConfig]):
             * vectors
             * (1 if problem.b.row_major else min(variant.n, variant.lanes) * _LOAD)
         )
+        if problem.b.dtype.itemsize < 4 and problem.b.row_major and not variant.keeps_right:
+            right += _NARROW_ROW * (not self.isa.masks(problem.b.dtype.itemsize) and variant.n % 4 != 0)
+        left += rows * _DECODED_FP8 * (problem.a.dtype in FP8)
         storing = variant.rows * (
             _STORED_VECTOR * vectors if problem.c.row_major else _SCATTERED_ROW + variant.n
         )
