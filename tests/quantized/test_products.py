@@ -5,7 +5,10 @@ import pytest
 from conformance.targets import BACK_ENDS, CUDA, LIBRARIES, NUMPY, OPENCL, on
 
 import anymul
-from anymul import ops
+from anymul import ops, records
+from anymul.dispatch.panels import Schedule
+from anymul.records import journal
+from anymul.tuning.harness import Harness
 from quantized import weights
 from quantized.weights import BF16, FORMATS, check, normal, same_bits
 
@@ -16,6 +19,8 @@ _TYPES = (np.float32, BF16, np.float16)
 @pytest.mark.parametrize("format", FORMATS)
 def test_each_format_is_decoded_bit_for_bit(target, format):
     """A product with the identity is exact, in the kernels for few rows and for many."""
+    if target is OPENCL and format not in ("nf4", "fp8", "Q4_K", "Q6_K", "gptq", "divided"):
+        pytest.skip("the other formats reach all of its code, which is slow to compile")
     dtype = _TYPES[FORMATS.index(format) % 3]
     quantized = weights.weight(format, 21, 203, dtype)
     identity = np.eye(quantized.shape[1], dtype=dtype)
@@ -144,3 +149,15 @@ def test_jax_and_dask():
         np.testing.assert_allclose(result, x @ values.T, atol=1e-3)
     gradient = jax.grad(lambda x: anymul.linear(x, quantized).sum())(there)
     np.testing.assert_allclose(gradient, np.ones((4, 24)) @ values, atol=1e-3)
+
+
+def test_the_tuners_harness_records_and_the_journal(tmp_path, set_environment):
+    set_environment(ANYMUL_JOURNAL=tmp_path / "journal")
+    quantized, x = weights.weight("divided", 24, 256), normal(4, 256)
+    plan = anymul.plan(x, quantized.T, kernel="dot")
+    assert journal.read(tmp_path / "journal")[0][1] == plan.problem
+    assert Harness(plan.device, plan.problem).check(Schedule(plan.launch, plan.scratch))[1] is None
+    set_environment(ANYMUL_CACHE_DIR=tmp_path)
+    records.store(plan.device, plan.problem, {"kernel": "dot", "config": {"rows": 1}})
+    assert anymul.plan(x, quantized.T).config.rows == 1
+    check(NUMPY, x, quantized)

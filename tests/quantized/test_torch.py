@@ -1,6 +1,8 @@
 """Quantised weights under autograd and `torch.compile`, and in a model's layers."""
 
 import copy
+import runpy
+from pathlib import Path
 
 import pytest
 
@@ -122,3 +124,13 @@ def test_which_layers_are_replaced():
     block, x = nn.TransformerEncoderLayer(32, 4, 64, batch_first=True).eval(), torch.randn(1, 4, 32)
     with torch.no_grad():  # its fast path reads the weights, and calls no layer
         close(block(x), anymul.torch.quantize(block, "int8")(x), atol=0.05, rtol=0)
+
+
+def test_the_example_on_a_tiny_model():
+    transformers = pytest.importorskip("transformers")
+    script = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "quantised_model.py"))
+    model = transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(n_embd=32, n_layer=1, n_head=2, vocab_size=101)
+    ).eval()
+    plain, (_, _, ours, theirs) = script["compare"](model, torch.arange(20)[None], ["int4"], 2)
+    assert ours == pytest.approx(theirs, rel=1e-5) and ours == pytest.approx(plain[2], rel=0.02)

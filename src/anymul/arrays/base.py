@@ -91,6 +91,10 @@ class Library(ABC):
         """A function that gives the caller's current stream, given an operand."""
         return lambda array: None
 
+    def between_its_operations(self) -> Library:
+        """Return the adapter for a model's layer, whose product should run on the library's own threads."""
+        return self
+
     def keeps_stream(self, device: Device) -> bool:
         """Whether work can join the library's stream only through `host`."""
         return False

@@ -6,6 +6,7 @@ import contextlib
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -182,6 +183,9 @@ class PyTorch(Library):
     def default_float(self) -> DType:  # type: ignore[override]
         return parse(get_default_dtype())
 
+    def between_its_operations(self) -> Library:
+        return _ON_ITS_THREADS
+
     def owns(self, array: object) -> bool:
         return isinstance(array, torch.Tensor)
 
@@ -272,4 +276,21 @@ class PyTorch(Library):
         return torch_matmul.at_full_precision(a, b)
 
 
-LIBRARY = PyTorch()
+class OnItsThreads(PyTorch):
+    """PyTorch, for products that stand between its own operations."""
+
+    def stream(self, device: Device) -> Callable[[Tensor], int | None]:
+        """On the CPU, ask for PyTorch's own threads, of which a DataLoader's workers have one."""
+        if device.kind != "cpu":
+            return super().stream(device)
+        from anymul.backends.cpu.runtime import threads
+
+        threads.share_openmp(str(Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"))
+        return _pytorchs_team
+
+
+def _pytorchs_team(tensor: Tensor) -> int:
+    return -torch.get_num_threads()
+
+
+LIBRARY, _ON_ITS_THREADS = PyTorch(), OnItsThreads()

@@ -1,7 +1,8 @@
-"""`anymul bench quantized`."""
+"""What `anymul bench` and `verify` do with quantised weights."""
 
 from __future__ import annotations
 
+import itertools
 import json
 from collections import defaultdict
 from pathlib import Path
@@ -9,9 +10,11 @@ from statistics import geometric_mean
 
 import typer
 
+from anymul import settings
 from anymul.backends.base import Device, needing_extra
 
 QUANTIZED = "quantized"
+_VERIFIED_LAYER = 222, 1104  # N and K
 _BUDGET = 0.5  # seconds for a case
 
 
@@ -44,3 +47,27 @@ def bench(
         entries = [result._asdict() | {"case": result.case._asdict()} for result in results]
         json_path.write_text(json.dumps({"device": device.name, "results": entries}, indent=1))
     return all(result.passed for result in results)
+
+
+def verify(device: Device) -> bool:
+    """Print the score of each format, for few rows and for many, and return whether all of them pass."""
+    from anymul.core import dtypes
+    from anymul.core.problem import Problem, View, dense
+    from anymul.dispatch import panels, selection
+    from anymul.numerics.quantized import rounding
+    from anymul.tuning.harness import Harness
+
+    passed, (n, k) = True, _VERIFIED_LAYER
+    for format, dtype, m in itertools.product(rounding.FORMATS, (dtypes.float32, dtypes.bfloat16), (4, 600)):
+        encoding = rounding.header_for(format, dtype, k).encoding
+        b = View(encoding, (k, n), (1, encoding.row_bytes(k)), aligned=True)
+        problem = Problem(dense(dtype, (m, k)), b, dense(dtype, (m, n)), dtype)
+        kernel, config, _ = selection.choose(problem, device)
+        assert kernel, "only the library's product has no kernel"
+        schedule = panels.schedule(problem, kernel, config, settings.scratch_limit())
+        assert schedule, "a config is chosen only if it fits"
+        score, fault = Harness(device, problem).check(schedule)
+        case = f"{device} {format:<6}{dtype.name:<9}{m:>4}x{n}x{k}"
+        typer.echo(f"{case} {kernel.name:<10}{score:>7.3g}  {fault or 'ok'}")
+        passed &= not fault
+    return passed

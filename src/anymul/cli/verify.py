@@ -13,7 +13,7 @@ from typer import Argument, Option
 import anymul
 from anymul import backends
 from anymul.backends.base import Device, Unsupported
-from anymul.cli import contractions, distances
+from anymul.cli import contractions, distances, quantized
 from anymul.core import dtypes
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ HEADINGS = ("dtype", "shape", "data", "score", "native", "bound", "verdict")
 SHAPES = {"cuda": "1030x1100x1200,1001x9x7x17", "cpu": "206x220x600,1001x9x7x17"}
 TARGETS = """Shapes (SIZE, MxNxK or BATCHxMxNxK); by default a large product and a stack.
 Add `:DTYPE,...` to one to give it its own dtypes. Or `contractions`, `gates`, or one such as
-'abc,cd->dba:64'. Or `distances`, for semirings, cdist and nearest."""
+'abc,cd->dba:64'. Or `distances`, for semirings, cdist and nearest, or `quantized`."""
 
 
 class Check(NamedTuple):
@@ -58,14 +58,17 @@ def verify(
     console, failed = Console(markup=False, highlight=False), False
     given = [*(targets or ()), *(shape.split(",") if shape else ())]
     tensors = [*filter(contractions.is_contraction, given)]
-    given = [target for target in given if target not in (*tensors, distances.DISTANCES)]
+    has_weights = quantized.QUANTIZED in given
+    given = [target for target in given if target not in (*tensors, distances.DISTANCES, quantized.QUANTIZED)]
     has_distances = distances.DISTANCES in (targets or ())
     for hardware in [backends.find(device)] if device else anymul.devices():
+        if has_weights:
+            failed |= not quantized.verify(hardware)
         if tensors:
             failed |= not contractions.verify(contractions.select(tensors, "small"), hardware, dtype)
         if has_distances:
             failed |= not distances.verify(hardware, dtype)
-        if (tensors or has_distances) and not given:
+        if (tensors or has_distances or has_weights) and not given:
             continue
         shapes = given or SHAPES.get(hardware.kind, SHAPES["cpu"]).split(",")
         rows = []

@@ -143,11 +143,21 @@ def encoding_of(scheme: Scheme) -> Encoding:
     scale_names, value_names = ([dtype.name for dtype in each] for each in (_SCALE_TYPES, VALUE_TYPES))
     spans = all(type(x) is int and 0 <= x < 2**31 and x % UNIT == 0 for x in (scheme.group, scheme.block))
     types = scheme.values in value_names and scheme.scales in scale_names
-    levels = scheme.block_scales in value_names if scheme.block_scales else not scheme.minimums
+    flags = all(type(x) is bool for x in (scheme.zeros, scheme.divides, scheme.minimums))
+    has_no_second_level = scheme.block_scales is None and not (
+        scheme.minimums or scheme.divides or scheme.block
+    )
+    levels = flags and (scheme.block_scales in value_names or has_no_second_level)
     if not (scheme.levels in LEVELS and spans and types and levels):
         raise ValueError(f"anymul cannot decode weights of {scheme}")
-    name = f"{scheme.values}({scheme.levels} x {scheme.scales} per {scheme.group or 'row'}"
-    name += ", zeros" * scheme.zeros + ", minimums" * scheme.minimums
+    # Tuning records have the name in their keys, and so in their files' names.
+    parts = [
+        scheme.levels,
+        f"{scheme.scales}g{scheme.group}",
+        "zeros" * scheme.zeros,
+        "min" * scheme.minimums,
+    ]
     if scheme.block_scales:
-        name += f", {'/' if scheme.divides else 'x'} {scheme.block_scales} per {scheme.block or 'row'}"
-    return Encoding(f"{name})", "f", 1, dtypes.named(scheme.values).digits, scheme)
+        parts.append(f"{'over' if scheme.divides else 'times'}_{scheme.block_scales}g{scheme.block}")
+    name = "_".join(filter(None, (*parts, "as", scheme.values)))
+    return Encoding(name, "f", 1, dtypes.named(scheme.values).digits, scheme)

@@ -142,7 +142,7 @@ def resolve(
         return _by_a_copy(options, "the weight is not on that device")
     if not _decodes(device) or options.kernel == selection.LIBRARY:
         return _by_a_copy(options, f"no kernel on {device.name} decodes it")
-    call = QuantizedCall(b.header, library, device, inputs, out, epilogue, options)
+    call = QuantizedCall(b.header, library.between_its_operations(), device, inputs, out, epilogue, options)
     if call.types()[0] not in VALUE_TYPES or call.dtypes[0].is_complex:
         return _by_a_copy(options, "kernels decode only for products of float32, bfloat16 or float16")
     if b.order is not None:

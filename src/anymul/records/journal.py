@@ -9,6 +9,7 @@ from typing import Any
 
 from anymul.backends.base import Device
 from anymul.core import dtypes
+from anymul.core.encoding import Encoding, Scheme, encoding_of
 from anymul.core.problem import Problem, View
 
 
@@ -32,6 +33,8 @@ def read(path: Path) -> list[tuple[str, Problem]]:
 
 
 def _describe(value: dtypes.DType | View | Problem) -> Any:
+    if isinstance(value, Encoding):
+        return value.scheme
     if isinstance(value, dtypes.DType):
         return value.name
     return {field.name: getattr(value, field.name) for field in fields(value)}
@@ -41,5 +44,6 @@ def _revive(entries: dict[str, Any]) -> Any:
     if "dtype" not in entries:
         return entries
     entries = {name: tuple(value) if isinstance(value, list) else value for name, value in entries.items()}
-    entries["dtype"] = dtypes.named(entries["dtype"])
+    dtype = entries["dtype"]
+    entries["dtype"] = dtypes.named(dtype) if isinstance(dtype, str) else encoding_of(Scheme(*dtype))
     return View(**entries) if "shape" in entries else Problem(**entries)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from anymul import settings
 from anymul.arrays import torch_matmul, torch_private
-from anymul.arrays.torch import PyTorch, memory_signature, native
+from anymul.arrays.torch import OnItsThreads, memory_signature, native
 from anymul.arrays.torch_matmul import this_thread
 from anymul.backends.base import Device, Unavailable, require
 from anymul.core import dtypes, forking, shapes
@@ -51,23 +50,10 @@ OPERATORS = [
 ]
 
 
-class _BelowAutograd(PyTorch):
+class _BelowAutograd(OnItsThreads):
     """Tensors as an operator's kernel gets them, when autograd and the modes have had their turn."""
 
-    signature = staticmethod(memory_signature)
-
-    def stream(self, device: Device) -> Callable[[Tensor], int | None]:
-        """On the CPU, ask for PyTorch's own threads, of which a DataLoader's workers have one."""
-        if device.kind != "cpu":
-            return super().stream(device)
-        from anymul.backends.cpu.runtime import threads
-
-        threads.share_openmp(str(Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"))
-        return _pytorchs_team
-
-
-def _pytorchs_team(tensor: Tensor) -> int:
-    return -torch.get_num_threads()
+    signature = staticmethod(memory_signature)  # type: ignore[assignment]
 
 
 _LIBRARY = _BelowAutograd()

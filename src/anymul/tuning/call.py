@@ -9,6 +9,7 @@ from typing import Any
 from anymul import api, arrays, records, timing
 from anymul.arrays.base import Array
 from anymul.backends.base import Unsupported
+from anymul.core.problem import Feature
 from anymul.dispatch import plan_cache, selection
 from anymul.dispatch.plan import Plan
 from anymul.tuning.search import Tuner, least_gain
@@ -28,7 +29,11 @@ def tune(a: Array, b: Array, budget: float, options: dict[str, Any]) -> Plan:
     if problem.semiring:
         return plan  # the tuner has no reference to check its candidates against
     try:
-        library = None if options.get("kernel") else prepare(kernel=selection.LIBRARY)
+        library = (
+            None
+            if options.get("kernel") or Feature.QUANTIZED in problem.features
+            else prepare(kernel=selection.LIBRARY)
+        )
     except Unsupported:
         library = None
     share = budget * _LIBRARY_SHARE if library else 0

@@ -12,9 +12,11 @@ from anymul import accuracy
 from anymul.accuracy import Checksum, Poisoned, Reference
 from anymul.backends.base import Device, Stream
 from anymul.core import dtypes
+from anymul.core.encoding import Encoding
 from anymul.core.operands import arguments
 from anymul.core.problem import Problem, View
 from anymul.dispatch.panels import Schedule
+from anymul.numerics.quantized import rows
 from anymul.timing import Stopwatch
 
 _PERIOD = 524_287  # of the random values in an operand: a prime, so that no two rows or tiles repeat
@@ -32,9 +34,12 @@ class Harness:
     def __init__(self, device: Device, problem: Problem, family: str = "normal") -> None:
         self.device, self.problem = device, problem
         left = _filled(problem.a, family, seed=0)
-        right = left if problem.symmetric else _filled(problem.b, family, seed=1)
         a = _values(left.array, problem.a)
-        b = a.mT if problem.symmetric else _values(right.array, problem.b)
+        if isinstance(problem.b.dtype, Encoding):
+            right, b = _quantized(problem.b, problem.b.dtype)
+        else:
+            right = left if problem.symmetric else _filled(problem.b, family, seed=1)
+            b = a.mT if problem.symmetric else _values(right.array, problem.b)
         is_small = math.prod(problem.c.shape) <= 2**17 and problem.operations <= 2**26
         lines = None if is_small else 64  # a sample can miss one wrong row
         self._reference = Reference(a, b, problem.dtype, modulus=problem.modulus, lines=lines)
@@ -104,7 +109,7 @@ class Harness:
     def _allowance(self) -> float:
         """Return the score allowed to arithmetic that is by design less accurate than NumPy's."""
         problem = self.problem
-        operands = {problem.a.dtype, problem.b.dtype}
+        operands = {problem.a.dtype, problem.b.dtype.decoded}
         if problem.dtype.accumulator.real is not dtypes.float32:
             return 0
         if problem.precision == "tf32" or (self.device.kind == "cuda" and operands <= set(dtypes.FP8)):
@@ -137,6 +142,15 @@ def _filled(view: View, family: str, seed: int) -> Poisoned:
     values, _ = accuracy.operands(family, dtype, math.ceil(min(len(span), _PERIOD) / k), 1, k, seed=seed)
     span[:] = np.resize(values.ravel()[:_PERIOD], len(span))
     return memory
+
+
+def _quantized(view: View, encoding: Encoding) -> tuple[Poisoned, np.ndarray]:
+    """Return the memory of a quantised B with random rows, and its values."""
+    *outer, (k, _) = view.T.axes()
+    stored = View(dtypes.uint8, (), (), aligned=True).with_axes([*outer, (encoding.row_bytes(k), 1)])
+    memory = Poisoned(stored)
+    memory.array[...] = np.resize(rows.random(encoding, min(view.columns, 251), k), stored.shape)
+    return memory, rows.dequantize(rows.Header("", encoding, k), _values(memory.array, stored)).mT
 
 
 def _values(array: np.ndarray, view: View) -> np.ndarray:

@@ -59,7 +59,14 @@ class _PyTorch(_OnItsDevice):
     def __init__(self, library: Library) -> None:
         super().__init__(library)
         self.torch = torch = importlib.import_module("torch")
-        table_on = cache(lambda table, device: torch.tensor(table, dtype=torch.float32, device=device))
+        tables: dict[tuple[Any, ...], Array] = {}  # a CUDA graph cannot capture a copy from the host
+
+        def look_up(table: tuple[float, ...], codes: Array) -> Array:
+            if (entries := tables.get(key := (table, codes.device))) is None:
+                entries = torch.tensor(table, dtype=torch.float32, device=codes.device)
+                if type(entries) is torch.Tensor:  # and not a tracer's stand-in
+                    tables[key] = entries
+            return entries[codes.int()]
 
         def as_floats(stored: Array, dtype: DType) -> Array:
             if dtype.itemsize > 1:  # a view of wider elements must be aligned
@@ -68,12 +75,7 @@ class _PyTorch(_OnItsDevice):
                 )
             return stored.view(getattr(torch, dtype.name)).float()
 
-        self.operations = rows.Operations(
-            torch.stack,
-            torch.repeat_interleave,
-            as_floats,
-            lambda table, codes: table_on(table, codes.device)[codes.int()],
-        )
+        self.operations = rows.Operations(torch.stack, torch.repeat_interleave, as_floats, look_up)
 
     def to_host(self, array: Array) -> np.ndarray:
         tensor = array.detach().cpu()

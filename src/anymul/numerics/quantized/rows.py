@@ -77,6 +77,18 @@ def pack(encoding: Encoding, codes: np.ndarray, **fields: np.ndarray) -> np.ndar
     return rows
 
 
+def random(encoding: Encoding, n: int, k: int) -> np.ndarray:
+    """Return rows with random codes, and small integers in every field."""
+    generator = np.random.default_rng(0)
+    codes = generator.integers(0, 1 << encoding.levels.bits, (n, k), np.uint8)
+    codes -= codes & 0x7F == 0x7F  # which e4m3 takes for NaN
+    fields = {
+        name: generator.integers(1, 4, (n, -(-k // span) if span else 1)).astype(np.float32)
+        for name, _, span in encoding.fields.values()
+    }
+    return pack(encoding, codes, **fields)
+
+
 def padded(matrix: np.ndarray, multiple: int) -> np.ndarray:
     """Return the matrix with zeros after each row, up to a multiple of this length."""
     extra = -matrix.shape[1] % multiple

@@ -35,7 +35,7 @@ def quantized_matrix(problem: Problem, depth: int) -> QuantizedMatrix:
         for name, dtype, span in encoding.fields.values()
     }
     return QuantizedMatrix(
-        Pointer(Slot.B, dtypes.uint8),
+        Pointer(Slot.B, dtypes.uint8, view.aligned),
         Number(view.rows, wide),
         Number(view.columns, wide, UNIT if view.columns % UNIT == 0 else 1),
         Number(view.row_stride, True, vector),
