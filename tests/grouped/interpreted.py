@@ -6,7 +6,17 @@ from cuda_backend.interpreter import InterpretedDevice
 
 from anymul.dispatch import selection
 
-from .kernels import SIZES, SPARE, Grouped, assert_meets_the_contract, bits, drawn, invariant, run
+from .kernels import (
+    SIZES,
+    SPARE,
+    Grouped,
+    assert_meets_the_contract,
+    bits,
+    check_quantised_experts,
+    drawn,
+    invariant,
+    run,
+)
 
 DEVICE = InterpretedDevice()
 
@@ -30,6 +40,10 @@ def test_groups(ragged, dtype, layout):
 
 def test_a_bias_for_each_group():
     Grouped("m", "float32", 24, 40, bias=True).check(DEVICE)
+
+
+def test_quantised_experts():
+    check_quantised_experts(DEVICE, "float32")
 
 
 def test_more_groups_than_one_scan_takes():

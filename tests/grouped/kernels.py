@@ -85,6 +85,25 @@ def run(device, kernel, config, product):
     return product.run(SimpleNamespace(device=device, scratch=kernel.scratch, build=kernel.build), config)
 
 
+def check_quantised_experts(device, dtype):
+    offsets = np.cumsum(SIZES)
+    x = drawn(dtype, offsets[-1] + SPARE, 256)
+    weights = anymul.quantize(drawn(dtype, len(SIZES), 24, 256), "int8")
+    problem = anymul.plan(x, weights.T, offsets=offsets).problem
+    # The weights' bytes are uploaded whole, under a view of their own.
+    data = device.allocate(weights.data.nbytes)
+    device.upload(data.address, weights.data)
+    kernel, config, _ = selection.choose(problem, device)
+    launch, scratch = kernel.build(problem, config), kernel.scratch(problem, config)
+    with_weights = SimpleNamespace(
+        scratch=lambda *_: scratch,
+        build=lambda *_: lambda stream, a, _, *rest: launch(stream, a, data.address, *rest),
+    )
+    product = Product(x, x, replace(problem, b=problem.a), (offsets,))
+    result = run(device, with_weights, config, product)[0]
+    assert_is_grouped_product("m", result, x, weights.dequantize().astype(x.dtype).mT, offsets)
+
+
 def invariant(a, b):
     """Return the batch-invariant product of two matrices."""
     dtype = dtypes.promote(*(dtypes.parse(a.dtype),) * 2)

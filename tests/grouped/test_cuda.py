@@ -1,14 +1,12 @@
 """Grouped and batch-invariant products on CUDA: compiled and interpreted anywhere, and run on a GPU."""
 
-import os
-import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 from cuda_backend.binaries import MOST_SPILLED, spilled_bytes
+from cuda_backend.processes import run_in_the_interpreter
 from cuda_backend.products import laid_out, shaped
 
 import anymul
@@ -16,22 +14,14 @@ from anymul import backends
 from anymul.core import dtypes
 from anymul.dispatch import selection
 
-from .kernels import Grouped, assert_meets_the_contract, bits, drawn, invariant, run
+from .kernels import Grouped, assert_meets_the_contract, bits, check_quantised_experts, drawn, invariant, run
 
 pytest.importorskip("triton")
 LARGE = (300, 0, 1, 129, 0, 640, 33, 64) * 2  # enough rows for the Hopper kernel to take runs of K
 
 
 def test_programs_in_the_interpreter():
-    """Triton chooses its interpreter as it is imported, so the checks need a process of their own."""
-    checks = Path(__file__).with_name("interpreted.py")
-    done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", str(checks)],
-        env=os.environ | {"TRITON_INTERPRET": "1"},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
+    run_in_the_interpreter(Path(__file__).with_name("interpreted.py"))
 
 
 @pytest.mark.parametrize(("ragged", "layout"), [("m", "nt"), ("k", "tn")])
@@ -105,3 +95,8 @@ def test_host_arrays_are_invariant_on_a_gpu(dtype):
     a, b = drawn(dtype, 300, 2304), laid_out(drawn(dtype, 2304, 256), "t")
     whole, alone = (anymul.matmul(x, b, device="cuda", batch_invariant=True) for x in (a, a[77:78]))
     np.testing.assert_array_equal(bits(whole[77:78]), bits(alone))
+
+
+@pytest.mark.gpu
+def test_quantised_experts():
+    check_quantised_experts(backends.find("cuda"), "bfloat16")

@@ -16,9 +16,11 @@ import numpy as np
 from anymul import arrays, backends
 from anymul.arrays import SIGNATURES
 from anymul.arrays.base import Array, Library
+from anymul.arrays.quantized import Quantized
 from anymul.backends.base import Device, require
 from anymul.core import dtypes, forking, front_ends, shapes
 from anymul.core.dtypes import DType
+from anymul.core.encoding import VALUE_TYPES
 from anymul.core.epilogue.program import Program
 from anymul.core.epilogue.tracing import Epilogue
 from anymul.core.options import Options
@@ -28,6 +30,7 @@ from anymul.dispatch import plan_cache
 from anymul.dispatch.calls import Call, Planner
 from anymul.dispatch.execution import Run
 from anymul.dispatch.plan import Plan
+from anymul.dispatch.quantized import QuantizedCall, QuantizedPlanner
 
 _cache = plan_cache.PlanCache()
 _FRONT_ENDS = {"PyTorch": "torch.grouped", "JAX": "jax.grouped"}
@@ -52,8 +55,12 @@ def multiply(
     arrays.register([x for x in given if type(x) not in SIGNATURES])
     key = (ragged, epilogue and epilogue.key, options), *[SIGNATURES[type(x)](x) for x in given]
     if not (run := _cache.runs.get(key) or _cache.for_new_shape(key)):
-        library = arrays.library_of(*given)
-        if library.name in _FRONT_ENDS and library.front_end(given):
+        library = arrays.library_of(*(stored := [_stored(x) for x in given]))
+        if library.name in _FRONT_ENDS and library.front_end(stored):
+            require(
+                not isinstance(b, Quantized),
+                "grouped_matmul cannot differentiate or trace a product with quantised weights",
+            )
             front_end = front_ends.load(_FRONT_ENDS[library.name])
             return front_end.multiply(ragged, a, b, offsets, out, epilogue, options)
         with forking.postponed():
@@ -71,15 +78,28 @@ def plan(
 ) -> Plan:
     """Return the plan of a grouped product, whose run is not for callers."""
     inputs = a, b, *(epilogue.arrays if epilogue else ()), offsets
-    library = arrays.library_of(*inputs)
+    library = arrays.library_of(*map(_stored, inputs))
     with library.describing(), forking.postponed():
         inputs = _readable(library, inputs, options)
         return plan_cache.plan_of(_call(ragged, library, inputs, out, epilogue, options), inputs, out)
 
 
+def _stored(array: Array) -> Array:
+    return array.data if isinstance(array, Quantized) else array
+
+
 def _readable(library: Library, inputs: Sequence[Array], options: Options) -> tuple[Array, ...]:
     """Return the arrays as kernels can read them. Offsets may be a list, or in the host's memory."""
     require(not library.is_lazy, f"grouped_matmul takes no {library.name} arrays")
+    if isinstance(weight := inputs[1], Quantized):
+        is_decoded = weight.is_transposed and weight.order is None and library.owns(weight.data)
+        require(
+            is_decoded, "grouped_matmul takes quantised weights as weight.T, in a's library, with no g_idx"
+        )
+        a, _, *others = _readable(
+            library, (inputs[0], weight.data, *inputs[2:]), options._replace(dtype=None)
+        )
+        return a, weight, *others
     *operands, offsets = inputs
     if not library.owns(offsets) and isinstance(offsets, list | tuple | range | np.ndarray):
         offsets = np.asarray(offsets)
@@ -134,10 +154,16 @@ def _call(
 ) -> GroupedCall:
     if out is not None and not library.owns(out):
         raise TypeError(f"grouped_matmul: out must be a {library.name} array, not {type(out).__name__}")
-    device = plan_cache.common_device(inputs if out is None else (*inputs, out))
+    stored = [*map(_stored, inputs)]
+    device = plan_cache.common_device(stored if out is None else (*stored, out))
     if options.device is not None:
         require(backends.find(options.device) is device, "grouped_matmul runs on its operands' device")
-    return GroupedCall(ragged, library, device, inputs, out, epilogue, options)
+    if not isinstance(inputs[1], Quantized):
+        return GroupedCall(ragged, library, device, inputs, out, epilogue, options)
+    call = _QuantizedCall(inputs[1].header, ragged, library, device, stored, out, epilogue, options)
+    is_decoded = call.types()[0] in VALUE_TYPES and not call.dtypes[0].is_complex
+    require(is_decoded, "kernels decode weights only for products of float32, bfloat16 or float16")
+    return call
 
 
 class GroupedCall(Call):
@@ -200,6 +226,15 @@ class _GroupedPlanner(Planner):
             return plan
         length = self.shapes.a.rows if self.call.ragged == "m" else self.shapes.a.columns
         return replace(plan, run=_checking_offsets(plan.run, library.name == "PyTorch", length))
+
+
+class _QuantizedCall(QuantizedCall, GroupedCall):
+    def planner(self, *arguments: Any) -> Planner:
+        return _QuantizedPlanner(self, *self._with_weights(*arguments))
+
+
+class _QuantizedPlanner(_GroupedPlanner, QuantizedPlanner):
+    """Plans by groups, and gives the kernel the weight's bytes."""
 
 
 @deferred

@@ -75,9 +75,14 @@ class QuantizedCall(Call):
         return super().signature(array.data if isinstance(array, Quantized) else array)
 
     def planner(self, *arguments: Any) -> Planner:
-        numbers, variant, (a, rows, *extras), *rest = arguments
-        inputs = a, self._as_weights(rows).T, *extras
-        return _QuantizedPlanner(self, numbers, variant._replace(may_use_library=False), inputs, *rest)
+        return QuantizedPlanner(self, *self._with_weights(*arguments))
+
+    def _with_weights(
+        self, numbers: Any, variant: Any, inputs: Sequence[View], *rest: Any
+    ) -> tuple[Any, ...]:
+        """Return a planner's arguments, with B's bytes viewed as weights."""
+        a, rows, *extras = inputs
+        return numbers, variant._replace(may_use_library=False), (a, self._as_weights(rows).T, *extras), *rest
 
     def _as_weights(self, rows: View) -> View:
         _, encoding, k = self.header
@@ -92,7 +97,7 @@ class QuantizedCall(Call):
         return View(encoding, (), (), rows.aligned).with_axes([*outer, (k, 1)])
 
 
-class _QuantizedPlanner(Planner):
+class QuantizedPlanner(Planner):
     def _may_be_symmetric(self) -> bool:
         return False
 

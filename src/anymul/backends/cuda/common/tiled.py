@@ -52,6 +52,16 @@ class Prepared(NamedTuple):
         return tuple(filter(None, (self.a,) if self.product.shares_planes else (self.a, self.b)))
 
 
+def with_scheduler_steps(product: TiledProduct[Any], schedule: Schedule, steps: list[Step]) -> list[Step]:
+    """Return the launches with those that list a grouped product's tiles, and that add split-K's slices."""
+    problem = product.problem
+    if problem.ragged == "m":
+        steps = [groups.list_tiles_step(problem, schedule, product.result(), product.card.sms), *steps]
+    if product.scheduler.split_tiles:
+        steps = [*steps, split_k.reduce_tiles(product.scheduler, schedule, product.result())]
+    return [replace(step, contracts=False) for step in steps] if problem.batch_invariant else steps
+
+
 class Tiled(CudaKernel[Config]):
     """A kernel that multiplies tiles on the tensor cores. Subclasses give the main loop, tiles and cost."""
 
@@ -168,12 +178,8 @@ class Tiled(CudaKernel[Config]):
             steps = list(self._guarded(prepared, Float32Guard(product, a, b, arena)))
         else:
             steps = [packing.pack_step(prepared.jobs, None)] if prepared.jobs else []
-            if problem.ragged == "m":
-                steps.append(groups.list_tiles_step(problem, schedule, product.result(), self.card.sms))
             steps += [*packing.count_steps(prepared.jobs), self.multiply(prepared)]
-        if product.scheduler.split_tiles:
-            steps.append(split_k.reduce_tiles(product.scheduler, schedule, product.result()))
-        return [replace(step, contracts=False) for step in steps] if problem.batch_invariant else steps
+        return with_scheduler_steps(product, schedule, steps)
 
     def _guarded(self, prepared: Prepared, guard: Float32Guard) -> Iterator[Step]:
         """Yield the packing pass, and a main loop for each fallback level."""

@@ -9,11 +9,11 @@ from functools import cached_property
 from typing import Any, cast
 
 from anymul.backends.base import ceil_div, require
-from anymul.backends.cuda.common import split_k, views
+from anymul.backends.cuda.common import invariance, views
 from anymul.backends.cuda.common.arguments import OperandDescriptor
 from anymul.backends.cuda.common.kernel import CudaKernel
 from anymul.backends.cuda.common.product import LoopInputs, TiledProduct, Tiling
-from anymul.backends.cuda.common.tiled import Tiled
+from anymul.backends.cuda.common.tiled import Tiled, with_scheduler_steps
 from anymul.backends.cuda.kernels.portable.host import loop_step
 from anymul.backends.cuda.kernels.quantized import costs
 from anymul.backends.cuda.kernels.quantized.arguments import decoded_stack, quantized_matrix, with_b_decoded
@@ -61,6 +61,7 @@ class Decoding(_OfQuantized):
     """The portable main loop, which decodes each tile of B as it loads it. It takes any such product."""
 
     name = "decoding"
+    features = _OfQuantized.features | Feature.BATCH_INVARIANCE | Feature.GROUPS
 
     @cached_property
     def tiled(self) -> Tiled[Any]:  # type: ignore[override]
@@ -76,6 +77,14 @@ class Decoding(_OfQuantized):
     def _configs(self, problem: Problem, tiles: dict[str, Any]) -> Iterator[Tiling]:
         self._require_quantized(problem)
         key = "narrow" if "narrow" in self.tiled.recipes(with_b_decoded(problem)) else "native"
+        if invariance.is_asked(
+            problem
+        ):  # K is not split at will, and Triton chooses its instruction by the tile
+            require(not views.needs_wide_indices(problem), "a size is 2**29 or more")
+            yield from (
+                Tiling(key, *tile) for tile in (_TILES[key][-1:] if problem.batch_invariant else tiles[key])
+            )
+            return
         for rows, columns, depth, stages, warps in tiles[key]:
             config = Tiling(key, rows, columns, depth, stages, warps)
             count = self._product(problem, config).scheduler.tiles
@@ -103,12 +112,8 @@ class Decoding(_OfQuantized):
             quantized_matrix(problem, config.depth), dtype=product.recipe.primitive, quantized=True
         )
         schedule = product.schedule(arena)
-        steps = [
-            loop_step(product, config, LoopInputs(product.recipe, product.a.in_place(None), b, schedule))
-        ]
-        if product.scheduler.split_tiles:
-            steps.append(split_k.reduce_tiles(product.scheduler, schedule, product.result()))
-        return steps
+        loop = loop_step(product, config, LoopInputs(product.recipe, product.a.in_place(None), b, schedule))
+        return with_scheduler_steps(product, schedule, [loop])
 
 
 class Unpacking(_OfQuantized):
