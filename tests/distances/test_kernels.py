@@ -99,7 +99,8 @@ def test_every_metric_on_every_family(target, metric):
     for family in FAMILIES:
         x, y = points(family, "float32", 21, 150, 45)
         assert check_cdist(target, x, y, metric).dtype == np.float32, family
-        check_nearest(target, x, y, 9, metric)
+        for k in (9, 1) if target is NUMPY else (9,):
+            check_nearest(target, x, y, k, metric)
 
 
 @on(*BACK_ENDS)
@@ -133,8 +134,9 @@ def test_other_metrics_in_other_dtypes(target, metric, dtype):
 
 @on(*BACK_ENDS)
 def test_bit_hamming(target):
-    for m, d in ((21, 45), (1, 45)):
+    for m, d in ((21, 45), (1, 45), (21, 301)):
         x, y = points("normal", "uint8", m, 150, d)
+        y[1] = ~x[0]  # every bit differs, which fills any narrow counter
         assert check_cdist(target, x, y, "bit_hamming").dtype == np.int32
         assert check_nearest(target, x, y, 9, "bit_hamming")[0].dtype == np.int32
 

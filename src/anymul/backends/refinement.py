@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from anymul.core.dtypes import DType, int64
+from anymul.core.dtypes import DType, int32, int64
 from anymul.core.epilogue.program import Program, Step
 from anymul.core.problem import POOL_STRIDE, Problem
 
@@ -73,6 +73,11 @@ class Refiner(ABC):
     @abstractmethod
     def select(self, search: Search) -> Any:
         """Return the search's launch."""
+
+
+def index_type(dtype: DType) -> DType:
+    """Return the type of the indices that go with distances of this dtype."""
+    return int64 if dtype.itemsize == 8 else int32
 
 
 def pooled_columns(columns: int, pooling: int) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 from anymul import settings
 from anymul.arrays.base import Array, Library
 from anymul.backends.base import Device, Unsupported, require
+from anymul.backends.refinement import index_type
 from anymul.core import dtypes, forking, table
 from anymul.core.dtypes import DType
 from anymul.core.options import Options
@@ -16,7 +17,7 @@ from anymul.core.semirings import BIT_HAMMING, INNER, Semiring
 from anymul.dispatch import execution
 from anymul.dispatch.plan_cache import MAX_KINDS, MAX_SHAPES
 from anymul.dispatch.promotion import resolve_types
-from anymul.dispatch.semirings.search import Searcher, index_type
+from anymul.dispatch.semirings.search import Searcher
 
 MOST_COLUMNS = 2**31 - 2  # rows of y in one search, so that float32 distances can have 32-bit indices
 _EXACT_BYTES = 2**21  # float32 counts the bits of so many

@@ -16,7 +16,7 @@ from functools import partial
 from typing import Any
 
 from anymul.backends.base import Device, Launch, Stream, Unsupported
-from anymul.backends.refinement import Search, pooled_columns
+from anymul.backends.refinement import Search, index_type, pooled_columns
 from anymul.core import dtypes, semirings
 from anymul.core.dtypes import DType
 from anymul.core.epilogue.program import Program
@@ -32,11 +32,6 @@ from anymul.dispatch.semirings.stages import Placed, Stages, problem_of
 _GRAIN = 64  # panels start on multiples of this, and so are aligned as the whole is
 _SHALLOW = 16  # up to this width, sums of squared differences cost no more than the ordinary product
 _LONGEST_FILTERED = 2**16  # beyond this width, a tiled product's error bound would let everything through
-
-
-def index_type(dtype: DType) -> DType:
-    """Return the type of the indices that go with distances of this dtype."""
-    return dtypes.int64 if dtype.itemsize == 8 else dtypes.int32
 
 
 class Searcher:

@@ -9,11 +9,11 @@ import numpy as np
 from anymul import arrays, settings
 from anymul.arrays.base import Array, Library
 from anymul.backends.base import Device
+from anymul.backends.refinement import index_type
 from anymul.core import dtypes
 from anymul.core.problem import dense
 from anymul.core.semirings import Semiring
 from anymul.dispatch.semirings import neighbours
-from anymul.dispatch.semirings.search import index_type
 from anymul.large.neighbours import Neighbours, merged
 from anymul.large.offload import bits_at
 from anymul.large.offload.staging import PANEL_BYTES

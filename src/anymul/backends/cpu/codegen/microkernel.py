@@ -56,7 +56,7 @@ class MicroTile:
         """Return the tile's sums, row by row."""
         rows = [[total.value for total in sums] for sums in self._sums]
         if self._parts == 1:
-            return rows
+            return [list(map(self._primitive.finish, row)) for row in rows]
         return [list(map(self._primitive.combine, *pair)) for pair in zip(rows[::2], rows[1::2], strict=True)]
 
 

@@ -42,6 +42,7 @@ class Primitive:
     by_halves: bool = False  # 64-bit products are made of 32-bit ones
     semiring: Semiring | None = None  # in the place of multiply and add; with `limits`, it must meet no NaN
     result: DType | None = None  # of a semiring, at whose limits integers saturate
+    counts_in_bytes: bool = False  # each byte of an accumulator counts bits, until `finish` adds them
 
     @staticmethod
     def of(instruction: Instruction) -> Primitive:
@@ -91,6 +92,8 @@ class Primitive:
 
     def multiply_add(self, sums: Value, a: Value, b: Value, part: int) -> Value:
         """Return `sums + a * b`, for one of the `parts`."""
+        if self.counts_in_bytes:
+            return sums + ir.intrinsic("ctpop", (a ^ b).view(uint8)).view(int32)
         if self.semiring and self.result:
             return semirings.multiply_add(self.semiring, sums, a, b, self.result, not self.is_guarded)
         if instruction := self.instruction:
@@ -108,6 +111,13 @@ class Primitive:
         if self.element is not self.accumulator:  # LLVM sees a widening multiply in this
             a, b = (a << 32) >> 32, (b << 32) >> 32
         return ir.multiply_add(a, b, sums)
+
+    def finish(self, sums: Value) -> Value:
+        """Return the sums that an accumulator of one part stands for."""
+        if not self.counts_in_bytes:
+            return sums
+        halves = (sums & 0x00FF00FF) + ((sums >> 8) & 0x00FF00FF)
+        return (halves & 0xFFFF) + (halves >> 16)
 
     def combine(self, first: Value, second: Value) -> Value:
         """Return the sums that the accumulators of two `parts` stand for."""
@@ -228,7 +238,7 @@ def fallback_order(isa: InstructionSet, problem: Problem) -> Sequence[Primitive]
     """Return the primitives to try, fastest first. Only the last takes every value of the operands' types."""
     dtype = problem.dtype
     if problem.semiring:
-        return _semiring_primitives(problem.semiring, dtype)
+        return _semiring_primitives(isa, problem.semiring, dtype)
     return _fallback_order(
         isa, dtype, (_effective(problem.a.dtype, dtype), _effective(problem.b.dtype.decoded, dtype))
     )
@@ -240,11 +250,14 @@ def unguarded(isa: InstructionSet, problem: Problem) -> Primitive:
 
 
 @cache
-def _semiring_primitives(semiring: Semiring, dtype: DType) -> Sequence[Primitive]:
+def _semiring_primitives(isa: InstructionSet, semiring: Semiring, dtype: DType) -> Sequence[Primitive]:
     working = working_type(dtype)
     general = Primitive(working.name, working, working, cycles=1, semiring=semiring, result=dtype)
     if semiring is BIT_HAMMING:
-        return [replace(general, element=uint8, group=4)]
+        words = replace(general, element=uint8, group=4)
+        if isa.has("avx512vpopcntdq"):
+            return [words]
+        return [replace(words, cycles=2, counts_in_bytes=True, longest_chain=255 // 8)]
     if semiring.is_metric or dtype.is_exact:
         return [general]
     return [

@@ -24,7 +24,7 @@ from anymul.backends.cpu.isa import InstructionSet
 from anymul.backends.cpu.kernels.base import COLUMNS, DEPTH, ROWS, CpuConfig, grid
 from anymul.backends.cpu.runtime.compiler import Code
 from anymul.backends.cpu.runtime.jobs import Job, task_count
-from anymul.backends.refinement import SEARCH_SCALARS, Fold, Formula, Refiner, Search
+from anymul.backends.refinement import SEARCH_SCALARS, Fold, Formula, Refiner, Search, index_type
 from anymul.core.dtypes import int64, uint8
 from anymul.core.epilogue.program import Program
 from anymul.core.problem import Problem
@@ -188,6 +188,23 @@ class _Heap:
             self.replace_top(last, size - done)
 
 
+def _place_of_least(bounds: Pointer, n: Value) -> Value:
+    """Return the column of the least bound in the row's whole vectors, or any column if they have none."""
+    lanes = 2 * ir.target.get().vector_bytes // bounds.dtype.itemsize
+    index = index_type(bounds.dtype)
+    least, places = (
+        Variable(ir.constant(math.inf, bounds.dtype, lanes)),
+        Variable(ir.constant(0, index, lanes)),
+    )
+    with loop(n & -lanes, lanes) as start:
+        scanned = (bounds + start).load(lanes)
+        here = ir.constant(range(lanes), index, lanes) + start.cast(index).broadcast(lanes)
+        places.value = ir.select(scanned < least.value, here, places.value)
+        least.value = ir.minimum(scanned, least.value)
+    is_least = least.value.equals(horizontal_sums([least.value], ir.minimum).broadcast(lanes))
+    return horizontal_sums([ir.select(is_least, places.value, 0)], ir.maximum).cast(int64)
+
+
 def _select(module: Module, name: str, signature: Signature, formula: Formula, threshold: Program) -> None:
     with define_task(module, name, signature) as task:
         m, n, depth = map(task.extent, (ROWS, COLUMNS, DEPTH))
@@ -197,10 +214,18 @@ def _select(module: Module, name: str, signature: Signature, formula: Formula, t
             heap, bounds = _Heap(*(extra.at(row).start for extra in task.extras)), task.c.at(row).start
             with when(first.equals(0)):
                 heap.clear(k)
+            # One neighbour is no farther than the column with the least bound, which rules most others out.
+            ceiling = Variable(ir.constant(math.nan, task.c.dtype))
+            with when(k.equals(1) & first.equals(0)):
+                likely = task.b.T.at(_place_of_least(bounds, n))
+                ceiling.value = _run(threshold, _evaluate(formula, task.a.at(row), likely, depth), known)
             limit = Variable(_run(threshold, heap[0][0], known))
             # A row of bounds has room for whole vectors.
             with loop(n, _SCANNED) as start:
-                is_open = ~((bounds + start).load(_SCANNED) >= limit.value.broadcast(_SCANNED))
+                scanned = (bounds + start).load(_SCANNED)
+                is_open = ~(scanned >= limit.value.broadcast(_SCANNED)) & ~(
+                    scanned > ceiling.value.broadcast(_SCANNED)
+                )
                 with (
                     _each_lane(is_open) as lane,
                     when((start + lane < n) & ~(bounds[start + lane] >= limit.value)),
