@@ -151,7 +151,9 @@ def resolve(
     if call.types()[0] not in VALUE_TYPES or call.dtypes[0].is_complex:
         return _by_a_copy(options, "kernels decode only for products of float32, bfloat16 or float16")
     if b.order is not None:
-        return Plan(partial(_reordered, options), "reordered", "x is gathered into the order of g_idx first")
+        plan = plan_cache.plan_of(call, inputs, out)
+        reason = f"{plan.reason}; x is first gathered into the order of g_idx"
+        return replace(plan, run=partial(_reordered, options), reason=reason)
     return call
 
 

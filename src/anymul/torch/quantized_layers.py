@@ -60,9 +60,10 @@ class QuantizedLinear(nn.Module):
         if not x.is_floating_point():
             raise TypeError(f"a quantised layer takes floats, not {x.dtype}")
         if torch.compiler.is_compiling():
+            if x.shape[-1] != self.in_features:
+                raise ValueError(f"the layer takes {self.in_features} features, not {x.shape[-1]}")
             if torch.amp.is_autocast_available(kind := x.device.type) and torch.is_autocast_enabled(kind):
                 x = x if x.dtype is torch.float64 else x.to(torch.get_autocast_dtype(kind))
-            torch._check(x.shape[-1] == self.in_features)
             x, bias = (
                 x if order is None else x.index_select(-1, order),
                 bias if bias is None else bias.to(x.dtype),
