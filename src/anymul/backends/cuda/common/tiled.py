@@ -85,7 +85,8 @@ class Tiled(CudaKernel[Config]):
         return self.configs(problem, self._shortlists[False])
 
     def essentials(self, problem: Problem) -> Iterator[Config]:
-        return self.configs(problem, self._shortlists[not problem.batch_invariant])  # which has no split-K
+        """A batch-invariant product cannot split K to fill the card, so it needs the narrow tiles too."""
+        return self.configs(problem, self._shortlists[not problem.batch_invariant])
 
     def default_builds(self, dtype: DType) -> Iterator[tuple[Problem, Config]]:
         seen: set[tuple[object, ...]] = set()

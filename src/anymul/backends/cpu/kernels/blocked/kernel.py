@@ -75,6 +75,8 @@ class Blocked(CpuKernel[BlockedConfig]):
         is_scattered = abs(a.column_stride) * a.dtype.itemsize > SCATTERED_BYTES
         pack_left = not a_is_plain or is_scattered or (a.conjugate and not a.row_major)
         pack_left |= isinstance(a, TensorView)
+        # Without the dot kernel, a GEMV's weights come this way. Memory gives them faster one row at a time.
+        pack_left |= problem.batch_invariant and transposed and is_narrow and a.nbytes > L2_BYTES
         depths, row_bytes = _depths(problem, primitive, chain), problem.n * primitive.packed.itemsize
         # Where all of B's columns fit one block, deeper blocks read longer runs of A's rows.
         fitting = [x for x in depths if a.row_major and x * row_bytes <= _HALF_L2_KIB << 10]
