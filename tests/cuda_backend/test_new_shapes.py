@@ -174,7 +174,7 @@ def test_default_choices_stay_within_the_listed_set(dtype):
     dtype, draw = dtypes.named(dtype), random.Random(1)
     jobs = list(workers.default_set(H100, dtype))
     listed = set().union(*(binaries(job.kernel_on(H100), job.problem, job.config) for job in jobs))
-    assert len(listed) <= 320
+    assert len(listed) <= 340
     for _ in range(300):
         problem = probes.probe(dtype, *drawn(draw, 16384)[1:4], *draw.choice(probes.FORMS))
         kernel, config, _ = selection.choose(problem, H100, whole_program=draw.random() < 0.5)
@@ -198,7 +198,7 @@ def test_neighbouring_shapes_on_the_gpu(dtype, layout, accelerated):
 
     for count, *sizes in ((1, 1100, 1540, 2100), (1, 70, 130, 3000), (1, 20, 3000, 800), (24, 50, 90, 60)):
         for _ in range(12):
-            m, n, k = (size - draw.choice((0, 4, draw.randrange(size // 8))) for size in sizes)
+            m, n, k = (size - draw.choice((0, 2, 4, draw.randrange(size // 8))) for size in sizes)
             a, b = matrix(count, m, k, layout[0]), matrix(count, k, n, layout[1])
             expected = (a.double() @ b.double()).to(a.dtype)
             with anymul.torch.accelerate() if accelerated else contextlib.nullcontext():

@@ -17,6 +17,8 @@ from torch import Tensor
 from anymul import settings
 from anymul.core import table
 
+_FEW_ROWS, _WIDE = 16, 64
+
 
 class Limits(NamedTuple):
     """The most that a small product has. The elements are those of both operands and of the result."""
@@ -24,13 +26,16 @@ class Limits(NamedTuple):
     multiplications: float
     elements: float
     matrices: float
+    streamed: float = -1  # the elements, where a few rows meet a wide matrix, as in decoding
 
     def admit(self, a: Sequence[Any], b: Sequence[Any]) -> Any:
         """Return whether operands of these shapes are within the limits, which may be generated values."""
         rows, depth, columns = math.prod(a[:-1]), a[-1], b[-1] if len(b) > 1 else 1
+        elements = rows * (depth + columns) + math.prod(b)
+        is_streamed = (depth >= _WIDE) & (columns >= _WIDE) & ((a[-2] if len(a) > 1 else 1) <= _FEW_ROWS)
         return (
             (rows * depth * columns <= self.multiplications)
-            & (rows * (depth + columns) + math.prod(b) <= self.elements)
+            & ((elements <= self.elements) | is_streamed & (elements <= self.streamed))
             & (math.prod(a[:-2]) <= self.matrices)
         )
 
@@ -39,6 +44,7 @@ NEVER = Limits(-1, -1, -1)
 # PyTorch's loop over a stack, and cuBLAS's whole tile for each matrix, lose on many tiny ones.
 _CPU_MATRICES, _CUDA_MATRICES = 128, 1024
 _CUDA_BYTES = 2**22
+_CUDA_STREAMED_BYTES = 40 << 20  # which cuBLAS reads at nearly memory's rate
 # Multiplications and elements at which anymul draws level with the BLAS, or with PyTorch's plain loops.
 _CPU_BLAS = {
     torch.float32: (2**22, 3 * 2**18),
@@ -56,7 +62,9 @@ def limits(key: str, dtype: torch.dtype) -> Limits:
         multiplications, elements = _CPU_BLAS.get(dtype, _CPU_LOOPS)
         return Limits(multiplications, elements, _CPU_MATRICES)
     if dtype.is_floating_point or dtype.is_complex:
-        return Limits(math.inf, _CUDA_BYTES // dtype.itemsize, _CUDA_MATRICES)
+        return Limits(
+            math.inf, _CUDA_BYTES // dtype.itemsize, _CUDA_MATRICES, _CUDA_STREAMED_BYTES // dtype.itemsize
+        )
     return NEVER  # PyTorch has no kernel
 
 

@@ -80,7 +80,9 @@ class CudaDevice(Device):
             return Arrangement.STACK
         if maximum(thin, k) <= MOST_GATHERED and wide * maximum(thin, k) >= _STREAMED_ELEMENTS:
             return Arrangement.STACK
-        repays_copies = dtype.real.itemsize == 8 and minimum(thin, k) >= _RESIDUE_SIDE
+        # Along a very long K, two 64-bit operands seldom both run the same way, and gathering one is slow.
+        is_large = minimum(thin, k) >= _RESIDUE_SIDE or (thin >= 256 and k >= 16 * _RESIDUE_SIDE)
+        repays_copies = dtype.real.itemsize == 8 and is_large
         return Arrangement.COPY if repays_copies else Arrangement.GATHER
 
     def least_seconds(self, problem: Problem) -> float:

@@ -27,6 +27,7 @@ _PROBES = (
     (32, 4096, 4096),
     (1024, 1024, 64),  # one stage
 )
+_PAIRED_PROBES = ((512, 512, 512), (64, 64, 1024), (32, 32, 1 << 16))  # for loads of two 16-bit floats
 
 
 class Use(Flag):
@@ -72,3 +73,6 @@ def probed_sizes() -> Iterator[tuple[int, int, int]]:
     for odd in sorted(itertools.product((0, 1), repeat=3), key=sum):
         for m, n, k in _PROBES:
             yield m - odd[0], n - odd[1], k - odd[2]
+    for m, n, k in _PAIRED_PROBES:
+        for short in ((2, 2, 2), (2, 0, 2)):
+            yield m - short[0], n - short[1], k - short[2]

@@ -66,6 +66,7 @@ class GemmOperand(Operand):
     recipe: Recipe
     side: int  # 0 for A and 1 for B
     offset: int = 0  # elements, from the address in the slot
+    access: int | None = None  # the elements in a load, where that is neither one nor a vector
 
     @classmethod
     def of(cls, problem: Problem, recipe: Recipe, side: int, slot: int) -> GemmOperand:
@@ -170,7 +171,7 @@ class GemmOperand(Operand):
 
     @cached_property
     def vector(self) -> int:
-        return views.vector_length(self.view)
+        return self.access or views.vector_length(self.view)
 
     @cached_property
     def straddling(self) -> float:
@@ -188,7 +189,7 @@ class GemmOperand(Operand):
     def matrix(self) -> Matrix:
         wide = views.needs_wide_indices(self.problem)
         pointer = views.pointer_to(self).advanced(self.offset * (1 + self.view.dtype.is_complex))
-        return views.matrix(self.view, pointer, wide)
+        return views.matrix(self.view, pointer, wide, self.access)
 
     def gathered(self) -> OperandDescriptor:
         """Describe it as a `Matrix` whose rows are contiguous. Its places count elements."""

@@ -16,6 +16,7 @@ from anymul.backends.cuda.common.split_k import split_counts
 from anymul.backends.cuda.common.tiled import Tiled
 from anymul.backends.cuda.kernels.portable import costs
 from anymul.backends.cuda.steps import Step
+from anymul.core.dtypes import HALVES
 from anymul.core.problem import ALIGNMENT, Feature, Problem, per_problem
 from anymul.core.symbolic import deferred, minimum
 from anymul.numerics.recipes import Fp16x3, InlineBf16x6, Recipe
@@ -78,9 +79,10 @@ class Portable(Tiled[Tiling]):
         return _BESIDE_HOPPER if self.card.capability == 90 else _ALONE
 
     def product(self, problem: Problem, config: Tiling) -> TiledProduct[Tiling]:
-        if not (config.pack or self.recipes(problem)[config.recipe].is_split):
-            problem = _simplified(problem, _is_small(config))
-        return super().product(problem, config)
+        recipe = self.recipes(problem)[config.recipe]
+        if config.pack or recipe.is_split:
+            return super().product(problem, config)
+        return TiledProduct(*_simplified(problem, recipe, _is_small(config)), config, self.card)
 
     def accepts(self, problem: Problem, config: Tiling) -> bool:
         return True  # it takes any strides, and no member of a class is larger than the representative
@@ -228,15 +230,20 @@ def _is_small(config: Tiling) -> bool:
 
 
 @per_problem
-def _simplified(problem: Problem, is_small: bool) -> Problem:
-    """Return the problem without the alignment that gains too little to have a binary of its own.
+def _simplified(problem: Problem, recipe: Recipe, is_small: bool) -> tuple[GemmOperand, GemmOperand]:
+    """Return the operands without the alignment that gains too little to have a binary of its own.
 
-    Loads are in vectors only if both operands allow it, and small tiles store element by element.
+    Loads are in vectors, or in the pairs of 16-bit floats that `cp.async` needs at least, only if both
+    operands allow it. Small tiles store element by element.
     """
     a, b = problem.a, problem.b
-    if not all(views.vector_length(x) * x.dtype.itemsize == ALIGNMENT for x in (a, b)):
+    in_vectors = all(views.vector_length(x) * x.dtype.itemsize == ALIGNMENT for x in (a, b))
+    in_pairs = not in_vectors and all(x.dtype in HALVES and views.longest_vector(x) > 1 for x in (a, b))
+    if not (in_vectors or in_pairs):
         a, b = replace(a, aligned=False), replace(b, aligned=False)
-    return problem.with_views(a, b, lambda view: replace(view, aligned=False) if is_small else view)
+    problem = problem.with_views(a, b, lambda view: replace(view, aligned=False) if is_small else view)
+    left, right = operands_of(problem, recipe, False)
+    return (replace(left, access=2), replace(right, access=2)) if in_pairs else (left, right)
 
 
 def _accumulator_registers(recipe: Recipe) -> int:
