@@ -2,12 +2,19 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 from cuda_backend.processes import run_in_the_interpreter
+from cuda_backend.test_new_shapes import H100, launches, stand_in  # noqa: F401
 
+from anymul.arrays.numpy import LIBRARY
+from anymul.backends.cuda.steps import Arena, Pointer
 from anymul.core import dtypes
+from anymul.core.operands import Slot
+from anymul.core.options import Options
 from anymul.core.problem import Problem, View, dense
 from anymul.dispatch import selection
+from anymul.dispatch.quantized import QuantizedCall
 from quantized import weights
 
 pytest.importorskip("triton")
@@ -21,7 +28,7 @@ def test_results_in_the_interpreter():
     ("architecture", "format", "m", "name"),
     [
         ("sm_90", "int4", 16, "decoding"),
-        ("sm_80", "Q6_K", 1, "decoding"),
+        ("sm_80", "Q4_K", 1, "decoding"),
         ("sm_90", "nf4", 2048, "unpacking"),
     ],
 )
@@ -36,3 +43,32 @@ def test_the_default_choice_compiles_and_does_not_spill(architecture, format, m,
     kernel, config, _ = selection.choose(problem, cuda.target(architecture))
     assert kernel.name == name
     assert spilled_bytes(kernel.binaries(problem, config)[0]) <= MOST_SPILLED
+
+
+@pytest.mark.parametrize("dtype", [dtypes.bfloat16, dtypes.float32])
+def test_new_shapes_replay_the_launches_of_plain_sizes(dtype, launches):  # noqa: F811
+    """Through the whole of `linear`, against the stand-in for the driver."""
+
+    class OnTheH100(type(LIBRARY)):
+        def device(self, array):
+            return H100
+
+        def stream(self, device):
+            return lambda array: 7
+
+    library, quantized = OnTheH100(), weights.weight("int4", 1000, 1160, dtype.numpy).T
+    arrays = np.empty((1, 1160), dtype.numpy), quantized.data
+    call = QuantizedCall(quantized.header, library, H100, arrays, None, None, Options())
+    kernels = set()
+    for m in (1, 2, 7, 16, 17, 33, 64, 100, 101, 700, 2048, 2050):
+        x = np.empty((m, 1160), dtype.numpy)
+        numbers = [number for array in (x, quantized.data) for number in (*array.shape, *array.strides)]
+        launches.clear()
+        call.run_for(numbers)(x, quantized, None, None)
+        plan = call.plan(numbers)
+        _, *others = steps = H100.kernel(plan.kernel).steps(plan.problem, plan.config, Arena())
+        assert [launch[:3] for launch in launches] == [(stand_in(x).name, x.blocks, 7) for x in steps]
+        pointers = [getattr(x, "pointer", x) for step in others for x in step.parameters()]
+        assert Slot.B not in [x.slot for x in pointers if isinstance(x, Pointer)], "only decoding reads codes"
+        kernels.add(plan.kernel)
+    assert kernels == {"decoding", "unpacking"}

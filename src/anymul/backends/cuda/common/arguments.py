@@ -66,13 +66,14 @@ class QuantizedMatrix(NamedTuple):
     batch_strides: tuple[Number, ...]
     has_whole_tiles: bool  # along K, so that nothing is masked
     encoding: Encoding
-    in_halves: bool  # whether 16-bit arithmetic decodes it exactly
     high_bits: Number | None
     scales: Section
     zeros: Section | None = None
     minimums: Section | None = None
     block_scales: Section | None = None
     block_minimums: Section | None = None
+    # Whether 16-bit arithmetic decodes it exactly. Triton 3.6 loses constants if the last field is a struct.
+    in_halves: bool = False
 
 
 class Result(NamedTuple):
