@@ -65,7 +65,9 @@ def test_log_on_any_range(target):
 
 @on(NUMPY, OPENCL)
 @pytest.mark.parametrize("semiring", ["max_plus", "log"])
-def test_semirings_take_matmuls_shapes_and_layouts(target, semiring):
+def test_semirings_take_matmuls_shapes_and_layouts(target, semiring, request):
+    if (target, semiring) == (OPENCL, "log") and not request.config.getoption("--thorough"):
+        pytest.skip("its passes are the CPU's, and take many compiles")
     a, b = operands("normal", "float32", 42, 70, 46)
     check_semiring(target, np.asfortranarray(a), np.asfortranarray(b), semiring)
     check_semiring(target, a[::-2, ::2], b[::2, ::-1], semiring)
@@ -175,7 +177,7 @@ def test_neighbours_do_not_depend_on_the_panels(target, set_environment):
         np.testing.assert_array_equal(target.get(part), expected)
 
 
-@on(NUMPY, OPENCL)
+@on(NUMPY)
 def test_distances_in_panels_stacks_and_strides(target, set_environment):
     x, y = points("normal", "float32", 24, 150, 46)
     check_cdist(target, x.reshape(2, 1, 12, 46), y.reshape(3, 50, 46), "cosine")

@@ -70,7 +70,8 @@ def add_along(terms, axis: tl.constexpr, operation: tl.constexpr):
 def identities(ROWS: tl.constexpr, COLUMNS: tl.constexpr, recipe: tl.constexpr):
     """Return a tile's empty accumulators, as [row in thread, column in thread, thread row, thread column].
 
-    Triton lays the 128 threads along the last axes, so each gets a register tile of 8 by 4.
+    Triton lays the 128 threads along the last axes, so each gets a register tile of 8 by 4. Its columns lie
+    POOL_STRIDE apart, so that they share a pool.
     """
     return tl.full((8, 4, ROWS // 8, COLUMNS // 4), recipe.identity, recipe.accumulator.triton)
 
@@ -82,7 +83,8 @@ def multiply_add(a, b, acc, remaining, recipe: tl.constexpr):
     if recipe.identity != 0:
         a = tl.where(tl.arange(0, DEPTH)[None, :] < remaining, a, tl.full((), recipe.identity, a.dtype))
     left = a.T.reshape(DEPTH, acc.shape[0], acc.shape[2])[:, :, None, :, None]
-    right = b.T.reshape(DEPTH, acc.shape[1], acc.shape[3])[:, None, :, None, :]
+    runs = b.T.reshape(DEPTH, acc.shape[3] // POOL_STRIDE, acc.shape[1], POOL_STRIDE).permute(0, 2, 1, 3)
+    right = runs.reshape(DEPTH, acc.shape[1], acc.shape[3])[:, None, :, None, :]
     terms = multiply(left, right, recipe.multiply, recipe.limits[0], recipe.limits[1])
     return add(acc, add_along(terms, 0, recipe.add), recipe.add)
 
@@ -90,7 +92,8 @@ def multiply_add(a, b, acc, remaining, recipe: tl.constexpr):
 @triton.jit
 def as_matrix(acc):
     """Return `identities` as rows by columns."""
-    return acc.permute(0, 2, 1, 3).reshape(acc.shape[0] * acc.shape[2], acc.shape[1] * acc.shape[3])
+    runs = acc.reshape(acc.shape[0], acc.shape[1], acc.shape[2], acc.shape[3] // POOL_STRIDE, POOL_STRIDE)
+    return runs.permute(0, 2, 3, 1, 4).reshape(acc.shape[0] * acc.shape[2], acc.shape[1] * acc.shape[3])
 
 
 @triton.jit
@@ -99,9 +102,9 @@ def store_pooled(result, matrix, rows, column, acc, POOLING: tl.constexpr):
     WIDTH: tl.constexpr = acc.shape[1]
     columns = column + tl.arange(0, WIDTH)[None, :]
     values = epilogue.finish(result, matrix, rows, columns, acc, acc)[0]
-    if column + WIDTH > result.c.columns:
-        values = tl.where(columns < result.c.columns, values, float("inf"))
+    values = tl.where(columns < result.c.columns, values, float("inf"))
     runs = values.reshape(acc.shape[0], WIDTH // (POOLING * POOL_STRIDE), POOLING, POOL_STRIDE)
-    minima = add_along(runs, 2, "minimum").reshape(acc.shape[0], WIDTH // POOLING)
+    # Triton's default layout keeps a first axis within each thread.
+    minima = add_along(runs.permute(2, 0, 1, 3), 0, "minimum").reshape(acc.shape[0], WIDTH // POOLING)
     pools = column // POOLING + tl.arange(0, WIDTH // POOLING)[None, :]
     epilogue.put(result, matrix, rows, pools, (minima,))
