@@ -27,7 +27,14 @@ def _scaled_difference(x, y, scales):
     return ((x.to(tl.float32) - y.to(tl.float32)) * scales.to(tl.float32)).to(x.dtype)
 
 
-halves.nibbles, halves.scaled_difference = _nibbles, _scaled_difference  # which are in PTX
+def _scaled_e2m1(codes, scales):
+    bits = codes.to(tl.uint16, bitcast=True)
+    small = (bits << 6 & 0x01C0 | bits << 12 & 0x8000).to(tl.bfloat16, bitcast=True)
+    return (small.to(tl.float32) * 2.0**126 * scales.to(tl.float32)).to(tl.bfloat16)
+
+
+# The interpreter cannot run their PTX.
+halves.nibbles, halves.scaled_difference, halves.scaled_e2m1 = _nibbles, _scaled_difference, _scaled_e2m1
 
 
 def check(name, x, quantized, exactly=False, **changes):

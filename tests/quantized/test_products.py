@@ -29,6 +29,12 @@ def test_each_format_is_decoded_bit_for_bit(target, format):
     check(target, normal(4, len(identity), dtype=dtype), quantized)
 
 
+@on(NUMPY, CUDA)
+@pytest.mark.parametrize(("format", "dtype"), [("mxfp4", BF16), ("int4", np.float16)])
+def test_weights_that_are_decoded_in_16_bits(target, format, dtype):
+    check(target, np.eye(256, dtype=dtype)[::19].copy(), weights.weight(format, 70, 256, dtype), exactly=True)
+
+
 @on(*BACK_ENDS)
 @pytest.mark.parametrize(
     ("m", "n", "k"), [(1, 70, 4400), (4, 1, 1), (4, 3, 7), (100, 130, 1100), (3, 2, 40000)]

@@ -127,16 +127,20 @@ def _in_float32(matrix, starts, k, DEPTH: tl.constexpr):
 
 @triton.jit
 def _in_halves(matrix, starts, k, DEPTH: tl.constexpr):
-    """Decode 4-bit integers whose scales have the weights' 16-bit dtype. Only the last step rounds."""
+    """Decode 4-bit codes whose scales have the weights' 16-bit dtype. Only the last step rounds."""
     HALF: tl.constexpr = matrix.encoding.decoded.triton
     low, high = _nibbles(matrix, starts, k, DEPTH, HALF)
-    zeros = tl.full(low.shape, halves.integer_base(HALF) + matrix.encoding.levels.bias, tl.float32)
-    if matrix.encoding.scheme.zeros:
-        zeros += _field(matrix, starts, matrix.zeros, k, DEPTH, 2).reshape(low.shape)
+    low, high = low.to(HALF, bitcast=True), high.to(HALF, bitcast=True)
     scales = _field(matrix, starts, matrix.scales, k, DEPTH, 2).reshape(low.shape).to(HALF)
     # Only before they are interleaved do neighbours along K share a register.
-    low = halves.scaled_difference(low.to(HALF, bitcast=True), zeros.to(HALF), scales)
-    high = halves.scaled_difference(high.to(HALF, bitcast=True), zeros.to(HALF), scales)
+    if matrix.encoding.scheme.levels == "e2m1":
+        low, high = halves.scaled_e2m1(low, scales), halves.scaled_e2m1(high, scales)
+    else:
+        zeros = tl.full(low.shape, halves.integer_base(HALF) + matrix.encoding.levels.bias, tl.float32)
+        if matrix.encoding.scheme.zeros:
+            zeros += _field(matrix, starts, matrix.zeros, k, DEPTH, 2).reshape(low.shape)
+        low = halves.scaled_difference(low, zeros.to(HALF), scales)
+        high = halves.scaled_difference(high, zeros.to(HALF), scales)
     return _interleaved(low, high).reshape(starts.shape[0], DEPTH)
 
 

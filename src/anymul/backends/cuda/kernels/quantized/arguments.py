@@ -17,11 +17,12 @@ from anymul.core.symbolic import gcd
 
 
 def decodes_in_halves(encoding: Encoding) -> bool:
-    """Return whether the weights are 4-bit integers times scales of their own 16-bit dtype."""
+    """Return whether the weights are 4-bit integers or e2m1, times scales of their own 16-bit dtype."""
     scheme = encoding.scheme
-    is_affine = scheme.levels == "uint4" or (scheme.levels == "int4" and not scheme.zeros)
+    has_no_table = scheme.levels == "int4" or (scheme.levels, scheme.values) == ("e2m1", "bfloat16")
+    is_exact = scheme.levels == "uint4" or (has_no_table and not scheme.zeros)
     has_one_scale_a_unit = scheme.group % (2 * UNIT) == 0 and not scheme.block_scales
-    return is_affine and has_one_scale_a_unit and scheme.scales == scheme.values != "float32"
+    return is_exact and has_one_scale_a_unit and scheme.scales == scheme.values != "float32"
 
 
 def quantized_matrix(problem: Problem, depth: int) -> QuantizedMatrix:

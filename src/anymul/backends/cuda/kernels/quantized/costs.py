@@ -25,10 +25,9 @@ def _stored_bytes(problem: Problem) -> float:
 
 def _seconds_per_weight(problem: Problem, card: Card) -> float:
     encoding = cast(Encoding, problem.b.dtype)
-    others = _HALF_INSTRUCTIONS if decodes_in_halves(encoding) else _INTEGER_INSTRUCTIONS
-    return _INSTRUCTIONS.get(encoding.scheme.levels, others) / (
-        card.sms * card.rate(dtypes.float32, tensor_cores=False)
-    )
+    others = _INSTRUCTIONS.get(encoding.scheme.levels, _INTEGER_INSTRUCTIONS)
+    instructions = _HALF_INSTRUCTIONS if decodes_in_halves(encoding) else others
+    return instructions / (card.sms * card.rate(dtypes.float32, tensor_cores=False))
 
 
 def decoding_seconds(problem: Problem, product: TiledProduct[Tiling]) -> float:

@@ -24,7 +24,7 @@ from anymul.core.problem import Feature, Problem
 # The rows, columns, depth, stages and warps of the main loop's tiles, for each recipe.
 _TILES = {
     "narrow": ((16, 64, 128, 4, 4), (64, 64, 128, 3, 4)),
-    "native": ((16, 64, 64, 3, 4),),
+    "native": ((16, 32, 64, 3, 4),),
 }
 _TUNABLE_TILES = {
     "narrow": (
@@ -34,7 +34,7 @@ _TUNABLE_TILES = {
         (32, 64, 128, 4, 4),
         (128, 128, 64, 3, 8),
     ),
-    "native": ((32, 64, 64, 3, 4),),
+    "native": ((32, 32, 64, 3, 8),),
 }
 _BLOCKS_PER_SM = (2, 4)  # that split-K aims for
 _PASS_ROWS, _PASS_DEPTH = 32, 128  # of a block of the decoding pass

@@ -49,3 +49,18 @@ def _affine(dtype):
 def scaled_difference(x, y, scales):
     """Return `(x - y) * scales`, with each step rounded."""
     return tl.inline_asm_elementwise(_affine(x.dtype), "=r,r,r,r", [x, y, scales], x.dtype, True, 2)
+
+
+@triton.jit
+def scaled_e2m1(codes, scales):
+    """Return bfloat16 scales times e2m1 codes. Moved to a bfloat16's fields, a code is 2^126 too small."""
+    return tl.inline_asm_elementwise(
+        "{ .reg .b32 m, s, k, z; mov.b32 k, 0x7e807e80; mov.b32 z, 0x80008000; "
+        "shl.b32 m, $1, 6; shl.b32 s, $1, 12; and.b32 m, m, 0x01c001c0; lop3.b32 m, s, z, m, 0xea; "
+        "fma.rn.bf16x2 m, m, k, z; fma.rn.bf16x2 $0, m, $2, z; }",
+        "=r,r,r",
+        [codes, scales],
+        tl.bfloat16,
+        True,
+        2,
+    )
