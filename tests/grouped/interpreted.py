@@ -1,5 +1,7 @@
 """Grouped and batch-invariant products in Triton's interpreter. test_cuda.py runs this file."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from cuda_backend.interpreter import InterpretedDevice
@@ -40,6 +42,12 @@ def test_groups(ragged, dtype, layout):
 
 def test_a_bias_for_each_group():
     Grouped("m", "float32", 24, 40, bias=True).check(DEVICE)
+
+
+def test_the_transposed_product():
+    """Only the Hopper kernel offers it, with the same scheduler."""
+    case, kernel = Grouped("m", "float32", 24, 40, sizes=(3, 0, 40, 16), bias=True), DEVICE.kernel("portable")
+    case.check(DEVICE, kernel, replace(kernel.legal_configs(case.problem)[0], rows=32, columns=16, swap=True))
 
 
 def test_quantised_experts():

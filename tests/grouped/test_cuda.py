@@ -18,6 +18,7 @@ from .kernels import Grouped, assert_meets_the_contract, bits, check_quantised_e
 
 pytest.importorskip("triton")
 LARGE = (300, 0, 1, 129, 0, 640, 33, 64) * 2  # enough rows for the Hopper kernel to take runs of K
+SHORT = (3, 0, 1, 40, 0, 16, 5, 17)
 
 
 def test_programs_in_the_interpreter():
@@ -68,7 +69,7 @@ def test_groups(ragged, dtype, layout, name, bias):
     ("dtype", "k", "tiles"),
     [
         ("bfloat16", 4200, [(128, 256, False), (64, 8, False)]),
-        ("bfloat16", 4200, [(64, 64, False), (64, 16, True)]),
+        ("bfloat16", 4200, [(64, 64, False), (64, 8, True)]),
         ("float32", 2200, [(128, 64, False), (64, 16, True)]),
     ],
 )
@@ -95,6 +96,19 @@ def test_host_arrays_are_invariant_on_a_gpu(dtype):
     a, b = drawn(dtype, 300, 2304), laid_out(drawn(dtype, 2304, 256), "t")
     whole, alone = (anymul.matmul(x, b, device="cuda", batch_invariant=True) for x in (a, a[77:78]))
     np.testing.assert_array_equal(bits(whole[77:78]), bits(alone))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", ["nn", "nt"])
+def test_short_float32_groups_are_swapped(layout):
+    device, case = (
+        backends.find("cuda"),
+        Grouped("m", "float32", 136, 200, layout, SHORT, bias=layout == "nn"),
+    )
+    if device.architecture != "sm_90":
+        pytest.skip("it needs a Hopper GPU")
+    kernel = device.kernel("hopper")
+    case.check(device, kernel, next(x for x in kernel.defaults(case.problem) if x.swap and x.columns == 16))
 
 
 @pytest.mark.gpu

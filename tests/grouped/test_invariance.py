@@ -119,6 +119,15 @@ def test_the_library_and_other_kernels_are_never_used(set_environment):
         anymul.matmul(a, a, batch_invariant="yes")
 
 
+def test_tuning_changes_no_bit(set_environment, tmp_path):
+    a, b = drawn("float32", 40, 300), drawn("float32", 300, 70)
+    expected = multiply(a, b)
+    set_environment(ANYMUL_CACHE_DIR=tmp_path)
+    assert_same_bits(anymul.tune(a, b, budget=2, batch_invariant=True)(a, b), expected)
+    with pytest.raises(Unsupported, match="no grouped"):
+        anymul.tune(a, b[None], offsets=[40])
+
+
 def test_integers_keep_their_kernels():
     a = drawn("int32", 1, 64)
     assert anymul.plan(a, a.T, batch_invariant=True).kernel == anymul.plan(a, a.T).kernel

@@ -203,8 +203,8 @@ class Problem:
     # Above 1, each run of `POOL_STRIDE * pooling` columns is stored as the `POOL_STRIDE` minima of its pools.
     pooling: int = 1
     batch_invariant: bool = field(default=False, kw_only=True)
-    # "m" or "k": matrix g of the batch has only the run of that axis which ends at offset g. The offsets are
-    # the last of `extras`. An array that is cut into runs is broadcast along the batch, which has one axis.
+    # "m", "k", or once transposed "n": matrix g of the batch has only the run of that axis which ends at
+    # offset g. The offsets are the last of `extras`. The batch has one axis, and what is cut is broadcast.
     ragged: str | None = field(default=None, kw_only=True)
 
     # The cost models ask for sizes, and look the problem up, once for each of hundreds of configs.
@@ -300,7 +300,8 @@ class Problem:
 
     def transposed(self) -> Problem:
         """`c.T = b.T @ a.T`: launch it with the addresses of `a` and `b` exchanged."""
-        return self.with_views(self.b.T, self.a.T, lambda view: view.T)
+        turned = self.with_views(self.b.T, self.a.T, lambda view: view.T)
+        return replace(turned, ragged="mn"[self.ragged == "m"]) if self.ragged in ("m", "n") else turned
 
 
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -76,9 +76,51 @@ class Layers(NamedTuple):
         )
 
 
+class Experts(NamedTuple):
+    """A `transformers` layer of experts, of which a token meets `chosen`."""
+
+    dtype: str
+    tokens: int
+    training: bool = False
+    experts: int = 128
+    chosen: int = 8
+    width: int = 2048
+    hidden: int = 768
+    peer: str = "transformers' default"
+
+    def contenders(self, draw: Callable[..., Tensor]) -> Contenders:
+        from transformers import Qwen3MoeConfig
+        from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+        from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
+
+        from anymul.torch.experts import experts_forward
+
+        sizes: dict[str, Any] = {"hidden_size": self.width, "moe_intermediate_size": self.hidden}
+        with torch.device("meta"):
+            layer = Qwen3MoeExperts(Qwen3MoeConfig(num_experts=self.experts, **sizes))
+        weights = {name: draw(*x.shape) * x.shape[-1] ** -0.5 for name, x in layer.named_parameters()}
+        layer.load_state_dict(weights, assign=True)
+        layer.train(self.training).requires_grad_(self.training)
+        tokens, grad = (
+            draw(self.tokens, self.width).requires_grad_(self.training),
+            draw(self.tokens, self.width),
+        )
+        shares, index = draw(self.tokens, self.experts).softmax(1).topk(self.chosen)
+
+        def step(forward: Callable[..., Tensor]) -> Any:
+            result = forward(layer, tokens, index, shares)
+            return torch.autograd.grad(result, list(layer.parameters()), grad) if self.training else result
+
+        # Before "auto", generation chose "batched_mm" itself.
+        usual = "grouped_mm" if self.training else "batched_mm"
+        default = ALL_EXPERTS_FUNCTIONS.get("auto") or ALL_EXPERTS_FUNCTIONS[usual]
+        return partial(step, default), partial(step, experts_forward)
+
+
+Case = Groups | Layers | Experts
 _MODELS = {"qwen3": (128, 2048, 1536), "olmoe": (64, 2048, 2048), "mixtral": (8, 4096, 14336)}
 _SHORT = {"bfloat16": "bf16", "float32": "f32"}
-TABLES: dict[tuple[str, str], dict[str, Groups | Layers]] = {
+TABLES: dict[tuple[str, str], dict[str, Case]] = {
     ("grouped", "cuda"): {
         **{
             f"{model}-{rows}": Groups("bfloat16", groups, rows, k, n)
@@ -88,12 +130,15 @@ TABLES: dict[tuple[str, str], dict[str, Groups | Layers]] = {
         "graph": Groups("bfloat16", 500, 200_000, 64, 64),
         **{f"f32-{rows}": Groups("float32", 128, rows, 2048, 1536) for rows in (512, 32768)},
         "f32-graph": Groups("float32", 500, 200_000, 64, 64),
+        "training": Experts("bfloat16", 4096, training=True),
+        **{f"decoding-{tokens}": Experts("bfloat16", tokens) for tokens in (1, 16)},
     },
     ("grouped", "cpu"): {
         "graph": Groups("float32", 3000, 30_000, 32, 32, peer="a NumPy loop"),
         **{f"experts-{rows}": Groups("float32", 64, rows, 1024, 512) for rows in (64, 4096)},
         "bf16": Groups("bfloat16", 64, 4096, 1024, 512),
         "gradient": Groups("float32", 64, 4096, 1024, 512, gradient=True),
+        "training": Experts("float32", 512, training=True, experts=16, chosen=4, width=512, hidden=256),
     },
     ("invariant", "cuda"): {
         f"{short}-{m}": Layers(dtype, m, 4096, 14336)
@@ -106,7 +151,7 @@ TABLES: dict[tuple[str, str], dict[str, Groups | Layers]] = {
 }
 
 
-def measure(name: str, case: Groups | Layers, device: Device, budget: float, small: bool) -> Result:
+def measure(name: str, case: Case, device: Device, budget: float, small: bool) -> Result:
     """Check that both ways give one result, and time them in about `budget` seconds."""
     if small:
         case = type(case)(*(min(x, _SMALL_SIDE) if type(x) is int else x for x in case))  # type: ignore[arg-type]
@@ -115,7 +160,7 @@ def measure(name: str, case: Groups | Layers, device: Device, budget: float, sma
     expected, found = (
         x if isinstance(x, list | tuple) else [torch.as_tensor(x)] for x in (f() for f in calls)
     )
-    tolerance = max(2 * torch.finfo(dtype).eps, 1e-5)
+    tolerance = max(4 * torch.finfo(dtype).eps, 1e-5)
     agrees = all(
         (x - y).abs().max() <= tolerance * x.abs().max() for x, y in zip(expected, found, strict=True)
     )

@@ -115,6 +115,7 @@ class Groups(NamedTuple):
     size: Number  # of `offsets`
     length: Number  # of the axis that they cut
     parts: int  # real numbers along that axis for each element
+    swapped: bool  # the product is transposed, so the groups' rows are its tiles' columns
     # Along M, `device.groups.list_tiles` fills these in:
     down: Pointer | None = None  # the count of rows of tiles
     ends: Pointer | None = None  # [group]

@@ -63,6 +63,8 @@ def shortlist(tiles: Tiles, essential: bool) -> Shortlist:
 
 def may_win(a: GemmOperand, b: GemmOperand, rows: int, columns: int, card: Card) -> bool:
     """Whether a tile is worth an estimate. A small one loses where a larger one fills the card."""
+    if a.problem.ragged == "n":  # its groups are far shorter than `b.rows`
+        return True
     larger = ceil_div(a.rows, min(2 * rows, 128)) * ceil_div(b.rows, min(2 * columns, 128))
     is_small = rows * columns <= 64 * 64 and a.rows >= 4 * rows and b.rows >= 4 * columns
     return not (is_small and a.depth > 256 and a.problem.count * larger > 2 * card.sms)

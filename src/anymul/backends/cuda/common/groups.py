@@ -11,7 +11,8 @@ from __future__ import annotations
 from typing import Any
 
 from anymul.backends.base import ceil_div
-from anymul.backends.cuda.common.arguments import WORD, Groups, Result, Schedule
+from anymul.backends.cuda.common import views
+from anymul.backends.cuda.common.arguments import WORD, Groups, Schedule
 from anymul.backends.cuda.common.scheduler import TileScheduler
 from anymul.backends.cuda.steps import Arena, Number, Pointer, Step
 from anymul.core.dtypes import DType
@@ -28,21 +29,25 @@ class GroupedScheduler(TileScheduler):
     def __init__(self, problem: Problem, *arguments: Any, **named: Any) -> None:
         super().__init__(*arguments, **named)
         self.problem = problem
-        if problem.ragged == "m":
-            filled = minimum(problem.count, self.m)
-            self.most_down = self.m // self.rows + filled
+        self.length, self.height = (self.n, self.columns) if problem.ragged == "n" else (self.m, self.rows)
+        if problem.ragged == "n":  # the tiles are listed and walked as they lie in the caller's C
+            self.down, self.across = self.across, self.down
+        if problem.ragged != "k":
+            filled = minimum(problem.count, self.length)
+            self.most_down = self.length // self.height + filled
             self.down = maximum(filled, self.down + filled // 2)
             self.tiles = self.whole_tiles = self.items = self.down * self.across
 
     def schedule(self, arena: Arena, accumulator: DType, wide: bool) -> Schedule:
         problem, schedule = self.problem, super().schedule(arena, accumulator, wide)
-        offsets, along_m = operands(problem)[-1], problem.ragged == "m"
+        offsets, along_m = operands(problem)[-1], problem.ragged != "k"
         groups = Groups(
             Pointer(offsets.slot, offsets.view.dtype, aligned=False),
             Number(offsets.view.strides[0], wide=True),
             Number(problem.count),
-            Number(problem.m if along_m else problem.k),
+            Number(self.length if along_m else problem.k),
             parts=1 if along_m else 1 + problem.dtype.is_complex,
+            swapped=problem.ragged == "n",
         )
         if along_m:
             down, ends, origins = (arena.reserve(WORD, n) for n in (1, problem.count, 2 * self.most_down))
@@ -50,10 +55,12 @@ class GroupedScheduler(TileScheduler):
         return schedule._replace(groups=groups, ragged_m=along_m, ragged_k=not along_m)
 
 
-def list_tiles_step(problem: Problem, schedule: Schedule, result: Result, sms: int) -> Step:
+def list_tiles_step(problem: Problem, schedule: Schedule, sms: int) -> Step:
     """Return the launch that lists the rows of tiles, and clears the rows of C that are in no group."""
+    height = schedule.columns if problem.ragged == "n" else schedule.rows
+    result = views.result(problem.transposed() if problem.ragged == "n" else problem)
     clearing = minimum(ceil_div(problem.m * problem.n, _CLEARED_ELEMENTS), 2 * sms)
     outputs = 1 + (problem.c.dtype.is_complex and not problem.dtype.is_complex)
     bare = result._replace(extras=(), scalars=(), epilogue=None)
-    arguments = schedule.groups, bare, schedule.rows, outputs
+    arguments = schedule.groups, bare, height, outputs
     return Step("common.device.groups.list_tiles", arguments, problem.count + clearing)

@@ -165,7 +165,7 @@ class GemmOperand(Operand):
     @cached_property
     def maps_transposed(self) -> bool:
         takes_either = self.plane_type.itemsize in (2, 8) or isinstance(self.recipe, InlineBf16x6)
-        if self.problem.ragged == "m" and self.side == 0:
+        if self.problem.ragged == "mn"[self.side]:
             return False  # a box must start on a vector, and a group starts on any row
         return takes_either and not is_mappable(self.view) and is_mappable(self.view.T)
 

@@ -55,8 +55,8 @@ class Prepared(NamedTuple):
 def with_scheduler_steps(product: TiledProduct[Any], schedule: Schedule, steps: list[Step]) -> list[Step]:
     """Return the launches with those that list a grouped product's tiles, and that add split-K's slices."""
     problem = product.problem
-    if problem.ragged == "m":
-        steps = [groups.list_tiles_step(problem, schedule, product.result(), product.card.sms), *steps]
+    if schedule.ragged_m:
+        steps = [groups.list_tiles_step(problem, schedule, product.card.sms), *steps]
     if product.scheduler.split_tiles:
         steps = [*steps, split_k.reduce_tiles(product.scheduler, schedule, product.result())]
     return [replace(step, contracts=False) for step in steps] if problem.batch_invariant else steps

@@ -75,6 +75,10 @@ def list_tiles(groups, result, ROWS: tl.constexpr, OUTPUTS: tl.constexpr):
 
 
 @triton.jit
-def own_rows(result, rows, end):
-    """Return the rows, with those from `end` on moved past C, where they are not stored."""
-    return tl.where(rows < end, rows, result.c.rows)
+def own(groups, result, rows, columns, end):
+    """Return a tile's indices, with those from the group's `end` on moved past C, where nothing is stored."""
+    if groups.swapped:
+        columns = tl.where(columns < end, columns, result.c.columns)
+    else:
+        rows = tl.where(rows < end, rows, result.c.rows)
+    return rows, columns

@@ -36,10 +36,12 @@ def tile_origin(schedule, tile):
         i, j = tl.where(j > i, i, last - i), tl.where(j > i, j - 1, last - j)
     i = i * schedule.cluster_rows + rank % schedule.cluster_rows
     j = j * schedule.cluster_columns + rank // schedule.cluster_rows
-    row = i * schedule.rows
+    row, column = i * schedule.rows, j * (schedule.columns - schedule.overlap)
     if schedule.ragged_m:
         matrix, row = tl.load(schedule.groups.origins + 2 * i), tl.load(schedule.groups.origins + 2 * i + 1)
-    return matrix, row, j * (schedule.columns - schedule.overlap)
+        if schedule.groups.swapped:
+            row, column = j * schedule.rows, row
+    return matrix, row, column
 
 
 @triton.jit

@@ -104,7 +104,9 @@ class Hopper(Tiled[HopperTiling]):
                 problem
             )
             may_swap = problem.m < problem.n or is_as_fast or problem.dtype is dtypes.complex128
-            may_swap &= not (problem.ragged or (problem.batch_invariant and problem.dtype.is_complex))
+            if problem.ragged:  # a short group's weights are then split in registers, not in shared memory
+                may_swap = key == "inline" and problem.ragged == "m" and problem.m <= 32 * problem.count
+            may_swap &= not (invariance.is_asked(problem) and problem.dtype.is_complex)
             for swap in (False, True) if may_swap and not problem.symmetric else (False,):
                 if wanted is not None and not any(tile[0] == key and tile[3] == swap for tile in wanted):
                     continue

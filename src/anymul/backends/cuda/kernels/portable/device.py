@@ -157,8 +157,9 @@ def _compute(
         elif POOLING > 1:
             semirings.store_pooled(result, matrix, row + rows, column, total, POOLING)
         elif schedule.ragged_m:
-            rows = groups.own_rows(result, row + rows, tl.load(schedule.groups.ends + matrix))
-            epilogue.store(result, matrix, rows, column + columns, total)
+            end = tl.load(schedule.groups.ends + matrix)
+            rows, columns = groups.own(schedule.groups, result, row + rows, column + columns, end)
+            epilogue.store(result, matrix, rows, columns, total)
         else:
             epilogue.store(result, matrix, row + rows, column + columns, total)
 

@@ -55,10 +55,10 @@ def _by_pieces(pieces, work, row, schedule, result, c_descriptor, staging, sizes
             )
         else:
             rows, columns = _indices(pieces[i])
-            rows += row
+            rows, columns = row + rows, left + columns
             if schedule.ragged_m:
-                rows = groups.own_rows(result, rows, work.edge)
-            epilogue.put(result, matrix, rows, left + columns, parts)
+                rows, columns = groups.own(schedule.groups, result, rows, columns, work.edge)
+            epilogue.put(result, matrix, rows, columns, parts)
 
 
 @gluon.jit
