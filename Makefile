@@ -1,13 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint test-newest-triton
+.PHONY: demo test lint test-neon test-newest-triton
 
 demo: .venv/base
 	$(BIN)/anymul demo
 
 test: .venv/dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+# The NEON kernels, under QEMU. It needs Debian with qemu-user-static. NEON_TESTS=tests/cpu runs them all.
+NEON_TESTS ?= tests/cpu/test_neon.py
+test-neon: .venv/arm64/python
+	PYTHONPATH=src:. NATIVE_PYTHON=$(CURDIR)/$(BIN)/python PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+		$< -m pytest -p tests.cpu.cross_compiling --override-ini addopts= $(NEON_TESTS)
 
 # PyTorch pins its own Triton, so the kernels must compile under any release from 3.6.0 on.
 test-newest-triton: | $(BIN)/pip
@@ -28,6 +34,9 @@ $(BIN)/pip:
 .venv/base: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable ".$(if $(shell command -v nvidia-smi),[cuda])"
 	touch $@
+
+.venv/arm64/python: tools/arm64.sh pyproject.toml | .venv/base
+	tools/arm64.sh $(@D)
 
 .venv/dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable ".[dev]"

@@ -4,10 +4,14 @@ import sys
 import textwrap
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import anymul
+from anymul.accuracy import Poisoned
 from anymul.backends.cpu import CpuDevice
+from anymul.core.dtypes import bool_
+from anymul.core.problem import dense
 
 
 def device_for(name):
@@ -25,6 +29,19 @@ def device(request):
 
 def on(*names):
     return pytest.mark.parametrize("device", names, indirect=True, ids=lambda name: name or "best")
+
+
+def assert_exact(device, kernel, dtype, shape, layout):
+    m, n, k, *batch = shape
+    rng = np.random.default_rng(shape)
+    a, b = (rng.integers(0 if dtype is bool_ else -2, 3, (*batch, *sizes)) for sizes in ((m, k), (k, n)))
+    expected, out = (a @ b).astype(dtype.numpy), Poisoned(dense(dtype, (*batch, m, n)))
+    a, b = (
+        x.astype(dtype.numpy) if y == "n" else x.mT.astype(dtype.numpy, "C").mT
+        for x, y in zip((a, b), layout, strict=True)
+    )
+    anymul.matmul(a, b, out=out.array, device=device, kernel=kernel)
+    assert out.fault() is None and np.array_equal(out.array, expected), shape
 
 
 def run_python(script, *arguments, **variables):

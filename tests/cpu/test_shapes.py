@@ -10,15 +10,15 @@ import pytest
 
 import anymul
 from anymul import accuracy, backends
-from anymul.accuracy import Poisoned
 from anymul.backends.cpu.codegen.layouts import SPECIALISED_ELEMENTS
 from anymul.backends.cpu.kernels.base import CpuKernel, elements
 from anymul.backends.cpu.kernels.blocked import blocking
 from anymul.backends.cpu.machine import least_of_class, size_class
 from anymul.bench.cases import LAYOUTS, Case
 from anymul.core import dtypes, shapes, symbolic
-from anymul.core.problem import dense
 from anymul.dispatch import plan_cache, selection
+
+from .conftest import assert_exact
 
 
 def codes(kernel, problem, config):
@@ -60,19 +60,6 @@ def test_hundreds_of_shapes_take_a_few_paths(monkeypatch):
 def test_a_class_lies_between_its_bounds():
     assert all(least_of_class(x) <= x <= size_class(x) == size_class(size_class(x)) for x in range(1, 5000))
     assert all(least_of_class(x) == least_of_class(size_class(x)) for x in range(1, 5000))
-
-
-def assert_exact(device, kernel, dtype, shape, layout):
-    m, n, k, *batch = shape
-    rng = np.random.default_rng(shape)
-    a, b = (rng.integers(-2, 3, (*batch, *sizes)) for sizes in ((m, k), (k, n)))
-    expected, out = (a @ b).astype(dtype.numpy), Poisoned(dense(dtype, (*batch, m, n)))
-    a, b = (
-        x.astype(dtype.numpy) if y == "n" else x.mT.astype(dtype.numpy, "C").mT
-        for x, y in zip((a, b), layout, strict=True)
-    )
-    anymul.matmul(a, b, out=out.array, device=device, kernel=kernel)
-    assert out.fault() is None and np.array_equal(out.array, expected), shape
 
 
 @pytest.mark.parametrize(
