@@ -12,6 +12,7 @@ from pathlib import Path
 
 import anymul
 from anymul.backends.cpu import isa, toolchain
+from anymul.backends.cpu.runtime import float_mode
 from anymul.backends.cpu.runtime.compiler import Code
 from anymul.compile import cache as disk
 
@@ -36,7 +37,7 @@ def pytest_configure(config):
         return pickle.load(compiler.stdout)
 
     def binary(code):
-        with toolchain.locked():
+        with toolchain.locked(), float_mode.default():
             return disk.fetch(("cpu", code.symbol()), lambda: compiled(code))
 
     Code.binary = binary

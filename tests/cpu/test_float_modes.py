@@ -15,21 +15,26 @@ import anymul
 from .conftest import on, run_python
 
 pytestmark = pytest.mark.skipif(
-    (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="it knows the layout of one fenv_t"
+    sys.platform != "linux" or platform.machine() not in ("x86_64", "aarch64"),
+    reason="it knows two layouts of fenv_t",
 )
-MODES = {"down": 0x2000, "up": 0x4000, "towards zero": 0x6000, "flushing": 0x8040}  # bits of MXCSR
+# The word of fenv_t that holds FPCR or MXCSR, and each mode's bits in it.
+if platform.machine() == "aarch64":
+    WORD, MODES = 0, {"down": 2 << 22, "up": 1 << 22, "towards zero": 3 << 22, "flushing": 1 << 24}
+else:
+    WORD, MODES = 7, {"down": 0x2000, "up": 0x4000, "towards zero": 0x6000, "flushing": 0x8040}
 
 
 @contextlib.contextmanager
 def float_mode(bits):
     libm, saved = ctypes.CDLL("libm.so.6"), (ctypes.c_uint32 * 8)()
     libm.fegetenv(saved)
-    libm.fesetenv((ctypes.c_uint32 * 8)(*saved[:7], saved[7] | bits))
+    libm.fesetenv((ctypes.c_uint32 * 8)(*saved[:WORD], saved[WORD] | bits, *saved[WORD + 1 :]))
     try:
         yield
         now = (ctypes.c_uint32 * 8)()
         libm.fegetenv(now)
-        assert now[7] & 0xE040 == bits, "the caller's mode was changed"
+        assert now[WORD] & (MODES["towards zero"] | MODES["flushing"]) == bits, "the caller's mode was changed"
     finally:
         libm.fesetenv(saved)
 
@@ -72,6 +77,7 @@ def test_functions_keep_their_accuracy(device, mode, name):
 COMPILING = """
 import contextlib, ctypes, hashlib, re, sys, numpy, ml_dtypes, llvmlite.binding, llvmlite.ir
 sys.pycache_prefix, sys.dont_write_bytecode = sys.argv[2], True  # so that Python folds constants now
+WORD, MODES = {word}, {modes}
 {float_mode}
 with float_mode(int(sys.argv[1])):
     import anymul
@@ -85,12 +91,20 @@ with float_mode(int(sys.argv[1])):
 
 
 def test_binaries_do_not_depend_on_the_mode(tmp_path):
-    script = COMPILING.format(float_mode=inspect.getsource(float_mode))
+    script = COMPILING.format(word=WORD, modes=MODES, float_mode=inspect.getsource(float_mode))
 
     def digests(bits):
         return run_python(script, str(bits), tmp_path, ANYMUL_CACHE_DIR=str(tmp_path / str(bits)))
 
     assert digests(0) == digests(MODES["down"] | MODES["flushing"]) == digests(MODES["up"])
+
+
+def test_workers_take_their_callers_mode():
+    a = np.full((200, 200), 2.0**-70, np.float32)
+    assert anymul.matmul(a, a).all()
+    with float_mode(MODES["flushing"]):
+        flushed = anymul.matmul(a, a)
+    assert not flushed.any()
 
 
 def test_a_subnormal_constant_survives_a_compile_while_flushing():

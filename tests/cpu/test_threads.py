@@ -100,10 +100,11 @@ def test_a_child_starts_workers_of_its_own_and_only_for_large_products(four_thre
     for a in (small, large):
         anymul.matmul(a, a)
     if not (child := os.fork()):
+        before = len(os.listdir("/proc/self/task"))  # QEMU has a thread of its own
         counts = [
             anymul.matmul(a, a).min() == len(a) and len(os.listdir("/proc/self/task")) for a in (small, large)
         ]
-        os._exit(counts != [1, 4])
+        os._exit(counts != [before, before + 3])
     assert os.waitpid(child, 0)[1] == 0
 
 
