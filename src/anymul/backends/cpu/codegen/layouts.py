@@ -14,7 +14,7 @@ from anymul.core.symbolic import deferred, pin
 _FARTHEST = 6  # elements up to this far apart are loaded as whole vectors and picked out by shuffles
 SPECIALISED_ELEMENTS = 2**18  # a product of fewer would need hundreds of calls to repay a compile of its own
 # Cycles.
-_UNMASKED_LOAD, _SPACED_LOAD, _INSERTED_ELEMENT = 3, 0.8, 0.5
+_UNMASKED_LOAD, _SPACED_LOAD, _INSERTED_ELEMENT = 7, 0.8, 0.5
 _GATHERING_LOOP, _GATHERED_ELEMENT, _SCATTERED_STORE = 30, 1.2, 2
 
 

@@ -230,7 +230,7 @@ def _generate(module: Module, name: str, signature: Signature, variant: _Variant
                     right = list(itertools.accumulate([1] * (columns - 1), type(b).at, initial=b.at(column)))
                 else:
                     right = [b.at(ir.minimum(index, n - 1)) for index in range(columns)]
-                for index, sums in enumerate(_dot_products(task, variant, left, right, k)):
+                for index, sums in enumerate(_dot_products(task, variant, left, right, k, row)):
                     with when(row + index < m):
                         task.store(sums, columns if variant.is_whole else n, row + index, column, batch)
 
@@ -249,7 +249,7 @@ def _gathered(task: Task, a: Matrix) -> Matrix:
 
 
 def _dot_products(
-    task: Task, variant: _Variant, left: list[Matrix], right: list[Matrix], k: Value
+    task: Task, variant: _Variant, left: list[Matrix], right: list[Matrix], k: Value, top: Value
 ) -> list[Value]:
     """Return, for each row of A, a vector of its dot products with the columns of B."""
     primitive, lanes, dtype = variant.primitive, variant.lanes, task.dtype.accumulator
@@ -298,7 +298,8 @@ def _dot_products(
                 column.at(len(right), start).prefetch(run, level=2)
             step(tile, start, None)
 
-    whole, prefetches = k & -run, task.constants[0].differs(0)
+    # Only the first tile of rows prefetches the next columns, since their addresses crowd the registers.
+    whole, prefetches = k & -run, task.constants[0].differs(0) & top.equals(0)
     decoded = [column for column in right if isinstance(column, QuantizedMatrix)]
     for column in decoded:
         column.at(len(right)).prefetch_scales()

@@ -56,7 +56,7 @@ _LEAST_MASKED_BYTES = 16  # the shortest vector that has a masked load
 _ACCUMULATORS = 12  # of the 16 registers that every processor has
 # Cycles.
 _LEAST_STEP = 2.5  # a k-step waits for the one before, less what the next matrix hides of that
-_TILE, _PARTIAL_STORE = 15, 1.5  # for each matrix; for each row of less than a vector
+_TILE, _PARTIAL_STORE = 15, 0.5  # for each matrix; for each row of less than a vector
 _COPIED_VECTOR, _SQUARE, _TRANSPOSED_VECTOR, _GATHERED_ELEMENT = 1.5, 5, 2.5, 1.5
 
 

@@ -32,7 +32,7 @@ _LARGEST, _DEEPEST, _MOST_VECTORS = 32, 64, 4
 _UNROLLED = 128  # multiplications
 _LEAST_ELEMENTS = 2 * SPECIALISED_ELEMENTS  # since all three sizes are compiled in
 # Cycles.
-_LOAD, _CONVERTED_ELEMENT = 0.5, 1.3
+_LOAD, _CONVERTED_ELEMENT = 0.5, 1.6
 _NARROW_ROW, _DECODED_FP8 = 8, 4  # more for a row of B that is read in pieces, and for an element of A
 _STORED_VECTOR, _SCATTERED_ROW = 0.6, 4
 
@@ -102,7 +102,8 @@ class Tiny(CpuKernel[TinyConfig]):
             * (1 if problem.b.row_major else min(variant.n, variant.lanes) * _LOAD)
         )
         if problem.b.dtype.itemsize < 4 and problem.b.row_major and not variant.keeps_right:
-            right += _NARROW_ROW * (not self.isa.masks(problem.b.dtype.itemsize) and variant.n % 4 != 0)
+            is_ragged = variant.n % 2 == 1 or variant.n > 8  # as are most members of a wider class
+            right += _NARROW_ROW * (is_ragged and not self.isa.masks(problem.b.dtype.itemsize))
         left += rows * _DECODED_FP8 * (problem.a.dtype in FP8)
         storing = variant.rows * (
             _STORED_VECTOR * vectors if problem.c.row_major else _SCATTERED_ROW + variant.n
