@@ -11,7 +11,7 @@ test: .venv/dev
 
 # The NEON kernels, under QEMU. It needs Debian with qemu-user-static. NEON_TESTS=tests/cpu runs them all.
 NEON_TESTS ?= tests/cpu/test_neon.py
-test-neon: .venv/arm64/python
+test-neon: .venv/arm64/launcher/python
 	PYTHONPATH=src:. NATIVE_PYTHON=$(CURDIR)/$(BIN)/python PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
 		$< -m pytest -p tests.cpu.cross_compiling --override-ini addopts= $(NEON_TESTS)
 
@@ -35,8 +35,8 @@ $(BIN)/pip:
 	$(BIN)/pip install --quiet --editable ".$(if $(shell command -v nvidia-smi),[cuda])"
 	touch $@
 
-.venv/arm64/python: tools/arm64.sh pyproject.toml | .venv/base
-	tools/arm64.sh $(@D)
+.venv/arm64/launcher/python: tools/arm64.sh pyproject.toml | .venv/base
+	tools/arm64.sh .venv/arm64
 
 .venv/dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable ".[dev]"

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # arm64.sh FOLDER: unpack Debian's Python for arm64, and the wheels that tests/cpu needs, into FOLDER.
-# FOLDER/python then runs it under QEMU (Debian's qemu-user-static). Nothing outside FOLDER changes.
+# FOLDER/launcher/python then runs it under QEMU (Debian's qemu-user-static). Nothing outside FOLDER changes.
 set -euo pipefail
 root=$(realpath --canonicalize-missing "$1")
 cd "$(dirname "$0")/.."
@@ -26,9 +26,11 @@ platforms=(--platform=manylinux2014_aarch64 --platform=manylinux_2_{26,27,28}_aa
 .venv/bin/python -m compileall -qq "$root/usr/lib/$version" || true
 
 # Python takes its own path from its first argument, so the processes that it starts are emulated too.
-cat >"$root/python" <<END
+# It lies two folders down, or it would take an enclosing virtual environment for its own.
+mkdir -p "$root/launcher"
+cat >"$root/launcher/python" <<END
 #!/bin/sh
 export PYTHONHOME='$root/usr' PYTHONDONTWRITEBYTECODE=
 exec qemu-aarch64-static -L '$root' -cpu neoverse-n1 -0 "\$0" '$root/usr/bin/python3' "\$@"
 END
-chmod +x "$root/python"
+chmod +x "$root/launcher/python"
