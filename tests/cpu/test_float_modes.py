@@ -34,7 +34,9 @@ def float_mode(bits):
         yield
         now = (ctypes.c_uint32 * 8)()
         libm.fegetenv(now)
-        assert now[WORD] & (MODES["towards zero"] | MODES["flushing"]) == bits, "the caller's mode was changed"
+        assert now[WORD] & (MODES["towards zero"] | MODES["flushing"]) == bits, (
+            "the caller's mode was changed"
+        )
     finally:
         libm.fesetenv(saved)
 

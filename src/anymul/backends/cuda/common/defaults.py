@@ -38,6 +38,7 @@ class Use(Flag):
     LAST_WAVE = auto()  # split-K for the last wave only
     SWAPPED = auto()  # the tile is one of the transposed product
     PING_PONG = auto()
+    OVERLAP = auto()  # neighbouring tiles share no sector of C
 
 
 class Tile(NamedTuple):

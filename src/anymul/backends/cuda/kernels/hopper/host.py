@@ -35,7 +35,7 @@ _OTHER_REGISTERS = 32  # what a multiplying thread needs beside its sums
 _WHOLE, _SPLIT, _SWAPPED = Use.WHOLE, Use.WHOLE | Use.SPLIT_K, Use.WHOLE | Use.SWAPPED
 DEFAULT_TILES: Tiles = {
     "narrow": (
-        Tile(128, 256, _WHOLE | Use.LAST_WAVE, essential=_WHOLE),
+        Tile(128, 256, _WHOLE | Use.LAST_WAVE | Use.OVERLAP, essential=_WHOLE),
         Tile(128, 128, _SPLIT, essential=_WHOLE),
         Tile(64, 64, essential=_WHOLE),
         Tile(64, 32, _SPLIT),
@@ -166,12 +166,11 @@ class Hopper(Tiled[HopperTiling]):
             yield from (
                 staged if wanted is None or not is_plain else staged[-1:] if columns <= 16 else staged[:1]
             )
+            is_wanted = wanted is None or Use.OVERLAP in wanted[base.recipe, rows, columns, base.swap, turns]
             if (
                 is_plain
-                and not a.problem.symmetric
-                and not turns
-                and wanted is None
-                and not invariance.is_asked(a.problem)
+                and is_wanted
+                and not (a.problem.symmetric or turns or invariance.is_asked(a.problem))
             ):
                 for overlap in stores.overlaps(product):
                     yield from self._staged(TiledProduct(a, b, replace(config, overlap=overlap), self.card))

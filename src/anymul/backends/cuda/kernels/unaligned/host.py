@@ -32,6 +32,7 @@ DEFAULT_TILES: Tiles = {
     "narrow": (Tile(64, 64, _SPLIT, essential=_SPLIT), Tile(64, 128, _SPLIT), Tile(128, 128, _SPLIT)),
     "inline": (
         Tile(64, 64, _SPLIT, essential=_SPLIT),
+        Tile(64, 128),
         Tile(128, 64, _SPLIT),
         Tile(128, 128, _SPLIT, Use.WHOLE),
     ),
@@ -106,9 +107,7 @@ class Unaligned(Tiled[UnalignedTiling]):
                 # A stage has a fixed cost, which small tiles spread over twice the depth.
                 depths = (least, 2 * least) if rows + columns <= 192 and a.depth > least else (least,)
                 if wanted is not None:  # one depth, the one that wins most often
-                    depths = (
-                        2 * least if rows + columns <= 192 and isinstance(recipe, InlineBf16x6) else least,
-                    )
+                    depths = (2 * least if columns <= 64 and isinstance(recipe, InlineBf16x6) else least,)
                 for depth in depths:
                     tile = replace(base, rows=rows, columns=columns, depth=depth, warps=rows // 16, band=band)
                     sizes = _sizes(TiledProduct(a, b, tile, self.card))
