@@ -80,6 +80,16 @@ def test_empty_sizes_out_and_epilogues():
     np.testing.assert_array_equal(anymul.matmul(flags, flags.T, semiring="max_min"), flags @ flags.T)
 
 
+def test_a_known_kind_of_call_is_still_checked_and_laid_out_anew():
+    anymul.nearest(X, Y)
+    with pytest.raises(ValueError, match="from 1 to the 3 rows"):
+        anymul.nearest(X, Y[:3], 4)
+    with pytest.raises(ValueError, match="must be matrices"):
+        anymul.nearest(X[0], Y)
+    x, y = X[::-2, ::3], np.asfortranarray(Y[:, ::3])
+    assert not nearest_fault(*anymul.nearest(x, y, 5), x, y, "euclidean")
+
+
 def test_a_plan_names_the_route():
     assert "guard objects" in anymul.plan(X, Y.T, semiring="euclidean").recipe
     assert anymul.plan(X, B, semiring="min_plus").kernel == "blocked"

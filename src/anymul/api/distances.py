@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import sys
-from typing import Any, SupportsIndex
+from typing import Any
 
 import numpy as np
 
@@ -70,11 +70,14 @@ def nearest(
         device: "cpu", "cuda[:i]" or "opencl[:i]"; host arrays are searched there, in blocks.
     """
     semiring = semirings.metric(metric, "nearest")
-    if isinstance(k, bool) or not isinstance(k, SupportsIndex):
+    if isinstance(k, bool) or not hasattr(k, "__index__"):
         raise TypeError(f"nearest: k must be an integer, not {type(k).__name__}")
     if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
         return front_ends.load("torch.compile").nearest(x, y, k, metric, dtype, device)
-    k, (x, y) = operator.index(k), _as_arrays(x, y)
+    k = operator.index(k)
+    if device is None and (run := neighbours.known(x, y, k, semiring, dtype)):
+        return run(x, y)
+    x, y = _as_arrays(x, y)
     library = arrays.library_of(x, y)
     if library.is_lazy:
         return front_ends.load("dask.nearest").nearest(x, y, k, semiring, dtype, device)

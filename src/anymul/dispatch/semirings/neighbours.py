@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 from anymul import settings
+from anymul.arrays import SIGNATURES, register
 from anymul.arrays.base import Array, Library
 from anymul.backends.base import Device, Unsupported, require
 from anymul.backends.refinement import index_type
@@ -23,7 +24,21 @@ MOST_COLUMNS = 2**31 - 2  # rows of y in one search, so that float32 distances c
 _EXACT_BYTES = 2**21  # float32 counts the bits of so many
 
 Neighbours = tuple[Array, Array]
-_runs: table.Table[Hashable, Callable[[Array, Array], Neighbours]] = table.forgettable(MAX_SHAPES)
+Search = Callable[[Array, Array], Neighbours]
+
+
+class _Kind(NamedTuple):
+    """What the checks found out about one pair of arrays."""
+
+    library: Library
+    device: Device
+    metric: Semiring
+    result: DType
+    views: tuple[View, View]
+
+
+_runs: table.Table[Hashable, Search] = table.forgettable(MAX_SHAPES)
+_kinds: table.Table[Hashable, _Kind] = table.forgettable(MAX_KINDS)
 _searchers: table.Table[Hashable, Searcher] = table.forgettable(MAX_KINDS)
 
 
@@ -33,10 +48,39 @@ def distance_type(library: Library, x: Array, y: Array, metric: Semiring, dtype:
     return resolve_types(library, inputs, None, None, Options(dtype, semiring=metric.name))[0]
 
 
+def known(x: Array, y: Array, k: int, metric: Semiring, dtype: Any) -> Search | None:
+    """Return the search for these arrays, if `search` has taken some that differ at most in their sizes."""
+    try:
+        key = (left := SIGNATURES[type(x)](x)), (right := SIGNATURES[type(y)](y)), k, metric, dtype
+        if run := _runs.get(key):
+            return run
+        kind = _kinds[left[:-2], right[:-2], metric, dtype]  # type: ignore[index]
+    except (
+        KeyError,
+        TypeError,
+        AttributeError,
+    ):  # a new kind, or arrays that kernels do not take as they are
+        return None
+    check(tuple(x.shape), tuple(y.shape), k)
+    x_view, y_view = (
+        kind.library.view_like(view, tuple(signature[-2]), signature[-1])  # type: ignore[index]
+        for view, signature in zip(kind.views, (left, right), strict=True)
+    )
+    return _runs.keep(key, _plan(kind._replace(views=(x_view, y_view)), k)) if x_view and y_view else None
+
+
 def search(library: Library, x: Array, y: Array, k: int, metric: Semiring, dtype: Any) -> Neighbours:
     """Return the neighbours of checked matrices, which are the library's own and addressable."""
-    key = library.signature(x), library.signature(y), k, metric, dtype
-    return (_runs.get(key) or _runs.keep(key, _plan(library, x, y, k, metric, dtype)))(x, y)
+    left, right = (cast(tuple[Any, ...], library.signature(each)) for each in (x, y))
+    if not (run := _runs.get(key := (left, right, k, metric, dtype))):
+        device, result = library.device(x), distance_type(library, x, y, metric, dtype)
+        if library.device(y) != device:
+            raise ValueError(f"nearest: the arrays are on two devices, {device} and {library.device(y)}")
+        kind = _Kind(library, device, metric, result, (library.view(x), library.view(y)))
+        run = _runs.keep(key, _plan(kind, k))
+        _kinds.keep((left[:-2], right[:-2], metric, dtype), kind)
+        register((x, y))
+    return run(x, y)
 
 
 def searcher(device: Device, metric: Semiring, x: View, y: View, result: DType) -> Searcher:
@@ -50,18 +94,15 @@ def searcher(device: Device, metric: Semiring, x: View, y: View, result: DType) 
 
 def unpacked(library: Library, found: Array, metric: Semiring, result: DType, searched: DType) -> Neighbours:
     """Return the distances and indices in a search's (2, m, k) array."""
-    distances = library.cast(library.reinterpret(found[0], searched), result)
-    return -distances if metric is INNER else distances, library.cast(found[1], dtypes.int64)
+    distances, indices = library.reinterpret(found[0], searched), library.cast(found[1], dtypes.int64)
+    if result is not searched:
+        return library.cast(distances, result), indices
+    return -distances if metric is INNER else distances, indices
 
 
 @forking.postponed()
-def _plan(
-    library: Library, x: Array, y: Array, k: int, metric: Semiring, dtype: Any
-) -> Callable[[Array, Array], Neighbours]:
-    device, result = library.device(x), distance_type(library, x, y, metric, dtype)
-    if library.device(y) != device:
-        raise ValueError(f"nearest: the arrays are on two devices, {device} and {library.device(y)}")
-    views = library.view(x), library.view(y)
+def _plan(kind: _Kind, k: int) -> Search:
+    library, device, metric, result, views = kind
     planner = searcher(device, metric, *views, result)
     fresh = dense(index_type(planner.dtype), (2, views[0].rows, k))
     if not views[0].rows:
