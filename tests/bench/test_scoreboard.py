@@ -10,8 +10,9 @@ from typer.testing import CliRunner
 
 import anymul
 from anymul import backends
-from anymul.bench import cases, host, report, runner, work
+from anymul.bench import cases, report, runner, work
 from anymul.bench.cases import LAYOUTS, Case
+from anymul.bench.rigs import host
 from anymul.cli import app
 from anymul.compile import workers
 from anymul.core import dtypes

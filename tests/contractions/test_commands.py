@@ -50,7 +50,8 @@ def test_a_wrong_result_fails(command, monkeypatch):
 
 def test_explain_shows_each_step_and_any_copy():
     shown = run("explain abc,cd,be->dea:64,d=24 --device cpu").output
-    assert shown.count("step ") == 2 and "over several axes" in shown and "copy" not in shown
+    assert shown.count("step ") == 2 and "copy" not in shown
+    assert "over several axes" in run("explain aebf,dfce->abcd:16 --device cpu").output
     assert (
         "A transposed in a copy" in run("explain aebf,efc->abc:32,e=4,f=4 --device cpu --kernel small").output
     )

@@ -16,13 +16,7 @@ from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
 from anymul.backends.base import Buffer
-from anymul.backends.cuda.common.device import (
-    accumulators,
-    guard,
-    int8_slices,
-    semirings,
-    split_terms,
-)
+from anymul.backends.cuda.common.device import accumulators, guard, int8_slices, semirings, split_terms
 from anymul.backends.cuda.common.device.ptx import pdl
 from anymul.backends.cuda.device import CudaDevice
 from anymul.backends.cuda.kernels.refinement import device as refinement

@@ -18,7 +18,7 @@ from anymul.accuracy import Reference
 from anymul.backends.base import Device, needing_extra, require
 from anymul.bench import work
 from anymul.bench.cases import Case
-from anymul.bench.rig import Operands, Rig
+from anymul.bench.rigs.base import Operands, Rig
 from anymul.compile import workers
 from anymul.core import shapes
 from anymul.dispatch import selection
@@ -84,7 +84,7 @@ def prepare(device: Device, cases: Sequence[Case]) -> Rig:
 def rig_for(device: Device) -> Rig:
     module, name = RIGS[device.kind]
     with needing_extra("torch", "timing on CUDA") if device.kind == "cuda" else contextlib.nullcontext():
-        return getattr(importlib.import_module(f"anymul.bench.{module}"), name)(device)
+        return getattr(importlib.import_module(f"anymul.bench.rigs.{module}"), name)(device)
 
 
 def run(rig: Rig, cases: Sequence[Case], settings: Settings) -> Iterator[Result]:

@@ -13,11 +13,12 @@ import typer
 from typer import Argument, Option
 
 from anymul import timing
-from anymul.cli import bench_programs, contractions, distances, products, quantized
-from anymul.cli.bench_programs import ACCELERATE, GROUPED, INVARIANT, JIT, NEW_SHAPES, PROGRAMS, STEPS
-from anymul.cli.contractions import CONTRACTIONS, GATES
-from anymul.cli.distances import DISTANCES
-from anymul.cli.quantized import QUANTIZED
+from anymul.cli import products
+from anymul.cli.targets import contractions, distances, programs, quantized
+from anymul.cli.targets.contractions import CONTRACTIONS, GATES
+from anymul.cli.targets.distances import DISTANCES
+from anymul.cli.targets.programs import ACCELERATE, GROUPED, INVARIANT, JIT, NEW_SHAPES, PROGRAMS, STEPS
+from anymul.cli.targets.quantized import QUANTIZED
 
 if TYPE_CHECKING:
     from anymul.bench.runner import Result
@@ -108,7 +109,7 @@ def bench(
     if json_path and targets:
         json_path.open("a").close()  # so that a bad path costs no run
     if alone in (ACCELERATE, JIT, GROUPED, INVARIANT):
-        raise typer.Exit(int(not bench_programs.statements(alone, hardware, only, budget, small, json_path)))
+        raise typer.Exit(int(not programs.statements(alone, hardware, only, budget, small, json_path)))
     if alone == QUANTIZED:
         raise typer.Exit(int(not quantized.bench(hardware, only, kernel, budget, small, json_path)))
     if alone == DISTANCES:
@@ -128,10 +129,10 @@ def bench(
         )
         raise typer.Exit(int(not passed))
     if alone:
-        request = bench_programs.Request(hardware, steps or STEPS[alone], cache, seed, timeout, json_path)
+        request = programs.Request(hardware, steps or STEPS[alone], cache, seed, timeout, json_path)
         if alone == PROGRAMS:
-            raise typer.Exit(int(not bench_programs.programs(request, only, jobs, small)))
-        bench_programs.new_shapes(request)
+            raise typer.Exit(int(not programs.programs(request, only, jobs, small)))
+        programs.new_shapes(request)
         return
     os.environ["ANYMUL_LIBRARY"] = str(int(library))
     if not targets:

@@ -21,7 +21,7 @@ def demo() -> None:
     from rich.console import Console
 
     from anymul.bench import cases, report, runner
-    from anymul.bench.host import HostRig, openblas_overrides
+    from anymul.bench.rigs.host import HostRig, openblas_overrides
 
     console, failed = Console(markup=False, highlight=False), False
     products = [cases.from_shape(shape, dtype=dtype, peers=("numpy",)) for shape, dtype in PRODUCTS]

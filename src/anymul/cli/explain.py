@@ -8,7 +8,8 @@ import typer
 from typer import Argument, Option
 
 from anymul import settings
-from anymul.cli import contractions, products
+from anymul.cli import products
+from anymul.cli.targets import contractions
 from anymul.core import dtypes
 from anymul.core.problem import Problem
 from anymul.dispatch import panels, selection

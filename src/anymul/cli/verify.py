@@ -13,7 +13,7 @@ from typer import Argument, Option
 import anymul
 from anymul import backends
 from anymul.backends.base import Device, Unsupported
-from anymul.cli import contractions, distances, quantized
+from anymul.cli.targets import contractions, distances, quantized
 from anymul.core import dtypes
 
 if TYPE_CHECKING:

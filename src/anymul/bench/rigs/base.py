@@ -10,8 +10,8 @@ import numpy as np
 
 from anymul import accuracy
 from anymul.backends.base import Device
-from anymul.bench import pytorch
 from anymul.bench.cases import Case
+from anymul.bench.rigs import pytorch
 from anymul.timing import Call, Stopwatch
 
 Pair = tuple[Any, Any]

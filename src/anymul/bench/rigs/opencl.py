@@ -16,8 +16,8 @@ import pyopencl.tools
 
 from anymul.backends.base import Device, require
 from anymul.bench.cases import Case
-from anymul.bench.host import NUMPY, HostRig
-from anymul.bench.rig import Peer
+from anymul.bench.rigs.base import Peer
+from anymul.bench.rigs.host import NUMPY, HostRig
 from anymul.core import dtypes
 from anymul.timing import Call, Stopwatch, wall_clock
 

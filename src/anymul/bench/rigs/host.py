@@ -15,9 +15,10 @@ import threadpoolctl
 
 import anymul
 from anymul.backends.base import ceil_div, require
-from anymul.bench import pytorch, work
+from anymul.bench import work
 from anymul.bench.cases import Case
-from anymul.bench.rig import Peer, Rig
+from anymul.bench.rigs import pytorch
+from anymul.bench.rigs.base import Peer, Rig
 from anymul.core import dtypes
 from anymul.timing import Call, Stopwatch, wait_for_idle_threads, wall_clock
 

@@ -13,9 +13,10 @@ import torch
 from anymul.accuracy import cublas
 from anymul.accuracy.data import kernel_span
 from anymul.backends.base import Device, Unavailable, require
-from anymul.bench import pytorch, work
+from anymul.bench import work
 from anymul.bench.cases import Case
-from anymul.bench.rig import Operands, Pair, Peer, Rig, laid_out
+from anymul.bench.rigs import pytorch
+from anymul.bench.rigs.base import Operands, Pair, Peer, Rig, laid_out
 from anymul.core import dtypes
 from anymul.timing import Call, Stopwatch, wall_clock
 

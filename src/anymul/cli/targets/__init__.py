@@ -1,0 +1,1 @@
+"""What `anymul bench`, `explain` and `verify` do with targets other than plain products."""
