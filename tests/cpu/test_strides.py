@@ -1,6 +1,7 @@
 """Vectors are moved whole where they can be, which must neither change a value nor touch a foreign page."""
 
 import ctypes
+import itertools
 import mmap
 import sys
 
@@ -36,6 +37,17 @@ def test_an_operand_between_unreadable_pages(device, dtype, step):
             for kernel in KERNELS:
                 a, b = (x[-2:], x.T) if kernel == "dot" else (x[-2:, -rows:], x)
                 assert np.array_equal(anymul.matmul(a, b, device=device, kernel=kernel), a @ b), kernel
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="the fences need mprotect")
+@on(None, "baseline")
+@pytest.mark.parametrize("dtype", ["f2", "f4"])
+def test_a_small_stack_between_unreadable_pages(device, dtype):
+    for at_end, (k, n) in itertools.product((False, True), ((3, 7), (10, 3), (5, 11))):
+        x = fenced(9 * k * n, dtype, at_end)
+        a = x[-9 * 2 * k :].reshape(9, 2, k)
+        for b in (x.reshape(9, k, n), x.reshape(9, n, k).mT):
+            assert np.array_equal(anymul.matmul(a, b, device=device, kernel="small"), a @ b), (k, n)
 
 
 @on(None, "avx2")
