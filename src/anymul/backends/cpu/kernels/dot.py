@@ -196,7 +196,7 @@ def _variant(
     if rows == columns == 1 and not primitive.instruction and steps > _CHAIN * lanes:
         lanes *= 2  # a lone sum would wait for itself
     if size < SPECIALISED_ELEMENTS or (n >= columns and steps > lanes):
-        columns = 2 if n == 2 else columns  # half of the tile would be repeats
+        columns = 2 if (rows, n) == (1, 2) else columns  # half of the tile would be repeats
         return _Variant(primitive, rows, columns, lanes, n >= columns, False)
     if not primitive.instruction:
         lanes = min(lanes, power_of_two(max(_LEAST_SPECIALISED_LANES, k)))
