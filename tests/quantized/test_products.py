@@ -167,3 +167,14 @@ def test_the_tuners_harness_records_and_the_journal(tmp_path, set_environment):
     records.store(plan.device, plan.problem, {"kernel": "dot", "config": {"rows": 1}})
     assert anymul.plan(x, quantized.T).config.rows == 1
     check(NUMPY, x, quantized)
+
+
+@on(NUMPY, CUDA)
+def test_every_fp8_code(target):
+    codes = np.arange(256, dtype=np.uint8)[:, None].repeat(16, 1)
+    check(
+        target,
+        np.eye(4, 16, dtype=np.float32),
+        anymul.Quantized.from_fp8(codes, np.float32([3])),
+        exactly=True,
+    )

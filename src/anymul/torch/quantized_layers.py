@@ -17,6 +17,7 @@ from anymul.numerics.quantized import rounding
 from anymul.numerics.quantized.rows import Header
 from anymul.torch import quantized
 
+_AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")  # PyTorch 2.11 cannot compile `is_autocast_available`
 _PARTS = ("header", "data", "order")
 
 
@@ -62,7 +63,7 @@ class QuantizedLinear(nn.Module):
         if torch.compiler.is_compiling():
             if x.shape[-1] != self.in_features:
                 raise ValueError(f"the layer takes {self.in_features} features, not {x.shape[-1]}")
-            if torch.amp.is_autocast_available(kind := x.device.type) and torch.is_autocast_enabled(kind):
+            if (kind := x.device.type) in _AUTOCAST_DEVICES and torch.is_autocast_enabled(kind):
                 x = x if x.dtype is torch.float64 else x.to(torch.get_autocast_dtype(kind))
             x, bias = (
                 x if order is None else x.index_select(-1, order),

@@ -15,7 +15,19 @@ from anymul.backends.cpu.codegen.ir import Index, Value, constant
 from anymul.backends.cpu.codegen.matrices import Matrix
 from anymul.backends.cpu.codegen.memory import CACHE_LINE, Pointer, prefetch_span, stack
 from anymul.backends.cpu.codegen.quantized import byte_tables
-from anymul.core.dtypes import DType, bfloat16, float16, float32, int32, uint8, uint16, uint32
+from anymul.core.dtypes import (
+    DType,
+    bfloat16,
+    float8_e4m3fn,
+    float16,
+    float32,
+    int8,
+    int16,
+    int32,
+    uint8,
+    uint16,
+    uint32,
+)
 from anymul.core.encoding import UNIT, Encoding
 from anymul.core.problem import Problem
 
@@ -119,7 +131,7 @@ class QuantizedMatrix(Matrix):
         encoding, levels, isa = self.encoding, self.encoding.levels, ir.target.get()
         if levels.stored:
             codes = (self.row + self.k + self.offset).view(levels.stored).load(lanes)
-            return self._scaled(convert(codes, float32))
+            return self._scaled(_widened(codes))
         # Where it pays, a group's 16 values are worked out once, and each weight is looked up.
         places = [self._place(field.span) for field in encoding.fields.values()]
         entries = [x - levels.bias for x in levels.table or range(16)]
@@ -176,7 +188,7 @@ class QuantizedMatrix(Matrix):
             index = (self.k + self.offset).view(ir.unsigned(8)) // span if span else 0
             address = (self.row + self.offsets[name]).view(dtype) + index
             return self._once(
-                (name, self._place(span)), lambda: convert(address.load().broadcast(level.lanes), float32)
+                (name, self._place(span)), lambda: _widened(address.load().broadcast(level.lanes))
             )
 
         weights, own = self.encoding.decode(level, field), self.encoding.decoded
@@ -190,6 +202,15 @@ class QuantizedMatrix(Matrix):
             return convert(convert(weights, dtype), float32)
         bits = weights.view(uint32)  # a NaN that comes of such short fields has no low bits that could carry
         return ((bits + (bits >> 16 & 1) + 0x7FFF) & 0xFFFF0000).view(float32)
+
+
+def _widened(stored: Value) -> Value:
+    """Return codes or scales as float32. e4m3 is float16 with one bit less of exponent, which is quicker."""
+    if stored.dtype is not float8_e4m3fn:
+        return convert(stored, float32)
+    bits = stored.view(int8).cast(int16) << 7 & ~0x4000
+    halves = ir.select((bits & 0x3F80).equals(0x3F80), 0x7E00, bits)  # NaN
+    return convert(halves.view(float16), float32) * 256.0
 
 
 def _look_up(table: Value, codes: Value) -> Value:

@@ -23,7 +23,7 @@ from anymul.core.problem import Feature, Problem
 
 # The rows, columns, depth, stages and warps of the main loop's tiles, for each recipe.
 _TILES = {
-    "narrow": ((16, 64, 128, 4, 4), (64, 64, 128, 3, 4)),
+    "narrow": ((16, 64, 128, 4, 4), (128, 128, 64, 4, 8), (64, 64, 128, 3, 4)),
     "native": ((16, 32, 64, 3, 4),),
 }
 _TUNABLE_TILES = {
@@ -32,11 +32,10 @@ _TUNABLE_TILES = {
         (16, 32, 256, 3, 4),
         (16, 128, 128, 3, 8),
         (32, 64, 128, 4, 4),
-        (128, 128, 64, 3, 8),
     ),
     "native": ((32, 32, 64, 3, 8),),
 }
-_BLOCKS_PER_SM = (2, 4)  # that split-K aims for
+_BLOCKS_PER_SM = (1, 2, 4)  # that split-K aims for
 _PASS_ROWS, _PASS_DEPTH = 32, 128  # of a block of the decoding pass
 _FEW_ROWS = 16
 
@@ -77,22 +76,27 @@ class Decoding(_OfQuantized):
     def _configs(self, problem: Problem, tiles: dict[str, Any]) -> Iterator[Tiling]:
         self._require_quantized(problem)
         key = "narrow" if "narrow" in self.tiled.recipes(with_b_decoded(problem)) else "native"
-        if invariance.is_asked(
-            problem
-        ):  # K is not split at will, and Triton chooses its instruction by the tile
+        fitted = (self._within_shared_memory(problem, Tiling(key, *tile)) for tile in tiles[key])
+        configs = [config for config in fitted if config]
+        # There, K is not split at will, and Triton chooses its instruction by the tile.
+        if invariance.is_asked(problem):
             require(not views.needs_wide_indices(problem), "a size is 2**29 or more")
-            yield from (
-                Tiling(key, *tile) for tile in (_TILES[key][-1:] if problem.batch_invariant else tiles[key])
-            )
+            if problem.batch_invariant:
+                configs = [x for x in configs if tiles is _TILES][-1:]
+            yield from configs
             return
-        for rows, columns, depth, stages, warps in tiles[key]:
-            config = Tiling(key, rows, columns, depth, stages, warps)
-            count = self._product(problem, config).scheduler.tiles
-            if count < 2**31 and rows < 4 * max(problem.m, 8):
-                wanted = (
-                    min(each * self.card.sms // count, problem.k // (2 * depth)) for each in _BLOCKS_PER_SM
-                )
+        for config in configs:
+            count, longest = self._product(problem, config).scheduler.tiles, problem.k // (2 * config.depth)
+            if count < 2**31 and config.rows < 2 * max(problem.m, 64):
+                wanted = (min(each * self.card.sms // count, longest) for each in _BLOCKS_PER_SM)
                 yield from (replace(config, splits=x) for x in sorted({1, *wanted} - {0}))
+
+    def _within_shared_memory(self, problem: Problem, config: Tiling) -> Tiling | None:
+        """Return the tiling with as many of its stages as fit. A stage holds A and the codes as stored."""
+        stage = (config.rows * problem.a.dtype.itemsize + config.columns) * config.depth
+        converted = (config.rows + config.columns) * config.depth * problem.dtype.itemsize
+        stages = min(config.stages, (self.card.shared - converted) // stage)
+        return replace(config, stages=stages) if stages >= 2 else None
 
     def accepts(self, problem: Problem, config: Tiling) -> bool:
         return True
