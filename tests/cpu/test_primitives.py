@@ -1,5 +1,7 @@
 """A narrow multiply instruction is used only where it is exact."""
 
+from dataclasses import replace
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from anymul import accuracy
 from anymul.core import dtypes
 
 from .conftest import on
+from .test_configs import problem_of, run
 
 EDGES = [sign * 2**bits + step for bits in (7, 8, 11, 15, 31) for sign in (1, -1) for step in (-1, 0)]
 
@@ -62,7 +65,10 @@ def test_bfloat16_is_never_flushed_to_zero(small, large):
 
 def test_bfloat16_has_the_bits_of_float32():
     a, b = accuracy.operands("lognormal_4", dtypes.bfloat16, 96, 96, 701)
-    assert np.array_equal(multiply(None, a, b, "float32"), multiply(None, a.astype("f4"), b.astype("f4")))
+    plan, wide = anymul.plan(a, b, dtype="float32", kernel="blocked"), (a.astype("f4"), b.astype("f4"))
+    # Under the same config, since with many cores the two dtypes may split K differently.
+    config = replace(plan.config, primitive="float32")
+    assert np.array_equal(plan(a, b), run(plan.device.kernels[0], config, problem_of(*wide), *wide))
 
 
 @on(None, "avx2")
