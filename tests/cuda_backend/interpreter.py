@@ -16,7 +16,14 @@ from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
 from anymul.backends.base import Buffer
-from anymul.backends.cuda.common.device import accumulators, guard, int8_slices, semirings, split_terms
+from anymul.backends.cuda.common.device import (
+    accumulators,
+    groups,
+    guard,
+    int8_slices,
+    semirings,
+    split_terms,
+)
 from anymul.backends.cuda.common.device.ptx import pdl
 from anymul.backends.cuda.device import CudaDevice
 from anymul.backends.cuda.kernels.refinement import device as refinement
@@ -73,7 +80,7 @@ def _mend_interpreter():
     libdevice.erf = lambda x: tl.erf(x)
     # It takes constants as plain Python values.
     builtins.tl = SimpleNamespace(**vars(tl) | {"constexpr": lambda value: value})
-    for module in (int8_slices, guard, split_terms, accumulators, semirings, refinement):
+    for module in (int8_slices, groups, guard, split_terms, accumulators, semirings, refinement):
         vars(module).update(
             {name: x.value for name, x in vars(module).items() if isinstance(x, tl.constexpr)}
         )

@@ -40,6 +40,11 @@ def test_groups(ragged, dtype, layout):
     Grouped(ragged, dtype, 24, 19, layout, index=np.int64 if layout == "nt" else np.int32).check(DEVICE)
 
 
+def test_a_run_of_k_longer_than_a_span():
+    case, kernel = Grouped("k", "float64", 8, 8, "tn", sizes=(5, 2100, 0)), DEVICE.kernel("portable")
+    case.check(DEVICE, kernel)
+
+
 def test_a_bias_for_each_group():
     Grouped("m", "float32", 24, 40, bias=True).check(DEVICE)
 

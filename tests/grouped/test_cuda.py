@@ -17,7 +17,7 @@ from anymul.dispatch import selection
 from .kernels import Grouped, assert_meets_the_contract, bits, check_quantised_experts, drawn, invariant, run
 
 pytest.importorskip("triton")
-LARGE = (300, 0, 1, 129, 0, 640, 33, 64) * 2  # enough rows for the Hopper kernel to take runs of K
+LARGE = (300, 0, 1, 129, 0, 640, 33, 64, 2500)  # enough rows for the Hopper kernel to take runs of K
 SHORT = (3, 0, 1, 40, 0, 16, 5, 17)
 
 
@@ -109,6 +109,14 @@ def test_short_float32_groups_are_swapped(layout):
         pytest.skip("it needs a Hopper GPU")
     kernel = device.kernel("hopper")
     case.check(device, kernel, next(x for x in kernel.defaults(case.problem) if x.swap and x.columns == 16))
+
+
+@pytest.mark.gpu
+def test_one_long_run_of_positive_values_among_short_ones():
+    case = Grouped("k", "float32", 64, 64, "tn", (0,) * 40 + (3, 100_000))
+    np.abs(case.a, out=case.a), np.abs(case.b, out=case.b)
+    device = backends.find("cuda")
+    case.check(device, device.kernel("hopper" if device.architecture == "sm_90" else "portable"))
 
 
 @pytest.mark.gpu

@@ -37,7 +37,7 @@ def row_by_row(found: Mapping[str, Recipe], problem: Problem, double_interval: i
 
 def fixed_recipe(found: Mapping[str, Recipe], problem: Problem, card: Card) -> tuple[str, bool]:
     """Return the key of the one recipe to use, and whether the Hopper kernel runs it."""
-    is_long = problem.ragged and problem.k > _LONGEST_INLINE * (problem.count if problem.ragged == "k" else 1)
+    is_long = problem.ragged == "m" and problem.k > _LONGEST_INLINE
     skipped = "inline" if card.capability != 90 or is_long else None
     key = next(key for key in (*_HOPPERS, "widened", "native") if key in found and key != skipped)
     return key, card.capability == 90 and key in _HOPPERS

@@ -6,6 +6,9 @@ import triton.language as tl
 from anymul.backends.cuda.common.device import epilogue
 from anymul.backends.cuda.common.device.ptx.pdl import grid_dependency_wait
 
+# No split-K shortens a group's sum, which may be of any length. So it is added up in spans.
+SPAN = tl.constexpr(2048)
+
 
 @triton.jit
 def _offset(groups, index, wanted):

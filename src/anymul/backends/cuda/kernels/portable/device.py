@@ -140,6 +140,10 @@ def _compute(
         if recipe.algorithm == "semiring":
             tiles = semirings.identities(schedule.rows, schedule.columns, recipe)
             total = semirings.as_matrix(_sweep(tiles, a, b, schedule, work, 0, 0, recipe, DEPTH))
+        elif given(schedule.groups) and recipe.interval > 0 and not recipe.primitive.is_exact:
+            for start in range(work[3], work[4], groups.SPAN):
+                span = matrix, row, column, start, tl.minimum(start + groups.SPAN, work[4])
+                total += _sweep(tl.zeros(total.shape, total.dtype), a, b, schedule, span, 0, 0, recipe, DEPTH)
         elif recipe.orders == 1:
             total = _sweep(total, a, b, schedule, work, 0, 0, recipe, DEPTH)
         else:

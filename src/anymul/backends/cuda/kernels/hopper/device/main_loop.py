@@ -25,7 +25,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     tma,
 )
 
-from anymul.backends.cuda.common.device import accumulators, guard, scheduler
+from anymul.backends.cuda.common.device import accumulators, groups, guard, scheduler
 from anymul.backends.cuda.common.device.ptx import warps
 from anymul.backends.cuda.common.device.ptx.pdl import grid_dependency_wait, grid_dependency_wait_after
 from anymul.backends.cuda.kernels.hopper.device import clusters, mma, stores
@@ -151,7 +151,13 @@ def _accumulate(
         count = (last - first) * gl.cdiv(work.stop - work.start, sizes.depth)
         if recipe.orders > 1:
             total <<= 8
-        if recipe.algorithm == "inline bf16x6":
+        if recipe.algorithm == "inline bf16x6" and schedule.ragged_k:
+            STAGES: gl.constexpr = groups.SPAN // sizes.depth
+            for done in range(0, count, STAGES):
+                length = gl.minimum(count - done, STAGES)
+                span, step = mma.with_splitting(high, step, length, a, b, ring, recipe, sizes, ROLE)
+                total += span
+        elif recipe.algorithm == "inline bf16x6":
             total, step = mma.with_splitting(total, step, count, a, b, ring, recipe, sizes, ROLE)
         elif recipe.primitive.itemsize == 8:
             total, step = mma.in_float64(total, step, count, a, b, ring, recipe, sizes, ROLE)
