@@ -60,7 +60,9 @@ def test_symmetry_and_the_expansion(monkeypatch):
 
 
 def test_many_pools_and_one_query():
-    check_nearest(NUMPY, *points("normal", "float32", 2, 17000, 3), 4, "euclidean")
+    x, y = points("normal", "float32", 2, 17000, 3)
+    y[5] = y[16384 + 5] = x[0] + 0.001  # two pools of one lane
+    assert check_nearest(NUMPY, x, y, 4, "euclidean")[1][0, :2].tolist() == [5, 16384 + 5]
     check_nearest(NUMPY, *points("duplicates", "float64", 1, 70, 33), 12, "euclidean")
 
 

@@ -108,6 +108,7 @@ class Folded(Recipe):
 FLOAT_INTERVAL = 128
 # An int32 holds this many products of int8 slices, whatever their values.
 INT8_INTERVAL = 2**16
+SHALLOW_FOLD = 4  # up to this K, as for points in space, a semiring takes one short stage and no promotion
 
 FP16X3 = Fp16x3("two scaled float16 planes", dtypes.float16, dtypes.float32, FLOAT_INTERVAL)
 BF16X6 = Bf16x6("three bfloat16 planes", dtypes.bfloat16, dtypes.float32, FLOAT_INTERVAL)
@@ -124,7 +125,7 @@ INT8_RESIDUES = Int8Residues("int8 residues", dtypes.int8, dtypes.int32)
 def native(problem: Problem) -> Recipe:
     """Return the recipe of the dtype's own arithmetic."""
     if problem.semiring:
-        return folded(problem.semiring, problem.dtype)
+        return folded(problem.semiring, problem.dtype, is_shallow=problem.k <= SHALLOW_FOLD)
     accumulator = problem.dtype.accumulator.real
     if problem.dtype is dtypes.bool_ and problem.k >= 2**31:
         accumulator = dtypes.int64
@@ -136,10 +137,10 @@ def native(problem: Problem) -> Recipe:
     )
 
 
-def folded(semiring: Semiring, dtype: DType) -> Folded:
+def folded(semiring: Semiring, dtype: DType, is_shallow: bool) -> Folded:
     """Return the recipe of a semiring that is one fold, for a result of `dtype`."""
     working, add = working_type(dtype), str(semiring.add)
-    interval = 2 * FLOAT_INTERVAL if add == "add" and not dtype.is_exact else 0
+    interval = 2 * FLOAT_INTERVAL if add == "add" and not (dtype.is_exact or is_shallow) else 0
     limits = (dtype.limits.min, dtype.limits.max) if dtype.is_exact else (0, 0)
     operations = semiring.multiply, add, semiring.identity(dtype), limits
     return Folded(f"{semiring} in {working} arithmetic", working, working, interval, *operations)

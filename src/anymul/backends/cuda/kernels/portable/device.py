@@ -117,7 +117,9 @@ def _sweep(total, a, b, schedule, work, a_slice, b_slice, recipe: tl.constexpr, 
                 high, low = _stage(high, low, a, b, offsets, schedule, work, k, recipe, DEPTH)
             total = _promote(total, high, low, a, b, schedule, work, first, recipe)
     else:
-        for k in range(start, stop, DEPTH):
+        # Triton pipelines the loads of a loop that has no `dot` only if it is asked to.
+        STAGES: tl.constexpr = 3 if recipe.algorithm == "semiring" and DEPTH > 4 else None
+        for k in tl.range(start, stop, DEPTH, num_stages=STAGES):
             high, low = _stage(high, low, a, b, offsets, schedule, work, k, recipe, DEPTH)
             if recipe.interval > 0 and ((k - origin + DEPTH) % recipe.interval == 0 or k + DEPTH >= stop):
                 total = _promote(total, high, low, a, b, schedule, work, k, recipe)

@@ -19,7 +19,7 @@ from anymul.backends.cuda.steps import Step
 from anymul.core.dtypes import HALVES
 from anymul.core.problem import ALIGNMENT, Feature, Problem, per_problem
 from anymul.core.symbolic import deferred, minimum
-from anymul.numerics.recipes import Fp16x3, InlineBf16x6, Recipe
+from anymul.numerics.recipes import SHALLOW_FOLD, Fp16x3, InlineBf16x6, Recipe
 
 # Rows, columns and warps.
 _TILES = (
@@ -193,7 +193,7 @@ class General(Portable):
             yield Tiling("narrow", 128, 128, 64, 3, 8, pack=True)
         elif problem.semiring:
             columns = 128 if problem.pooling > 8 else 64
-            depth = 4 if problem.k <= 4 or problem.dtype.itemsize == 8 else 8
+            depth = 4 if problem.k <= SHALLOW_FOLD or problem.dtype.itemsize == 8 else 8
             yield Tiling("native", 4096 // columns, columns, depth, 1, 4, triangle=problem.symmetric)
         else:
             yield Tiling("native", 64, 128, 16, 3, 8)

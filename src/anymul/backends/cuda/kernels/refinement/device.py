@@ -192,7 +192,7 @@ def select(
 ):  # fmt: skip
     """Compute one row's pools in the order of their bounds, until no other can hold a nearer column.
 
-    A first round takes the best pool of each lane, so that few are left for the rounds over all of them.
+    A first round takes the best pool of each lane, which often leaves none for the rounds over all of them.
     """
     KEY: tl.constexpr = neighbours.dtype.triton
     EMPTY: tl.constexpr = _greatest(KEY)
@@ -214,11 +214,15 @@ def select(
         )
 
     best, best_pools = _load_bounds(start, lanes, count), lanes
-    for offset in tl.range(WIDTH, count, WIDTH, loop_unroll_factor=2):
-        others = _load_bounds(start, offset + lanes, count)
-        best, best_pools = tl.minimum(best, others), tl.where(others < best, offset + lanes, best_pools)
+    second = tl.full((WIDTH,), float("inf"), best.dtype)
+    for step in tl.range(WIDTH, count, WIDTH, loop_unroll_factor=2):
+        others = _load_bounds(start, step + lanes, count)
+        second = tl.minimum(second, tl.maximum(best, others))
+        best, best_pools = tl.minimum(best, others), tl.where(others < best, step + lanes, best_pools)
+    least_of_rest = tl.min(second)
 
-    for offset in range(-WIDTH, tl.where(count > WIDTH, count, 0), WIDTH):
+    offset = tl.zeros_like(count) - WIDTH
+    while offset < count:
         waiting, pools = best, best_pools
         if offset >= 0:
             pools = offset + lanes
@@ -236,6 +240,8 @@ def select(
             keys, indices, worst, worst_index = _merge(keys, indices, worst, worst_index, found_keys, found)
             waiting = tl.where(pools == pool, float("inf"), waiting)
             bound, pool = _first(waiting, pools)
+        is_open = _may_hold_nearer(pairs, least_of_rest, first, worst, worst_index, threshold)
+        offset = tl.where(is_open, offset + WIDTH, count)
 
     for place in range(k):
         tl.store(distance_at + (k - 1 - place), _flipped(worst).to(distances.dtype.triton, bitcast=True))

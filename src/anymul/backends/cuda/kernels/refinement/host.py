@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 _PROGRAMS = "kernels.refinement.device."
 _PAIRS = 16  # elements that a warp computes at a time, unless a pool has fewer
-_SCANNED = 512  # elements of C that a warp holds at a time
+_SCANNED = 1024  # elements of C that a warp holds at a time
 # The bounds that it holds. More of them hide latency, where there are too few warps to, and cost occupancy.
 _FEW_POOLS, _SOME_POOLS, _MANY_POOLS = 128, 256, 1024
 _FEW_ROWS = 4
@@ -76,9 +76,10 @@ class CudaRefiner(Refiner):
         width = _FEW_POOLS if pools <= _FEW_POOLS else _MANY_POOLS if problem.m <= _FEW_ROWS else _SOME_POOLS
         sizes = problem.pooling, width, capacity
         arguments = _pairs(problem, search.formula), bounds, distances, indices, Number(pools), first
-        return Step(
-            _PROGRAMS + "select", (*arguments, search.threshold, search.resumes, *sizes), problem.m, warps=1
-        )
+        # Left alone this variant takes a few registers more, and a quarter fewer warps fit an SM.
+        is_capped = width == _SOME_POOLS and capacity <= 32 and problem.dtype.itemsize == 4 and problem.k > 8
+        program, rest = _PROGRAMS + "select", (search.threshold, search.resumes, *sizes)
+        return Step(program, (*arguments, *rest), problem.m, warps=1, registers=128 if is_capped else None)
 
 
 def _pools(problem: Problem) -> int:
