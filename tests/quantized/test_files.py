@@ -67,6 +67,8 @@ def test_gptq_in_shards(tmp_path, version):
     for shard in set(shards.values()):
         write(tmp_path, {name: tensors[name] for name in tensors if shards[name] == shard}, config, shard)
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    if version == 2:
+        (tmp_path / "config.json").write_text(json.dumps({"text_config": {"quantization_config": config}}))
     loaded = anymul.load_quantized(tmp_path)
     assert list(loaded) == ["up.weight"] and same_bits(loaded["up.weight"].dequantize(), expected)
 

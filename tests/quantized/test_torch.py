@@ -1,12 +1,15 @@
 """Quantised weights under autograd and `torch.compile`, and in a model's layers."""
 
 import copy
+import json
 import runpy
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
 import anymul
+from anymul.cli import app
 from quantized import weights
 
 torch = pytest.importorskip("torch")
@@ -134,3 +137,10 @@ def test_the_example_on_a_tiny_model():
     ).eval()
     plain, (_, _, ours, theirs) = script["compare"](model, torch.arange(20)[None], ["int4"], 2)
     assert ours == pytest.approx(theirs, rel=1e-5) and ours == pytest.approx(plain[2], rel=0.02)
+
+
+def test_the_bench(tmp_path):
+    arguments = ["bench", "quantized", "--device=cpu", "--small", "--only=int4", "--budget=0"]
+    outcome = CliRunner().invoke(app, [*arguments, f"--json={tmp_path / 'times.json'}"])
+    (result,) = json.loads((tmp_path / "times.json").read_text())["results"]
+    assert outcome.exit_code == 0 and result["passed"] and len(result["seconds"]) == 3

@@ -42,7 +42,7 @@ def load(path: Path) -> Tensors:
     for shard in _shards(path):
         tensors |= _safetensors(shard)
     for index in _indexes(path):
-        if missing := _json(index)["weight_map"].keys() - tensors.keys():
+        if missing := _weight_map(index).keys() - tensors.keys():
             raise ValueError(f"{index}: tensor {min(missing)!r} is in none of the shards")
     return checkpoints.assembled(tensors, _config(path if path.is_dir() else path.parent))
 
@@ -58,15 +58,21 @@ def _json_if_there(path: Path) -> Any:
     return _json(path) if path.exists() else {}
 
 
+def _weight_map(index: Path) -> dict[str, str]:
+    """Return the name of each tensor's shard."""
+    entries = _json(index)
+    if not (isinstance(entries, dict) and isinstance(entries.get("weight_map"), dict)):
+        raise ValueError(f"{index} has no weight_map")
+    return entries["weight_map"]
+
+
 def _indexes(path: Path) -> list[Path]:
     return sorted(path.glob(f"*{_INDEX}")) if path.is_dir() else [path] * path.name.endswith(_INDEX)
 
 
 def _shards(path: Path) -> list[Path]:
     if indexes := _indexes(path):
-        return sorted(
-            {index.parent / name for index in indexes for name in _json(index)["weight_map"].values()}
-        )
+        return sorted({index.parent / name for index in indexes for name in _weight_map(index).values()})
     shards = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
     if not shards:
         raise FileNotFoundError(f"{path} holds no .safetensors file; a GGUF file must be named itself")
@@ -76,6 +82,7 @@ def _shards(path: Path) -> list[Path]:
 def _config(folder: Path) -> dict[str, Any]:
     """Return what the files beside a checkpoint say of its quantisation, and the model's "dtype"."""
     model, gptq = _json_if_there(folder / "config.json"), _json_if_there(folder / "quantize_config.json")
+    model = {**(model.get("text_config") or {}), **model}  # where a multimodal model may keep it
     config = model.get("quantization_config") or model.get("compression_config")
     dtype = model.get("dtype") or model.get("torch_dtype")
     return {**(config or (gptq and {"quant_method": "gptq", **gptq})), "dtype": dtype}
