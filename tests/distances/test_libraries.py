@@ -122,6 +122,7 @@ def test_new_shapes_replay_their_planning(monkeypatch):
         (lambda: anymul.cdist(X, Y, dtype="int32"), TypeError, "float32 or float64"),
         (lambda: anymul.nearest(np.ma.masked_array(X), Y), TypeError, "plain arrays"),
         (lambda: anymul.cdist(np.ones((1, 1), "i8"), np.ones((1, 1), "u8")), TypeError, "holds both"),
+        (lambda: anymul.plan(X, B, semiring="log").source(), ValueError, "several programs"),
         (lambda: anymul.matmul(X, B, semiring="tropical"), ValueError, "semiring must be one of"),
         (lambda: anymul.matmul(X > 0, B > 0, semiring="min_plus"), TypeError, "not bool"),
         (lambda: anymul.matmul(X[:, :0], B[:0], semiring="max_plus"), ValueError, "at least 1"),

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from anymul.backends.base import Device, Launch
 from anymul.core import dtypes
-from anymul.core.problem import Problem
+from anymul.core.problem import Feature, Problem
 from anymul.dispatch.execution import Run
 
 if TYPE_CHECKING:
@@ -36,6 +36,8 @@ class Plan:
         """The generated assembly, PTX or OpenCL C."""
         if not (self.device and self.problem) or self.config is None:
             raise ValueError(f"anymul generates no code for this product: {self.reason}")
+        if Feature.FORMULA in self.problem.features:
+            raise ValueError(f"{self.problem} is several programs, and has no one source: {self.recipe}")
         return self.device.kernel(self.kernel).source(self.problem, self.config)
 
     def _roofline(self) -> str | None:
