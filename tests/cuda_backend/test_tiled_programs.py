@@ -16,7 +16,7 @@ from anymul.backends.cuda.steps import Arena
 from anymul.backends.cuda.toolchain import multicast
 from anymul.backends.cuda.toolchain.installation import triton_version
 from anymul.core import dtypes
-from anymul.dispatch.selection import choose
+from anymul.dispatch.selection import candidates, choose
 
 from .binaries import MOST_SPILLED, spilled_bytes
 from .products import config_of, kernel_of, product, shaped
@@ -180,6 +180,16 @@ def test_planes_are_chosen_only_where_they_pay(architecture, pays):
     assert ("planes" in kernel.recipe(problem, config)) == pays
 
 
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_86", "sm_100"])
+def test_the_default_tiles_serve_large_products_of_every_dtype(architecture):
+    device = cuda.target(architecture)
+    for dtype in ("bfloat16", "float32", "float64", "complex64", "int8", "int32", "int64"):
+        kernel, config, _ = choose(problem := shaped(dtype, *LARGE), device, None)
+        assert (
+            kernel.estimate(problem, config) < 1.25 * candidates(problem, device, device.kernels)[0].estimate
+        )
+
+
 @pytest.mark.parametrize("name", ["hopper", "unaligned", "portable", "streaming", "general"])
 def test_a_kernel_that_does_not_declare_a_modulus_is_never_given_one(name):
     with pytest.raises(Unsupported, match="takes no modulus"):
@@ -199,8 +209,7 @@ def test_a_cached_kernel_needs_no_triton(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", ":".join(sys.path))
     script = """
 import sys
-from dataclasses import replace
-from anymul import dtypes
+from anymul.core import dtypes
 from anymul.backends import cuda
 from anymul.core.problem import Problem, dense
 view = dense(dtypes.float16, (64, 64))

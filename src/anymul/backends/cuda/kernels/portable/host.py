@@ -135,16 +135,14 @@ class Portable(Tiled[Tiling]):
     def _tiles(self, key: str, a: GemmOperand, b: GemmOperand, wanted: Shortlist | None) -> Iterator[Tiling]:
         recipe, itemsize = a.recipe, max(map(_staged_size, (a, b)))
         for rows, columns, warps in _TILES:
-            if wanted is not None and not (
-                (key, rows, columns, False, False) in wanted and may_win(a, b, rows, columns, self.card)
-            ):
+            if wanted is not None and (key, rows, columns, False, False) not in wanted:
+                continue
+            room = _ACCUMULATOR_REGISTERS * 32 * warps // (_accumulator_registers(recipe) * rows * columns)
+            if wanted is not None and room > 1 and not may_win(a, b, rows, columns, self.card):
                 continue
             least = 16 if wanted is None else 32  # the default tiles must serve the smallest products too
             too_large = rows >= 2 * max(a.rows, least) or columns >= 2 * max(b.rows, least)
-            if (
-                too_large
-                or _accumulator_registers(recipe) * rows * columns > _ACCUMULATOR_REGISTERS * 32 * warps
-            ):
+            if too_large or not room:
                 continue
             is_heavy = recipe.primitive.itemsize >= 4 and key != "tf32" and rows * columns > 4096
             depth = 16 if is_heavy else max(32, 128 // itemsize)
