@@ -25,7 +25,7 @@ from anymul.backends.cpu import toolchain
 from anymul.backends.cpu.codegen import ir
 from anymul.backends.cpu.codegen.control import either, function, leave, loop, when, while_
 from anymul.backends.cpu.codegen.ir import POINTER, Value, constant, llvm_type
-from anymul.backends.cpu.codegen.memory import Pointer, Variable, stack
+from anymul.backends.cpu.codegen.memory import Pointer, Variable, global_address, stack
 from anymul.backends.cpu.isa import BASELINE
 from anymul.backends.cpu.runtime import cpython
 from anymul.backends.cpu.runtime.compiler import Code
@@ -89,16 +89,11 @@ def _generate(module: llvm.Module, name: str, digest: str, fields: abi.Fields) -
             defined.linkage = "internal"
     with function(module, name):
         for index in (*(dtype.num for dtype in LOOP_TYPES), *map(int, _ESTIMATES)):
-            _record(index)[Word.ENTRY] = _symbol(f"hook{index}").address
-
-
-def _symbol(name: str) -> Pointer:
-    emit = ir.builder.get()
-    return Pointer.at(Value(emit.ptrtoint(emit.module.globals[name], llvm_type(int64)), int64), int64)
+            _record(index)[Word.ENTRY] = global_address(f"hook{index}").address
 
 
 def _record(index: ir.Index) -> Pointer:
-    return _symbol(_RECORDS) + index * len(Word)
+    return global_address(_RECORDS) + index * len(Word)
 
 
 def _figure(record: Pointer, word: Word) -> Value:
@@ -148,7 +143,7 @@ def _loop(record: Pointer, addresses: Pointer, dimensions: Pointer, steps: Point
             argument[0] = _api("PyBytes_FromStringAndSize", words, constant(8 * LOOP_WORDS))
             with when(argument[0].differs(0)):
                 answer = _vectorcall(taker, argument, constant(1), constant(0))
-                is_done.value = answer.differs(_symbol(_DECLINED).address).cast(int64)
+                is_done.value = answer.differs(global_address(_DECLINED).address).cast(int64)
                 _release(answer)
                 _release(argument[0])
         with when(is_done.value.differs(0)):
@@ -197,7 +192,7 @@ def _function(
         answer = _vectorcall(taker, arguments, count, names.address)
         if hook is Hook.DOT_METHOD:
             _release(taker)
-        with when(answer.differs(_symbol(_DECLINED).address)):
+        with when(answer.differs(global_address(_DECLINED).address)):
             leave(Pointer.at(answer, int64).ref)
         _release(answer)
     leave(_call_original(record, POINTER, owner, arguments, flagged, names))
@@ -213,7 +208,7 @@ class _Object:
         return (self._bytes + offset).view(int64).load()
 
     def is_a(self, kind: str) -> Value:
-        return self._word(abi.FIELDS.type).equals(_symbol(kind).address)
+        return self._word(abi.FIELDS.type).equals(global_address(kind).address)
 
     @property
     def rank(self) -> Value:

@@ -24,7 +24,7 @@ from anymul.backends.cpu import toolchain
 from anymul.backends.cpu.codegen import ir
 from anymul.backends.cpu.codegen.control import function, leave, loop, when
 from anymul.backends.cpu.codegen.ir import Value, constant, llvm_type
-from anymul.backends.cpu.codegen.memory import Pointer, Variable, stack
+from anymul.backends.cpu.codegen.memory import Pointer, Variable, global_address, stack
 from anymul.backends.cpu.isa import BASELINE
 from anymul.backends.cpu.runtime import cpython
 from anymul.backends.cpu.runtime.compiler import Code
@@ -93,7 +93,7 @@ def _generate(module: llvm.Module, name: str, digest: str, operators: Sequence[O
             _is_small(operator, record, values)
     for index, operator in enumerate(operators):
         with function(module, f"gate{index}", Value, Pointer, Value, Pointer) as (_, *given):
-            record = _symbol(_RECORDS) + index * Word.END
+            record = global_address(_RECORDS) + index * Word.END
             is_small = Value(ir.call(operator.name, word, record, given[-1]), int64).differs(0)
             _jump(record + ir.select(is_small, Word.PYTORCH, Word.PYTHON), given)
     for defined in module.functions:
@@ -101,12 +101,7 @@ def _generate(module: llvm.Module, name: str, digest: str, operators: Sequence[O
             defined.linkage = "internal"
     with function(module, name):
         for index in range(len(operators)):
-            _symbol(_RECORDS)[index * Word.END + Word.ENTRY] = _symbol(f"gate{index}").address
-
-
-def _symbol(name: str) -> Pointer:
-    emit = ir.builder.get()
-    return Pointer.at(Value(emit.ptrtoint(emit.module.globals[name], llvm_type(int64)), int64), int64)
+            global_address(_RECORDS)[index * Word.END + Word.ENTRY] = global_address(f"gate{index}").address
 
 
 def _jump(kernel: Pointer, arguments: Sequence[Pointer | Value]) -> None:
@@ -144,7 +139,7 @@ def _is_within_its_storage(tensor: Pointer) -> None:
 
 def _is_small(operator: Operator, record: Pointer, values: Pointer) -> None:
     """Generate `small_products.is_small` for the arguments on the dispatcher's stack."""
-    _require(_symbol(_OPEN).load().differs(0))
+    _require(global_address(_OPEN).load().differs(0))
     end, count = Pointer.at(values[dispatcher.STACK_END], int64), len(operator.arguments)
     arguments = {
         name: end + (place - count) * dispatcher.IVALUE_WORDS for place, name in enumerate(operator.arguments)

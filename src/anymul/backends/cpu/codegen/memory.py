@@ -126,3 +126,9 @@ class Variable:
     @value.setter
     def value(self, value: Value) -> None:
         self._slot.store(value)
+
+
+def global_address(name: str) -> Pointer:
+    """Return a pointer to the words of one of the module's globals."""
+    emit = builder.get()
+    return Pointer.at(Value(emit.ptrtoint(emit.module.globals[name], llvm_type(int64)), int64), int64)
