@@ -1,10 +1,12 @@
 import json
 import math
 import pkgutil
+from functools import partial
 
 import pytest
 from typer.testing import CliRunner
 
+from anymul import settings
 from anymul.bench import processes
 from anymul.bench.programs import catalogue, child, report, runner
 from anymul.bench.programs.catalogue import PROGRAMS, Setup
@@ -126,3 +128,9 @@ def test_new_shapes_are_timed_through_both_calls(tmp_path):
 def test_bad_arguments_are_named(arguments, cause):
     outcome = bench(*arguments)
     assert outcome.exit_code == 1 and cause in outcome.output
+
+
+def test_an_empty_cache_gets_the_default_background_workers(monkeypatch):
+    monkeypatch.delenv("ANYMUL_COMPILE_WORKERS")
+    with processes.fresh_process(processes.EMPTY) as child:
+        assert child.call(partial(settings.compile_workers, 4)) == 3

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -32,7 +33,8 @@ def _on_empty_cache() -> Iterator[Worker]:
         if records.folder().exists():
             shutil.copytree(records.folder(), ours / records.folder().relative_to(theirs))
         folders = {"ANYMUL_CACHE_DIR": str(ours), "TRITON_CACHE_DIR": str(Path(name, "triton"))}
-        with contextlib.closing(Worker(_DEFAULTS | folders)) as worker:
+        background = {"ANYMUL_COMPILE_WORKERS": os.environ.get("ANYMUL_COMPILE_WORKERS", "")}
+        with contextlib.closing(Worker(_DEFAULTS | folders | background)) as worker:
             yield worker
         for binary in (ours / cache.folder().relative_to(theirs)).glob("*.bin"):
             cache.write_atomically(cache.folder() / binary.name, binary.read_bytes())

@@ -56,9 +56,9 @@ def python_command(source: str) -> list[str]:
 
 
 def child_environment(changes: Mapping[str, str]) -> dict[str, str]:
-    """Return the environment in which a child imports this very anymul, and starts no workers of its own."""
+    """Return the environment in which a child imports this very anymul, and by default starts no workers."""
     path = os.pathsep.join(entry for entry in sys.path if isinstance(entry, str))  # imports skip the others
-    return {**os.environ, **changes, "PYTHONPATH": path, "ANYMUL_COMPILE_WORKERS": "0"}
+    return {**os.environ, "ANYMUL_COMPILE_WORKERS": "0", **changes, "PYTHONPATH": path}
 
 
 class Late(ChildProcessError):
