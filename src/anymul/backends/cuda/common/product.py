@@ -21,7 +21,7 @@ from anymul.numerics import recipes
 from anymul.numerics.recipes import Recipe
 
 _FEW_ELEMENTS = 16  # of the accumulator, to a thread
-_DOUBLE_INTERVAL = 64
+_NATIVE_INTERVAL = 64
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def recipes_for(problem: Problem, card: Card, fp8: bool) -> dict[str, Recipe]:
             found["widened"] = recipes.WIDENED
         if problem.precision == "tf32":
             found["tf32"] = recipes.TF32
-    return invariance.row_by_row(found, problem, _DOUBLE_INTERVAL) if invariance.is_asked(problem) else found
+    return invariance.row_by_row(found, problem, _NATIVE_INTERVAL) if invariance.is_asked(problem) else found
 
 
 @per_problem
@@ -117,13 +117,17 @@ class TiledProduct(Generic[TilingT]):
         return self.problem.symmetric and (has_order or tiles.triangular or tiles.order.last_wave)
 
     def with_promotion(self, recipe: Recipe) -> Recipe:
-        """Return the recipe with accumulator promotion added, for a float64 tile with registers to spare.
+        """Return the recipe with accumulator promotion, in native float32 or a float64 tile that has room.
 
         On a small result the vendor's worst error can be low by chance, and one long sum may pass twice that.
         """
         has_room = self.config.rows * self.config.columns <= _FEW_ELEMENTS * 32 * self.config.warps
         is_double = self.problem.dtype.real is dtypes.float64
-        return replace(recipe, interval=_DOUBLE_INTERVAL) if has_room and is_double else recipe
+        is_plain = not (
+            self.problem.semiring or self.problem.pooling > 1 or invariance.is_asked(self.problem)
+        )
+        is_single = is_plain and self.config.recipe == "native" and self.problem.dtype.real is dtypes.float32
+        return replace(recipe, interval=_NATIVE_INTERVAL) if is_single or (has_room and is_double) else recipe
 
     def result(self) -> Result:
         return views.result(self.problem, self.mirrors)
