@@ -1,13 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The slow half of the tests: every kernel against the contract, and CUDA's compiled or interpreted.
+KERNEL_TESTS := tests/conformance tests/cuda_backend
 
-.PHONY: demo test lint test-neon test-newest-triton
+.PHONY: demo test lint test-kernels test-neon test-newest-triton
 
 demo: .venv/base
 	$(BIN)/anymul demo
 
 test: .venv/dev
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(addprefix --ignore=,$(KERNEL_TESTS))
+
+test-kernels: .venv/dev
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(KERNEL_TESTS)
 
 # The NEON kernels, under QEMU. It needs Debian with qemu-user-static. NEON_TESTS=tests/cpu runs them all.
 NEON_TESTS ?= tests/cpu/test_neon.py

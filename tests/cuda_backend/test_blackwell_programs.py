@@ -4,6 +4,7 @@ import pytest
 
 from anymul.backends import cuda
 from anymul.backends.cuda.steps import Arena
+from anymul.backends.cuda.toolchain.installation import triton_version
 from anymul.bench.suites import suites
 from anymul.core import dtypes
 from anymul.dispatch.selection import choose
@@ -48,6 +49,8 @@ def kind(device, problem):
 @pytest.mark.parametrize("architecture", ["sm_100", "sm_103", "sm_110", "sm_120"])
 def test_default_choices_compile(architecture, request):
     """`--thorough` takes one product of the scoreboard for each kind of choice."""
+    if architecture == "sm_110" and triton_version().startswith("3.6."):
+        pytest.skip("this Triton's ptxas does not know it")
     device = cuda.target(architecture)
     problems = PROBLEMS if architecture == "sm_100" else PROBLEMS[:1]
     if request.config.getoption("--thorough"):
