@@ -44,7 +44,7 @@ class _Router(routing.Router):
         return None if LIBRARY.lowers_precision(_named(dtype), None) else dtype  # type: ignore[arg-type]
 
     def leaves_product(self, device: Device, a: View, b: View) -> bool:
-        columns = b.shape[-1] if len(b.shape) > 1 else 1
+        columns = vendors.columns_of(b)
         most = max(math.prod(a.shape) * columns, math.prod(b.shape) * (a.rows if len(a.shape) > 1 else 1))
         return most < _SMALL or (a.dtype is b.dtype and vendors.cublas_is_as_fast(device, a, b))
 

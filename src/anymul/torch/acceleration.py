@@ -56,6 +56,12 @@ class _Bias:
         return ()
 
 
+def _pytorchs_own(original: Any, key: str, profile: Profile | None) -> tuple[Callable[..., Tensor], Any]:
+    """Return the function that calls PyTorch's kernel, and the dispatch keys that it takes first."""
+    call = profile.crediting("PyTorch", original.call_boxed) if profile else original.call_boxed
+    return call, torch.DispatchKeySet(getattr(torch.DispatchKey, key))
+
+
 def _kernel(
     operator: Operator, key: str, original: Any, profile: Profile | None, batch_invariant: bool
 ) -> Callable[..., Tensor]:
@@ -66,10 +72,7 @@ def _kernel(
     """
     cache = _caches[batch_invariant]
     name, ranks, known_run = operator.name.removesuffix(".out"), operator.ranks, cache.runs.get
-    pytorch = original.call_boxed
-    if profile:
-        pytorch = profile.crediting("PyTorch", pytorch)
-    keys = torch.DispatchKeySet(getattr(torch.DispatchKey, key))
+    pytorch, keys = _pytorchs_own(original, key, profile)
     setting = torch_private.FLOAT32_SETTINGS[key.lower()]
 
     def planned(call: Key, a: Tensor, b: Tensor, out: Tensor | None, epilogue: Epilogue | None) -> Run:
@@ -124,10 +127,7 @@ def _kernel(
 
 def _distance_kernel(operator: str, key: str, profile: Profile | None) -> Callable[..., Tensor]:
     """Return the replacement for one of the two operators in which `torch.cdist` ends."""
-    pytorch = torch.library.get_kernel(f"aten::{operator}", key).call_boxed
-    if profile:
-        pytorch = profile.crediting("PyTorch", pytorch)
-    keys = torch.DispatchKeySet(getattr(torch.DispatchKey, key))
+    pytorch, keys = _pytorchs_own(_present_kernel(operator, key), key, profile)
 
     def kernel(x: Tensor, y: Tensor, *rest: Any) -> Tensor:
         metric = _METRICS.get(rest[0] if rest else 2)
@@ -144,13 +144,8 @@ def _distance_kernel(operator: str, key: str, profile: Profile | None) -> Callab
 
 def _grouped_kernel(key: str, profile: Profile | None, batch_invariant: bool) -> Callable[..., Tensor]:
     """Return the replacement for `grouped_mm`'s kernel under a dispatch key."""
-    pytorch = torch.library.get_kernel(f"aten::{GROUPED}", key).call_boxed
-    if profile:
-        pytorch = profile.crediting("PyTorch", pytorch)
-    keys, options = (
-        torch.DispatchKeySet(getattr(torch.DispatchKey, key)),
-        Options(batch_invariant=batch_invariant),
-    )
+    pytorch, keys = _pytorchs_own(_present_kernel(GROUPED, key), key, profile)
+    options = Options(batch_invariant=batch_invariant)
 
     def kernel(a: Tensor, b: Tensor, *rest: Any) -> Tensor:
         if ragged := routing.ragged_axis(a, b, *rest):
@@ -182,8 +177,8 @@ def _timed(kernel: Callable[..., Tensor], operator: str, key: str, profile: Prof
     return timed
 
 
-def _present_kernel(operator: Operator, key: str) -> Any:
-    return torch.library.get_kernel(f"aten::{operator.name}", key)
+def _present_kernel(name: str, key: str) -> Any:
+    return torch.library.get_kernel(f"aten::{name}", key)
 
 
 def _add_gates(originals: dict[tuple[Operator, str], Any], undoing: ExitStack) -> None:
@@ -196,7 +191,9 @@ def _add_gates(originals: dict[tuple[Operator, str], Any], undoing: ExitStack) -
         for key in KEYS:
             library = undoing.enter_context(closing(dispatcher.Library(key)))
             for operator in OPERATORS:
-                entry = gates.entry(operator, key, originals[operator, key], _present_kernel(operator, key))
+                entry = gates.entry(
+                    operator, key, originals[operator, key], _present_kernel(operator.name, key)
+                )
                 library.impl(operator.name, entry)
 
 
@@ -215,7 +212,9 @@ def _overriding_quietly() -> Iterator[None]:
 
 def install(profile: Profile | None, batch_invariant: bool = False) -> Undo:
     """Replace PyTorch's kernels, and return the function that restores them."""
-    originals = {(operator, key): _present_kernel(operator, key) for operator in OPERATORS for key in KEYS}
+    originals = {
+        (operator, key): _present_kernel(operator.name, key) for operator in OPERATORS for key in KEYS
+    }
     with ExitStack() as undoing, _overriding_quietly():
         library = torch.library.Library("aten", "IMPL")
         undoing.callback(torch_private.unregister, library)
