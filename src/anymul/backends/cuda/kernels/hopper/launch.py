@@ -1,0 +1,77 @@
+"""The launch of the Hopper kernel's main loop."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from anymul.backends.cuda.common import stores
+from anymul.backends.cuda.common.arguments import OperandDescriptor
+from anymul.backends.cuda.common.product import LoopInputs, TiledProduct
+from anymul.backends.cuda.kernels.hopper import epilogue, resources
+from anymul.backends.cuda.kernels.hopper.arguments import HopperSizes, HopperTiling
+from anymul.backends.cuda.steps import Step, TensorMap
+from anymul.core.symbolic import minimum
+from anymul.numerics.recipes import InlineBf16x6
+
+
+def main_loop(product: TiledProduct[HopperTiling], inputs: LoopInputs) -> Step:
+    """Return the launch that multiplies the tiles which `inputs.predicate` admits."""
+    config, store_sizes = product.config, resources.store_sizes(product)
+    gathers, n_remainder, rows = (
+        resources.can_gather(product.a) and not config.pack,
+        config.n_remainder,
+        config.warpgroup_rows,
+    )
+    recipe, a, b, schedule, predicate = inputs
+    copied = resources.copied_rows(product)
+    if product.problem.ragged == "k":
+        a, b = _windowed(a), _windowed(b)
+    if isinstance(recipe, InlineBf16x6) and recipe.by_element:
+        recipe = replace(recipe, swapped=config.swap)
+    if gathers:
+        a = product.a.gathered()
+    elif copied < rows and isinstance(a.source, TensorMap):
+        a = a._replace(source=replace(a.source, rows=copied))
+    if n_remainder and isinstance(b.source, TensorMap):
+        block = (config.depth, n_remainder) if b.transposed else (n_remainder, config.depth)
+        b = b._replace(n_remainder=replace(b.source, block=block))
+    sizes = HopperSizes(
+        roles=resources.roles(config, gathers),
+        groups=config.rows // rows,
+        tiles_in_flight=1 + config.turns,
+        cluster=config.cluster,
+        rows=rows,
+        columns=config.columns - n_remainder,
+        n_remainder=n_remainder,
+        depth=config.depth,
+        stages=config.stages,
+        gathers=gathers,
+        copied_rows=copied,
+        store=store_sizes,
+        room=store_sizes.room(config.warps // 4),
+    )
+    result, c_descriptor = (
+        stores.result(product, store_sizes.span > 0),
+        epilogue.tensor_map(product, store_sizes),
+    )
+    blocks = minimum(product.scheduler.items, product.card.sms * resources.occupancy(product))
+    return Step(
+        "kernels.hopper.device.main_loop.multiply",
+        (a, b, schedule, result, c_descriptor, predicate, product.with_promotion(recipe), sizes),
+        blocks - blocks % config.cluster if config.cluster > 1 else blocks,
+        registers=128 if config.warps == 4 else None,
+        cluster=config.cluster,
+        room=sizes.room,
+    )
+
+
+def _windowed(descriptor: OperandDescriptor) -> OperandDescriptor:
+    """Map an MN-major operand as a stack of windows, one stage deep, that start at each value of K.
+
+    A box that starts above its window has zeros there, which lets a run of K have any length.
+    """
+    source = descriptor.source
+    assert isinstance(source, TensorMap)
+    (_, k, columns), stride = source.shape, source.strides[1]
+    windows = replace(source, shape=(k, source.block[0], columns), strides=(stride, stride))
+    return descriptor._replace(source=windows)
