@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 from anymul.core.dtypes import DType, int32, int64
 from anymul.core.epilogue.program import Program, Step
-from anymul.core.problem import POOL_STRIDE, Problem
+from anymul.core.problem import POOL_STRIDE, Problem, View
+from anymul.core.semirings import Semiring
 
 # Tells a launcher the types of a search's two scalars.
 SEARCH_SCALARS = Program(int64, (Step("sum", (0,)),), outputs=(0,), scalars=2)
@@ -56,6 +57,18 @@ class Search(NamedTuple):
     resumes: bool = False  # only columns count that rank after the one just before the extras
 
 
+class Query(NamedTuple):
+    """A whole call of `nearest`. The launch's C is (2, m, k): the distances, and then the indices."""
+
+    metric: Semiring
+    x: View  # (m, d)
+    y: View  # (n, d)
+    k: int
+    formula: Formula  # of the exact distance, whose dtype is the result's
+    threshold: Program  # as a `Search` has it
+    limit: int  # bytes of scratch
+
+
 class Refiner(ABC):
     """A back end's kernels for single elements. Their sizes may be symbolic."""
 
@@ -65,6 +78,10 @@ class Refiner(ABC):
     def pooling(self, columns: int) -> int:
         """Return how many of so many columns should share one bound."""
         return 1
+
+    def whole_search(self, query: Query) -> tuple[Any, int] | None:
+        """Return the launch and the scratch bytes of a search that the back end cuts into panels itself."""
+        return None
 
     @abstractmethod
     def recompute(self, problem: Problem, formula: Formula, everything: bool) -> Any:

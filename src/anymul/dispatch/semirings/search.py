@@ -16,7 +16,7 @@ from functools import partial
 from typing import Any
 
 from anymul.backends.base import Device, Launch, Stream, Unsupported
-from anymul.backends.refinement import Search, index_type, pooled_columns
+from anymul.backends.refinement import Query, Search, index_type, pooled_columns
 from anymul.core import dtypes, semirings
 from anymul.core.dtypes import DType
 from anymul.core.epilogue.program import Program
@@ -40,11 +40,15 @@ class Searcher:
     def __init__(self, device: Device, metric: Semiring, x: View, y: View, dtype: DType) -> None:
         self.device, self.metric, self.x, self.y, self.dtype = device, metric, x, y, dtype
         self.element = semirings.element_type(metric, x.dtype, y.dtype, dtype)
+        self.formula = formulas.exact(metric, self.element, dtype)
         self._panel = Traced(self._plan_panel)
 
     def schedule(self, x: View, y: View, k: int, limit: int) -> Schedule:
         """Return the launch whose C is (2, m, k): the distances, and then the indices."""
         (m, d), n, refiner = x.shape, y.rows, self.device.refiner
+        threshold = formulas.threshold(self.metric, self.dtype)
+        if whole := refiner.whole_search(Query(self.metric, x, y, k, self.formula, threshold, limit)):
+            return Schedule(*whole)
         pairs = min(refiner.bounds_bytes, limit // 2) // self.dtype.itemsize * refiner.pooling(n)
         columns = _whole(n, max(math.isqrt(pairs), pairs // m))
         rows = _whole(m, pairs // columns)
@@ -97,7 +101,7 @@ class Searcher:
         pooling = refiner.pooling(n)
         # The odd element keeps the rows out of each other's cache sets.
         bounds = stages.reserve(self.dtype, (m, n), pooled_columns(n, pooling) + 1)
-        formula = formulas.exact(self.metric, self.element, self.dtype)
+        formula = self.formula
         is_wide = self.element.itemsize == 8 and self.element.is_exact
         if is_wide or d > _LONGEST_FILTERED or (m <= FEW_ROWS and d >= DEEP):
             stages.recompute(formula, (x, y, bounds), everything=True, pooling=pooling)
