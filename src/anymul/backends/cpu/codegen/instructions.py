@@ -6,6 +6,7 @@ in the Arm Architecture Reference Manual for A-profile.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from anymul.backends.cpu.isa import InstructionSet
@@ -25,6 +26,11 @@ class Instruction(NamedTuple):
 
 
 _PMADDWD = Instruction("pmaddwd", "", "", int16, operands=int16, accumulates=False, cycles=0.8)
+PAIRWISE = (
+    _PMADDWD._replace(feature="avx512bw", intrinsic="x86.avx512.pmaddw.d.512"),
+    _PMADDWD._replace(feature="avx2", intrinsic="x86.avx2.pmadd.wd"),
+    _PMADDWD._replace(feature="sse2", intrinsic="x86.sse2.pmadd.wd"),
+)
 
 # For each type of element, the best comes first.
 INSTRUCTIONS = (
@@ -33,13 +39,23 @@ INSTRUCTIONS = (
     Instruction("sdot", "dotprod", "aarch64.neon.sdot.v4i32.v16i8", int8, operands=int8),
     Instruction("vpdpwssd", "avx512vnni", "x86.avx512.vpdpwssd.{bits}", int16),
     Instruction("vpdpwssd", "avxvnni", "x86.avx512.vpdpwssd.{bits}", int16),
-    _PMADDWD._replace(feature="avx512bw", intrinsic="x86.avx512.pmaddw.d.512"),
-    _PMADDWD._replace(feature="avx2", intrinsic="x86.avx2.pmadd.wd"),
-    _PMADDWD._replace(feature="sse2", intrinsic="x86.sse2.pmadd.wd"),
+    *PAIRWISE,
     Instruction("vdpbf16ps", "avx512bf16", "x86.avx512bf16.dpbf16ps.{bits}", bfloat16, float32),
 )
 
 
-def best(isa: InstructionSet, element: DType) -> Instruction | None:
+# Twice the products of `pmaddwd`, but in 16-bit sums. Only operands that are scaled for it may use it.
+_PMADDUBSW = Instruction(
+    "pmaddubsw", "", "", int8, operands=int8, accumulates=False, unsigned_left=True, cycles=0.66
+)
+NARROW_INSTRUCTIONS = (
+    _PMADDUBSW._replace(feature="avx512bw", intrinsic="x86.avx512.pmaddubs.w.512"),
+    _PMADDUBSW._replace(feature="avx2", intrinsic="x86.avx2.pmadd.ub.sw"),
+)
+
+
+def best(
+    isa: InstructionSet, element: DType, among: Sequence[Instruction] = INSTRUCTIONS
+) -> Instruction | None:
     """Return the instruction set's fastest dot-product instruction for this type, if it has one."""
-    return next((each for each in INSTRUCTIONS if each.element is element and isa.has(each.feature)), None)
+    return next((each for each in among if each.element is element and isa.has(each.feature)), None)

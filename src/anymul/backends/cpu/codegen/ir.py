@@ -247,5 +247,17 @@ def scheduling_barrier(vectors: Sequence[Value]) -> None:
     builder.get().asm(kind, "", constraints, [vector.ref for vector in vectors], side_effect=True)
 
 
+def opaque(value: Value) -> Value:
+    """Return a vector constant that LLVM on x86 neither folds away nor loads again at each use."""
+    if not target.get().has("avx2"):
+        return value
+    emit, kind = builder.get(), llvm.FunctionType(value.ref.type, [value.ref.type])
+    for made in emit.function.entry_basic_block.instructions:
+        if isinstance(made, llvm.CallInstr) and made.args[0] is value.ref:
+            return value.like(made)
+    with emit.goto_entry_block():
+        return value.like(emit.asm(kind, "", "=v,0", [value.ref], side_effect=False))
+
+
 def multiply_add(x: Value, y: Value | float, addend: Value | float) -> Value:
     return x * y + addend if x.dtype.is_exact else intrinsic("fmuladd", x, y, addend)

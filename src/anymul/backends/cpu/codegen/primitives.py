@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
+from anymul.backends.cpu import toolchain
 from anymul.backends.cpu.codegen import instructions, ir, semirings
 from anymul.backends.cpu.codegen.conversions import convert, convert_operand
 from anymul.backends.cpu.codegen.instructions import Instruction
@@ -14,7 +15,7 @@ from anymul.backends.cpu.codegen.memory import Variable
 from anymul.backends.cpu.isa import InstructionSet
 from anymul.core.dtypes import DType, bfloat16, bool_, float32, int8, int16, int32, int64, uint8, uint16
 from anymul.core.problem import Problem
-from anymul.core.semirings import BIT_HAMMING, Semiring, working_type
+from anymul.core.semirings import BIT_HAMMING, CITYBLOCK, Semiring, working_type
 
 Range = tuple[int, int]
 
@@ -42,7 +43,9 @@ class Primitive:
     by_halves: bool = False  # 64-bit products are made of 32-bit ones
     semiring: Semiring | None = None  # in the place of multiply and add; with `limits`, it must meet no NaN
     result: DType | None = None  # of a semiring, at whose limits integers saturate
-    counts_in_bytes: bool = False  # each byte of an accumulator counts bits, until `finish` adds them
+    narrow_sums: DType | None = None  # a lane holds several sums of this type, until `finish` adds them
+    adds_by_fma: bool = False  # a semiring's addition is `x * 1 + y`, which leaves the adders to the rest
+    constants: int = 0  # the registers that it keeps masks and the like in
 
     @staticmethod
     def of(instruction: Instruction) -> Primitive:
@@ -92,16 +95,20 @@ class Primitive:
 
     def multiply_add(self, sums: Value, a: Value, b: Value, part: int) -> Value:
         """Return `sums + a * b`, for one of the `parts`."""
-        if self.counts_in_bytes:
+        if self.semiring is BIT_HAMMING and self.element is uint16:
+            return sums + semirings.count_differing_nibbles(a, b).view(int32)
+        if self.semiring is BIT_HAMMING and self.narrow_sums:
             return sums + ir.intrinsic("ctpop", (a ^ b).view(uint8)).view(int32)
         if self.semiring and self.result:
-            return semirings.multiply_add(self.semiring, sums, a, b, self.result, not self.is_guarded)
+            one = ir.opaque(sums.match(1)) if self.adds_by_fma else None
+            return semirings.multiply_add(self.semiring, sums, a, b, self.result, not self.is_guarded, one)
         if instruction := self.instruction:
             name = "llvm." + instruction.intrinsic.format(bits=8 * ir.target.get().vector_bytes)
             operands = a.view(instruction.operands), b.view(instruction.operands)
             if instruction.accumulates:
                 return sums.like(ir.call(name, sums.ref.type, sums, *operands))
-            return sums + sums.like(ir.call(name, sums.ref.type, *operands))
+            held = sums.view(self.narrow_sums or sums.dtype)
+            return (held + held.like(ir.call(name, held.ref.type, *operands))).view(sums.dtype)
         if self.element is bool_:
             return sums | (a & b)
         if self.by_halves and part:  # each low half times the other's high half
@@ -114,10 +121,14 @@ class Primitive:
 
     def finish(self, sums: Value) -> Value:
         """Return the sums that an accumulator of one part stands for."""
-        if not self.counts_in_bytes:
+        if not self.narrow_sums:
             return sums
-        halves = (sums & 0x00FF00FF) + ((sums >> 8) & 0x00FF00FF)
-        return (halves & 0xFFFF) + (halves >> 16)
+        if self.narrow_sums is uint8:
+            sums = (sums & 0x00FF00FF) + ((sums >> 8) & 0x00FF00FF)
+        if not (pairs := instructions.best(ir.target.get(), int16, instructions.PAIRWISE)):
+            return ((sums << 16) >> 16) + (sums >> 16)
+        halves = sums.view(int16)
+        return sums.like(ir.call(f"llvm.{pairs.intrinsic}", sums.ref.type, halves, halves.match(1)))
 
     def combine(self, first: Value, second: Value) -> Value:
         """Return the sums that the accumulators of two `parts` stand for."""
@@ -155,6 +166,9 @@ class Encoder:
                 distance = semirings.may_give_nan(primitive.semiring, values).cast(bits.dtype)
             self._farthest.value = ir.intrinsic("umax", self._farthest.value, distance)
             values = convert(values, primitive.element)
+        elif primitive.semiring is BIT_HAMMING and primitive.element is uint16:  # a byte for each nibble
+            values = values.view(uint8).cast(uint16)
+            values = (values | values << 4) & 0x0F0F
         else:
             values = convert_operand(values, self._dtype, primitive.element)
         if primitive.group == 1:
@@ -257,13 +271,28 @@ def _semiring_primitives(isa: InstructionSet, semiring: Semiring, dtype: DType) 
         words = replace(general, element=uint8, group=4)
         if isa.has("avx512vpopcntdq"):
             return [words]
-        return [replace(words, cycles=2, counts_in_bytes=True, longest_chain=255 // 8)]
-    if semiring.is_metric or dtype.is_exact:
+        if isa.has("avx2"):  # which counts bits by a table of nibbles, so packing takes them apart
+            return [replace(words, element=uint16, group=2, narrow_sums=uint8, longest_chain=32, constants=1)]
+        return [replace(words, cycles=2, narrow_sums=uint8, longest_chain=255 // 8)]
+    if dtype.is_exact:
         return [general]
+    has_sum = semiring is CITYBLOCK or semiring.multiply == "add"
+    by_fma = has_sum and isa.has("fma") and _has_idle_multipliers()
+    quick = replace(
+        general, adds_by_fma=by_fma, constants=by_fma + (semiring.multiply == "absolute_difference")
+    )
+    if semiring.is_metric:
+        return [quick]
     return [
-        replace(general, name=f"{working} without NaN", limits=((0, 0), (0, 0))),
+        replace(quick, name=f"{working} without NaN", limits=((0, 0), (0, 0))),
         replace(general, cycles=2),
     ]
+
+
+def _has_idle_multipliers() -> bool:
+    """Return whether float sums, minima and maxima share two pipes that FMAs do not use: from Zen 3 on."""
+    name = toolchain.host().name
+    return name.startswith("znver") and name not in ("znver1", "znver2")
 
 
 @cache

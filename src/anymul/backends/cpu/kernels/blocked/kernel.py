@@ -11,6 +11,7 @@ from anymul.backends.cpu.codegen.ir import parts_of
 from anymul.backends.cpu.codegen.memory import PAGE
 from anymul.backends.cpu.codegen.primitives import Primitive, fallback_order, unguarded
 from anymul.backends.cpu.codegen.tasks import Signature
+from anymul.backends.cpu.isa import InstructionSet
 from anymul.backends.cpu.kernels.base import CpuKernel, grid, less, rough_cycles, splits_near
 from anymul.backends.cpu.kernels.blocked import groups, loops
 from anymul.backends.cpu.kernels.blocked.blocking import BlockedConfig, Blocking
@@ -66,7 +67,7 @@ class Blocked(CpuKernel[BlockedConfig]):
         # A gate's few rows fill the narrow tile, and leave the wide one no whole row of tiles.
         is_gate = is_gathered and problem.m * parts_of(problem.dtype) == _NARROW_TILE[0]
         is_narrow = is_gate or problem.n <= primitive.lanes(self.isa)
-        rows, vectors = _NARROW_TILE if is_narrow else _TILES[self.isa.registers][0]
+        rows, vectors = _NARROW_TILE if is_narrow else default_tile(self.isa, primitive)
         tile = primitive.name, rows // parts_of(problem.dtype), vectors
         # A shorter chain is as accurate, so the one for the class's least member serves them all.
         least_m = 1 if problem.batch_invariant else least_of_class(problem.m)
@@ -124,7 +125,7 @@ class Blocked(CpuKernel[BlockedConfig]):
             return [(4 // parts, 1)]
 
         def suits(rows: int, vectors: int) -> bool:
-            fits = (rows + 1) * vectors + 1 + primitive.needs_spare <= self.isa.registers
+            fits = _registers(primitive, rows, vectors) <= self.isa.registers
             # Low, narrow and wide tiles load more for each product, so they serve only to avoid an overhang.
             too_low = rows < parts or problem.m * parts > rows <= 2
             too_narrow = vectors == 1 and needed > 8
@@ -177,6 +178,16 @@ class Blocked(CpuKernel[BlockedConfig]):
             code = Code(self.isa, loops.generate, (signature, blocking.variant()))
             axes = grid(problem, config, *blocking.task_size(cycles))
         return Job(code, problem.views, axes, cycles, problem.epilogue, blocking.constants())
+
+
+def _registers(primitive: Primitive, rows: int, vectors: int) -> int:
+    return (rows + 1) * vectors + 1 + primitive.needs_spare + primitive.constants
+
+
+def default_tile(isa: InstructionSet, primitive: Primitive) -> tuple[int, int]:
+    """Return the rows and vectors of the usual tile, less a row if the primitive needs its registers."""
+    rows, vectors = _TILES[isa.registers][0]
+    return rows - (_registers(primitive, rows, vectors) > isa.registers), vectors
 
 
 def _rows_collide(problem: Problem, config: BlockedConfig) -> bool:

@@ -17,6 +17,7 @@ There A's block is the one in the L2 cache; here A and B change roles, because C
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -111,13 +112,17 @@ class LoopNest:
         # Where that takes little code, a tile goes from the registers to C, and else through `kept`.
         self.is_brief = task.c.row_major and task.epilogue_steps <= _BRIEF_STEPS
         self.next_block: prefetching.NextBlock | None = None
-        self.panels = MicroPanels(self._region(0, packed), self.nr, self.kc)
+        self.panels = MicroPanels(self._region(0, packed), self.nr, self.kc + self._chain_at(self.kc))
         # The odd cache line keeps the rows out of each other's sets.
         self.left_rows = Matrix(self._region(B_BLOCK_BYTES, packed), self.kc + CACHE_LINE // packed.itemsize)
         self.kept_sums = self._region(B_BLOCK_BYTES + A_BLOCK_BYTES, task.dtype.accumulator)
 
     def _region(self, offset: int, dtype: DType) -> Pointer:
         return (self.task.workspace.view(uint8) + offset).view(dtype)
+
+    def _chain_at(self, step: Index) -> Index:
+        """Return which of a micro-panel's spare rows cancels A's offset in the chain that has this k-step."""
+        return step // self.primitive.longest_chain if self.primitive.offset else 0
 
     def generate(self) -> None:
         task, rows, triangle = self.task, self.variant.rows, self.given.triangle.differs(0)
@@ -148,11 +153,16 @@ class LoopNest:
                 with loop(height, rows) as i:  # MR
                     row, a_rows = top + i, left(i)
                     end = ir.minimum(self.n, row + rows - diagonal)
-                    done = self._shallow_tiles(row, a_rows, right, end, steps)
-                    with loop(end, self.nr, start=done) as column:  # NR
-                        kept = Matrix(self.kept_sums + offset.value, self.nr)
-                        offset.value += tile_stride
-                        self._tile(_Origin(row, column, k), a_rows, right(column), steps, kept)
+                    with self.row_of_tiles(row, k + self.span >= self.k):
+                        done = self._shallow_tiles(row, a_rows, right, end, steps)
+                        with loop(end, self.nr, start=done) as column:  # NR
+                            kept = Matrix(self.kept_sums + offset.value, self.nr)
+                            offset.value += tile_stride
+                            self._tile(_Origin(row, column, k), a_rows, right(column), steps, kept)
+
+    def row_of_tiles(self, row: Value, last_block: Value) -> AbstractContextManager[None]:
+        """Return the context in which MR rows of C are made. A subclass may reduce them as it ends."""
+        return nullcontext()
 
     def _right(self, block: Matrix, span: Value, steps: Value) -> Callable[[Value], Matrix]:
         """Pack a block of B if need be, and return a function from a column to its micro-panel."""
@@ -175,17 +185,18 @@ class LoopNest:
         return self.panels.holding
 
     def _cancel_offset(self, steps: Value) -> None:
-        """Put in each micro-panel's spare row the negative of what A's offset adds to its sums."""
-        offsets = ir.constant(self.primitive.offset, uint8, self.primitive.group).view(self.primitive.packed)
-        with loop(self.n, self.nr) as column:
-            panel, tile = (
-                self.panels.holding(column),
-                MicroTile(self.primitive, 1, self.variant.vectors, self.lanes),
-            )
-            with loop(steps) as step:
-                tile.step(lambda row, part: offsets, self._vectors(panel.at(step)))
-            for index, sums in enumerate(tile.sums()[0]):
-                panel.at(self.kc, index * self.lanes).start.store(-sums)
+        """Put in each micro-panel's spare rows the negative of what A's offset adds to each chain."""
+        primitive, chain = self.primitive, self.primitive.longest_chain
+        offsets = ir.constant(primitive.offset, uint8, primitive.group).view(primitive.packed)
+        with loop(self.n, self.nr) as column, loop(steps, chain) as begin:
+            panel = self.panels.holding(column)
+            sums = [Variable(ir.constant(0, primitive.packed, self.lanes)) for _ in self.vector_starts]
+            with loop(ir.minimum(begin + chain, steps), start=begin) as step:
+                for total, b in zip(sums, self._vectors(panel.at(step)), strict=True):
+                    total.value = primitive.multiply_add(total.value, offsets.broadcast(self.lanes), b, 0)
+            for lane, total in zip(self.vector_starts, sums, strict=True):
+                negative = -total.value.view(primitive.narrow_sums or primitive.packed)
+                panel.at(self.kc + self._chain_at(begin), lane).start.store(negative)
 
     def _left(self, block: Matrix, height: Value, span: Value) -> Callable[[Value], list[Matrix]]:
         """Pack a block of A if need be, and return a function from a row to the MR rows that start there."""
@@ -225,7 +236,7 @@ class LoopNest:
         with loop(done, self.nr) as column:
             self._prefetch_for_tile(row, column, ir.constant(1, ir.MASK))
             panel = right(column)
-            tile = self._new_tile(panel)
+            tile = self._new_tile(panel, 0)
             self._microkernel(tile, a_rows, panel, steps, None, self.variant.rows, self.variant.vectors)
             for (i, lane), sums in self._sums(tile).items():
                 self.task.store(sums, self.lanes, row + i, column + lane)
@@ -260,7 +271,8 @@ class LoopNest:
         with loop(steps, self.chain) as begin:
             start, length = k + begin * self.group, ir.minimum(steps - begin, self.chain)
             a_chain = [a_row.at(0, begin) for a_row in a_rows]
-            sums = self._multiply(_Origin(row, column, start), a_chain, panel.at(begin), length)
+            tile = self._new_tile(panel, begin)
+            sums = self._multiply(tile, _Origin(row, column, start), a_chain, panel.at(begin), length)
             put(self._with_kept(sums, kept, start > 0), direct & (begin + length >= steps))
         with when(last_block & ~direct):
             self._store_kept(origin, kept, count)
@@ -292,9 +304,11 @@ class LoopNest:
         with loop(height) as i, loop(count, lanes) as lane:
             task.store(kept.at(i, lane).read(lanes), count - lane, row + i, column + lane)
 
-    def _multiply(self, origin: _Origin, a_rows: list[Matrix], panel: Matrix, steps: Value) -> _Sums:
+    def _multiply(
+        self, tile: MicroTile, origin: _Origin, a_rows: list[Matrix], panel: Matrix, steps: Value
+    ) -> _Sums:
         """Run the smallest microkernel that covers the tile for `steps` k-steps, and return its sums."""
-        tile, rows, vectors = self._new_tile(panel), self.variant.rows, self.variant.vectors
+        rows, vectors = self.variant.rows, self.variant.vectors
         height, width = self.m - origin.row, self.n - origin.column
 
         def run_smallest(prefetch: Callable[[Value], None] | None) -> None:
@@ -312,8 +326,8 @@ class LoopNest:
                 run_smallest(None)
         return self._sums(tile)
 
-    def _new_tile(self, panel: Matrix) -> MicroTile:
-        start = self._vectors(panel.at(self.kc)) if self.primitive.offset else ()
+    def _new_tile(self, panel: Matrix, step: Index) -> MicroTile:
+        start = self._vectors(panel.at(self.kc + self._chain_at(step))) if self.primitive.offset else ()
         return MicroTile(self.primitive, self.variant.rows, self.variant.vectors, self.lanes, start)
 
     def _microkernel(
