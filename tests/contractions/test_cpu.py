@@ -99,3 +99,31 @@ def test_a_batch_is_cut_to_keep_within_the_scratch_limit(set_environment):
     a, b = (drawn.values(np.random.default_rng(0), shape, "float32") for shape in [(64, 70, 9, 70)] * 2)
     set_environment(ANYMUL_SCRATCH_LIMIT="8KiB")
     np.testing.assert_array_equal(anymul.einsum("geaf,gfbe->gab", a, b), np.einsum("geaf,gfbe->gab", a, b))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int16"])
+@pytest.mark.parametrize(
+    "form",
+    [
+        "ij,ij->j:i=700,j=90",
+        "ijk,j->ik:i=90,j=30,k=21",
+        "bcx,c->bcx:b=5,c=7,x=83",
+        "ij,ji->:i=300,j=130",
+        "bcx,bcx->c:b=9,c=50,x=83",
+        "ijk,ik->j:i=9,j=50,k=83",
+        "ijk->j:i=20,j=70,k=100",
+        "iij->j:i=3,j=50000",
+        "ij,jk->i:i=5,j=400,k=400",
+    ],
+)
+def test_forms_with_little_or_no_matrix_product(form, dtype):
+    rng, case = np.random.default_rng(0), cases.from_text(form)
+    operands = [drawn.values(rng, shape, dtype) for shape in case.shapes]
+    result, expected = (each(str(case.equation), *operands) for each in (anymul.einsum, np.einsum))
+    np.testing.assert_array_equal(result, expected, strict=True)
+
+
+def test_a_sum_in_two_steps_meets_the_contract():
+    a, b = np.random.default_rng(0).random((2, 5000, 3, 64), np.float32)
+    rows, columns = (x.transpose(1, 0, 2).reshape(3, 1, -1) for x in (a, b))
+    assert Reference(rows, columns.mT).judge(anymul.einsum("bcx,bcx->c", a, b)[:, None, None]).passed

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import importlib
 import math
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ class Tensors:
     """The operations, for a library that follows NumPy."""
 
     has_sums = True  # whether `unary` can sum, beside permuting and taking diagonals
+    has_ones = False  # whether `ones` works, by which a product can sum
 
     def __init__(self, library: Library) -> None:
         self.library = library
@@ -54,19 +55,33 @@ class Tensors:
         self.library.check_writable(out)
         self.library.assign(out, self.cast(values, _parse(out.dtype)))
 
-    def unary(self, equation: Equation, array: Array, dtype: DType | None) -> Array:
-        """Return `einsum` of one operand in `dtype`, or in its own. It is a view if nothing is summed."""
-        array = array if dtype is None else self.cast(array, dtype)
-        if set(equation.output) == set(equation.inputs[0]):
-            return self.einsum(str(equation), array)
+    def ones(self, like: Array, shape: tuple[int, ...]) -> Array:
+        """Return ones in this shape, broadcast from one element."""
+        raise NotImplementedError
+
+    def unary(self, equation: Equation, dtype: DType | None) -> Callable[[Array], Array]:
+        """Return `einsum` of one operand in `dtype`, or in its own. It gives a view if nothing is summed."""
+        sums = set(equation.output) != set(equation.inputs[0])
+        einsum = partial(self._summed, str(equation)) if sums else self._diagonal(equation)
+        return einsum if dtype is None else lambda array: einsum(self.cast(array, dtype))
+
+    def _diagonal(self, equation: Equation) -> Callable[[Array], Array]:
+        return partial(self.einsum, str(equation))
+
+    def _summed(self, subscripts: str, array: Array) -> Array:
         dtype = _parse(array.dtype)
         if dtype.accumulator is dtype and not dtype.is_exact:
-            return self.einsum(str(equation), array)
+            return self.einsum(subscripts, array)
         wide = array if dtype.is_exact else self.cast(array, dtype.accumulator)
-        return self.cast(self.einsum(str(equation), wide), dtype)
+        return self.cast(self.einsum(subscripts, wide), dtype)
 
 
 class _NumPy(Tensors):
+    has_ones = True
+
+    def ones(self, like: Array, shape: tuple[int, ...]) -> Array:
+        return np.ndarray(shape, like.dtype, np.ones(1, like.dtype), strides=(0,) * len(shape))
+
     def einsum(self, subscripts: str, array: Array) -> Array:
         return numpy_einsum(subscripts, array)
 
@@ -80,6 +95,11 @@ class _NumPy(Tensors):
 
 
 class _PyTorch(Tensors):
+    has_ones = True
+
+    def ones(self, like: Array, shape: tuple[int, ...]) -> Array:
+        return like.new_ones(()).expand(shape)
+
     def transpose(self, array: Array, axes: Sequence[int]) -> Array:
         return array.permute(tuple(axes))
 
@@ -116,15 +136,21 @@ class _Dask(Tensors):
 
 
 class _PyOpenCL(Tensors):
-    has_sums = False
+    has_sums, has_ones = False, True
 
-    def unary(self, equation: Equation, array: Array, dtype: DType | None) -> Array:
-        array = array if dtype is None else self.cast(array, dtype)
+    def _diagonal(self, equation: Equation) -> Callable[[Array], Array]:
         (term,), output = equation
-        shape = tuple(array.shape[term.index(label)] for label in output)
-        strides = [sum(s for x, s in zip(term, array.strides, strict=True) if x == label) for label in output]
-        layout = {"data": array.base_data, "offset": array.offset, "strides": tuple(strides)}
-        return type(array)(array.queue, shape, array.dtype, events=array.events, **layout)
+
+        def view(array: Array) -> Array:
+            shape, axes = (
+                tuple(array.shape[term.index(x)] for x in output),
+                [*zip(term, array.strides, strict=True)],
+            )
+            strides = tuple(sum(stride for x, stride in axes if x == label) for label in output)
+            layout = {"data": array.base_data, "offset": array.offset, "strides": strides}
+            return type(array)(array.queue, shape, array.dtype, events=array.events, **layout)
+
+        return view
 
     def ones(self, like: Array, shape: tuple[int, ...]) -> Array:
         """Return true in this shape, broadcast from one byte."""

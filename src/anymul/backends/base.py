@@ -81,6 +81,7 @@ class Kernel(ABC, Generic[Config]):
     name: str
     features: Feature  # those that it takes; `legal_configs` refuses the rest
     commutes: bool = True  # whether exchanging the operands and transposing gives the same bits
+    runs_along_batch: bool = False  # its vectors hold one element each of neighbouring matrices
     # Whether `scratch` and `build` take symbolic sizes (see `core.symbolic`). If not, each shape calls them.
     traceable: bool = False
     runtime_fields: tuple[str, ...] = ()  # integer fields of the config that may be symbolic too

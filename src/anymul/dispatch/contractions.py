@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -29,6 +30,7 @@ from anymul.dispatch.calls import Numbers
 # run(*operands, out, None): the last argument makes that of a pair a product's `Run`.
 Run = Callable[..., Array]
 _CASTINGS = ("no", "equiv", "safe", "same_kind", "unsafe")
+_LEAST_SUMMED = 2**17  # elements; the library sums fewer before a product with ones has started
 
 
 class Request(NamedTuple):
@@ -178,6 +180,7 @@ class Contraction:
         if not (request.dtype is None and implied and self.dtype is self._promoted(self.types)):
             self.options = self.options._replace(dtype=self.dtype.name)
         self._call: pairwise.PairwiseCall | None = None
+        self._sums_by_product = False
         if not is_plain:
             return
         given = operands if out is None else (*operands, out)
@@ -187,6 +190,10 @@ class Contraction:
             raise ValueError(f"einsum: the operands are on {device}, but device= names {target}")
         if out is not None:
             library.check_writable(out)
+        # Narrower floats would be rounded on the way, and a complex infinity times one is not a number.
+        keeps_sums = self.dtype.is_exact or self.dtype in (dtypes.float32, dtypes.float64)
+        is_on_cpu = target.kind == "cpu" and request.kernel is None
+        self._sums_by_product = keeps_sums and is_on_cpu and self.tensors.has_ones
         self._counts = [tuple(map(len, library.signature(x)[-2:])) for x in given]  # type: ignore[index]
         self.equation = self._equation([x.ndim for x in operands])
         if len(operands) == 2 and all(dtype.rank <= self.dtype.rank for dtype in self.types):
@@ -241,9 +248,11 @@ class Contraction:
     def trace(self, numbers: Numbers) -> Run | None:
         """Return the run for plain arrays with these sizes, which may be symbolic."""
         steps, fits = self._steps(*self._shapes(numbers))
-        if self._call and self._is_one_product(steps, fits):
-            return self._call.trace(numbers)
-        return self._in_steps(steps, fits)
+        if not (self._call and self._is_one_product(steps, fits)):
+            return self._in_steps(steps, fits)
+        if self._sums_by_product and (labels := self._call.summed_last(numbers)):
+            return self._in_steps(ordering.summing_last(self.equation, labels), fits)
+        return self._call.trace(numbers)
 
     def run(self, *given: Array) -> Array:
         """Run a call whose signatures do not give its shapes."""
@@ -257,15 +266,21 @@ class Contraction:
 
     def _chained(self, steps: Sequence[Step], fits: bool) -> Run:
         *earlier, (_, last) = zip(steps, self._runs(steps), strict=True)
-        final, assign = steps[-1], self.tensors.assign
+        if fits and not earlier:
+            return last
+        assign, pops = self.tensors.assign, [(x.positions, run) for x, run in earlier]
 
         def run(*given: Array) -> Array:
             *operands, out, _ = given
-            for step, run_step in earlier:
-                operands.append(run_step(*step.take(operands), None, None))
+            for positions, run_step in pops:
+                if len(positions) == 1:
+                    operands.append(run_step(operands.pop(positions[0]), None, None))
+                else:
+                    second = operands.pop(positions[1])
+                    operands.append(run_step(operands.pop(positions[0]), second, None, None))
             if fits:
-                return last(*final.take(operands), out, None)
-            assign(out, last(*final.take(operands), None, None))
+                return last(*operands, out, None)
+            assign(out, last(*operands, None, None))
             return out
 
         return run
@@ -301,24 +316,32 @@ class Contraction:
         summed = tuple(dict.fromkeys(label for label in term if label not in output))
         order = (self.options.order or "K").upper() if is_last and summed else "K"
         dtype = self.dtype if self.options.dtype or (summed and len(self.types) > 1) else None
-        if summed and not operations.has_sums:
-            diagonal = Equation((term,), output + summed)
-            product = self._pair(Equation((output + summed, summed), output), is_last)
+        unary, is_ordered = operations.unary(equation, dtype), order in "CF" and output
 
-            def with_ones(array: Array, out: Array, _: None) -> Array:
-                array = operations.unary(diagonal, array, None)
-                return product(array, operations.ones(array, array.shape[len(output) :]), out, None)  # type: ignore[attr-defined]
-
-            return with_ones
-
-        def run(array: Array, out: Array, _: None) -> Array:
-            result = operations.unary(equation, array, dtype)
+        def by_library(array: Array, out: Array, _: None) -> Array:
+            result = unary(array)
             if out is None:
-                return operations.copy(result, order) if order in "CF" and output else result
+                return operations.copy(result, order) if is_ordered else result
             operations.assign(out, result if summed else operations.unshared(result))
             return out
 
-        return run
+        if not summed or (operations.has_sums and not self._sums_by_product):
+            return by_library
+        diagonal = operations.unary(Equation((term,), output + summed), None)
+        product = self._pair(Equation((output + summed, summed), output), is_last)
+        # A sum that ends a pair's contraction must be as accurate as a product.
+        ends_pair, places = is_last and len(self.types) > 1, [*map(term.index, summed)]
+        least = _LEAST_SUMMED if operations.has_sums and not ends_pair else 0
+        others = [*map(term.index, output)]
+
+        def with_ones(array: Array, out: Array, _: None) -> Array:
+            shape = array.shape
+            if math.prod(shape) < least or math.prod(shape[axis] for axis in places + others) < least:
+                return by_library(array, out, None)
+            ones = operations.ones(array, tuple(shape[axis] for axis in places))
+            return product(diagonal(array), ones, out, None)
+
+        return with_ones
 
 
 @functools.lru_cache(maxsize=1024)

@@ -18,7 +18,7 @@ from anymul.core.options import Options
 from anymul.core.problem import Feature, Problem, View, dense
 from anymul.core.symbolic import deferred, minimum
 from anymul.dispatch import selection
-from anymul.dispatch.calls import Call, Planner
+from anymul.dispatch.calls import Call, Numbers, Planner
 from anymul.dispatch.execution import Allocate, Run
 from anymul.dispatch.plan import Plan
 from anymul.dispatch.plan_cache import lookup
@@ -75,7 +75,8 @@ class Arranger(NamedTuple):
         return pair.grouped(self.dtype)
 
     def into(self, result: View) -> Arranged:
-        if (product := self.pair.product(result)).is_elementwise():
+        product, interleaves = self.pair.product(result), any(x.runs_along_batch for x in self.kernels)
+        if product.is_elementwise() or (interleaves and product.is_interleaved()):
             return Arranged(product.elementwise(), False, is_elementwise=True)
         match self._arrangement(product):
             case Arrangement.GATHER:
@@ -93,6 +94,11 @@ class PairwiseCall(Call):
 
     def planner(self, *arguments: Any) -> Planner:
         return _PairwisePlanner(self, *arguments)
+
+    def summed_last(self, numbers: Numbers) -> Term:
+        """Return `Pair.summed_last` for these sizes, which may be symbolic."""
+        a, b, *_ = self.views(numbers)
+        return Pair(self.equation, a, b, self.target.long_axis).summed_last() if a and b else ()
 
 
 class _PairwisePlanner(Planner):

@@ -9,12 +9,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from anymul.backends.base import Buffer, Device
+from anymul.backends.base import Arrangement, Buffer, Device
 from anymul.backends.cpu import isa, toolchain
 from anymul.backends.cpu.codegen.memory import CACHE_LINE
 from anymul.backends.cpu.codegen.primitives import fallback_order
 from anymul.backends.cpu.kernels.blocked.kernel import Blocked
 from anymul.backends.cpu.kernels.dot import Dot
+from anymul.backends.cpu.kernels.interleaved import Interleaved
 from anymul.backends.cpu.kernels.modular.crt import Modular
 from anymul.backends.cpu.kernels.modular.direct import ModularDirect
 from anymul.backends.cpu.kernels.outer import Outer
@@ -26,6 +27,9 @@ from anymul.backends.cpu.machine import CLOCK, MEMORY_BYTES_PER_CYCLE, size_clas
 from anymul.backends.cpu.runtime.threads import get_num_threads
 from anymul.core.dtypes import DType, bfloat16
 from anymul.core.problem import Problem, dense
+from anymul.core.symbolic import minimum
+
+_THIN_SIDE, _STREAMED_RUN_BYTES = 2, 512
 
 
 class CpuDevice(Device):
@@ -48,7 +52,8 @@ class CpuDevice(Device):
         )
         self.refiner = CpuRefiner(self.isa)
         self.kernels = [
-            family(self.isa) for family in (Blocked, Dot, Stream, Small, Outer, Tiny, Modular, ModularDirect)
+            family(self.isa)
+            for family in (Blocked, Dot, Stream, Small, Outer, Tiny, Interleaved, Modular, ModularDirect)
         ]
 
     @property
@@ -60,6 +65,11 @@ class CpuDevice(Device):
         primitive = fallback_order(self.isa, Problem(view, view, view, dtype))[0]
         products = self.isa.vector_bytes // primitive.packed.real.itemsize * primitive.group
         return 2 * products / primitive.cycles * CLOCK * get_num_threads()
+
+    def arrangement(self, dtype: DType, m: int, n: int, k: int, run: int) -> Arrangement:
+        # A stack of GEMVs streams from memory, which the blocked kernel's gathering does not.
+        is_thin = minimum(m, n) <= _THIN_SIDE and run * dtype.itemsize >= _STREAMED_RUN_BYTES
+        return Arrangement.STACK if is_thin else Arrangement.GATHER
 
     def allocate(self, nbytes: int) -> Buffer:
         memory = np.empty(nbytes + CACHE_LINE, np.uint8)

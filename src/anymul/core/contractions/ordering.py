@@ -20,7 +20,7 @@ class Step(NamedTuple):
     """Takes the operands at these positions out of the list, and appends their contraction to it.
 
     In a pair no label is repeated, shared labels have one length, and no other is summed unless its length
-    is 1. A step on one operand takes its diagonals and sums.
+    is 1. A step on one operand takes its diagonals and sums. The positions ascend.
     """
 
     positions: tuple[int, ...]
@@ -71,6 +71,13 @@ def steps(
     return _steps(equation, tuple(sizes), classes, optimize)
 
 
+@lru_cache(maxsize=1024)
+def summing_last(pair: Equation, labels: Term) -> tuple[Step, ...]:
+    """Return the steps of a pair whose product keeps these labels, for a sum of their own."""
+    kept = labels + pair.output
+    return Step((0, 1), Equation(pair.inputs, kept)), Step((0,), Equation((kept,), pair.output))
+
+
 @deferred
 def _for_class(equation: Equation, labels: Term, sizes: Sequence[int], optimize: Hashable) -> Any:
     """Return the steps for the sizes rounded down to three bits, so that one search serves many shapes."""
@@ -96,7 +103,8 @@ def _steps(equation: Equation, labels: Term, sizes: Sequence[int], optimize: Has
         )
         return tuple(dict.fromkeys(label for term in by_size for label in term if label in wanted))
 
-    def contract(*taken: int) -> int:
+    def contract(*given: int) -> int:
+        taken = sorted(given)
         positions, output = tuple(map(list(terms).index, taken)), needed(taken)
         found.append(Step(positions, Equation(tuple(map(terms.pop, taken)), output)))
         terms[number := next(numbers)] = output

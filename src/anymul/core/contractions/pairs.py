@@ -27,6 +27,8 @@ BATCH, M, N, K = range(4)
 _PIECES = (16, 24, 20, 12, 8)  # lengths that fill about a cache line, the best first
 _LEAST_ROW = 16  # elements that repay a loop along them
 _NEAR = 4  # elements; what a two-qubit quantum gate's own axes leave between neighbours
+_FAR_SMALLER = 32
+_LONG_SUM = 64  # products that repay storing their sum
 _SMALL = 2**15  # multiplications, below which any way is quick
 
 
@@ -110,6 +112,23 @@ class Pair:
         shared = all(axis.strides[A] == axis.strides[B] for axis in batch + k)
         return shared and _of(m, A) == _of(n, B)
 
+    def summed_last(self) -> Term:
+        """Return the labels of K to sum in a second step, so that the first is a stack of dot products.
+
+        That is where an operand is a vector, and K's innermost axis is long and not the only one.
+        """
+        if len(self.groups.k) < 2 or (self.groups.m and self.groups.n):
+            return ()
+        if self.count * self.m * self.n * self.k <= _SMALL:
+            return ()
+        axes = self.product(self.grouped(self.operands[A].dtype)).axes[K]
+        if len(axes) < 2 or axes[-1].length < _LONG_SUM or 1 not in axes[-1].strides:
+            return ()
+        labels, inner = list(self.as_stored.k), 1
+        while inner != axes[-1].length:
+            inner *= self.lengths[labels.pop()]
+        return tuple(labels)
+
     def product(self, c: View, a: View | None = None, b: View | None = None) -> Product:
         """Return the product into `c`, of the operands or of copies with other layouts."""
         return Product(self, (a or self.operands[A], b or self.operands[B], c))
@@ -185,10 +204,24 @@ class Product:
         runs = (axis.strides[C] == 1 and axis.length >= _LEAST_ROW for axis in self.axes[BATCH])
         return self.pair.k == 1 and any(runs)
 
+    def is_interleaved(self) -> bool:
+        """Return whether vectors can run along C's contiguous axis, and no matrix product is lost by that."""
+        pair, (batch, m, n, k) = self.pair, self.axes
+        is_one_matrix = len(batch) + len(m) + len(n) <= 1 + (not batch and pair.k == 1)
+        if pair.k == 0 or len(k) > 1 or is_one_matrix or (m and n and pair.k > 1):
+            return False
+        runs = (
+            axis.strides[C] == 1 and axis.length >= _LEAST_ROW and all(x in (0, 1) for x in axis.strides)
+            for axis in (*batch, *m, *n)
+        )
+        return any(runs) and ((pair.k == 1 and not (m and n)) or not self.strides_suffice())
+
     def elementwise(self) -> tuple[View, ...]:
-        """Return A, B and C as stacks of single elements, nested as C is."""
-        axes = sorted(itertools.chain(*self.axes), key=lambda axis: -abs(axis.strides[C]))
-        return tuple(self.views[x].with_axes(_of([*axes, _NO_AXIS, _NO_AXIS], x)) for x in (A, B, C))
+        """Return A, B and C as stacks of single sums, nested as C is."""
+        batch = sorted(itertools.chain(*self.axes[:K]), key=lambda axis: -abs(axis.strides[C]))
+        (k,) = self.axes[K] or [_NO_AXIS]
+        cores = (_NO_AXIS, k), (k, _NO_AXIS), (_NO_AXIS, _NO_AXIS)
+        return tuple(self.views[x].with_axes(_of([*batch, *cores[x]], x)) for x in (A, B, C))
 
     def stacked(self) -> tuple[View, ...]:
         """Return A, B and C with one axis for each of M and N. The others join the batch, a gate's last."""
@@ -233,6 +266,8 @@ class Product:
             return axes
         larger, smaller = (second, first) if sizes[second] > sizes[first] else (first, second)
         axes = sorted(axes, key=lambda axis: -abs(axis.strides[larger]))
+        if group == K and sizes[smaller] * _FAR_SMALLER <= sizes[larger]:  # it is packed once, in any order
+            return axes
         for array in (smaller, larger) if group == K else (first, C):
             axes.sort(key=lambda axis: axis.strides[array] == 1)
         *others, beside, inner = axes

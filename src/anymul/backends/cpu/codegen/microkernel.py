@@ -60,6 +60,12 @@ class MicroTile:
         return [list(map(self._primitive.combine, *pair)) for pair in zip(rows[::2], rows[1::2], strict=True)]
 
 
+def repeated_part(vectors: Sequence[Value], row: int, part: int) -> Value:
+    """Return one part of each element of a row's vector, in all that element's places."""
+    reals, parts = vectors[row].view(vectors[row].dtype.real), ir.parts_of(vectors[row].dtype)
+    return reals.shuffle(lane - lane % parts + part for lane in range(reals.lanes))
+
+
 def horizontal_sums(vectors: Sequence[Value], add: Callable[[Value, Value], Value] = operator.add) -> Value:
     """Return a vector whose leading lanes are the sums of each vector's lanes.
 

@@ -157,6 +157,10 @@ class CpuKernel(DecomposedKernel[Config]):
     def cost(self, problem: Problem, config: Config) -> tuple[float, int]:
         """Return the main pass's cycles on one core, and among how many cores they can well be shared."""
 
+    def reduction_order(self, problem: Problem) -> tuple[int, ...] | None:
+        """Return how the axes of split-K's partial sums nest, outermost first, if not in C order."""
+        return None
+
     def k_slices(self, problem: Problem, config: Config) -> int:
         return k_slices(problem, config)
 
@@ -211,8 +215,11 @@ class CpuKernel(DecomposedKernel[Config]):
         problem, reduction = passes.problem, None
         mirror = mirror_job(self.isa, problem.c) if passes.mirrored else None
         if passes.slices > 1:
-            sums = dense(problem.dtype.accumulator, problem.c.shape)
-            reduction = reduction_job(self.isa, problem, sums, passes.slices, math.prod(sums.shape))
+            order = self.reduction_order(problem)
+            sums = dense(problem.dtype.accumulator, problem.c.shape, order)
+            ordered = (lambda view: view.permuted(order)) if order else (lambda view: view)
+            results = problem.with_views(problem.a, problem.b, ordered)
+            reduction = reduction_job(self.isa, results, ordered(sums), passes.slices, math.prod(sums.shape))
             problem = replace(problem, c=sums, epilogue=None, extras=())
         return self.attempts(problem, config), reduction, mirror
 

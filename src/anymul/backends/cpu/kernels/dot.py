@@ -21,7 +21,7 @@ from anymul.backends.cpu.codegen.ir import Index, Value, parts_of
 from anymul.backends.cpu.codegen.layouts import SPECIALISED_ELEMENTS, StaticView, is_short, reading_cycles
 from anymul.backends.cpu.codegen.matrices import Matrix
 from anymul.backends.cpu.codegen.memory import Variable
-from anymul.backends.cpu.codegen.microkernel import MicroTile, horizontal_sums
+from anymul.backends.cpu.codegen.microkernel import MicroTile, horizontal_sums, repeated_part
 from anymul.backends.cpu.codegen.primitives import Encoder, Primitive, fallback_order, native
 from anymul.backends.cpu.codegen.quantized.matrix import QuantizedMatrix, decoding_cycles
 from anymul.backends.cpu.codegen.tasks import Signature, Task, define_task
@@ -272,7 +272,7 @@ def _dot_products(
                 [primitive.as_packed(encode(each.at(0, offset).read(per_step, count))) for each in matrices]
                 for encode, matrices in zip(encoders, (rows, columns[first:last]), strict=True)
             )
-            tile.step(partial(_repeated_part, a), b, first=first)
+            tile.step(partial(repeated_part, a), b, first=first)
 
         if count is not None:
             return multiply(0, 0, len(right))
@@ -317,8 +317,3 @@ def _dot_products(
             step(tile, start, k - start)
         keep(tile)
     return [horizontal_sums([total.value for total in row], task.add) for row in totals]
-
-
-def _repeated_part(vectors: list[Value], row: int, part: int) -> Value:
-    reals, parts = vectors[row].view(vectors[row].dtype.real), parts_of(vectors[row].dtype)
-    return reals.shuffle(lane - lane % parts + part for lane in range(reals.lanes))
