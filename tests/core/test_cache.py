@@ -160,7 +160,7 @@ def test_writing_keeps_the_cache_near_its_limit():
 @pytest.mark.parametrize(
     ("targets", "version"),
     [
-        (("avx2", "avx512"), ("anymul.backends.cpu.toolchain.VERSION", "99")),
+        (("avx2", "avx512"), ("anymul.backends.llvm_jit.VERSION", "99")),
         (("sm_80", "sm_90"), ("anymul.backends.cuda.toolchain.installation.triton_version", lambda: "99")),
     ],
     ids=["cpu", "cuda"],

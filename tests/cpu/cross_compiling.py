@@ -11,7 +11,8 @@ import sys
 from pathlib import Path
 
 import anymul
-from anymul.backends.cpu import isa, toolchain
+from anymul.backends import llvm_jit
+from anymul.backends.cpu import isa
 from anymul.backends.cpu.runtime import float_mode
 from anymul.backends.cpu.runtime.compiler import Code
 from anymul.compile import cache as disk
@@ -37,7 +38,7 @@ def pytest_configure(config):
         return pickle.load(compiler.stdout)
 
     def binary(code):
-        with toolchain.locked(), float_mode.default():
+        with llvm_jit.locked(), float_mode.default():
             return disk.fetch(("cpu", code.symbol()), lambda: compiled(code))
 
     Code.binary = binary
@@ -47,4 +48,4 @@ if __name__ == "__main__":
     with contextlib.suppress(EOFError):
         while True:
             code, symbol = pickle.load(sys.stdin.buffer)
-            send(toolchain.object_code(code._module(symbol), code.isa.target), sys.stdout.buffer)
+            send(llvm_jit.object_code(code._module(symbol), code.isa.target), sys.stdout.buffer)

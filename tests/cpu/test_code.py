@@ -10,8 +10,9 @@ import pytest
 
 import anymul
 from anymul import backends
+from anymul.backends import llvm_jit
 from anymul.backends.base import Unavailable
-from anymul.backends.cpu import CpuDevice, isa, toolchain
+from anymul.backends.cpu import CpuDevice, isa
 from anymul.backends.cpu.runtime import scheduler
 from anymul.backends.cpu.runtime.compiler import Code
 from anymul.core import dtypes
@@ -93,9 +94,7 @@ def test_dense_bfloat16_is_left_to_pytorch_where_it_has_amx(monkeypatch, set_env
 @pytest.mark.parametrize(("capabilities", "best"), [(0x1000FF, "neon_dot"), (0xFF, "neon")])
 def test_linux_tells_whether_an_arm_processor_has_dot_products(monkeypatch, capabilities, best):
     reported = frozenset({"neon", "crc", "fp-armv8", "lse"})  # LLVM leaves dotprod out
-    monkeypatch.setattr(
-        toolchain, "host", lambda: toolchain.Host("aarch64-linux-gnu", "neoverse-n1", reported)
-    )
+    monkeypatch.setattr(llvm_jit, "host", lambda: llvm_jit.Host("aarch64-linux-gnu", "neoverse-n1", reported))
     monkeypatch.setattr(isa, "_hardware_capabilities", lambda: capabilities)
     monkeypatch.delenv("ANYMUL_CPU_ISA", raising=False)
     assert isa.default().name == best

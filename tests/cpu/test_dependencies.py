@@ -8,8 +8,7 @@ from pathlib import Path
 import numpy as np
 from llvmlite import ir as llvm
 
-from anymul.backends import cpu
-from anymul.backends.cpu import toolchain
+from anymul.backends import cpu, llvm_jit
 from anymul.backends.cpu.codegen import llvmlite_private
 from anymul.backends.cpu.isa import BASELINE
 from anymul.backends.cpu.runtime import cpython
@@ -30,7 +29,7 @@ def test_a_stack_slot_takes_any_type_and_an_address_can_be_called():
     emit.store(llvm.DoubleType()(1.0), slot)
     llvmlite_private.call_address(emit, function.args[0], [emit.load(slot, typ=WORD)])
     emit.ret_void()
-    address, seen = toolchain.load(toolchain.object_code(module, BASELINE.target), function.name), []
+    address, seen = llvm_jit.load(llvm_jit.object_code(module, BASELINE.target), function.name), []
     callback = ctypes.CFUNCTYPE(None, ctypes.c_int64)(seen.append)
     ctypes.CFUNCTYPE(None, type(callback))(address)(callback)
     assert seen == [np.float64(1).view(np.int64)]
@@ -64,9 +63,9 @@ def test_each_dependency_is_reached_in_one_module():
     def users(pattern):
         return [
             path.name
-            for path in Path(cpu.__file__).parent.rglob("*.py")
+            for path in Path(cpu.__file__).parents[1].rglob("*.py")
             if re.search(pattern, path.read_text())
         ]
 
     assert users("pythonapi") == ["cpython.py"]
-    assert users(r"llvmlite(\.| import )binding") == ["toolchain.py"]
+    assert users(r"llvmlite(\.| import )binding") == ["llvm_jit.py"]

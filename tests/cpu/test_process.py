@@ -84,7 +84,7 @@ def test_a_fork_while_another_thread_is_inside_llvm(tmp_path, stalled):
     script = f"""
         import os, signal, threading, time
         from llvmlite import binding
-        from anymul.backends import cpu
+        from anymul.backends import cpu, llvm_jit
         original, inside, a = binding.{stalled}, threading.Event(), np.ones((300, 300))
 
         def stalling(*arguments):
@@ -98,7 +98,7 @@ def test_a_fork_while_another_thread_is_inside_llvm(tmp_path, stalled):
             return (anymul.matmul(a, a, device=cpu.CpuDevice()) == 300).all()
 
         binding.{stalled} = stalling
-        cpu.toolchain.host.cache_clear()
+        llvm_jit.host.cache_clear()
         threading.Thread(target=multiply).start()
         assert inside.wait(30)
         if not (child := os.fork()):

@@ -21,7 +21,7 @@ import numpy as np
 from llvmlite import ir as llvm
 
 from anymul.arrays import numpy_private as abi
-from anymul.backends.cpu import toolchain
+from anymul.backends import llvm_jit
 from anymul.backends.cpu.codegen import ir
 from anymul.backends.cpu.codegen.control import either, function, leave, loop, when, while_
 from anymul.backends.cpu.codegen.ir import POINTER, Value, constant, llvm_type
@@ -62,7 +62,7 @@ def records() -> np.ndarray:
     for name in ("fegetenv", "fesetenv"):
         symbols[name] = ctypes.cast(c_library[name], ctypes.c_void_p).value or 0
     for name, address in symbols.items():
-        toolchain.define(name, address)
+        llvm_jit.define(name, address)
     # The back end's fingerprint does not cover this module.
     digest = hashlib.sha256(__spec__.loader.get_data(__file__)).hexdigest()  # type: ignore[union-attr]
     ctypes.PYFUNCTYPE(None)(Code(BASELINE, _generate, (digest, abi.FIELDS)).address())()

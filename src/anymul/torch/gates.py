@@ -20,7 +20,7 @@ import numpy as np
 from llvmlite import ir as llvm
 
 from anymul.arrays.torch import native
-from anymul.backends.cpu import toolchain
+from anymul.backends import llvm_jit
 from anymul.backends.cpu.codegen import ir
 from anymul.backends.cpu.codegen.control import function, leave, loop, when
 from anymul.backends.cpu.codegen.ir import Value, constant, llvm_type
@@ -62,10 +62,10 @@ def _records() -> np.ndarray:
     records = cpython.immortal(np.zeros((len(_GATES), Word.END), np.uint64))
     limits = {key: _limits_by_code(key).ctypes.data for key in KEYS}
     records[:, Word.LIMITS] = [limits[key] for _, key in _GATES]
-    toolchain.define(_RECORDS, records.ctypes.data)
-    toolchain.define(_OPEN, ctypes.addressof(cpython.immortal(small_products.gates_are_open)))
+    llvm_jit.define(_RECORDS, records.ctypes.data)
+    llvm_jit.define(_OPEN, ctypes.addressof(cpython.immortal(small_products.gates_are_open)))
     for name in _SHIM:
-        toolchain.define(f"aoti_torch_{name}", dispatcher.address_of(f"aoti_torch_{name}"))
+        llvm_jit.define(f"aoti_torch_{name}", dispatcher.address_of(f"aoti_torch_{name}"))
     # The back end's fingerprint does not cover this package.
     modules: list[Any] = [__spec__, dispatcher.__spec__, small_products.__spec__]
     digest = hashlib.sha256(b"".join(x.loader.get_data(x.origin) for x in modules)).hexdigest()

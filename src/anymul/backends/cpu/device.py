@@ -9,8 +9,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from anymul.backends import llvm_jit
 from anymul.backends.base import Arrangement, Buffer, Device
-from anymul.backends.cpu import isa, toolchain
+from anymul.backends.cpu import isa
 from anymul.backends.cpu.codegen.memory import CACHE_LINE
 from anymul.backends.cpu.codegen.primitives import fallback_order
 from anymul.backends.cpu.kernels.blocked.kernel import Blocked
@@ -42,7 +43,7 @@ class CpuDevice(Device):
 
     def __init__(self, instruction_set: str | None = None) -> None:
         self.isa = isa.named(instruction_set) if instruction_set else isa.default()
-        self.name = toolchain.host().name
+        self.name = llvm_jit.host().name
         self.architecture = self.isa.name
         self.measured = self.isa.has("avx2")
         if self.isa.has("avx512f") and isa.host_has("amx-bf16"):

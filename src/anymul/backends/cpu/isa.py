@@ -7,7 +7,7 @@ import os
 import sys
 from dataclasses import dataclass
 
-from anymul.backends.cpu import toolchain
+from anymul.backends import llvm_jit
 
 _X86, _ARM = "x86_64", "aarch64"
 _AVX2 = ("avx2", "fma", "f16c", "bmi2")
@@ -16,7 +16,7 @@ _AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20  # from Linux's auxvec.h, and hwcap.h fo
 
 
 def _host_family() -> str:
-    return toolchain.host().triple.split("-")[0].replace("arm64", _ARM)
+    return llvm_jit.host().triple.split("-")[0].replace("arm64", _ARM)
 
 
 @dataclass(frozen=True, eq=False)  # each new shape hashes one, which by identity is quick
@@ -36,9 +36,9 @@ class InstructionSet:
         return self.family == _ARM
 
     @property
-    def target(self) -> toolchain.Target:
-        triple = toolchain.host().triple if self.family == _host_family() else f"{self.family}-linux-gnu"
-        return toolchain.Target(triple, (*self.features, *self.tuning))
+    def target(self) -> llvm_jit.Target:
+        triple = llvm_jit.host().triple if self.family == _host_family() else f"{self.family}-linux-gnu"
+        return llvm_jit.Target(triple, (*self.features, *self.tuning))
 
     @property
     def runs_here(self) -> bool:
@@ -68,7 +68,7 @@ class InstructionSet:
 
 def host_has(feature: str) -> bool:
     """Return whether this processor has a feature, by LLVM's name for it."""
-    if feature in toolchain.host().features:
+    if feature in llvm_jit.host().features:
         return True
     if _host_family() != _ARM:
         return False

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from llvmlite.ir import Module
 
+from anymul.backends import llvm_jit
 from anymul.backends.base import Unavailable
-from anymul.backends.cpu import toolchain
 from anymul.backends.cpu.codegen import ir
 from anymul.backends.cpu.isa import InstructionSet
 from anymul.backends.cpu.runtime import float_mode
@@ -32,14 +32,14 @@ class Code(NamedTuple):
 
     def assembly(self) -> str:
         with float_mode.default():
-            return toolchain.assembly(self._module(self.symbol()), self.isa.target)
+            return llvm_jit.assembly(self._module(self.symbol()), self.isa.target)
 
     def binary(self) -> bytes:
         """Return the object code, from the cache or else compiled now."""
-        with toolchain.locked(), float_mode.default():
+        with llvm_jit.locked(), float_mode.default():
             symbol = self.symbol()
             return disk.fetch(
-                ("cpu", symbol), lambda: toolchain.object_code(self._module(symbol), self.isa.target)
+                ("cpu", symbol), lambda: llvm_jit.object_code(self._module(symbol), self.isa.target)
             )
 
     def address(self) -> int:
@@ -50,7 +50,7 @@ class Code(NamedTuple):
         """Return the function's name, which is a digest of all that shapes its binary."""
         key = (
             disk.fingerprint(_BACK_END),
-            toolchain.VERSION,
+            llvm_jit.VERSION,
             (self.isa, self.isa.target),
             (self.generate.__module__, self.generate.__name__, self.arguments),
         )
@@ -70,9 +70,9 @@ class _Addresses(dict[Code, int]):
     def __missing__(self, code: Code) -> int:
         if not code.isa.runs_here:
             raise Unavailable(f"this processor cannot run {code.isa.name} code")
-        with toolchain.locked(), float_mode.default():
+        with llvm_jit.locked(), float_mode.default():
             if (symbol := code.symbol()) not in self._by_symbol:
-                self._by_symbol[symbol] = toolchain.load(code.binary(), symbol)
+                self._by_symbol[symbol] = llvm_jit.load(code.binary(), symbol)
             return self.setdefault(code, self._by_symbol[symbol])
 
 

@@ -11,7 +11,7 @@ from functools import cache
 
 from llvmlite.ir import Module
 
-from anymul.backends.cpu import toolchain
+from anymul.backends import llvm_jit
 from anymul.backends.cpu.codegen import ir
 from anymul.backends.cpu.codegen.control import function
 from anymul.backends.cpu.codegen.memory import Pointer
@@ -44,7 +44,7 @@ def default() -> Iterator[None]:
     if _is_default():
         yield
         return
-    with toolchain.locked():
+    with llvm_jit.locked():
         exchange = _exchanger()
     saved, unused = ctypes.c_int64(), ctypes.c_int64()
     exchange(saved, ctypes.c_int64(_DEFAULT))
@@ -71,5 +71,5 @@ def _exchanger() -> Callable[[ctypes.c_int64, ctypes.c_int64], None]:
             emit_load(new)
 
     copy_context().run(generate)
-    address = toolchain.load(toolchain.object_code(module, BASELINE.target), name)
+    address = llvm_jit.load(llvm_jit.object_code(module, BASELINE.target), name)
     return ctypes.PYFUNCTYPE(None, _Word, _Word)(address)

@@ -12,8 +12,8 @@ from functools import cache
 from types import MethodType
 from typing import Any, NamedTuple
 
+from anymul.backends import llvm_jit
 from anymul.backends.base import Launch, ceil_div, round_up
-from anymul.backends.cpu import toolchain
 from anymul.backends.cpu.codegen import gathering
 from anymul.backends.cpu.isa import BASELINE
 from anymul.backends.cpu.runtime import cpython, scheduler, threads
@@ -138,10 +138,10 @@ def _lazy_launch(code: Code, pack: Callable[..., bytes], table: Sequence[float])
 def _scheduler() -> Callable[..., object]:
     """Load the scheduler, a function of a job's table and then of a launch's arguments."""
     for name in cpython.FUNCTIONS:
-        toolchain.define(name, cpython.address_of(name))
+        llvm_jit.define(name, cpython.address_of(name))
     if sys.platform == "win32":
         yielding = ctypes.windll.kernel32.SwitchToThread
     else:
         yielding = ctypes.CDLL(None).sched_yield
-    toolchain.define(scheduler.YIELD, ctypes.cast(yielding, ctypes.c_void_p).value or 0)
+    llvm_jit.define(scheduler.YIELD, ctypes.cast(yielding, ctypes.c_void_p).value or 0)
     return cpython.builtin("launch", Code(BASELINE, scheduler.generate).address())

@@ -118,7 +118,7 @@ def _engine() -> llvm.ExecutionEngine:
         llvm.check_jit_execution()  # the engine itself would go on, and the first call would crash
     except OSError as error:
         raise Unavailable(
-            f"anymul generates its CPU kernels at run time, but this process may not make memory executable "
+            f"anymul generates machine code at run time, but this process may not make memory executable "
             f"({os.strerror(error.errno or 0)}). Lift that limit for it: systemd's MemoryDenyWriteExecute, "
             f"SELinux's execmem or the like"
         ) from None
