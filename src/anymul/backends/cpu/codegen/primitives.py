@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
-from anymul.backends.cpu import toolchain
+from anymul.backends import llvm_jit
 from anymul.backends.cpu.codegen import instructions, ir, semirings
 from anymul.backends.cpu.codegen.conversions import convert, convert_operand
 from anymul.backends.cpu.codegen.instructions import Instruction
@@ -291,7 +291,7 @@ def _semiring_primitives(isa: InstructionSet, semiring: Semiring, dtype: DType) 
 
 def _has_idle_multipliers() -> bool:
     """Return whether float sums, minima and maxima share two pipes that FMAs do not use: from Zen 3 on."""
-    name = toolchain.host().name
+    name = llvm_jit.host().name
     return name.startswith("znver") and name not in ("znver1", "znver2")
 
 
