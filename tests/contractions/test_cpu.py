@@ -127,3 +127,29 @@ def test_a_sum_in_two_steps_meets_the_contract():
     a, b = np.random.default_rng(0).random((2, 5000, 3, 64), np.float32)
     rows, columns = (x.transpose(1, 0, 2).reshape(3, 1, -1) for x in (a, b))
     assert Reference(rows, columns.mT).judge(anymul.einsum("bcx,bcx->c", a, b)[:, None, None]).passed
+
+
+@on(NUMPY, AVX2)
+@pytest.mark.parametrize(
+    ("form", "dtype"),
+    [
+        ("xyab,najb->nxjy:2,n=640", "complex64"),  # both axes among the lanes
+        ("xyab,ianb->ixny:2,i=3,n=704", "complex128"),  # one, and one far away
+        ("xyzabc,ncba->nzyx:2,n=1040", "float32"),  # the gate is on the right once it is arranged
+        ("xa,naj->nxj:x=3,a=5,n=70,j=64", "float16"),
+        ("gxa,gnaj->gnxj:g=3,x=3,a=3,n=1120,j=2", "int8"),
+    ],
+)
+def test_the_gate_kernel(target, form, dtype):
+    kernel, case = target.device.kernel("gate"), Contraction(form, dtype)
+    case.check(target.device, kernel, *kernel.legal_configs(case.problem))
+
+
+def test_a_gate_leaves_axes_that_are_not_whole_vectors_to_another_kernel():
+    rng = np.random.default_rng(0)
+    for length in (16, 15, 3):  # one class of shapes, or nearly
+        gate, state = (
+            drawn.values(rng, shape, "complex64") for shape in ((4, 4), (4800 // length, 4, length))
+        )
+        expected = np.einsum("xa,naj->nxj", gate, state)
+        np.testing.assert_array_equal(anymul.einsum("xa,naj->nxj", gate, state), expected)

@@ -16,6 +16,7 @@ from anymul.backends.cpu.codegen.memory import CACHE_LINE
 from anymul.backends.cpu.codegen.primitives import fallback_order
 from anymul.backends.cpu.kernels.blocked.kernel import Blocked
 from anymul.backends.cpu.kernels.dot import Dot
+from anymul.backends.cpu.kernels.gate import Gate
 from anymul.backends.cpu.kernels.interleaved import Interleaved
 from anymul.backends.cpu.kernels.modular.crt import Modular
 from anymul.backends.cpu.kernels.modular.direct import ModularDirect
@@ -30,7 +31,7 @@ from anymul.core.dtypes import DType, bfloat16
 from anymul.core.problem import Problem, dense
 from anymul.core.symbolic import minimum
 
-_THIN_SIDE, _STREAMED_RUN_BYTES = 2, 512
+_STREAMED_RUN_BYTES = 512
 
 
 class CpuDevice(Device):
@@ -54,7 +55,18 @@ class CpuDevice(Device):
         self.refiner = CpuRefiner(self.isa)
         self.kernels = [
             family(self.isa)
-            for family in (Blocked, Dot, Stream, Small, Outer, Tiny, Interleaved, Modular, ModularDirect)
+            for family in (
+                Blocked,
+                Dot,
+                Stream,
+                Small,
+                Outer,
+                Tiny,
+                Interleaved,
+                Gate,
+                Modular,
+                ModularDirect,
+            )
         ]
 
     @property
@@ -69,7 +81,7 @@ class CpuDevice(Device):
 
     def arrangement(self, dtype: DType, m: int, n: int, k: int, run: int) -> Arrangement:
         # A stack of GEMVs streams from memory, which the blocked kernel's gathering does not.
-        is_thin = minimum(m, n) <= _THIN_SIDE and run * dtype.itemsize >= _STREAMED_RUN_BYTES
+        is_thin = minimum(m, n) == 1 and run * dtype.itemsize >= _STREAMED_RUN_BYTES
         return Arrangement.STACK if is_thin else Arrangement.GATHER
 
     def allocate(self, nbytes: int) -> Buffer:
