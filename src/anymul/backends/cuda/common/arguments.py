@@ -86,6 +86,7 @@ class Result(NamedTuple):
     product: DType
     epilogue: Program | None
     symmetric: bool
+    pooling: int = 1  # above 1, C holds one word for each pool of so many columns
 
 
 class OperandDescriptor(NamedTuple):

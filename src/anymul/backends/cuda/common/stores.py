@@ -25,7 +25,7 @@ def path(product: TiledProduct[Tiling], may_map: bool = True) -> StorePath:
     c, nbytes = stored(product.problem), product.config.columns * product.problem.c.dtype.real.itemsize
     if product.mirrors or c.dtype.is_complex or isinstance(c, TensorView):
         return "elements"
-    if product.problem.ragged == "n":
+    if product.problem.ragged == "n" or product.problem.pooling > 1:
         return "elements"
     if product.problem.ragged == "m":  # only TMA's path, along the rows, can leave out another group's
         return (

@@ -130,4 +130,5 @@ def result(problem: Problem, symmetric: bool = False, exact: bool = False) -> Re
     extras = tuple(extra(operand) for operand in arrays if operand.slot >= Slot.EXTRAS)
     program, first = problem.epilogue, first_scalar(problem)
     scalars = tuple(Scalar(first + i, program.dtype) for i in range(program.scalars)) if program else ()
-    return Result(c, numbers(problem.batch, wide), extras, scalars, problem.dtype, program, symmetric)
+    batch = numbers(problem.batch, wide)
+    return Result(c, batch, extras, scalars, problem.dtype, program, symmetric, problem.pooling)

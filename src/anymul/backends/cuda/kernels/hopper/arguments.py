@@ -77,3 +77,5 @@ class HopperSizes:
     copied_rows: int  # of each warpgroup's part of A
     store: StoreSizes
     room: int  # bytes of shared memory for it, past the compiler's
+    alternates: bool = False  # two warpgroups take turns at the tensor cores
+    pooling: int = 1

@@ -49,6 +49,8 @@ def main_loop(product: TiledProduct[HopperTiling], inputs: LoopInputs) -> Step:
         copied_rows=copied,
         store=store_sizes,
         room=store_sizes.room(config.warps // 4),
+        alternates=config.turns or _alternates(product),
+        pooling=product.problem.pooling,
     )
     result, c_descriptor = (
         stores.result(product, store_sizes.span > 0),
@@ -62,6 +64,14 @@ def main_loop(product: TiledProduct[HopperTiling], inputs: LoopInputs) -> Step:
         registers=128 if config.warps == 4 else None,
         cluster=config.cluster,
         room=sizes.room,
+    )
+
+
+def _alternates(product: TiledProduct[HopperTiling]) -> bool:
+    """Whether the two halves of a pooled tile take turns, as in ping-pong. The ring must hold all of K."""
+    config = product.config
+    return (
+        product.problem.pooling > 1 and config.warps == 8 and product.k <= config.depth * config.stages // 2
     )
 
 

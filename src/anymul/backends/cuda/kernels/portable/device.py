@@ -8,6 +8,7 @@ from anymul.backends.cuda.common.device import (
     epilogue,
     groups,
     guard,
+    pools,
     scheduler,
     semirings,
     split_k,
@@ -160,6 +161,11 @@ def _compute(
         rows, columns = tl.arange(0, schedule.rows)[:, None], tl.arange(0, schedule.columns)[None, :]
         if schedule.partials is not None:
             split_k.store_partial(schedule, item, row, column, rows, columns, total)
+        elif POOLING > 1 and result.c.dtype.is_exact:
+            terms = pools.load_terms(result, column + columns)
+            least, second, other_least, other_second = pools.two_least(total, terms, columns, POOLING)
+            places = column // POOLING + tl.arange(0, schedule.columns // POOLING)[None, :]
+            pools.store(result, row + rows, places, least, second, other_least, other_second)
         elif POOLING > 1:
             semirings.store_pooled(result, matrix, row + rows, column, total, POOLING)
         elif schedule.ragged_m:

@@ -219,6 +219,10 @@ def _walk(
             )
             if FETCHES:
                 step = _produce(step, work, a, b, schedule, ring, recipe, sizes)
+            elif sizes.pooling > 1:
+                terms = stores.load_terms(work, result, recipe, sizes)  # they arrive during the product
+                acc, step = _accumulate(step, work, a, b, schedule, ring, recipe, sizes, ROLE)
+                stores.pool(acc[0], terms, work, ROLE % sizes.groups * sizes.rows, result)
             else:
                 acc, step = _accumulate(step, work, a, b, schedule, ring, recipe, sizes, ROLE)
                 top = ROLE % sizes.groups * sizes.rows
@@ -261,7 +265,7 @@ def multiply(a, b, schedule, result, c_descriptor, predicate, recipe: gl.constex
         mbarrier.init(full.index(stage), count=1)
         mbarrier.init(empty.index(stage), count=sizes.groups * sizes.cluster)
     ping_pong, n_remainder = (), ()
-    if sizes.tiles_in_flight > 1:
+    if sizes.alternates:
         ping_pong = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
         mbarrier.init(ping_pong, count=1)
     fence_async_shared()

@@ -77,7 +77,7 @@ def by_wgmma(
     `low` sums the products of the lesser terms, or else the tile's N remainder.
     """
     HAS_LOW: gl.constexpr = recipe.terms > 1 or sizes.n_remainder > 0
-    if sizes.tiles_in_flight > 1:
+    if sizes.alternates:
         mbarrier.wait(ring.ping_pong, 1 - ROLE)
     high_acc, low_acc = warpgroup_mma_init(high), warpgroup_mma_init(low)
     for n in range(count):
@@ -104,7 +104,7 @@ def by_wgmma(
             high_acc = warpgroup_mma_init(warpgroup_mma_wait(1, deps=(high_acc,)))
         _release(ring, step + sizes.stages - 1, sizes, n > 0)
         step += 1
-    if sizes.tiles_in_flight > 1:
+    if sizes.alternates:
         mbarrier.arrive(
             ring.ping_pong
         )  # before the last products are done, so that the tensor cores never pause

@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
-from anymul.backends.cuda.common.device import epilogue, groups, scheduler, sectors, split_k
+from anymul.backends.cuda.common.device import epilogue, groups, pools, scheduler, sectors, split_k
 from anymul.backends.cuda.kernels.hopper.device.mma import accumulator_layout, as_matrix
 from anymul.backends.cuda.toolchain.builtins import given
 from anymul.backends.cuda.toolchain.versions import tma_store
@@ -70,6 +70,26 @@ def _by_spans(pieces, matrix, row, column, overlap, result, staging, sizes: gl.c
         sectors.store(
             span, result.c, result.batch, matrix, row, column + first * sizes.piece, overlap, staging
         )
+
+
+@gluon.jit
+def load_terms(work, result, recipe: gl.constexpr, sizes: gl.constexpr):
+    """Return the terms that `pool` needs for a tile's columns."""
+    LAYOUT: gl.constexpr = gl.SliceLayout(0, accumulator_layout(sizes.columns, recipe.primitive))
+    return pools.load_terms(result, work.column + gl.arange(0, sizes.columns, LAYOUT))
+
+
+@gluon.jit
+def pool(acc, terms, work, top, result):
+    """Store the two least values of each pool of a warpgroup's accumulator."""
+    least, second, other_least, other_second = pools.two_least(
+        acc, terms[None, :], _indices(acc)[1], result.pooling
+    )
+    LAYOUT: gl.constexpr = least.type.layout
+    rows, places = _indices(least)
+    others = gl.convert_layout(other_least, LAYOUT), gl.convert_layout(other_second, LAYOUT)
+    first = work.column // result.pooling
+    pools.store(result, work.row + top + rows, first + places, least, second, others[0], others[1])
 
 
 @gluon.jit
