@@ -12,6 +12,7 @@ import numpy as np
 from anymul.backends import llvm_jit
 from anymul.backends.base import Arrangement, Buffer, Device
 from anymul.backends.cpu import isa
+from anymul.backends.cpu.codegen.amx.primitives import amx_order
 from anymul.backends.cpu.codegen.memory import CACHE_LINE
 from anymul.backends.cpu.codegen.primitives import fallback_order
 from anymul.backends.cpu.kernels.blocked.kernel import Blocked
@@ -47,7 +48,7 @@ class CpuDevice(Device):
         self.name = llvm_jit.host().name
         self.architecture = self.isa.name
         self.measured = self.isa.has("avx2")
-        if self.isa.has("avx512f") and isa.host_has("amx-bf16"):
+        if self.isa.has("avx512f") and not self.isa.has("amx-tile") and isa.host_has("amx-bf16"):
             self.unused_units = (bfloat16,)
         self.memory = (
             os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 0
@@ -75,7 +76,8 @@ class CpuDevice(Device):
 
     def peak(self, dtype: DType) -> float:
         view = dense(dtype, (1, 1))
-        primitive = fallback_order(self.isa, Problem(view, view, view, dtype))[0]
+        problem = Problem(view, view, view, dtype)
+        primitive = (amx_order(self.isa, problem) or fallback_order(self.isa, problem))[0]
         products = self.isa.vector_bytes // primitive.packed.real.itemsize * primitive.group
         return 2 * products / primitive.cycles * CLOCK * get_num_threads()
 

@@ -6,12 +6,15 @@ import ctypes
 import os
 import sys
 from dataclasses import dataclass
+from functools import cache
 
 from anymul.backends import llvm_jit
 
 _X86, _ARM = "x86_64", "aarch64"
 _AVX2 = ("avx2", "fma", "f16c", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+_AMX = ("amx-tile", "amx-int8", "amx-bf16")
+_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18  # from Linux's x86-64 headers
 _AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20  # from Linux's auxvec.h, and hwcap.h for arm64
 
 
@@ -69,11 +72,20 @@ class InstructionSet:
 def host_has(feature: str) -> bool:
     """Return whether this processor has a feature, by LLVM's name for it."""
     if feature in llvm_jit.host().features:
-        return True
+        return feature not in _AMX or _may_use_tiles()
     if _host_family() != _ARM:
         return False
     # On Linux LLVM reports few of Arm's features, and not this one. Every 64-bit Arm processor has NEON.
     return feature == "neon" or (feature == "dotprod" and bool(_hardware_capabilities() & _HWCAP_ASIMDDP))
+
+
+@cache
+def _may_use_tiles() -> bool:
+    """Ask Linux for AMX's registers, and return whether it agreed. That holds for every thread and fork."""
+    if sys.platform != "linux":
+        return False
+    syscall = ctypes.CFUNCTYPE(*[ctypes.c_long] * 4)(("syscall", ctypes.CDLL(None)))
+    return syscall(_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA) == 0
 
 
 def _hardware_capabilities() -> int:
@@ -91,6 +103,7 @@ INSTRUCTION_SETS = {
             "avx512_bf16", _X86, (*_AVX512, "avx512vnni", "avx512bf16", "avx512vpopcntdq", "sse4a"), 64, 32
         ),
         InstructionSet("avx512_vnni", _X86, (*_AVX512, "avx512vnni"), 64, 32),
+        InstructionSet("avx512_amx", _X86, (*_AVX512, "avx512vnni", "avx512vpopcntdq", *_AMX), 64, 32),
         InstructionSet("avx512", _X86, _AVX512, 64, 32),
         InstructionSet("avx2_vnni", _X86, (*_AVX2, "avxvnni"), 32, 16),
         InstructionSet("avx2", _X86, _AVX2, 32, 16),

@@ -52,6 +52,12 @@ class MicroTile:
                 # Left to itself, LLVM loads for every row first, and then spills sums to make room.
                 ir.scheduling_barrier([total.value for total in sums[first : first + len(right)]])
 
+    def add(self, other: MicroTile) -> None:
+        """Add the accumulators of another tile to this one's."""
+        for mine, theirs in zip(self._sums, other._sums, strict=True):
+            for total, addend in zip(mine, theirs, strict=True):
+                total.value += addend.value
+
     def sums(self) -> list[list[Value]]:
         """Return the tile's sums, row by row."""
         rows = [[total.value for total in sums] for sums in self._sums]

@@ -42,13 +42,14 @@ class Packer:
     task: Task
     primitive: Primitive
     side: int  # 0 for the left operand and 1 for the right
+    byte: Index = 0  # which of the primitive's `slices`
 
     @property
     def _lanes(self) -> int:
         return self.primitive.lanes(ir.target.get())
 
     def _encoder(self, source: Matrix, lanes: int) -> Encoder:
-        return Encoder(self.primitive, self.side, self.task.dtype, source.dtype, lanes)
+        return Encoder(self.primitive, self.side, self.task.dtype, source.dtype, lanes, self.byte)
 
     def _check(self, encode: Encoder) -> None:
         if self.primitive.limits[self.side]:

@@ -10,7 +10,7 @@ from anymul.backends import llvm_jit
 from anymul.backends.cpu.codegen import instructions, ir, semirings
 from anymul.backends.cpu.codegen.conversions import convert, convert_operand
 from anymul.backends.cpu.codegen.instructions import Instruction
-from anymul.backends.cpu.codegen.ir import Value
+from anymul.backends.cpu.codegen.ir import Index, Value
 from anymul.backends.cpu.codegen.memory import Variable
 from anymul.backends.cpu.isa import InstructionSet
 from anymul.core.dtypes import DType, bfloat16, bool_, float32, int8, int16, int32, int64, uint8, uint16
@@ -46,6 +46,7 @@ class Primitive:
     narrow_sums: DType | None = None  # a lane holds several sums of this type, until `finish` adds them
     adds_by_fma: bool = False  # a semiring's addition is `x * 1 + y`, which leaves the adders to the rest
     constants: int = 0  # the registers that it keeps masks and the like in
+    slices: tuple[int, int] = (1, 1)  # the bytes of each operand that are packed apart, as `element`s
 
     @staticmethod
     def of(instruction: Instruction) -> Primitive:
@@ -88,7 +89,7 @@ class Primitive:
 
     def as_packed(self, words: Value) -> Value:
         """Return words that hold a group's elements in order, as the instruction wants them."""
-        if self.element is bfloat16:
+        if self.element is bfloat16 and self.instruction:
             # The instruction adds a pair's second product first. Exchanged, they give float32's very bits.
             return ir.intrinsic("fshl", words.view(int32), words.view(int32), 16)
         return words.view(self.packed)
@@ -145,7 +146,10 @@ def _exchange_pairs(vector: Value) -> Value:
 class Encoder:
     """Converts vectors of one operand to a primitive's elements, and tracks whether any does not fit."""
 
-    def __init__(self, primitive: Primitive, side: int, dtype: DType, source: DType, lanes: int) -> None:
+    def __init__(
+        self, primitive: Primitive, side: int, dtype: DType, source: DType, lanes: int, byte: Index = 0
+    ) -> None:
+        self._byte = byte  # which of the primitive's `slices`
         # A quantised operand is rounded as it is decoded.
         self._primitive, self._dtype = primitive, dtype if source is source.decoded else primitive.element
         self._limits, self._offset = primitive.limits[side], 0 if side else primitive.offset
@@ -165,6 +169,10 @@ class Encoder:
             if primitive.semiring:
                 distance = semirings.may_give_nan(primitive.semiring, values).cast(bits.dtype)
             self._farthest.value = ir.intrinsic("umax", self._farthest.value, distance)
+        if isinstance(self._byte, Value):
+            values = convert_operand(values, self._dtype, self._checked)
+            values >>= (8 * self._byte).cast(values.dtype).broadcast(values.lanes)
+        if self._limits:
             values = convert(values, primitive.element)
         elif primitive.semiring is BIT_HAMMING and primitive.element is uint16:  # a byte for each nibble
             values = values.view(uint8).cast(uint16)
@@ -188,7 +196,7 @@ def _effective(source: DType, dtype: DType) -> DType:
     return source if dtype.holds(source) else dtype
 
 
-def _range(dtype: DType) -> Range:
+def integer_range(dtype: DType) -> Range:
     return -(1 << dtype.digits) * (dtype.kind == "i"), (1 << dtype.digits) - 1
 
 
@@ -198,7 +206,7 @@ def _guarded(primitive: Primitive, dtype: DType, sources: tuple[DType, DType], *
         return replace(primitive, offset=0)
 
     def limits(source: DType, allowed: Range) -> Range | None:
-        low, high = _range(source)
+        low, high = integer_range(source)
         return (
             None
             if allowed[0] <= low and high <= allowed[1]
@@ -233,15 +241,21 @@ def _integer_primitives(isa: InstructionSet, dtype: DType, sources: tuple[DType,
         signed = sources[0].kind == "i"
         quads = replace(Primitive.of(instruction), offset=128 * (signed and instruction.unsigned_left))
         left = uint8 if instruction.unsigned_left and not signed else int8
-        found.append(_guarded(quads, dtype, sources, _range(left), _range(int8)))
+        found.append(_guarded(quads, dtype, sources, integer_range(left), integer_range(int8)))
     if instruction := instructions.best(isa, int16):
-        pairs, allowed = Primitive.of(instruction), _range(int16)
+        pairs, allowed = Primitive.of(instruction), integer_range(int16)
         if wide:  # then the 32-bit sums must not wrap: 256 products of 12-bit values cannot
             pairs, allowed = replace(pairs, longest_chain=128), (-2048, 2047)
         found.append(_guarded(pairs, dtype, sources, allowed, allowed))
     if wide and native(isa, int64).cycles > 1:
         found.append(
-            _guarded(Primitive("int32", int32, int64, cycles=1), dtype, sources, _range(int32), _range(int32))
+            _guarded(
+                Primitive("int32", int32, int64, cycles=1),
+                dtype,
+                sources,
+                integer_range(int32),
+                integer_range(int32),
+            )
         )
     if wide and isa.has("avx2") and not isa.has("avx512dq"):  # which brings a 64-bit multiply
         found.append(Primitive("int64", int64, int64, cycles=1.5, by_halves=True))
@@ -253,9 +267,19 @@ def fallback_order(isa: InstructionSet, problem: Problem) -> Sequence[Primitive]
     dtype = problem.dtype
     if problem.semiring:
         return _semiring_primitives(isa, problem.semiring, dtype)
-    return _fallback_order(
-        isa, dtype, (_effective(problem.a.dtype, dtype), _effective(problem.b.dtype.decoded, dtype))
-    )
+    return _fallback_order(isa, dtype, operand_types(problem))
+
+
+def operand_types(problem: Problem) -> tuple[DType, DType]:
+    """Return the narrowest types that hold A and B, once they are converted to the product's."""
+    return _effective(problem.a.dtype, problem.dtype), _effective(problem.b.dtype.decoded, problem.dtype)
+
+
+def bfloat16_limits(sources: tuple[DType, DType]) -> tuple[Range | None, Range | None]:
+    """Return the limits within which an instruction that flushes subnormals meets none."""
+    check = (0, integer_range(uint16)[1] + 1 - 2 * _SMALLEST_BFLOAT16)
+    left, right = (check if source is bfloat16 else None for source in sources)
+    return left, right
 
 
 def unguarded(isa: InstructionSet, problem: Problem) -> Primitive:
@@ -303,8 +327,6 @@ def _fallback_order(isa: InstructionSet, dtype: DType, sources: tuple[DType, DTy
     elif dtype.is_exact:
         found = _integer_primitives(isa, dtype, sources)
     elif dot and dtype.accumulator is float32 and all(map(bfloat16.holds, sources)):
-        check = (0, _range(uint16)[1] + 1 - 2 * _SMALLEST_BFLOAT16)
-        left, right = (check if source is bfloat16 else None for source in sources)
-        found = [replace(Primitive.of(dot), limits=(left, right))]
+        found = [replace(Primitive.of(dot), limits=bfloat16_limits(sources))]
     found.append(native(isa, dtype))
     return found[: 1 + next(index for index, each in enumerate(found) if not each.is_guarded)]

@@ -82,6 +82,7 @@ class Task:
                 self.constants += 4
         self.a, self.b, self.c, *self.extras = matrices
         self._extents: dict[int, Value] = {}
+        self._clean_ups: list[Callable[[], None]] = []
         self.scalars = [] if not self._epilogue else _scalars(self._epilogue, words + len(matrices))
         if isinstance(self.b.dtype, Encoding):  # then the whole of K comes first
             b = QuantizedMatrix.of(
@@ -138,11 +139,23 @@ class Task:
         """Stop the whole job, which then returns a status of 1."""
         with when(condition):
             self._status.update_shared("xchg", 1)
-            leave()
+            self._leave()
 
     def leave_if_stopped(self) -> None:
         with when(self._status.load_shared().differs(0)):
-            leave()
+            self._leave()
+
+    @contextmanager
+    def finishing_with(self, clean_up: Callable[[], None]) -> Iterator[None]:
+        """Generate `clean_up` at the end of a block, and wherever the task stops within it."""
+        self._clean_ups.append(clean_up)
+        yield
+        self._clean_ups.pop()()
+
+    def _leave(self) -> None:
+        for clean_up in reversed(self._clean_ups):
+            clean_up()
+        leave()
 
     def add(self, x: Value, y: Value) -> Value:
         """Add partial sums. Those of a bool product are joined by `or`, since a count could wrap."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from anymul.backends.base import ceil_div, round_up
+from anymul.backends.cpu.codegen.amx.primitives import PREFIX
 from anymul.backends.cpu.codegen.gathering import TALLEST
 from anymul.backends.cpu.codegen.layouts import StaticView, prefers_columns
 from anymul.backends.cpu.codegen.memory import CACHE_LINE
@@ -40,6 +41,10 @@ class BlockedConfig(CpuConfig):
     pack_left: bool
     pack_right: bool
 
+    @property
+    def on_amx(self) -> bool:
+        return self.primitive.startswith(PREFIX)
+
 
 def matrix_bytes(view: View) -> int:
     return view.rows * view.columns * view.dtype.itemsize
@@ -67,7 +72,7 @@ class Blocking:
         self.kc = minimum(config.depth, round_up(ceil_div(self.slice, group), self.lanes))
         is_exact = problem.dtype.is_exact
         self.chain = minimum(self.kc, primitive.longest_chain) if is_exact else config.chain // group
-        self.kc_bytes = self.kc * primitive.packed.itemsize
+        self.kc_bytes = self.kc * (primitive.packed.itemsize * max(primitive.slices))
         fitting = minimum((config.block_kib << 10) // self.kc_bytes, _WIDEST) // self.nr
         self.nc = minimum(ceil_div(problem.n, self.nr), maximum(1, fitting)) * self.nr
         self.a_is_by_columns = prefers_columns(StaticView.of(problem.a))
@@ -139,6 +144,8 @@ class Blocking:
         b_cost = (_B_BYTE + config.pack_right * (_PACKED_B_BYTE - _B_BYTE)) * (
             problem.b.dtype.itemsize * group
         )
+        speed = max(1, round(0.5 / self.primitive.cycles))  # as the costs are in a vector unit's products
+        a_cost, b_cost = a_cost * speed, b_cost * speed
         sizes = problem.m, problem.n, problem.k, problem.count * self.slices, self.mr, self.nr, self.nc
         tallest = TALLEST if Feature.GATHER in problem.features else sys.maxsize
         size = _task_size(*sizes, self.room, tallest, a_cost, b_cost, cycles, config.triangle)

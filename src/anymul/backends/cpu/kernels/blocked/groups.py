@@ -20,6 +20,7 @@ from anymul.backends.cpu.codegen.tasks import Signature, Task, define_task
 from anymul.backends.cpu.kernels.base import BATCH, COLUMNS, DEPTH, ROWS, grid
 from anymul.backends.cpu.kernels.blocked import loops
 from anymul.backends.cpu.kernels.blocked.blocking import BlockedConfig, Blocking
+from anymul.backends.cpu.kernels.blocked.nests import nest_for
 from anymul.backends.cpu.runtime.jobs import Axis, useful_threads
 from anymul.core.dtypes import int64
 from anymul.core.problem import Problem, View
@@ -48,6 +49,8 @@ def typical(problem: Problem) -> Problem:
 def unsplit(problem: Problem, config: BlockedConfig) -> BlockedConfig:
     """Return the config with K in one slice. Chains grow with K alone, so that few are added in a row."""
     chain = 64 if problem.k <= 2**12 else 128 if problem.k <= 2**14 else 256
+    if config.on_amx:
+        return replace(config, split=0)
     return replace(config, split=0, chain=chain, depth=round_up(config.depth, chain))
 
 
@@ -90,7 +93,7 @@ def _runs_of_rows(task: Task, variant: loops.Variant) -> None:
         with when(end > start.value):
             a, *results = (matrix.at(row, 0, index) for matrix in (task.a, task.c, *task.extras))
             part = task.part(ROWS, end - start.value, (a, task.b.at(batch=index), *results))
-            loops.LoopNest(part, variant).generate()
+            nest_for(part, variant).generate()
         start.value, group.value = end, index + 1
     _clear(task.c.at(start.value - top), bottom - start.value, task.extent(COLUMNS))
 
@@ -102,7 +105,7 @@ def _run_of_k(task: Task, variant: loops.Variant) -> None:
     with either(end > start) as (summing, empty):
         with summing:
             matrices = task.a.at(0, start), task.b.at(start), task.c, *task.extras
-            loops.LoopNest(task.part(DEPTH, end - start, matrices), variant).generate()
+            nest_for(task.part(DEPTH, end - start, matrices), variant).generate()
         with empty:
             _clear(task.c, task.extent(ROWS), task.extent(COLUMNS))
 

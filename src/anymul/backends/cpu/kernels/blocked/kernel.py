@@ -7,13 +7,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from anymul.backends.base import ceil_div, round_up
+from anymul.backends.cpu.codegen.amx.primitives import AmxPrimitive, amx_order
 from anymul.backends.cpu.codegen.ir import parts_of
 from anymul.backends.cpu.codegen.memory import PAGE
 from anymul.backends.cpu.codegen.primitives import Primitive, fallback_order, unguarded
 from anymul.backends.cpu.codegen.tasks import Signature
 from anymul.backends.cpu.isa import InstructionSet
 from anymul.backends.cpu.kernels.base import CpuKernel, grid, less, rough_cycles, splits_near
-from anymul.backends.cpu.kernels.blocked import groups, loops
+from anymul.backends.cpu.kernels.blocked import groups, loops, nests
+from anymul.backends.cpu.kernels.blocked.amx import configs as amx
+from anymul.backends.cpu.kernels.blocked.amx.costs import AmxCosts
 from anymul.backends.cpu.kernels.blocked.blocking import BlockedConfig, Blocking
 from anymul.backends.cpu.kernels.blocked.costs import SCATTERED_BYTES, Costs
 from anymul.backends.cpu.machine import CORES, L2_BYTES, least_of_class
@@ -62,6 +65,19 @@ class Blocked(CpuKernel[BlockedConfig]):
             yield from self._defaults_for(turned, transposed)
 
     def _defaults_for(self, problem: Problem, transposed: bool) -> Iterator[BlockedConfig]:
+        yield from self._on_amx(problem, transposed, amx.default_blocks)
+        if not amx.is_required(self.isa, problem):
+            yield from self._vector_defaults(problem, transposed)
+
+    def _on_amx(self, problem: Problem, transposed: bool, blocks: amx.Blocks) -> Iterator[BlockedConfig]:
+        for primitive in amx_order(self.isa, problem)[:1]:
+            for (depth, block_kib), triangle, split in itertools.product(
+                blocks(problem, primitive), _triangles(problem), amx.splits(problem)
+            ):
+                fields = (primitive.name, *amx.TILE, depth, amx.CHAIN, block_kib, True, True)
+                yield BlockedConfig(*fields, transposed=transposed, split=split, triangle=triangle)
+
+    def _vector_defaults(self, problem: Problem, transposed: bool) -> Iterator[BlockedConfig]:
         primitive, (a, b, *_) = fallback_order(self.isa, problem)[0], problem.views
         is_gathered = Feature.GATHER in problem.features
         # A gate's few rows fill the narrow tile, and leave the wide one no whole row of tiles.
@@ -96,6 +112,9 @@ class Blocked(CpuKernel[BlockedConfig]):
     def tunable(self, problem: Problem) -> Iterator[BlockedConfig]:
         for transposed in () if problem.ragged else _orientations(problem):
             turned = oriented(problem, transposed)
+            yield from self._on_amx(turned, transposed, amx.tunable_blocks)
+            if amx.is_required(self.isa, problem):
+                continue
             for primitive in dict.fromkeys(
                 (fallback_order(self.isa, turned)[0], unguarded(self.isa, problem))
             ):
@@ -144,21 +163,25 @@ class Blocked(CpuKernel[BlockedConfig]):
     def cost(self, problem: Problem, config: BlockedConfig) -> tuple[float, int]:
         problem = groups.typical(problem) if problem.ragged else problem
         first, *rest = self._primitives(problem, config)
-        blocking = Blocking(self.isa, problem, config, first)
-        costs = Costs(blocking)
-        cycles = costs.cycles()
+        costs = self._costs(problem, config, first)
+        blocking, cycles = costs.blocking, costs.cycles()
         if rest and problem.dtype.is_exact:
-            fallback = Costs(Blocking(self.isa, problem, config, rest[-1])).cycles()
+            fallback = self._costs(problem, config, rest[-1]).cycles()
             cycles = _ABANDONED_CYCLES + _FITTING_SHARE * cycles + _FALLBACK_SHARE * fallback
         cycles += costs.sharing_cycles(useful_threads(cycles, CORES))
         return cycles, problem.count * blocking.slices * blocking.tiles
+
+    def _costs(self, problem: Problem, config: BlockedConfig, primitive: Primitive) -> Costs:
+        blocking = Blocking(self.isa, problem, amx.for_primitive(config, primitive), primitive)
+        return AmxCosts(blocking) if isinstance(primitive, AmxPrimitive) else Costs(blocking)
 
     def attempts(self, problem: Problem, config: BlockedConfig) -> Sequence[Job]:
         return [self._job(problem, config, primitive) for primitive in self._primitives(problem, config)]
 
     def _primitives(self, problem: Problem, config: BlockedConfig) -> list[Primitive]:
         """Return the config's primitive, and those that it falls back to."""
-        rest = itertools.dropwhile(lambda x: x.name != config.primitive, fallback_order(self.isa, problem))
+        order = (amx_order if config.on_amx else fallback_order)(self.isa, problem)
+        rest = itertools.dropwhile(lambda x: x.name != config.primitive, order)
         return list(rest) or [unguarded(self.isa, problem)]
 
     def _job(self, problem: Problem, config: BlockedConfig, primitive: Primitive) -> Job:
@@ -166,6 +189,7 @@ class Blocked(CpuKernel[BlockedConfig]):
         b = signature.views[1]
         # A class of shapes knows neither of these, and no bit depends on packing.
         is_slow_in_place = (b.is_gathered and not b.pattern) | _rows_collide(problem, config)
+        config = amx.for_primitive(config, primitive)
         config = replace(config, pack_right=config.pack_right | is_slow_in_place)
         typical = groups.typical(problem) if problem.ragged else problem
         blocking = Blocking(self.isa, typical if problem.ragged == "m" else problem, config, primitive)
@@ -175,7 +199,7 @@ class Blocked(CpuKernel[BlockedConfig]):
             code = Code(self.isa, groups.generate, (signature, blocking.variant(), problem.ragged))
             axes = groups.axes(problem, blocking, cycles)
         else:
-            code = Code(self.isa, loops.generate, (signature, blocking.variant()))
+            code = Code(self.isa, nests.generate, (signature, blocking.variant()))
             axes = grid(problem, config, *blocking.task_size(cycles))
         return Job(code, problem.views, axes, cycles, problem.epilogue, blocking.constants())
 

@@ -22,8 +22,6 @@ from functools import partial
 from types import SimpleNamespace
 from typing import NamedTuple
 
-from llvmlite.ir import Module
-
 from anymul.backends.base import ceil_div, power_of_two
 from anymul.backends.cpu.codegen import ir
 from anymul.backends.cpu.codegen.control import either, first_of, loop, when
@@ -35,7 +33,7 @@ from anymul.backends.cpu.codegen.memory import CACHE_LINE, Pointer, Variable
 from anymul.backends.cpu.codegen.microkernel import MicroTile
 from anymul.backends.cpu.codegen.packing import MicroPanels, Packer
 from anymul.backends.cpu.codegen.primitives import Primitive
-from anymul.backends.cpu.codegen.tasks import Signature, Task, define_task
+from anymul.backends.cpu.codegen.tasks import Task
 from anymul.backends.cpu.kernels.base import COLUMNS, DEPTH, ROWS
 from anymul.backends.cpu.kernels.blocked import prefetching
 from anymul.backends.cpu.runtime.scheduler import WORKSPACE_BYTES
@@ -83,18 +81,12 @@ def edge_rows(primitive: Primitive, rows: int, vectors: int) -> list[int]:
 _Sums = dict[tuple[int, int], Value]  # by the row and column in a tile at which each vector begins
 
 
-class _Origin(NamedTuple):
+class Origin(NamedTuple):
     """Where a tile and its block of K begin."""
 
     row: Value
     column: Value
     k: Value
-
-
-def generate(module: Module, name: str, signature: Signature, variant: Variant) -> None:
-    with define_task(module, name, signature) as task:
-        task.decode_to(variant.primitive.element)
-        LoopNest(task, variant).generate()
 
 
 class LoopNest:
@@ -143,9 +135,8 @@ class LoopNest:
             task.a, task.b = a.T.tabulated(*window).T, b.tabulated(*window)
             steps = (span + (self.group - 1)) // self.group
             right = self._right(task.b.at(k), span, steps)
-            if task.b.row_major or task.b.T.row_major:
-                following = ir.minimum(self.k - k - span, self.span) * self.given.fetches_b
-                self.next_block = prefetching.NextBlock(task.b.at(k + span), following, self.n)
+            following = ir.minimum(self.k - k - span, self.span) * self.given.fetches_b
+            self._expect_right(task.b.at(k + span), following, span)
             offset = Variable(0)
             with loop(self.m, self.mc, start=first_row) as top:  # MC
                 height = ir.minimum(self.m - top, self.mc)
@@ -158,7 +149,7 @@ class LoopNest:
                         with loop(end, self.nr, start=done) as column:  # NR
                             kept = Matrix(self.kept_sums + offset.value, self.nr)
                             offset.value += tile_stride
-                            self._tile(_Origin(row, column, k), a_rows, right(column), steps, kept)
+                            self._tile(Origin(row, column, k), a_rows, right(column), steps, kept)
 
     def row_of_tiles(self, row: Value, last_block: Value) -> AbstractContextManager[None]:
         """Return the context in which MR rows of C are made. A subclass may reduce them as it ends."""
@@ -183,6 +174,11 @@ class LoopNest:
         if self.primitive.offset:
             self._cancel_offset(steps)
         return self.panels.holding
+
+    def _expect_right(self, block: Matrix, depth: Value, span: Value) -> None:
+        """Have B's next block prefetched while this one, of that `span`, is multiplied."""
+        if block.row_major or block.T.row_major:
+            self.next_block = prefetching.NextBlock(block, depth, self.n)
 
     def _cancel_offset(self, steps: Value) -> None:
         """Put in each micro-panel's spare rows the negative of what A's offset adds to each chain."""
@@ -250,7 +246,7 @@ class LoopNest:
                 )
             self.next_matrix.fetch_share()
 
-    def _tile(self, origin: _Origin, a_rows: list[Matrix], panel: Matrix, steps: Value, kept: Matrix) -> None:
+    def _tile(self, origin: Origin, a_rows: list[Matrix], panel: Matrix, steps: Value, kept: Matrix) -> None:
         """Multiply one MR x NR tile over a block of K, and store it or keep its sums for the next block."""
         task, variant, (row, column, k) = self.task, self.variant, origin
         count = ir.minimum(self.n - column, self.nr)
@@ -272,7 +268,7 @@ class LoopNest:
             start, length = k + begin * self.group, ir.minimum(steps - begin, self.chain)
             a_chain = [a_row.at(0, begin) for a_row in a_rows]
             tile = self._new_tile(panel, begin)
-            sums = self._multiply(tile, _Origin(row, column, start), a_chain, panel.at(begin), length)
+            sums = self._multiply(tile, Origin(row, column, start), a_chain, panel.at(begin), length)
             put(self._with_kept(sums, kept, start > 0), direct & (begin + length >= steps))
         with when(last_block & ~direct):
             self._store_kept(origin, kept, count)
@@ -285,7 +281,7 @@ class LoopNest:
                 total.value = self.task.add(total.value, kept.at(*position).read(self.lanes))
         return {position: total.value for position, total in totals.items()}
 
-    def _store_kept(self, origin: _Origin, kept: Matrix, count: Value) -> None:
+    def _store_kept(self, origin: Origin, kept: Matrix, count: Value) -> None:
         """Store a tile from `kept`, in a loop that takes any edge, stride and epilogue."""
         task, rows, (row, column, _) = self.task, self.variant.rows, origin
         height = ir.minimum(self.m - row, rows)
@@ -305,7 +301,7 @@ class LoopNest:
             task.store(kept.at(i, lane).read(lanes), count - lane, row + i, column + lane)
 
     def _multiply(
-        self, tile: MicroTile, origin: _Origin, a_rows: list[Matrix], panel: Matrix, steps: Value
+        self, tile: MicroTile, origin: Origin, a_rows: list[Matrix], panel: Matrix, steps: Value
     ) -> _Sums:
         """Run the smallest microkernel that covers the tile for `steps` k-steps, and return its sums."""
         rows, vectors = self.variant.rows, self.variant.vectors
@@ -362,7 +358,7 @@ class LoopNest:
             for lane, value in zip(self.vector_starts, values, strict=True)
         }
 
-    def _step_fetcher(self, origin: _Origin, at_hand: Pointer, steps: Value) -> Callable[[Value], None]:
+    def _step_fetcher(self, origin: Origin, at_hand: Pointer, steps: Value) -> Callable[[Value], None]:
         next_rows, panel = self.task.a.at(origin.row + self.mc, origin.k), origin.column // self.nr
         return prefetching.step_fetcher(next_rows, self.next_block, panel, steps, self.group, at_hand)
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from anymul.backends.cpu.codegen import ir
-from anymul.backends.cpu.codegen.control import either, loop, when
-from anymul.backends.cpu.codegen.ir import Value
+from anymul.backends.cpu.codegen.control import either, loop, when, while_
+from anymul.backends.cpu.codegen.gathering import GatheredMatrix
+from anymul.backends.cpu.codegen.ir import Index, Value
 from anymul.backends.cpu.codegen.matrices import Matrix
 from anymul.backends.cpu.codegen.memory import CACHE_LINE, Pointer, Variable, prefetch_span, stack
 from anymul.backends.cpu.codegen.tasks import Task
@@ -83,3 +84,40 @@ def step_fetcher(
     return lambda step: (
         Pointer.at(rotation[step & (_ROTATION - 1)], next_rows.dtype) + step * group
     ).prefetch(2)
+
+
+class PacedFetch:
+    """Fetches a matrix into the L2 cache, a few lines in each round of a loop, so as to end with the loop.
+
+    A burst of prefetches would stall the core, which can wait for only so many lines at once.
+    """
+
+    def __init__(self) -> None:
+        self._slack, self._pace = Variable(0), Variable(0)
+        self._lines, self._row, self._offset, self._stride, self._row_bytes = (Variable(0) for _ in range(5))
+
+    def aim(self, matrix: Matrix, rows: Index, columns: Index, rounds: Value, least_pace: int = 1) -> None:
+        """Start on the matrix's first rows and columns, unless it is contiguous along neither."""
+        if isinstance(matrix, GatheredMatrix) or not (matrix.row_major or matrix.T.row_major):
+            return
+        if not matrix.row_major:
+            matrix, rows, columns = matrix.T, columns, rows
+        start = matrix.start.address
+        row_bytes = matrix.at(0, ir.lift(columns)).start.address - start + (start & (CACHE_LINE - 1))
+        lines = ((row_bytes + (CACHE_LINE - 1)) // CACHE_LINE) * rows
+        pace = ir.maximum((lines + rounds - 1) // rounds, least_pace)
+        self._row.value, self._offset.value, self._row_bytes.value = start, ir.lift(0), row_bytes
+        self._stride.value = matrix.at(1).start.address - start
+        self._lines.value, self._pace.value, self._slack.value = lines, pace, pace * rounds - lines
+
+    def advance(self) -> None:
+        """Fetch this round's lines."""
+        self._slack.value -= self._pace.value
+        with while_(lambda: (self._slack.value < 0) & (self._lines.value > 0)):
+            row, offset = self._row.value, self._offset.value
+            Pointer.at(row + offset, uint8).prefetch(level=2)
+            goes_on = offset + CACHE_LINE < self._row_bytes.value
+            self._row.value = ir.select(goes_on, row, row + self._stride.value)
+            self._offset.value = ir.select(goes_on, offset + CACHE_LINE, 0)
+            self._slack.value += 1
+            self._lines.value -= 1

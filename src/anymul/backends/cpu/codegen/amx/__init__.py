@@ -1,0 +1,1 @@
+"""Intel's Advanced Matrix Extensions (AMX): the instructions, and the primitives that use them."""
