@@ -68,6 +68,7 @@ front_ends.LOADERS.update(
     {
         "cupy.accelerate": partial(importlib.import_module, "anymul.hooks.cupy"),
         "dask": partial(importlib.import_module, "anymul.large.dask"),
+        "dask.grouped": partial(importlib.import_module, "anymul.large.dask_grouped"),
         "dask.nearest": partial(importlib.import_module, "anymul.large.dask_neighbours"),
         "jax": partial(importlib.import_module, "anymul.jax.front_end"),
         "jax.grouped": partial(importlib.import_module, "anymul.jax.grouped"),

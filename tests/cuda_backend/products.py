@@ -43,17 +43,25 @@ class Product:
             guarded = np.frombuffer(b"\xff" * shift + span + b"\xff" * GUARD_BYTES, np.uint8)
             kept.append(buffer := device.allocate(guarded.nbytes))
             device.upload(buffer.address, guarded)
-            return buffer.address + shift - start
+            return buffer.address + (shift - start)
 
         a = upload(self.a, self.problem.a)
         b = a if self.problem.symmetric else upload(self.b, self.problem.b)
         extras = list(map(upload, self.arrays, self.problem.extras))
         c, size = device.allocate(out.memory.nbytes), kernel.scratch(self.problem, config)
-        scratch = device.allocate(size)
+        scratch = device.allocate(size or 1)
         device.upload(c.address, out.memory)
-        device.upload(scratch.address, np.full(size, 255, np.uint8))
+        device.upload(scratch.address, np.full(size or 1, 255, np.uint8))
         launch = kernel.build(self.problem, config)
-        launch(device.stream, a, b, c.address + out.offset, scratch.address, *extras, *self.scalars)
+        launch(
+            device.stream,
+            a,
+            b,
+            c.address + out.offset,
+            scratch.address if size else None,
+            *extras,
+            *self.scalars,
+        )
         device.download(out.memory, c.address)
         assert out.fault() is None, out.fault()
         return out.array

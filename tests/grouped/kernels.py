@@ -8,6 +8,7 @@ from cuda_backend.products import Product, laid_out, view_of
 
 import anymul
 from anymul.accuracy import Reference
+from anymul.accuracy.grouped import GroupedReference
 from anymul.core import dtypes
 from anymul.core.options import Options
 from anymul.core.problem import Problem, dense
@@ -44,12 +45,10 @@ def assert_meets_the_contract(result, a, b):
 
 
 def assert_is_grouped_product(ragged, result, a, b, offsets):
-    for group, run in enumerate(runs(offsets)):
-        if ragged == "m":
-            assert_meets_the_contract(result[run], a[run], b[group])
-        else:
-            assert_meets_the_contract(result[group], a[:, run], b[run])
-    assert ragged == "k" or not result[offsets[-1] :].any()
+    verdict = GroupedReference(ragged, a, b, np.asarray(offsets), dtypes.parse(result.dtype), None).judge(
+        result
+    )
+    assert verdict.passed, str(verdict)
 
 
 class Grouped:

@@ -130,3 +130,24 @@ def test_the_kernel_stays_within_its_arrays_whatever_the_offsets(ragged):
         CPU, kernel, kernel.legal_configs(case.problem)[0], [-5, 90, 40, 200, 2**40, 7, -(2**40), 9]
     )
     assert result.shape[-2] == (sum(SIZES) + SPARE if ragged == "m" else 45)  # `run` checks the memory around
+
+
+def test_tuning_keeps_a_record_of_its_own(set_environment, tmp_path):
+    set_environment(ANYMUL_CACHE_DIR=tmp_path)
+    a, b, offsets = drawn("float32", 300, 45), drawn("float32", len(SIZES), 45, 70), np.cumsum(SIZES)
+    plan = anymul.tune(a, b, offsets=offsets, budget=4)
+    assert "your tuning record" in plan.reason and "ragged_m" in plan.reason
+    assert_is_grouped_product("m", plan(a, b), a, b, offsets)
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_dask_arrays(has_bias):
+    da = pytest.importorskip("dask.array")
+    offsets = np.cumsum(SIZES)
+    a, b = drawn("int32", offsets[-1] + 90, 9), drawn("int32", len(SIZES), 9, 70)
+    epilogue = shifted(drawn("int32", len(SIZES), 1, 70)) if has_bias else None
+    lazy = anymul.grouped_matmul(
+        da.from_array(a, (70, 5)), da.from_array(b, (3, 9, 40)), offsets, epilogue=epilogue
+    )
+    assert isinstance(lazy, da.Array) and lazy.dtype == np.int32
+    np.testing.assert_array_equal(lazy.compute(), anymul.grouped_matmul(a, b, offsets, epilogue=epilogue))

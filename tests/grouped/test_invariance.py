@@ -124,8 +124,6 @@ def test_tuning_changes_no_bit(set_environment, tmp_path):
     expected = multiply(a, b)
     set_environment(ANYMUL_CACHE_DIR=tmp_path)
     assert_same_bits(anymul.tune(a, b, budget=2, batch_invariant=True)(a, b), expected)
-    with pytest.raises(Unsupported, match="no grouped"):
-        anymul.tune(a, b[None], offsets=[40])
 
 
 def test_integers_keep_their_kernels():

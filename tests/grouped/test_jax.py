@@ -41,6 +41,35 @@ def test_eager_jitted_and_differentiated():
         np.testing.assert_allclose(x, y, atol=1e-5)
 
 
+def by_mask(a, b, offsets):
+    groups = jnp.searchsorted(offsets, jnp.arange(len(a)), side="right")
+    return jnp.einsum("rg,rk,gkn->rn", groups[:, None] == jnp.arange(len(b)), a, b)
+
+
+@pytest.mark.parametrize("axes", [(1, None, None), (None, 2, None), (0, 0, 0)])
+def test_vmap_of_the_product_and_its_gradients(axes):
+    stacks = drawn("float32", 2, 9, 4), drawn("float32", 2, 3, 4, 8), np.int32([[2, 2, 8], [0, 5, 9]])
+    given = [x[0] if axis is None else np.moveaxis(x, 0, axis) for x, axis in zip(stacks, axes, strict=True)]
+
+    def mapped(product):
+        with_gradients = jax.value_and_grad(lambda *x: jnp.sin(product(*x)).sum(), (0, 1))
+        return jax.tree.leaves(jax.jit(jax.vmap(with_gradients, axes))(*given))
+
+    for x, y in zip(mapped(anymul.grouped_matmul), mapped(by_mask), strict=True):
+        np.testing.assert_allclose(x, y, atol=1e-5)
+
+
+def test_forward_mode_over_reverse_mode():
+    given, offsets = (drawn("float32", 9, 4), drawn("float32", 3, 4, 8)), jnp.array([2, 2, 8])
+
+    def second(product):
+        gradients = jax.grad(lambda a, b: jnp.sin(product(a, b, offsets)).sum(), (0, 1))
+        return jax.jit(lambda *x: jax.jvp(gradients, x, x)[1])(*given)
+
+    for x, y in zip(second(anymul.grouped_matmul), second(by_mask), strict=True):
+        np.testing.assert_allclose(x, y, atol=1e-4)
+
+
 def test_jit_never_leaves_an_invariant_product_to_xla(set_environment):
     set_environment(ANYMUL_LIBRARY=1)
     x, weight, bias = drawn("float32", 70, 900), drawn("float32", 16, 900), drawn("float32", 16)

@@ -52,22 +52,41 @@ def buffer_address(buffer: Any) -> int:
 Rule = Callable[..., Any]
 
 
-def primitive(name: str, *, eagerly: Rule, abstract: Rule, lower: Rule) -> Any:
-    """Return a primitive that has no rules for transforms."""
+def bilinear_primitive(
+    name: str,
+    *,
+    eagerly: Rule,
+    abstract: Rule,
+    batched: Rule,
+    by_left: Rule,
+    by_right: Rule,
+    lower: Rule,
+    integers: int = 0,
+) -> Any:
+    """Return a primitive that is linear in each of its first two operands. So many `integers` follow them.
+
+    `by_left` and `by_right` transpose it.
+    """
     made = Primitive(name)
     made.def_impl(eagerly)
     made.def_abstract_eval(abstract)
     mlir.register_lowering(made, lower, cacheable=False)  # so that the rule sees its real operands
-    return made
-
-
-def bilinear_primitive(
-    name: str, *, eagerly: Rule, abstract: Rule, batched: Rule, by_left: Rule, by_right: Rule, lower: Rule
-) -> Any:
-    """Return a primitive that is linear in each of two operands. `by_left` and `by_right` transpose it."""
-    made = primitive(name, eagerly=eagerly, abstract=abstract, lower=lower)
     batching.primitive_batchers[made] = batched
-    ad.defbilinear(made, by_left, by_right)
+    ad.defjvp(
+        made,
+        lambda tangent, _, *others, **named: made.bind(tangent, *others, **named),
+        lambda tangent, a, _, *others, **named: made.bind(a, tangent, *others, **named),
+        *[None] * integers,
+    )
+
+    def transposed(cotangent: Any, a: Any, b: Any, *others: Any, **named: Any) -> list[Any]:
+        side = 0 if ad.is_undefined_primal(a) else 1
+        cotangents = [None] * (2 + integers)
+        if type(cotangent) is not ad.Zero:
+            cotangents[side] = (by_left, by_right)[side](cotangent, a, b, *others, **named)
+        return cotangents
+
+    ad.primitive_transposes[made] = transposed
     return made
 
 

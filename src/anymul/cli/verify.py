@@ -13,7 +13,7 @@ from typer import Argument, Option
 import anymul
 from anymul import backends
 from anymul.backends.base import Device, Unsupported
-from anymul.cli.targets import contractions, distances, quantized
+from anymul.cli.targets import contractions, distances, grouped, quantized
 from anymul.core import dtypes
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ HEADINGS = ("dtype", "shape", "data", "score", "native", "bound", "verdict")
 SHAPES = {"cuda": "1030x1100x1200,1001x9x7x17", "cpu": "206x220x600,1001x9x7x17"}
 TARGETS = """Shapes (SIZE, MxNxK or BATCHxMxNxK); by default a large product and a stack.
 Add `:DTYPE,...` to one to give it its own dtypes. Or `contractions`, `gates`, or one such as
-'abc,cd->dba:64'. Or `distances`, for semirings, cdist and nearest, or `quantized`."""
+'abc,cd->dba:64'. Or `distances`, for semirings, cdist and nearest, `quantized`, `grouped` or `invariant`."""
 
 
 class Check(NamedTuple):
@@ -60,6 +60,8 @@ def verify(
     tensors = [*filter(contractions.is_contraction, given)]
     has_weights = quantized.QUANTIZED in given
     given = [target for target in given if target not in (*tensors, distances.DISTANCES, quantized.QUANTIZED)]
+    by_rows = [target for target in given if target in grouped.TARGETS]
+    given = [target for target in given if target not in by_rows]
     has_distances = distances.DISTANCES in (targets or ())
     for hardware in [backends.find(device)] if device else anymul.devices():
         if has_weights:
@@ -68,7 +70,9 @@ def verify(
             failed |= not contractions.verify(contractions.select(tensors, "small"), hardware, dtype)
         if has_distances:
             failed |= not distances.verify(hardware, dtype)
-        if (tensors or has_distances or has_weights) and not given:
+        for target in by_rows:
+            failed |= not grouped.verify(target, hardware, dtype, partial(_native, hardware))
+        if (tensors or by_rows or has_distances or has_weights) and not given:
             continue
         shapes = given or SHAPES.get(hardware.kind, SHAPES["cpu"]).split(",")
         rows = []

@@ -296,7 +296,8 @@ class Problem:
 
     def plain(self) -> Problem:
         """The product alone, without its epilogue."""
-        return replace(self, c=replace(self.c, dtype=self.dtype), epilogue=None, extras=())
+        kept = self.extras[-1:] if self.ragged else ()
+        return replace(self, c=replace(self.c, dtype=self.dtype), epilogue=None, extras=kept)
 
     def transposed(self) -> Problem:
         """`c.T = b.T @ a.T`: launch it with the addresses of `a` and `b` exchanged."""

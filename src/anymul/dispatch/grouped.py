@@ -33,7 +33,7 @@ from anymul.dispatch.plan import Plan
 from anymul.dispatch.quantized import QuantizedCall, QuantizedPlanner
 
 _cache = plan_cache.PlanCache()
-_FRONT_ENDS = {"PyTorch": "torch.grouped", "JAX": "jax.grouped"}
+_FRONT_ENDS = {"PyTorch": "torch.grouped", "JAX": "jax.grouped", "Dask": "dask.grouped"}
 
 
 class _Extras(NamedTuple):
@@ -90,7 +90,7 @@ def _stored(array: Array) -> Array:
 
 def _readable(library: Library, inputs: Sequence[Array], options: Options) -> tuple[Array, ...]:
     """Return the arrays as kernels can read them. Offsets may be a list, or in the host's memory."""
-    require(not library.is_lazy, f"grouped_matmul takes no {library.name} arrays")
+    require(not library.is_lazy, f"a grouped product of {library.name} arrays has no one plan")
     if isinstance(weight := inputs[1], Quantized):
         is_decoded = weight.is_transposed and weight.order is None and library.owns(weight.data)
         require(
@@ -128,6 +128,14 @@ def check_offsets_type(dtype: DType) -> None:
         raise TypeError(f"grouped_matmul: offsets must be int32 or int64, not {dtype}")
 
 
+def check_offsets(offsets: np.ndarray, length: int) -> None:
+    if offsets[0] < 0 or (offsets[1:] < offsets[:-1]).any():
+        group = int(np.argmax(offsets < np.append(0, offsets[:-1])))
+        raise ValueError(f"grouped_matmul: offsets must rise from 0, but fall to {offsets[group]} at {group}")
+    if offsets[-1] > length:
+        raise ValueError(f"grouped_matmul: the last offset, {offsets[-1]}, is past the {length} rows")
+
+
 def result_shape(ragged: str, a: Sequence[int], b: Sequence[int], offsets: Sequence[int]) -> tuple[int, ...]:
     """Return the result's shape. Raises if the arrays' shapes do not fit together."""
     if (len(a), len(b), len(offsets)) != (2, 3 if ragged == "m" else 2, 1):
@@ -156,10 +164,14 @@ def _call(
         raise TypeError(f"grouped_matmul: out must be a {library.name} array, not {type(out).__name__}")
     stored = [*map(_stored, inputs)]
     device = plan_cache.common_device(stored if out is None else (*stored, out))
-    if options.device is not None:
-        require(backends.find(options.device) is device, "grouped_matmul runs on its operands' device")
+    target = device if options.device is None else backends.find(options.device)
+    if target is not device and device.kind != "cpu":
+        raise ValueError(f"grouped_matmul: the operands are on {device}, but device= names {target}")
     if not isinstance(inputs[1], Quantized):
-        return GroupedCall(ragged, library, device, inputs, out, epilogue, options)
+        plain = GroupedCall(ragged, library, device, inputs, out, epilogue, options)
+        plain.target = target
+        return plain
+    require(target is device, "a product with quantised weights runs on the device that holds them")
     call = _QuantizedCall(inputs[1].header, ragged, library, device, stored, out, epilogue, options)
     is_decoded = call.types()[0] in VALUE_TYPES and not call.dtypes[0].is_complex
     require(is_decoded, "kernels decode weights only for products of float32, bfloat16 or float16")
@@ -242,14 +254,7 @@ def _checking_offsets(inner: Run, is_tensor: bool, length: int) -> Run:
     """Return a run that first checks offsets which are in the host's memory."""
 
     def run(a: Array, b: Array, out: Array, extras: Any) -> Array:
-        offsets = extras.arrays[-1].numpy() if is_tensor else np.asarray(extras.arrays[-1])
-        if offsets[0] < 0 or (offsets[1:] < offsets[:-1]).any():
-            group = int(np.argmax(offsets < np.append(0, offsets[:-1])))
-            raise ValueError(
-                f"grouped_matmul: offsets must rise from 0, but fall to {offsets[group]} at {group}"
-            )
-        if offsets[-1] > length:
-            raise ValueError(f"grouped_matmul: the last offset, {offsets[-1]}, is past the {length} rows")
+        check_offsets(extras.arrays[-1].numpy() if is_tensor else np.asarray(extras.arrays[-1]), length)
         return inner(a, b, out, extras)
 
     return run

@@ -1,7 +1,8 @@
-"""Grouped products under JAX's `jit` and `grad`."""
+"""Grouped products under JAX's `jit`, `vmap` and derivatives."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -57,26 +58,47 @@ def multiply(
     )
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(3, 4))
 def _product(a: Array, b: Array, offsets: Array, ragged: str, options: Options) -> Array:
     return _PRIMITIVE.bind(a, b, offsets, ragged=ragged, options=options)
 
 
-def _forward(a: Array, b: Array, offsets: Array, ragged: str, options: Options) -> tuple[Array, Any]:
-    return _product(a, b, offsets, ragged, options), (a, b, offsets)
-
-
-def _backward(ragged: str, options: Options, saved: Any, grad: Array) -> tuple[Array, Array, None]:
-    (a, b, offsets), options = saved, options._replace(kernel=None)  # which may refuse these shapes
+def _by_left(grad: Array, a: Any, b: Array, offsets: Array, *, ragged: str, options: Options) -> Array:
+    options = options._replace(kernel=None)  # which may refuse the derivatives' shapes
     if ragged == "m":
-        by_a = _product(grad, b.mT, offsets, "m", options)
-        by_b = _product(a.T, grad, offsets, "k", options._replace(batch_invariant=False))
-    else:
-        by_a, by_b = _product(b, grad.mT, offsets, "m", options).T, _product(a.T, grad, offsets, "m", options)
-    return by_a.astype(a.dtype), by_b.astype(b.dtype), None
+        return _product(grad, b.mT, offsets, "m", options).astype(a.aval.dtype)
+    return _product(b, grad.mT, offsets, "m", options).T.astype(a.aval.dtype)
 
 
-_product.defvjp(_forward, _backward)
+def _by_right(grad: Array, a: Array, b: Any, offsets: Array, *, ragged: str, options: Options) -> Array:
+    options = options._replace(
+        kernel=None, batch_invariant=False
+    )  # a sum over the batch depends on it anyway
+    return _product(a.T, grad, offsets, "k" if ragged == "m" else "m", options).astype(b.aval.dtype)
+
+
+def _batched(
+    operands: Sequence[Array], axes: Sequence[int | None], *, ragged: str, options: Options
+) -> tuple[Array, int]:
+    """Make the mapped axis part of M or N where only one operand has it, and otherwise loop over it."""
+    a, b, offsets = operands
+    mapped = [i for i, axis in enumerate(axes) if axis is not None]
+    a_axis, b_axis, _ = (axis or 0 for axis in axes)
+    if mapped == [0]:
+        rows, size, k = (a := jnp.moveaxis(a, a_axis, 1)).shape
+        offsets = jnp.clip(offsets, 0, rows) * size if ragged == "m" else offsets
+        result = _product(a.reshape(rows * size, k), b, offsets, ragged, options)
+        return result.reshape(*result.shape[:-2], rows, size, result.shape[-1]), result.ndim - 1
+    if mapped == [1]:
+        *outer, size, n = (b := jnp.moveaxis(b, b_axis, -2)).shape
+        result = _product(a, b.reshape(*outer, size * n), offsets, ragged, options)
+        return result.reshape(*result.shape[:-1], size, n), result.ndim - 1
+
+    def member(own: dict[int, Array]) -> Array:
+        return _PRIMITIVE.bind(
+            *(own.get(i, x) for i, x in enumerate(operands)), ragged=ragged, options=options
+        )
+
+    return jax.lax.map(member, {i: jnp.moveaxis(operands[i], axes[i] or 0, 0) for i in mapped}), 0
 
 
 def _abstract(a: Any, b: Any, offsets: Any, *, ragged: str, options: Options) -> Any:
@@ -111,6 +133,13 @@ def _lower(context: Any, *given: Any, ragged: str, options: Options) -> Any:
     return jax_private.lowered(call, context, values, types)
 
 
-_PRIMITIVE = jax_private.primitive(
-    "anymul_grouped_matmul", eagerly=_eagerly, abstract=_abstract, lower=_lower
+_PRIMITIVE = jax_private.bilinear_primitive(
+    "anymul_grouped_matmul",
+    eagerly=_eagerly,
+    abstract=_abstract,
+    batched=_batched,
+    by_left=_by_left,
+    by_right=_by_right,
+    lower=_lower,
+    integers=1,
 )

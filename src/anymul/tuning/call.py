@@ -8,7 +8,7 @@ from typing import Any
 
 from anymul import api, arrays, records, timing
 from anymul.arrays.base import Array
-from anymul.backends.base import Unsupported, require
+from anymul.backends.base import Unsupported
 from anymul.core.problem import Feature
 from anymul.dispatch import plan_cache, selection
 from anymul.dispatch.plan import Plan
@@ -20,7 +20,6 @@ _LIBRARY_SHARE = 0.1  # of the budget
 def tune(a: Array, b: Array, budget: float, options: dict[str, Any]) -> Plan:
     if not budget > 0:
         raise ValueError(f"budget must be a positive number of seconds, not {budget}")
-    require("offsets" not in options, "tune takes no grouped products")
     deadline = time.monotonic() + budget
     prepare = partial(api.plan, a, b, **options)
     plan = prepare()
@@ -32,7 +31,7 @@ def tune(a: Array, b: Array, budget: float, options: dict[str, Any]) -> Plan:
     try:
         library = (
             None
-            if options.get("kernel") or Feature.QUANTIZED in problem.features
+            if options.get("kernel") or problem.features & (Feature.QUANTIZED | Feature.GROUPS)
             else prepare(kernel=selection.LIBRARY)
         )
     except Unsupported:

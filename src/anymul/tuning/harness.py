@@ -10,6 +10,7 @@ import numpy as np
 
 from anymul import accuracy
 from anymul.accuracy import Checksum, Poisoned, Reference
+from anymul.accuracy.grouped import GroupedReference, uneven_offsets
 from anymul.backends.base import Device, Stream
 from anymul.core import dtypes
 from anymul.core.encoding import Encoding
@@ -42,17 +43,24 @@ class Harness:
             b = a.mT if problem.symmetric else _values(right.array, problem.b)
         is_small = math.prod(problem.c.shape) <= 2**17 and problem.operations <= 2**26
         lines = None if is_small else 64  # a sample can miss one wrong row
-        self._reference = Reference(a, b, problem.dtype, modulus=problem.modulus, lines=lines)
-        is_linear = problem.dtype is not dtypes.bool_ and not problem.modulus
+        self._buffers: list[Any] = []
+        self._extras: list[object] = []
+        self._reference: Reference | GroupedReference
+        if problem.ragged:
+            self._reference = self._grouped(a, b, lines)
+        else:
+            self._reference = Reference(a, b, problem.dtype, modulus=problem.modulus, lines=lines)
+        is_linear = problem.dtype is not dtypes.bool_ and not (problem.modulus or problem.ragged)
         # A few rows give no measure of a sum's usual size, and the sample holds them all anyway.
         summed = is_linear and family == "normal" and not is_small and problem.count * problem.m > 64
         self._checksum = Checksum(a, b, problem.dtype) if summed else None
-        self._out = Poisoned(problem.c)
+        self._out = Poisoned(
+            problem.c.with_axes(problem.c.axes()[1:]) if problem.ragged == "m" else problem.c
+        )
 
         copies = (
             min(math.ceil(_PAST_THE_CACHE / problem.nbytes), _MOST_COPIES) if device.kind == "cuda" else 1
         )
-        self._buffers: list[Any] = []
         self._operands = []
         for _ in range(copies):
             address = self._place(left)
@@ -60,11 +68,20 @@ class Harness:
         self._c = self._place(self._out)
         self._allocate_scratch(1)
 
+    def _grouped(self, a: np.ndarray, b: np.ndarray, lines: int | None) -> GroupedReference:
+        """Put uneven offsets on the device, and return the reference for them."""
+        problem, is_along_m = self.problem, self.problem.ragged == "m"
+        offsets = Poisoned(problem.extras[-1].with_axes(problem.extras[-1].axes()[:1]))
+        offsets.array[:] = uneven_offsets(problem.count, problem.m if is_along_m else problem.k)
+        self._extras.append(self._place(offsets))
+        b = np.broadcast_to(b, (problem.count, *b.shape[1:])) if is_along_m else b[0]
+        return GroupedReference(str(problem.ragged), a[0], b, offsets.array, problem.dtype, lines)
+
     def _allocate_scratch(self, nbytes: int) -> None:
         """Replace the scratch, and list each copy's launch arguments without it and with it."""
         self._scratch, self._scratch_bytes = self.device.allocate(nbytes), nbytes
         self._arguments = [
-            [arguments((a, b, self._c), scratch) for a, b in self._operands]
+            [arguments((a, b, self._c, *self._extras), scratch) for a, b in self._operands]
             for scratch in (None, self._scratch.address)
         ]
 

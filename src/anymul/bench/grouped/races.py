@@ -13,6 +13,7 @@ from torch import Tensor
 
 import anymul
 from anymul import timing
+from anymul.accuracy.grouped import uneven_offsets
 from anymul.backends.base import Device
 from anymul.bench.programs.statements import HEADINGS, WIDTHS, Result
 
@@ -34,10 +35,8 @@ class Groups(NamedTuple):
     peer: str = "torch._grouped_mm"
 
     def contenders(self, draw: Callable[..., Tensor]) -> Contenders:
-        rng = np.random.default_rng(0)
-        sizes = rng.multinomial(self.rows, rng.dirichlet(np.full(self.groups, 4)))
         a, b = draw(self.rows, self.k), draw(self.groups, self.n, self.k).mT
-        offsets = torch.tensor(sizes.cumsum(), dtype=torch.int32, device=a.device)
+        offsets = torch.tensor(uneven_offsets(self.groups, self.rows), dtype=torch.int32, device=a.device)
         if self.peer == "a NumPy loop":
             arrays = a.numpy(), b.contiguous().numpy(), offsets.numpy()
             return partial(_loop, *arrays), partial(anymul.grouped_matmul, *arrays)

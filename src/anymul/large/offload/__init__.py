@@ -44,7 +44,7 @@ def plan(
 
     least = layouts[-1]
     excess = max(least.nbytes / limit, max(least.slot_bytes[:2]) / PANEL_BYTES)
-    if excess > 1 and problem.k > panels.GRAIN and not problem.semiring:
+    if excess > 1 and problem.k > panels.GRAIN and not (problem.semiring or problem.ragged):
         depth = max(1, int(problem.k / excess / 2) // panels.GRAIN) * panels.GRAIN
         multiply, scratch = _in_slices(problem, device, depth, options), 0
         route = f"sent as K in slices of {depth}"

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from anymul.backends.base import ceil_div, power_of_two
 from anymul.backends.opencl.codegen.access import unit_axis
 from anymul.backends.opencl.codegen.arithmetic import Arithmetic
+from anymul.backends.opencl.kernels import groups
 from anymul.backends.opencl.kernels.base import Config, KernelSpec, OpenCLKernel
 from anymul.backends.opencl.kernels.costs import CACHE_LINE_BYTES, L2_BYTES, WARP, CostModel, ItemCost
 from anymul.backends.opencl.kernels.split_k import slice_depth
@@ -51,6 +52,19 @@ INLINE void accumulate(const Problem *p, OPERANDS const a_lane *a, OPERANDS cons
     }
 }
 
+#ifdef SPAN
+INLINE void accumulate_spans(const Problem *p, OPERANDS const a_lane *a, OPERANDS const b_lane *b, long start,
+                             long end, int rows, int columns, int back, accumulator total[ROWS][VECTORS]) {
+    for (; start < end; start += SPAN * p->interval) {
+        accumulator span[ROWS][VECTORS];
+        FOR_TILE span[i][j] = zero();
+        accumulate(p, a, b, start, MIN(start + SPAN * p->interval, end), rows, columns, back, span);
+        FOR_TILE total[i][j] = add(total[i][j], span[i][j]);
+    }
+}
+#define accumulate accumulate_spans
+#endif
+
 INLINE void multiply_tile(const Problem *p, OPERANDS const a_lane *a, OPERANDS const b_lane *b, long slice,
                           long row, long column, long start, long end) {
     const int rows = MIN(p->m - row, ROWS), inside = MIN(p->n - column, COLUMNS);
@@ -93,7 +107,7 @@ class DirectConfig(Config):
 
 class Direct(OpenCLKernel[DirectConfig]):
     name = "direct"
-    features = OpenCLKernel.features | Feature.SEMIRING
+    features = OpenCLKernel.features | Feature.SEMIRING | Feature.GROUPS
     setup_cycles = 60  # to find a work-item's tile, by division
     looping_cycles = 3  # for each vector of results, which a CPU writes in a loop
 
@@ -111,7 +125,7 @@ class Direct(OpenCLKernel[DirectConfig]):
         self, problem: Problem, arithmetic: Arithmetic, transposed: bool
     ) -> Iterator[DirectConfig]:
         hardware, widest = self.hardware, self.widest(arithmetic)
-        has_vectors = unit_axis(problem.b) != "row" or problem.semiring is not None
+        has_vectors = unit_axis(problem.b) != "row" or bool(problem.semiring or problem.ragged)
         if not hardware.is_cpu:
             tilings = [(1, 4, 1), *([(widest, 1, 1), (widest, 4, 1)] if has_vectors else [])]
         else:
@@ -121,6 +135,15 @@ class Direct(OpenCLKernel[DirectConfig]):
             if (is_filled or not hardware.is_cpu) and self.fits(rows * vectors, width, arithmetic):
                 yield DirectConfig(width=width, rows=rows, vectors=vectors, group=self._group_size)
 
+    def orientations(self, problem: Problem) -> tuple[bool, ...]:
+        return (False,) if problem.ragged else super().orientations(problem)
+
+    def split_counts(self, problem: Problem, config: DirectConfig) -> Iterator[int]:
+        return iter((1,)) if problem.ragged else super().split_counts(problem, config)
+
+    def accepts(self, problem: Problem, config: DirectConfig) -> bool:
+        return bool(problem.ragged) or super().accepts(problem, config)
+
     @property
     def _group_size(self) -> int:
         return self.hardware.group_size(4 if self.hardware.is_cpu else 128)
@@ -129,9 +152,9 @@ class Direct(OpenCLKernel[DirectConfig]):
         # A CPU has too few address registers for rows of A at unknown strides.
         generic = () if self.hardware.is_cpu else ("a",) if config.width > 1 else ("a", "b", "c")
         return KernelSpec(
-            problem.count * tiles(problem, config),
+            (1 if problem.ragged == "m" else problem.count) * tiles(problem, config),
             config.group,
-            self.constants(problem, config),
+            self.constants(problem, config) | (groups.constants(problem) if problem.ragged else {}),
             generic=generic,
         )
 
@@ -146,7 +169,7 @@ class Direct(OpenCLKernel[DirectConfig]):
         }
 
     def text(self, config: DirectConfig) -> str:
-        return TILE + _KERNEL
+        return f"{TILE}\n#ifdef OFFSETS{groups.KERNEL}\n#else{_KERNEL}\n#endif"
 
     def item_cost(self, problem: Problem, config: DirectConfig, costs: CostModel) -> ItemCost:
         a, b, depth = problem.a, problem.b, slice_depth(problem, config.splits)

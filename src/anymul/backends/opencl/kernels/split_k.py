@@ -30,7 +30,7 @@ def promotion_interval(problem: Problem, margin: int = 1) -> int:
     if problem.dtype.is_exact:
         return LONGEST_INTERVAL
     is_large = problem.m * problem.n * problem.k > margin * _SMALL_PRODUCT
-    is_blocked = is_large and minimum(problem.m, problem.n) > 1
+    is_blocked = is_large and minimum(problem.m, problem.n) > 1 and not problem.ragged
     return (LONGEST_INTERVAL if is_blocked else SHORTEST_INTERVAL) // (2 if problem.dtype.is_complex else 1)
 
 

@@ -66,7 +66,7 @@ class TinyConfig(DirectConfig):
 
 class Tiny(Direct):
     name = "tiny"
-    features = Direct.features & ~Feature.SEMIRING
+    features = Direct.features & ~(Feature.SEMIRING | Feature.GROUPS)
     setup_cycles, looping_cycles = 4, 0
 
     def orientations(self, problem: Problem) -> tuple[bool, ...]:
