@@ -2,13 +2,13 @@
 
 import contextlib
 import ctypes
-import gc
 import hashlib
+import itertools
 import random
 import struct
-import weakref
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from cuda.bindings import driver as cu
 
@@ -16,7 +16,8 @@ import anymul
 from anymul import backends
 from anymul.backends import probes
 from anymul.backends.cuda.runtime import driver
-from anymul.backends.cuda.steps import Arena, Number, Pointer, TensorMap
+from anymul.backends.cuda.runtime.launcher import launcher
+from anymul.backends.cuda.steps import Arena, Number, Pointer, Scalar, Step, TensorMap
 from anymul.backends.cuda.toolchain import cache as cubins
 from anymul.backends.cuda.toolchain.binary import Binary
 from anymul.compile import workers
@@ -47,35 +48,63 @@ def stand_in(step):
 
 
 @pytest.fixture
-def launches(monkeypatch):
-    """Gives the list to which each launch adds its kernel, grid, stream and parameters' addresses."""
-    seen = []
+def fake(monkeypatch):
+    """Gives the driver's state. Each launch adds its kernel, grid, stream and parameters to `launches`."""
+    state, layouts = SimpleNamespace(launches=[], device=0, status=0), {}
 
-    def encode(target, kind, rank, source, sizes, *rest):
-        ctypes.memmove(target, struct.pack("6q", source.value, *words(sizes.value, 5)), 48)
+    def binaries(steps, capability):
+        made = list(map(stand_in, steps))
+        for step, binary in zip(steps, made, strict=True):
+            widths = ([6, *[1] * 6] if isinstance(x, TensorMap) else [1] for x in step.parameters())
+            layouts[binary.name] = [*itertools.chain(*widths), 1, 1]
+        return made
 
-    def launch(config, kernel, parameters, extra):
+    def encode(target, kind, rank, source, sizes, strides):
+        ctypes.memmove(target, struct.pack("6q", source, *words(sizes, rank), *words(strides, 2)), 48)
+        return target % 64
+
+    def launch(config, kernel, parameters):
         grid, stream = struct.unpack("I28xq", ctypes.string_at(config, 40))
-        seen.append((f"{kernel.value:012x}", grid, stream, list(parameters)))
+        widths = layouts[name := f"{kernel:012x}"]
+        state.launches.append((name, grid, stream, list(map(words, words(parameters, len(widths)), widths))))
+        return state.status
 
-    library = SimpleNamespace(
-        cuLaunchKernelEx=launch,
-        cuTensorMapEncodeTiled=encode,
-        cuTensorMapReplaceAddress=lambda target, source: ctypes.memmove(target, bytes(source), 8) and 0,
+    def get_device(found):
+        ctypes.c_int.from_address(found).value = state.device or 0
+        return 201 * (state.device is None)
+
+    @contextlib.contextmanager
+    def current():
+        before, state.device = state.device, 0
+        yield
+        state.device = before
+
+    functions = {
+        name: ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int64] * function.__code__.co_argcount)(function)
+        for name, function in (
+            ("cuLaunchKernelEx", launch),
+            ("cuTensorMapEncodeTiled", encode),
+            ("cuCtxGetDevice", get_device),
+        )
+    }
+    context = SimpleNamespace(kernel=lambda binary: int(binary.name, 16), device=0, current=current)
+    monkeypatch.setattr(
+        driver, "address_of", lambda name: ctypes.cast(functions[name], ctypes.c_void_p).value
     )
-    context = SimpleNamespace(
-        kernel=lambda binary: int(binary.name, 16), current_test=lambda: lambda: True, is_only_device=True
-    )
-    monkeypatch.setattr(driver, "library", lambda: library)
-    monkeypatch.setattr(cubins, "binaries", lambda steps, capability: list(map(stand_in, steps)))
+    monkeypatch.setattr(cubins, "binaries", binaries)
     monkeypatch.setitem(vars(H100), "context", context)
-    return seen
+    return state
+
+
+@pytest.fixture
+def launches(fake):
+    return fake.launches
 
 
 def check(launches, steps, stream, addresses):
     """Each launch must read what its step says, parameter by parameter."""
     assert [x[:3] for x in launches] == [(stand_in(step).name, step.blocks, stream) for step in steps]
-    for (*_, places), step in zip(launches, steps, strict=True):
+    for (*_, read), step in zip(launches, steps, strict=True):
         expected = []
         for x in step.parameters():
             if isinstance(x, TensorMap):
@@ -84,24 +113,45 @@ def check(launches, steps, stream, addresses):
                 expected += [(n,) for n in (*x.shape, *x.strides, 1)]
             else:
                 expected.append((x.value if isinstance(x, Number) else addresses[x.slot] + x.offset,))
-        assert [words(at, len(x)) for at, x in zip(places, [*expected, (0,), (0,)], strict=True)][
-            :-2
-        ] == expected
+        assert read == [*expected, (0,), (0,)]
 
 
-def test_a_launch_keeps_the_attributes_that_its_config_points_at(launches, monkeypatch):
-    alive = weakref.WeakSet()
+def launch_of(*steps):
+    return launcher(H100.context, steps, cubins.binaries(steps, 90), pdl=True)
 
-    class Config(cu.CUlaunchConfig):
-        def __init__(self):
-            super().__init__()
-            alive.add(self)
 
-    monkeypatch.setattr(cu, "CUlaunchConfig", Config)
-    problem = probes.probe(dtypes.float16, 64, 64, 64, "nt", False)
-    launch = H100.kernel("portable").build(problem, selection.choose(problem, H100, "portable").config)
-    gc.collect()
-    assert launch and len(alive) == 1
+@pytest.mark.parametrize("device", [None, 1], ids=["no context", "another device's"])
+def test_a_thread_without_the_devices_context_launches_each_step_once(fake, device):
+    steps, fake.device = (
+        [Step(name, (Pointer(2, dtypes.int8, offset=8), Number(-5)), 3) for name in "ab"],
+        device,
+    )
+    launch_of(*steps)(7, None, None, ADDRESSES[2], None, 2.5)
+    check(fake.launches, steps, 7, ADDRESSES)
+    assert fake.device == device
+
+
+def test_a_refused_launch_raises_and_ends_the_batch(fake):
+    fake.status = int(cu.CUresult.CUDA_ERROR_INVALID_VALUE)
+    with pytest.raises(driver.CudaError, match="INVALID_VALUE"):
+        launch_of(Step("a", (), 1), Step("b", (), 1))(0)
+    assert len(fake.launches) == 1
+
+
+@pytest.mark.parametrize(
+    ("dtype", "given", "read"),
+    [("float32", 0.1, 0.1), ("float32", 1e300, np.inf), ("float64", -0.1, -0.1), ("int32", -3, -3),
+     ("uint64", 2**64 - 1, 2**64 - 1)],
+)  # fmt: skip
+def test_a_scalar_arrives_in_its_own_type(fake, dtype, given, read):
+    launch_of(Step("a", (Scalar(4, dtypes.named(dtype)),), 1))(0, 1, 2, 3, None, given)
+    assert np.array(fake.launches[0][3][0], np.int64).view(dtype)[0] == np.dtype(dtype).type(read)
+
+
+def test_the_words_that_a_launch_changes_are_the_drivers():
+    config = cu.CUlaunchConfig()
+    config.gridDimX, config.sharedMemBytes, config.hStream, config.numAttrs = 3, 5, 7, 9
+    assert words(config.getPtr(), 7) == (3, 0, 0, 5, 7, 0, 9)
 
 
 def problem_from(dtype, numbers):
