@@ -146,7 +146,7 @@ def _define_operator(name: str, sign: str, left_identity: int | None, right_iden
     setattr(Symbol, f"__r{name}__", lambda self, other: method(other, self))
 
 
-_NUMBERS = (Symbol, Real)
+_NUMBERS = (Symbol, int, Real)  # asking an abstract class is slow
 for _operator in (
     *(("add", "+", 0, 0), ("sub", "-", None, 0), ("mul", "*", 1, 1), ("floordiv", "//", None, 1)),
     *(("mod", "%", None, None), ("truediv", "/", None, None), ("pow", "**", None, 1)),
@@ -167,12 +167,12 @@ class _Trace:
     def symbol(self, template: str, operands: Sequence[Any], value: Any) -> Symbol:
         """Return the symbol for an expression. Its name follows from that alone, in every trace."""
         name = f"v{hash(template.format(*map(self.spelling, operands))) % 2**64:x}"
-        if name not in self.symbols:
-            self.symbols[name] = Symbol(self, name, template, operands, value)
-        return self.symbols[name]
+        if (symbol := self.symbols.get(name)) is None:
+            symbol = self.symbols[name] = Symbol(self, name, template, operands, value)
+        return symbol
 
     def spelling(self, operand: Any) -> str:
-        if isinstance(operand, Symbol):
+        if type(operand) is Symbol:
             return operand.name
         if operand is None or type(operand) in (int, bool):
             return repr(operand) if operand is None or operand >= 0 else f"({operand})"
@@ -236,16 +236,25 @@ def _simplest(value: Any) -> Any:
 
 def _apply(template: str, function: Callable[..., Any], *operands: Any) -> Any:
     """Return `function(*operands)`, as a symbol if an operand is one. `template` is the same in source."""
-    given = [*map(_simplest, operands)]
-    token = _current.set(None)  # what the function itself calls is not traced
+    trace, given, values = None, [], []
+    for operand in operands:
+        if type(operand) is Symbol and type(operand := _simplest(operand)) is Symbol:
+            trace = operand.trace
+            values.append(operand.value)
+        else:
+            values.append(operand)
+        given.append(operand)
+    value = function(*values)
+    return trace.symbol(template, given, value) if trace else value
+
+
+def _untraced(function: Callable[..., T], /, *arguments: Any, **keywords: Any) -> T:
+    """Call a function that knows nothing of the trace, and that may itself call a `deferred` one."""
+    token = _current.set(None)
     try:
-        value = function(*[operand.value if isinstance(operand, Symbol) else operand for operand in given])
+        return function(*arguments, **keywords)
     finally:
         _current.reset(token)
-    for operand in given:
-        if isinstance(operand, Symbol):
-            return operand.trace.symbol(template, given, value)
-    return value
 
 
 def _decide(template: str, function: Callable[..., Any], *operands: Any) -> bool:
@@ -283,9 +292,12 @@ def _gathered(value: Any, leaf: Callable[[Any], Any] = _simplest) -> Any:
     if not isinstance(value, tuple) and any(field.kw_only for field in fields(value)):
         blanks = "".join(f"{name}={{}}, " for name in names)
         return _apply(
-            f"{{}}({blanks})", lambda _, *x: kind(**dict(zip(names, x, strict=True))), kind, *gathered
+            f"{{}}({blanks})",
+            lambda _, *x: _untraced(kind, **dict(zip(names, x, strict=True))),
+            kind,
+            *gathered,
         )
-    return _apply(f"{{}}({blanks})", operator.call, kind, *gathered)
+    return _apply(f"{{}}({blanks})", _untraced, kind, *gathered)
 
 
 def concrete(value: T) -> T:
@@ -308,9 +320,8 @@ def deferred(function: Callable[P, T]) -> Callable[P, T]:
         blanks = "{}, " * len(arguments) + "".join(f"{name}={{}}, " for name in keywords)
 
         def untraced(function: Any, *values: Any) -> T:
-            return function(
-                *values[: len(arguments)], **dict(zip(keywords, values[len(arguments) :], strict=True))
-            )
+            named = dict(zip(keywords, values[len(arguments) :], strict=True))
+            return _untraced(function, *values[: len(arguments)], **named)
 
         return _apply(f"{{}}({blanks})", untraced, function, *operands)
 
@@ -333,12 +344,12 @@ def maximum(x: Any, y: Any) -> Any:
 
 def item(container: Any, key: Any) -> Any:
     """Return `container[key]`, with no guard on either."""
-    return _apply("{}[{}]", operator.getitem, _gathered(container), _gathered(key))
+    return _apply("{}[{}]", partial(_untraced, operator.getitem), _gathered(container), _gathered(key))
 
 
 def attribute(owner: Any, name: str) -> Any:
     """Return an attribute of what a deferred function gave."""
-    return _apply(f"{{}}.{name}", operator.attrgetter(name), owner)
+    return _apply(f"{{}}.{name}", partial(_untraced, operator.attrgetter(name)), owner)
 
 
 gcd: Callable[..., int] = deferred(math.gcd)

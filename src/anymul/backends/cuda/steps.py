@@ -81,12 +81,11 @@ class Step:
         return _leaves(self.arguments, ())
 
     def parameters(self) -> list[Parameter]:
-        return [leaf for _, leaf in self.leaves() if isinstance(leaf, Parameter)]
+        return _parameters(self.arguments, [])
 
     def specialisation(self) -> tuple[object, ...]:
         """Return all that the compiler is told of the step."""
-        leaves = tuple((path, _known(leaf)) for path, leaf in self.leaves())
-        return self.program, leaves, self.warps, self.stages, self.registers, self.contracts
+        return self.program, _known(self.arguments), self.warps, self.stages, self.registers, self.contracts
 
 
 def _leaves(value: Any, path: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], Any]]:
@@ -97,17 +96,28 @@ def _leaves(value: Any, path: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...]
         yield path, value
 
 
-def _known(leaf: Any) -> object:
-    match leaf:
-        case Pointer():
-            return "pointer", leaf.dtype, leaf.aligned
+def _parameters(arguments: tuple[Any, ...], found: list[Parameter]) -> list[Parameter]:
+    for argument in arguments:
+        if isinstance(argument, tuple):
+            _parameters(argument, found)
+        elif isinstance(argument, Parameter):
+            found.append(argument)
+    return found
+
+
+def _known(argument: Any) -> object:
+    match argument:
         case Number():
-            return "number", leaf.wide, leaf.divisor
+            return "number", argument.wide, argument.divisor
+        case tuple():
+            return "tuple", *map(_known, argument)
+        case Pointer():
+            return "pointer", argument.dtype, argument.aligned
         case Scalar():
-            return "scalar", leaf.dtype
+            return "scalar", argument.dtype
         case TensorMap():
-            return "map", leaf.pointer.dtype, leaf.block
-    return leaf
+            return "map", argument.pointer.dtype, argument.block
+    return argument
 
 
 class Arena:
