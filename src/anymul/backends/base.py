@@ -71,6 +71,9 @@ def power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
 
 
+Rounding = Callable[[int], int]
+
+
 class Kernel(ABC, Generic[Config]):
     """A family of kernels on one device. A config is a frozen dataclass of ints, bools and strings.
 
@@ -217,9 +220,9 @@ class Device(ABC):
         """Return the largest size in the class of this one. By default a doubling has eight classes."""
         return round_bits(size, 4)
 
-    def size_classes(self, problem: Problem, whole_program: bool) -> Callable[[int], int]:
-        """Return the function that rounds this problem's sizes, which may be symbolic, up to its class's."""
-        return self.round_size
+    def size_classes(self, problem: Problem, whole_program: bool) -> tuple[Rounding, Rounding]:
+        """Return what rounds the sizes of C, and K, up to their class's. Sizes may be symbolic."""
+        return self.round_size, self.round_size
 
     def least_seconds(self, problem: Problem) -> float:
         """Return a time that no kernel's estimate is below."""

@@ -80,10 +80,9 @@ def classify(problem: Problem, device: Device, whole_program: bool) -> tuple[Fam
     asked = problem.modulus, problem.symmetric, levels, problem.semiring, problem.pooling
     family = Family(orders, problem.dtype, problem.precision, problem.epilogue, *asked)
     family = replace(family, batch_invariant=problem.batch_invariant, ragged=problem.ragged)
-    rounded = deferred(device.size_classes(problem, whole_program))
-    sizes = tuple(
-        size if size == 1 else rounded(size) for size in (*problem.batch, problem.m, problem.n, problem.k)
-    )
+    side, depth = map(deferred, device.size_classes(problem, whole_program))
+    sizes = tuple(size if size == 1 else side(size) for size in (*problem.batch, problem.m, problem.n))
+    sizes += (1 if problem.k == 1 else depth(problem.k),)
     if not levels:
         return family, sizes
 

@@ -10,7 +10,17 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cu
 
-from anymul.backends.base import Arrangement, Buffer, Device, Stream, Unavailable, power_of_two, round_bits
+from anymul.backends.base import (
+    Arrangement,
+    Buffer,
+    Device,
+    Rounding,
+    Stream,
+    Unavailable,
+    power_of_two,
+    round_bits,
+    round_up,
+)
 from anymul.backends.cuda.kernels.hopper.host import Hopper
 from anymul.backends.cuda.kernels.modular.host import Modular
 from anymul.backends.cuda.kernels.portable.host import General, Portable
@@ -36,17 +46,29 @@ _FAMILIES = (Hopper, Unaligned, Portable, Streaming, General, Residues, Modular,
 
 
 @cache
-def _rounding(is_coarse: bool, exact: int) -> Callable[[int], int]:
-    """Return the rounding that keeps sizes up to `exact`. Waves decide a choice, so it seldom adds a tile."""
+def _roundings(is_coarse: bool, exact: int) -> tuple[Rounding, Rounding]:
+    """Return the roundings of a side and of K, which keep sizes up to `exact`.
 
-    def rounded(size: int) -> int:
+    Waves decide a choice, so a side's seldom adds a tile. A choice changes only slowly with K.
+    """
+
+    def side(size: int) -> int:
         if size <= max(exact, SHORT):
             return size if size <= exact else max(16, power_of_two(size))
-        if is_coarse and size > _MANY_WAVES:
-            return power_of_two(size)
-        return round_bits(size, 3 if is_coarse or size <= 256 else 4 if size <= 2048 else 5)
+        if is_coarse:  # a long side goes up to a power of four, times two
+            return round_bits(size, 2) if size <= _MANY_WAVES else 1 << ((size - 1).bit_length() | 1)
+        if size <= 256:
+            return round_bits(size, 3)
+        return max(round_up(size, 64 if size <= 1024 else 128), round_bits(size, 4))
 
-    return rounded
+    def depth(size: int) -> int:
+        return (
+            side(size)
+            if size <= 256 or (is_coarse and size > _MANY_WAVES)
+            else round_bits(size, 1 if is_coarse else 2)
+        )
+
+    return side, depth
 
 
 class CudaDevice(Device):
@@ -63,15 +85,15 @@ class CudaDevice(Device):
         self.kernels = [family(self) for family in _FAMILIES] if card.capability >= cards.OLDEST else []
         self.refiner = CudaRefiner(self)
 
-    def size_classes(self, problem: Problem, whole_program: bool) -> Callable[[int], int]:
-        """Return the rounding of sizes. It keeps short sides exact where the streaming kernel may run."""
+    def size_classes(self, problem: Problem, whole_program: bool) -> tuple[Rounding, Rounding]:
+        """Return the roundings. They keep short sides exact where the streaming kernel may run."""
         is_short = minimum(minimum(problem.m, problem.n), problem.k) <= SHORT
         if is_short and repays_compile(problem, 64 if whole_program else 1):
             exact = 4 * SHORT if maximum(problem.m, problem.n) <= SHORT else SHORT
-            return _rounding(whole_program, exact)
+            return _roundings(whole_program, exact)
         if whole_program and problem.operations < _HOST_BOUND:
-            return power_of_two
-        return _rounding(whole_program, 2)
+            return power_of_two, power_of_two
+        return _roundings(whole_program, 2)
 
     def arrangement(self, dtype: DType, m: int, n: int, k: int, run: int) -> Arrangement:
         """Stack thin products and quantum gates for `streaming`, copy for `residues`, and else gather."""
