@@ -120,13 +120,14 @@ def linear(
     `activation` is "gelu", "gelu_tanh", "relu", "sigmoid", "silu" or "tanh", or a function of one value
     that is written with `anymul.ops`.
     """
-    if not hasattr(weight, "ndim"):
-        weight = np.asarray(weight)
-    if weight.ndim > 2:
+    if (rank := getattr(weight, "ndim", None)) is None:
+        rank = (weight := np.asarray(weight)).ndim
+    if rank > 2:
         raise ValueError(f"linear: the weight must be a matrix or a vector, not of shape {weight.shape}")
-    if weight.ndim == 2:
-        fits = np.shape(x)[-1:] == weight.shape[1:]  # or the error should show the transposed weight
-        if hasattr(weight, "sharding") and fits and not options.keys() & {"axes", "kernel"}:
+    if rank == 2:
+        # If the shapes do not fit, the error should show the transposed weight.
+        is_jax = hasattr(weight, "sharding") and np.shape(x)[-1:] == weight.shape[1:]
+        if is_jax and not options.keys() & {"axes", "kernel"}:
             options["axes"] = _ROWS_BY_ROWS if np.ndim(x) > 1 else _VECTOR_BY_ROWS  # JAX's `.T` is a copy
         else:
             weight = weight.T

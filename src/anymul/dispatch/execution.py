@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -43,39 +45,66 @@ def scheduled_run(
     launch, scratch = schedule
     if library.keeps_stream(device):
         return _hosted(deferred(library.host)(launch, fresh, scratch), swapped, program)
-    common = launch, library.stream(device), library.address, library.allocator(fresh, device), swapped
-    if not (scratch or program or extras):
-        return _plain(*common)
-    if extras == 1 and not (scratch or (program and program.scalars)):
-        return _with_bias(*common)
     allocate_scratch = library.allocator(dense(dtypes.uint8, (scratch,)), device) if scratch else None
-    return _general(*common, allocate_scratch, program)
+    common = (
+        library.stream(device),
+        library.address,
+        library.allocator(fresh, device),
+        swapped,
+        allocate_scratch,
+    )
+    if extras > 1 or (program and program.scalars):
+        return _general(launch, *common, program)
+    return (_with_bias if extras else _plain)(launch, *common)
 
 
 # The first two are the third without its loops, for the products that take less time than the host.
 
 
 @deferred
-def _plain(launch: Launch, stream: Any, address: Any, allocate: Allocate, swapped: bool) -> Run:
+def _plain(
+    launch: Launch,
+    stream: Any,
+    address: Any,
+    allocate: Allocate,
+    swapped: bool,
+    allocate_scratch: Allocate | None,
+) -> Run:
     def run(a: Array, b: Array, out: Array, epilogue: Epilogue | None) -> Array:
         if out is None:
             out = allocate(a)
+        scratch = allocate_scratch and allocate_scratch(a)
         if swapped:
-            launch(stream(a), address(b), address(a), address(out), None)
+            launch(stream(a), address(b), address(a), address(out), allocate_scratch and address(scratch))
         else:
-            launch(stream(a), address(a), address(b), address(out), None)
+            launch(stream(a), address(a), address(b), address(out), allocate_scratch and address(scratch))
         return out
 
     return run
 
 
 @deferred
-def _with_bias(launch: Launch, stream: Any, address: Any, allocate: Allocate, swapped: bool) -> Run:
+def _with_bias(
+    launch: Launch,
+    stream: Any,
+    address: Any,
+    allocate: Allocate,
+    swapped: bool,
+    allocate_scratch: Allocate | None,
+) -> Run:
     def run(a: Array, b: Array, out: Array, epilogue: Any) -> Array:
         if out is None:
             out = allocate(a)
         left, right = (b, a) if swapped else (a, b)
-        launch(stream(a), address(left), address(right), address(out), None, address(epilogue.arrays[0]))
+        scratch, bias = allocate_scratch and allocate_scratch(a), address(epilogue.arrays[0])
+        launch(
+            stream(a),
+            address(left),
+            address(right),
+            address(out),
+            allocate_scratch and address(scratch),
+            bias,
+        )
         return out
 
     return run
@@ -184,9 +213,7 @@ def into_out(library: Library, direct: Run, indirect: Run, overlaps: Sequence[Ca
     def run(a: Array, b: Array, out: Array, epilogue: Epilogue | None) -> Array:
         if with_a(out, a) or with_b(out, b):
             return indirect(a, b, out, epilogue)
-        if epilogue and any(
-            overlaps(out, x) for overlaps, x in zip(with_extras, epilogue.arrays, strict=True)
-        ):
+        if epilogue and any(map(operator.call, with_extras, itertools.repeat(out), epilogue.arrays)):
             return indirect(a, b, out, epilogue)
         direct(a, b, out, epilogue)
         wrote(out)

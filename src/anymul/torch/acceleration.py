@@ -106,19 +106,32 @@ def _kernel(
 
     # The usual calls, which programs that the host bounds make thousands of times a second.
 
-    def product(a: Tensor, b: Tensor, **named: Any) -> Tensor:
-        if named or this_thread.wants_pytorch:
-            return general(None, a, b, named)
-        call = (name, setting(), None), memory_signature(a), memory_signature(b)
-        run = known_run(call) or planned(call, a, b, None, None)
-        return pytorch(keys, a, b) if run is LEFT else run(a, b, None, None)
+    def product(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
+        call: Key = (name, setting(), None), memory_signature(a), memory_signature(b)
+        if out is not None:
+            if batch_invariant:
+                return general(None, a, b, {"out": out})
+            call += (memory_signature(out),)
+        run = LEFT if this_thread.wants_pytorch else known_run(call) or planned(call, a, b, out, None)
+        if run is not LEFT:
+            return run(a, b, out, None)
+        return pytorch(keys, a, b) if out is None else pytorch(keys, a, b, out=out)
 
-    def product_and_sum(c: Tensor, a: Tensor, b: Tensor, **named: Any) -> Tensor:
-        if named:
-            return general(c, a, b, named)
-        call = (name, setting(), _Bias.key), memory_signature(a), memory_signature(b), memory_signature(c)
-        run = known_run(call) or planned(call, a, b, None, scaling(c, 1, 1))
-        return pytorch(keys, c, a, b) if run is LEFT else run(a, b, None, _Bias(c))  # type: ignore[arg-type]
+    def product_and_sum(c: Tensor, a: Tensor, b: Tensor, out: Tensor | None = None, **named: Any) -> Tensor:
+        if named or (batch_invariant and out is not None):
+            return general(c, a, b, named if out is None else named | {"out": out})
+        call: Key = (
+            (name, setting(), _Bias.key),
+            memory_signature(a),
+            memory_signature(b),
+            memory_signature(c),
+        )
+        if out is not None:
+            call += (memory_signature(out),)
+        run = known_run(call) or planned(call, a, b, out, scaling(c, 1, 1))
+        if run is not LEFT:
+            return run(a, b, out, _Bias(c))  # type: ignore[arg-type]
+        return pytorch(keys, c, a, b) if out is None else pytorch(keys, c, a, b, out=out)
 
     kernel = product_and_sum if "c" in operator.arguments else product
     torch_private.hide_from_dynamo(kernel)

@@ -41,7 +41,7 @@ class Address(NamedTuple):
 class Argument(NamedTuple):
     """One of the launch's arguments, plus an offset that may be symbolic."""
 
-    index: int
+    place: int
     offset: Any = 0
 
 
@@ -64,7 +64,7 @@ class Batch:
         start = len(self._template)
         for word, value in enumerate(values, start):
             if type(value) is Argument:
-                self._from_arguments.append((word, value.index))
+                self._from_arguments.append((word, value.place))
                 value = value.offset
             if type(value) is Address:
                 self._additions.append((word, _BASE))
