@@ -87,9 +87,9 @@ class Refiner(ABC):
     def recompute(self, problem: Problem, formula: Formula, everything: bool) -> Any:
         """Return the launch that computes the elements of C that are NaN, or `everything`."""
 
-    @abstractmethod
     def select(self, search: Search) -> Any:
-        """Return the search's launch."""
+        """Return the launch of one panel's search. It is needed only where `whole_search` gives None."""
+        raise NotImplementedError
 
 
 def index_type(dtype: DType) -> DType:

@@ -191,12 +191,12 @@ def select(condition: Value, yes: Value | float, no: Value | float) -> Value:
     return model.like(builder.get().select(condition.ref, model.match(yes).ref, model.match(no).ref))
 
 
-def minimum(x: Index, y: Index) -> Value:
+def minimum(x: Index, y: Value | float) -> Value:
     x = lift(x)
     return select(x < y, x, y)
 
 
-def maximum(x: Index, y: Index) -> Value:
+def maximum(x: Index, y: Value | float) -> Value:
     x = lift(x)
     return select(x > y, x, y)
 
@@ -257,6 +257,13 @@ def opaque(value: Value) -> Value:
             return value.like(made)
     with emit.goto_entry_block():
         return value.like(emit.asm(kind, "", "=v,0", [value.ref], side_effect=False))
+
+
+def free_registers() -> None:
+    """Make the compiler keep no value in an x86 vector register across this point, with no instruction."""
+    if target.get().is_x86:
+        clobbers = ",".join(f"~{{xmm{index}}}" for index in range(target.get().registers))
+        builder.get().asm(llvm.FunctionType(llvm.VoidType(), []), "", clobbers, [], side_effect=True)
 
 
 def multiply_add(x: Value, y: Value | float, addend: Value | float) -> Value:

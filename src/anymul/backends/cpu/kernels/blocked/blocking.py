@@ -127,7 +127,11 @@ class Blocking:
             config.pack_right,
             triangle=config.triangle and problem.symmetric,
             tiles_prefetch=is_uncached,
-            steps_prefetch=is_uncached & is_deep & (problem.a.row_major | self.fetches_b),
+            # A semiring's steps leave no slot for a prefetch, and are slow enough to need none.
+            steps_prefetch=is_uncached
+            & is_deep
+            & (problem.a.row_major | self.fetches_b)
+            & (not problem.semiring),
             fetches_b=self.fetches_b,
             next_matrix_bytes=share,
         )

@@ -16,6 +16,7 @@ There A's block is the one in the L2 cache; here A and B change roles, because C
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -104,6 +105,8 @@ class LoopNest:
         # Where that takes little code, a tile goes from the registers to C, and else through `kept`.
         self.is_brief = task.c.row_major and task.epilogue_steps <= _BRIEF_STEPS
         self.next_block: prefetching.NextBlock | None = None
+        # From a first row, and whether K's block is the last: the context in which MR rows of C are made.
+        self.row_of_tiles: Callable[[Value, Value], AbstractContextManager[None]] = lambda *_: nullcontext()
         self.panels = MicroPanels(self._region(0, packed), self.nr, self.kc + self._chain_at(self.kc))
         # The odd cache line keeps the rows out of each other's sets.
         self.left_rows = Matrix(self._region(B_BLOCK_BYTES, packed), self.kc + CACHE_LINE // packed.itemsize)
@@ -150,10 +153,6 @@ class LoopNest:
                             kept = Matrix(self.kept_sums + offset.value, self.nr)
                             offset.value += tile_stride
                             self._tile(Origin(row, column, k), a_rows, right(column), steps, kept)
-
-    def row_of_tiles(self, row: Value, last_block: Value) -> AbstractContextManager[None]:
-        """Return the context in which MR rows of C are made. A subclass may reduce them as it ends."""
-        return nullcontext()
 
     def _right(self, block: Matrix, span: Value, steps: Value) -> Callable[[Value], Matrix]:
         """Pack a block of B if need be, and return a function from a column to its micro-panel."""
@@ -227,16 +226,32 @@ class LoopNest:
         """
         if not self.is_brief:
             return 0
-        is_shallow = (self.k <= self.span) & (steps <= self.chain) & self.given.steps_prefetch.equals(0)
-        done = ir.select(is_shallow & (row + self.variant.rows <= self.m), end // self.nr * self.nr, 0)
+        is_whole = (self.k <= self.span) & self.given.steps_prefetch.equals(0)
+        whole = ir.select(is_whole & (row + self.variant.rows <= self.m), end // self.nr * self.nr, 0)
+        done, size = ir.select(steps <= self.chain, whole, 0), (self.variant.rows, self.variant.vectors)
+
+        def chain(panel: Matrix, begin: Index, length: Value) -> _Sums:
+            tile, a_chain = self._new_tile(panel, begin), [a_row.at(0, begin) for a_row in a_rows]
+            self._microkernel(tile, a_chain, panel.at(begin), length, None, *size)
+            return self._sums(tile)
+
         with loop(done, self.nr) as column:
             self._prefetch_for_tile(row, column, ir.constant(1, ir.MASK))
-            panel = right(column)
-            tile = self._new_tile(panel, 0)
-            self._microkernel(tile, a_rows, panel, steps, None, self.variant.rows, self.variant.vectors)
-            for (i, lane), sums in self._sums(tile).items():
+            for (i, lane), sums in chain(right(column), 0, steps).items():
                 self.task.store(sums, self.lanes, row + i, column + lane)
-        return done
+        if not self.primitive.narrow_sums:
+            return done
+        kept = Matrix(self.kept_sums, self.nr)
+        with loop(whole, self.nr, start=done) as column:  # narrow sums have only short chains, however deep K
+            self._prefetch_for_tile(row, column, ir.constant(1, ir.MASK))
+            panel = right(column)
+            with loop(steps, self.chain) as begin:
+                sums_of_chain = chain(panel, begin, ir.minimum(steps - begin, self.chain))
+                for position, total in self._with_kept(sums_of_chain, kept, begin > 0).items():
+                    kept.at(*position).start.store(total)
+            for i, lane in itertools.product(range(self.variant.rows), self.vector_starts):
+                self.task.store(kept.at(i, lane).read(self.lanes), self.lanes, row + i, column + lane)
+        return whole
 
     def _prefetch_for_tile(self, row: Value, column: Value, last_block: Value) -> None:
         with when(self.given.tiles_prefetch.differs(0)):
