@@ -87,7 +87,14 @@ def test_the_shapes_reach_every_kernel(target):
         for dtype, shape in itertools.product(MAIN_DTYPES, SHAPES.values())
         for kernel in cases.estimates(target.device, dtype, shape)
     }
-    others = ("modular", "decoding", "unpacking", "interleaved", "gate")  # for other operands than these
+    others = (
+        "modular",
+        "decoding",
+        "unpacking",
+        "interleaved",
+        "gate",
+        "ordered",
+    )  # for other operands than these
     assert reached == {
         kernel.name for kernel in target.device.kernels if not any(x in kernel.name for x in others)
     }

@@ -135,3 +135,24 @@ def test_integers_keep_their_kernels():
 def test_opencl_refuses():
     with pytest.raises(Unsupported, match="takes no batch invariance"):
         multiply(drawn("float32", 8, 8), drawn("float32", 8, 9), device="opencl")
+
+
+@pytest.mark.parametrize(
+    ("kernel", "dtype", "m", "k"),
+    [
+        ("ordered", "float32", 1, 4500),
+        ("ordered", "bfloat16", 3, 2101),
+        ("ordered", "float64", 13, 333),
+        ("ordered", "float16", 2, 1),
+        ("stream", "float32", 1, 4500),
+        ("stream", "bfloat16", 7, 333),
+    ],
+)
+def test_the_kernels_for_few_rows_keep_the_blocked_kernels_order(kernel, dtype, m, k):
+    a, b = drawn(dtype, m, k), laid_out(drawn(dtype, k, 37), "t" if kernel == "ordered" else "n")
+    if dtype == "float32":
+        a[0], b[:, 5] = 1e-30, -1e-30  # every sum of these underflows to minus zero
+    wide = "float64" if dtype == "float64" else "float32"
+    for depth in {k, min(k, 100)}:
+        results = (multiply(a[:, :depth], b[:depth], kernel=x, dtype=wide) for x in (kernel, "blocked"))
+        assert_same_bits(*results)

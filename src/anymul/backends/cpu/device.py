@@ -21,6 +21,7 @@ from anymul.backends.cpu.kernels.gate import Gate
 from anymul.backends.cpu.kernels.interleaved import Interleaved
 from anymul.backends.cpu.kernels.modular.crt import Modular
 from anymul.backends.cpu.kernels.modular.direct import ModularDirect
+from anymul.backends.cpu.kernels.ordered import Ordered
 from anymul.backends.cpu.kernels.outer import Outer
 from anymul.backends.cpu.kernels.refinement import CpuRefiner
 from anymul.backends.cpu.kernels.small import Small
@@ -65,6 +66,7 @@ class CpuDevice(Device):
                 Tiny,
                 Interleaved,
                 Gate,
+                Ordered,
                 Modular,
                 ModularDirect,
             )

@@ -58,6 +58,12 @@ class MicroTile:
             for total, addend in zip(mine, theirs, strict=True):
                 total.value += addend.value
 
+    def resume(self, sums: Sequence[Sequence[Value]]) -> None:
+        """Carry on from what `sums` gave earlier. Each element must have one accumulator."""
+        for row, values in zip(self._sums, sums, strict=True):
+            for total, value in zip(row, values, strict=True):
+                total.value = value
+
     def sums(self) -> list[list[Value]]:
         """Return the tile's sums, row by row."""
         rows = [[total.value for total in sums] for sums in self._sums]

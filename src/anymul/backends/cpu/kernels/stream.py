@@ -11,7 +11,7 @@ from llvmlite.ir import Module
 
 from anymul.backends.base import ceil_div, power_of_two, require, round_up
 from anymul.backends.cpu.codegen import ir
-from anymul.backends.cpu.codegen.control import each, either, loop
+from anymul.backends.cpu.codegen.control import each, either, loop, when
 from anymul.backends.cpu.codegen.conversions import convert_operand
 from anymul.backends.cpu.codegen.ir import Index, Value, parts_of
 from anymul.backends.cpu.codegen.layouts import SPECIALISED_ELEMENTS, is_short, reading_cycles, writing_cycles
@@ -21,6 +21,7 @@ from anymul.backends.cpu.codegen.microkernel import MicroTile
 from anymul.backends.cpu.codegen.packing import Packer
 from anymul.backends.cpu.codegen.primitives import Primitive, for_unpacked
 from anymul.backends.cpu.codegen.tasks import Signature, Task, define_task
+from anymul.backends.cpu.kernels import invariance
 from anymul.backends.cpu.kernels.base import (
     COLUMNS,
     DEPTH,
@@ -37,7 +38,7 @@ from anymul.backends.cpu.kernels.base import (
 from anymul.backends.cpu.machine import L1_BYTES, L2_BYTES, L3_BYTES, memory_cycles, overlapped
 from anymul.backends.cpu.runtime.compiler import Code
 from anymul.backends.cpu.runtime.jobs import Job, useful_threads
-from anymul.core.problem import Problem
+from anymul.core.problem import Feature, Problem
 from anymul.core.symbolic import deferred, maximum
 
 _MOST_ROWS = 32
@@ -53,6 +54,7 @@ _CONVERTED_ELEMENT, _GATHERED_ELEMENT = 0.2, 0.75  # of A
 _SLICE, _STORED_ROW, _STORED_VECTOR = 150, 20, 7
 _LOAD_FACTOR, _CONVERTED_LOAD, _PREFETCH, _FRICTION = 1.1, 0.3, 1.5, 0.1  # in a k-step
 _LEAST_SINGLE, _SINGLE_ROW = 0.8, 0.6  # a k-step of one vector
+_REREADING = 1.5  # on Zen 3, where many low tiles each read rows that have left the L1 cache
 _SWEEP, _SWEPT_TILE, _SWEPT_SINGLE, _SWEPT_SUM = 15, 3, 8, 0.9
 # How many times longer than at best B takes to arrive from memory, which is fastest with about eight streams.
 _BEST_STREAMS, _BEST_SLOWNESS, _OTHER_SLOWNESS, _PREFETCH_SLOWNESS, _NARROW_SLOWNESS = (
@@ -80,10 +82,12 @@ class _Variant(NamedTuple):
     lanes: int
     depth: int
     prefetch: bool
+    is_invariant: bool  # a sweep carries on the chain of the one before
 
 
 class Stream(CpuKernel[StreamConfig]):
     name = "stream"
+    features = CpuKernel.features | Feature.BATCH_INVARIANCE
     runtime_fields = ("split", "rows", "vectors", "depth", "prefetch")
     samples = tuple(
         size
@@ -126,8 +130,11 @@ class Stream(CpuKernel[StreamConfig]):
         require(min(problem.m, problem.n) <= _MOST_ROWS, f"M or N must be at most {_MOST_ROWS}")
         across_k = problem.a.row_stride if transposed else problem.b.column_stride
         require(is_short(across_k), "the larger operand must run across K")
+        if problem.batch_invariant:
+            invariance.require_chains(self.isa, problem)
         for rows, vectors, depth, prefetch in ways:
-            for split in splits_near(problem, [_CHAINS_PER_SPLIT * depth], shortest=64):
+            splits = splits_near(problem, [_CHAINS_PER_SPLIT * depth], shortest=64)
+            for split in [invariance.split(problem)] if problem.batch_invariant else splits:
                 yield StreamConfig(
                     rows // parts, vectors, depth, prefetch, transposed=transposed, split=split
                 )
@@ -136,6 +143,8 @@ class Stream(CpuKernel[StreamConfig]):
         lanes, slices = for_unpacked(self.isa, problem.dtype).lanes(self.isa), k_slices(problem, config)
         whole = problem.n // (config.vectors * lanes)
         sweeping = ceil_div(problem.m, config.rows) * self._sweeping_cycles(problem, config)
+        if self.isa.registers == 16 and problem.m > 2 * config.rows:
+            sweeping *= _REREADING
         converting = (
             problem.m * problem.k * (_CONVERTED_ELEMENT if problem.a.row_major else _GATHERED_ELEMENT)
         )
@@ -179,7 +188,15 @@ class Stream(CpuKernel[StreamConfig]):
         parts = maximum(for_threads, ceil_div(height * problem.n * primitive.packed.itemsize, room))
         width = round_up(ceil_div(problem.n, parts), config.vectors * lanes)
         lanes = _lanes(lanes, problem.n, elements(problem))
-        variant = _Variant(primitive, config.rows, config.vectors, lanes, config.depth, config.prefetch)
+        variant = _Variant(
+            primitive,
+            config.rows,
+            config.vectors,
+            lanes,
+            config.depth,
+            config.prefetch,
+            problem.batch_invariant,
+        )
         code = Code(self.isa, _generate, (Signature.of(problem), variant))
         return [Job(code, problem.views, grid(problem, config, problem.m, width), cycles, problem.epilogue)]
 
@@ -214,17 +231,28 @@ def _generate(module: Module, name: str, signature: Signature, variant: _Variant
         left = Matrix(task.workspace.view(packed), _PACKED_STRIDE)
         # An odd number of vectors keeps the rows out of each other's cache sets.
         sums = Matrix(left.start + _SUMS_START, ((n + (lanes - 1)) // lanes | 1) * lanes)
-        with loop(height * sums.row_stride, lanes) as index:
-            (sums.start + index).store(ir.constant(0, packed, lanes))
+        size, zeros = height * sums.row_stride, ir.constant(0, packed, lanes)
+        totals = sums.at(height) if variant.is_invariant else sums
+        with loop(size, lanes) as index:
+            (sums.start + index).store(zeros)
+            if variant.is_invariant:  # minus zero is the one number whose addition changes no bit
+                (totals.start + index).store(-zeros)
         with loop(k, _PACKED) as begin:
             task.leave_if_stopped()
             span = ir.minimum(k - begin, _PACKED)
             Packer(task, variant.primitive, 0).to_rows(task.a.at(0, begin), m, span, left, height)
-            with loop(span, variant.depth) as step, loop(height, variant.rows) as row:
+            with loop(span, variant.depth) as step:
                 steps = ir.minimum(span - step, variant.depth)
-                _sweep(task, variant, left.at(row, step), task.b.at(begin + step), sums.at(row), steps)
+                with loop(height, variant.rows) as row:
+                    _sweep(task, variant, left.at(row, step), task.b.at(begin + step), sums.at(row), steps)
+                if variant.is_invariant:
+                    ends_chain = ((step + steps) % invariance.CHAIN).equals(0) | (step + steps).equals(span)
+                    with when(ends_chain), loop(size, lanes) as index:
+                        total, chain = totals.start + index, sums.start + index
+                        total.store(total.load(lanes) + chain.load(lanes))
+                        chain.store(zeros)
         with loop(m) as row, loop(n, lanes) as column:
-            task.store(sums.at(row, column).read(lanes), n - column, row, column)
+            task.store(totals.at(row, column).read(lanes), n - column, row, column)
 
 
 def _sweep(task: Task, variant: _Variant, left: Matrix, right: Matrix, sums: Matrix, steps: Value) -> None:
@@ -237,16 +265,20 @@ def _sweep(task: Task, variant: _Variant, left: Matrix, right: Matrix, sums: Mat
 
     def multiply(column: Value, readers: list[Reader], steps: Index) -> None:
         tile, rows_of_b = MicroTile(primitive, variant.rows, len(readers), lanes), right.at(0, column)
+        places = [
+            [sums.at(row, column + i * lanes).start for i in range(len(readers))]
+            for row in range(variant.rows)
+        ]
+        if variant.is_invariant:
+            tile.resume([[place.load(lanes) for place in row] for row in places])
         for k in each(steps):
             if variant.prefetch:
                 prefetch_span(rows_of_b.at(k + variant.depth, k * stagger).start, len(readers) * lanes)
             values = [read(rows_of_b.at(k, index * lanes)) for index, read in enumerate(readers)]
             values = [convert_operand(vector, task.dtype, primitive.packed) for vector in values]
             tile.step(left.at(0, k).part_of_row, values)
-        for row, values in enumerate(tile.sums()):
-            for vector, value in enumerate(values):
-                total = sums.at(row, column + vector * lanes).start
-                total.store(task.add(total.load(lanes), value))
+        for place, value in zip(itertools.chain(*places), itertools.chain(*tile.sums()), strict=True):
+            place.store(value if variant.is_invariant else task.add(place.load(lanes), value))
 
     # AMD's stride prefetcher would run down the columns, but it ignores masked loads.
     count = n if variant.prefetch and ir.target.get().has("avx512f") else None

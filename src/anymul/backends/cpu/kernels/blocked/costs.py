@@ -20,6 +20,7 @@ _L1_LOAD, _L2_LOAD, _L3_LOAD = 0.5, 1.45, 2.0  # for a vector of B, by where its
 _IN_PLACE_LOAD, _CONVERTED_LOAD = 0.8, 0.19  # as a share of that
 _TLB_MISS, _LONG_ROW_BYTES, _TLB_ROWS = 1.6, 1024, 96  # for a load from so many long rows of B
 _PACKED_FRICTION, _IN_PLACE_FRICTION = 0.03, 0.06  # for a load that does not bound the step
+_STREAMED_ROW = 0.75  # on Zen 3, for each row of A that a narrow tile reads in place
 _SCATTERED_STEP, SCATTERED_BYTES = 6, 512  # where A's columns are further apart than that
 # A tile.
 _CHAIN, _CHAIN_VECTOR = 30, 0.4  # to promote the accumulators
@@ -130,6 +131,8 @@ class Costs:
         bound = max(
             rows * vectors * primitive.cycles, _L1_LOAD * (rows + vectors), load * vectors, _FMA_LATENCY
         )
+        if vectors == 1 and self.blocking.isa.registers == 16 and not config.pack_left:
+            bound = max(bound, _STREAMED_ROW * rows)
         friction = (_PACKED_FRICTION if config.pack_right else _IN_PLACE_FRICTION) * (
             rows + 2 * load * vectors
         )
