@@ -153,3 +153,14 @@ def test_a_gate_leaves_axes_that_are_not_whole_vectors_to_another_kernel():
         )
         expected = np.einsum("xa,naj->nxj", gate, state)
         np.testing.assert_array_equal(anymul.einsum("xa,naj->nxj", gate, state), expected)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "adb,cd->cba:a=90,b=70,c=7,d=110",  # B's next block is another task's
+        "dac,bcd->ab:a=70,b=50,c=90,d=110",  # and here the next of K, beside A's next rows
+    ],
+)
+def test_operands_so_large_that_they_are_prefetched(form):
+    check(NUMPY, Contraction(form, "float32"))

@@ -207,8 +207,7 @@ class Product:
     def is_interleaved(self) -> bool:
         """Return whether vectors can run along C's contiguous axis, and no matrix product is lost by that."""
         pair, (batch, m, n, k) = self.pair, self.axes
-        is_one_matrix = len(batch) + len(m) + len(n) <= 1 + (not batch and pair.k == 1)
-        if pair.k == 0 or len(k) > 1 or is_one_matrix or (m and n and pair.k > 1):
+        if pair.k == 0 or len(k) > 1 or (m and n and pair.k > 1):
             return False
         runs = (
             axis.strides[C] == 1 and axis.length >= _LEAST_ROW and all(x in (0, 1) for x in axis.strides)
@@ -266,10 +265,10 @@ class Product:
             return axes
         larger, smaller = (second, first) if sizes[second] > sizes[first] else (first, second)
         axes = sorted(axes, key=lambda axis: -abs(axis.strides[larger]))
-        if group == K and sizes[smaller] * _FAR_SMALLER <= sizes[larger]:  # it is packed once, in any order
-            return axes
         for array in (smaller, larger) if group == K else (first, C):
             axes.sort(key=lambda axis: axis.strides[array] == 1)
+        if group == K and sizes[smaller] * _FAR_SMALLER <= sizes[larger]:  # it stays in the cache
+            return axes
         *others, beside, inner = axes
         if 1 in beside.strides and 1 in inner.strides and inner.length > 2 * max(_PIECES):
             # A block must reach along both, so the innermost gives way after a piece.

@@ -88,7 +88,11 @@ class Dot(CpuKernel[DotConfig]):
 
     def defaults(self, problem: Problem) -> Iterator[DotConfig]:
         """Yield the tile with the most rows, and then the most columns, in each way to split K."""
-        if problem.k <= _CHAIN and Feature.GATHER in problem.features:
+        if (
+            problem.k <= _CHAIN
+            and Feature.GATHER in problem.features
+            and problem.count < max(problem.m, problem.n)
+        ):
             return iter(())  # the blocked kernel is faster on a gate
         configs = list(self.tunable(problem))
         tile = max((config.rows, config.columns) for config in configs)

@@ -83,7 +83,8 @@ class Gate(CpuKernel[GateConfig]):
         turned = oriented(problem, transposed := problem.m > problem.n)
         is_gate = 1 < turned.m <= _LARGEST and 1 < turned.k <= _LARGEST and turned.n >= _LEAST_COLUMNS
         runs_across = turned.b.row_major and turned.c.row_major
-        if is_gate and (runs_across or Feature.GATHER in problem.features):
+        needs_few_shuffles = runs_across or max(turned.m, turned.k) <= _LARGEST // 2
+        if is_gate and (needs_few_shuffles or Feature.GATHER in problem.features):
             yield GateConfig(transposed=transposed)
 
     def candidates(self, problem: Problem) -> Iterable[GateConfig]:

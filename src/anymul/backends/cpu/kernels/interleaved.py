@@ -59,6 +59,8 @@ _LEAST_RUN_BYTES = 8 * CACHE_LINE  # of a task along the batch
 # Cycles.
 _L1_LOAD, _L2_LOAD, _L3_LOAD = 0.5, 1.5, 4  # for a vector, by where a tile finds what others have read
 _STORED_VECTOR, _CHAIN = 1, 6
+# Other kernels are costed on the class's representative, whose strides are far shorter than a member's.
+_DENSE_SHARE = 0.5
 
 
 @dataclass(frozen=True)
@@ -116,8 +118,9 @@ class Interleaved(CpuKernel[InterleavedConfig]):
         tiles = problem.count // width * ceil_div(problem.m, rows) * ceil_div(problem.n, columns)
         computing = tiles * ceil_div(width, primitive.lanes(self.isa)) * tile
         computing += tiles * ceil_div(problem.k, config.chain) * _CHAIN + slices * TASK_CYCLES
-        runs = ceil_div(width * problem.dtype.itemsize, _LEAST_RUN_BYTES)
-        return overlapped(computing, memory_cycles(problem.nbytes, problem.nbytes)), slices * tiles * runs
+        cycles = overlapped(computing, memory_cycles(problem.nbytes, problem.nbytes))
+        is_streamed = min(problem.m, problem.n) == 1 and width >= primitive.lanes(self.isa)
+        return cycles * (_DENSE_SHARE if is_streamed else 1), slices * tiles * width
 
     def attempts(self, problem: Problem, config: InterleavedConfig) -> Sequence[Job]:
         variant, m, n = self._variant(problem), problem.m, problem.n

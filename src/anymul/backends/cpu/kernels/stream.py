@@ -54,7 +54,7 @@ _CONVERTED_ELEMENT, _GATHERED_ELEMENT = 0.2, 0.75  # of A
 _SLICE, _STORED_ROW, _STORED_VECTOR = 150, 20, 7
 _LOAD_FACTOR, _CONVERTED_LOAD, _PREFETCH, _FRICTION = 1.1, 0.3, 1.5, 0.1  # in a k-step
 _LEAST_SINGLE, _SINGLE_ROW = 0.8, 0.6  # a k-step of one vector
-_REREADING = 1.5  # on Zen 3, where many low tiles each read rows that have left the L1 cache
+_REREADING = 1.5  # where many tiles each read rows that have left the L1 cache
 _SWEEP, _SWEPT_TILE, _SWEPT_SINGLE, _SWEPT_SUM = 15, 3, 8, 0.9
 # How many times longer than at best B takes to arrive from memory, which is fastest with about eight streams.
 _BEST_STREAMS, _BEST_SLOWNESS, _OTHER_SLOWNESS, _PREFETCH_SLOWNESS, _NARROW_SLOWNESS = (
@@ -143,7 +143,7 @@ class Stream(CpuKernel[StreamConfig]):
         lanes, slices = for_unpacked(self.isa, problem.dtype).lanes(self.isa), k_slices(problem, config)
         whole = problem.n // (config.vectors * lanes)
         sweeping = ceil_div(problem.m, config.rows) * self._sweeping_cycles(problem, config)
-        if self.isa.registers == 16 and problem.m > 2 * config.rows:
+        if problem.m > 2 * config.rows:
             sweeping *= _REREADING
         converting = (
             problem.m * problem.k * (_CONVERTED_ELEMENT if problem.a.row_major else _GATHERED_ELEMENT)

@@ -12,7 +12,7 @@ from anymul.backends.cpu.kernels.base import TASK_CYCLES
 from anymul.backends.cpu.kernels.blocked.blocking import Blocking, is_small, matrix_bytes
 from anymul.backends.cpu.kernels.blocked.loops import edge_rows
 from anymul.backends.cpu.machine import L1_BYTES, L2_BYTES, L3_BYTES, memory_cycles, overlapped
-from anymul.core.problem import View
+from anymul.core.problem import Feature, View
 
 # A k-step of the microkernel.
 _FMA_LATENCY = 4
@@ -27,6 +27,7 @@ _CHAIN, _CHAIN_VECTOR = 30, 0.4  # to promote the accumulators
 _STORED_ROW, _STORED_VECTOR = 5, 1.5  # in the loop that stores an edge or applies an epilogue
 _STORED_COLUMN, _STORED_ELEMENT = 3, 0.7  # likewise, if C is column-major
 # Packing.
+_TABLES = 600  # for a task that gathers
 _PACKED_VECTOR, _TRANSPOSED_VECTOR, _PACKED_RUN = 2.4, 1.6, 2.6
 _SPACED_FACTOR, _GATHERED_ELEMENT = 4.9, 1.5
 # Memory.
@@ -60,7 +61,8 @@ class Costs:
             computing += revisits * _SUMS_LINE * matrix_bytes(problem.c) / CACHE_LINE
         if config.triangle:
             computing *= min(1, 0.5 + (blocking.nr + blocking.mr) / (2 * problem.n))
-        computing = problem.count * (computing + TASK_CYCLES * blocking.slices)
+        task = TASK_CYCLES + _TABLES * (Feature.GATHER in problem.features)
+        computing = problem.count * (computing + task * blocking.slices)
 
         moving, packing = a + memory_cycles(problem.c.nbytes, footprint), 0.0
         if self.a_is_scattered and not is_small(problem.a):

@@ -14,7 +14,7 @@ from anymul.backends.cpu.codegen.primitives import Primitive, fallback_order, un
 from anymul.backends.cpu.codegen.tasks import Signature
 from anymul.backends.cpu.isa import InstructionSet
 from anymul.backends.cpu.kernels.base import CpuKernel, grid, less, rough_cycles, splits_near
-from anymul.backends.cpu.kernels.blocked import groups, loops, nests
+from anymul.backends.cpu.kernels.blocked import groups, lookahead, loops, nests
 from anymul.backends.cpu.kernels.blocked.amx import configs as amx
 from anymul.backends.cpu.kernels.blocked.amx.costs import AmxCosts
 from anymul.backends.cpu.kernels.blocked.blocking import BlockedConfig, Blocking
@@ -35,6 +35,7 @@ _WAYS = 8  # of a cache, in which rows that are whole pages apart share a few se
 # A contraction's planner has chosen, knowing all the axes. Only B is decoded.
 _NEVER_TURNED = Feature.GATHER | Feature.QUANTIZED
 _SKINNY = 64  # up to this many rows or columns, the other operand may be used too little to repay packing
+_THIN_BLOCK_KIB = 256
 _HALF_L2_KIB = min(L2_BYTES, loops.B_BLOCK_BYTES) // 2048
 # A guarded integer product: the share of data that fits the first primitive, and the cost of the rest.
 _FITTING_SHARE, _FALLBACK_SHARE, _ABANDONED_CYCLES = 0.7, 0.35, 3000
@@ -102,6 +103,8 @@ class Blocked(CpuKernel[BlockedConfig]):
         block_kib = (
             _HALF_L2_KIB * 3 // 2 if pack_left and len(_blocks(problem, primitive)) > 1 else _HALF_L2_KIB
         )
+        if is_gathered and problem.m <= _SKINNY:  # the next block is prefetched beside this one
+            block_kib = min(block_kib, _THIN_BLOCK_KIB)
         blocks = [(depth, chain, block_kib, pack_left, True)]
         if b_is_plain and not b.conjugate and _may_read_b_in_place(problem, primitive):
             blocks.append((depths[0], chain, _HALF_L2_KIB, pack_left, False))
@@ -195,13 +198,16 @@ class Blocked(CpuKernel[BlockedConfig]):
         blocking = Blocking(self.isa, typical if problem.ragged == "m" else problem, config, primitive)
         steps = ceil_div(typical.k, primitive.group)
         cycles = rough_cycles(typical, primitive, typical.m * ceil_div(typical.n, blocking.lanes) * steps)
+        constants: tuple[int, ...] = blocking.constants()
         if problem.ragged:
             code = Code(self.isa, groups.generate, (signature, blocking.variant(), problem.ragged))
             axes = groups.axes(problem, blocking, cycles)
         else:
             code = Code(self.isa, nests.generate, (signature, blocking.variant()))
-            axes = grid(problem, config, *blocking.task_size(cycles))
-        return Job(code, problem.views, axes, cycles, problem.epilogue, blocking.constants())
+            axes = grid(problem, config, *(size := blocking.task_size(cycles)))
+            if b.is_gathered or signature.views[0].is_gathered:
+                constants = lookahead.constants(blocking, *size, cycles)
+        return Job(code, problem.views, axes, cycles, problem.epilogue, constants)
 
 
 def _registers(primitive: Primitive, rows: int, vectors: int) -> int:
