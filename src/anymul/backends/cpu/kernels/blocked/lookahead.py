@@ -157,7 +157,7 @@ class GatheringNest(LoopNest):
         return super()._left(block, height, span)
 
     @contextmanager
-    def row_of_tiles(self, row: Value, last_block: Value) -> Iterator[None]:
+    def _row_of_tiles(self, row: Value, last_block: Value) -> Iterator[None]:
         mr, span, queue = self.variant.rows, self.this_span, _Queue(self.panels.start)
         if self.a_block.row_major:  # else long runs of its columns are packed at a time
             following = ir.minimum(self.m - row - mr, mr) * self.fetches_a

@@ -105,8 +105,7 @@ class LoopNest:
         # Where that takes little code, a tile goes from the registers to C, and else through `kept`.
         self.is_brief = task.c.row_major and task.epilogue_steps <= _BRIEF_STEPS
         self.next_block: prefetching.NextBlock | None = None
-        # From a first row, and whether K's block is the last: the context in which MR rows of C are made.
-        self.row_of_tiles: Callable[[Value, Value], AbstractContextManager[None]] = lambda *_: nullcontext()
+        self.row_of_tiles = self._row_of_tiles  # which a task that selects from C's rows replaces
         self.panels = MicroPanels(self._region(0, packed), self.nr, self.kc + self._chain_at(self.kc))
         # The odd cache line keeps the rows out of each other's sets.
         self.left_rows = Matrix(self._region(B_BLOCK_BYTES, packed), self.kc + CACHE_LINE // packed.itemsize)
@@ -153,6 +152,10 @@ class LoopNest:
                             kept = Matrix(self.kept_sums + offset.value, self.nr)
                             offset.value += tile_stride
                             self._tile(Origin(row, column, k), a_rows, right(column), steps, kept)
+
+    def _row_of_tiles(self, row: Value, last_block: Value) -> AbstractContextManager[None]:
+        """Return the context in which MR rows of C are multiplied over a block of K."""
+        return nullcontext()
 
     def _right(self, block: Matrix, span: Value, steps: Value) -> Callable[[Value], Matrix]:
         """Pack a block of B if need be, and return a function from a column to its micro-panel."""
