@@ -109,10 +109,11 @@ EDGES = {
         (torch.int64, (4, 16, 16, 16), (4, 17, 16, 16)),
     ],
     "cuda": [
-        (torch.float32, (1, 512, 768, 512), (1, 512, 769, 512)),
-        (torch.float16, (1, 1024, 512, 1024), (1, 1024, 513, 1024)),
-        (torch.bfloat16, (1, 16, 2048, 8192), (1, 17, 2048, 8192)),
-        (torch.float32, (1024, 2, 2, 2), (1025, 2, 2, 2)),
+        (torch.float32, (1, 1000, 488, 1000), (1, 1000, 489, 1000)),
+        (torch.float16, (1, 976, 2024, 976), (1, 976, 2025, 976)),
+        (torch.bfloat16, (1, 1, 4096, 8189), (1, 1, 4096, 8190)),
+        (torch.float32, (16384, 8, 8, 8), (16385, 8, 8, 8)),
+        (torch.float64, (2, 4, 2048, 4), (2, 4, 2049, 4)),
     ],
 }
 
@@ -189,7 +190,7 @@ def test_an_exception_from_either_kernel_passes_and_frees_the_operands(error, en
         raise KeyboardInterrupt
 
     monkeypatch.setattr(acceleration, "memory_signature", interrupted)
-    a = torch.ones(1024 if error is KeyboardInterrupt else 2, 1000)
+    a = torch.ones(1024 if error is KeyboardInterrupt else 2, 100)
     storage = weakref.ref(a.untyped_storage())
     with anymul.torch.accelerate(), pytest.raises(error):
         torch.mm(a, a)

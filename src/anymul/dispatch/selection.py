@@ -21,7 +21,7 @@ from anymul.records import journal
 LIBRARY = "library"
 _LARGE = 2**28  # operations
 # The seconds by which code that is specialised to a shape must win, alone and in a whole program.
-_LEAST_GAINS = 0.5e-6, 100e-6
+_LEAST_GAINS = 0.5e-6, 50e-6
 
 Code = tuple[Kernel[Any], Any]  # a kernel, and a config with None for its run-time fields
 

@@ -17,34 +17,44 @@ from torch import Tensor
 from anymul import settings
 from anymul.core import table
 
-_FEW_ROWS, _WIDE = 16, 64
-
 
 class Limits(NamedTuple):
     """The most that a small product has. The elements are those of both operands and of the result."""
 
     multiplications: float
     elements: float
-    matrices: float
-    streamed: float = -1  # the elements, where a few rows meet a wide matrix, as in decoding
+    matrices: float = math.inf
+    stacked_depth: float = math.inf  # K, where there are several matrices
+    # What is added to M and N, and to K, before they are multiplied: a short side costs a whole tile.
+    side_padding: float = 0
+    depth_padding: float = 0
 
     def admit(self, a: Sequence[Any], b: Sequence[Any]) -> Any:
         """Return whether operands of these shapes are within the limits, which may be generated values."""
-        rows, depth, columns = math.prod(a[:-1]), a[-1], b[-1] if len(b) > 1 else 1
-        elements = rows * (depth + columns) + math.prod(b)
-        is_streamed = (depth >= _WIDE) & (columns >= _WIDE) & ((a[-2] if len(a) > 1 else 1) <= _FEW_ROWS)
+        count, m, k, n = math.prod(a[:-2]), a[-2] if len(a) > 1 else 1, a[-1], b[-1] if len(b) > 1 else 1
+        padded = (self.side_padding + m) * (self.side_padding + n) * (self.depth_padding + k)
         return (
-            (rows * depth * columns <= self.multiplications)
-            & ((elements <= self.elements) | is_streamed & (elements <= self.streamed))
-            & (math.prod(a[:-2]) <= self.matrices)
+            (padded * count <= self.multiplications)
+            & ((k * (m + n) + m * n) * count <= self.elements)
+            & (self.matrices >= count)
+            & ((self.stacked_depth >= k) | (count <= 1))
         )
 
 
-NEVER = Limits(-1, -1, -1)
-# PyTorch's loop over a stack, and cuBLAS's whole tile for each matrix, lose on many tiny ones.
-_CPU_MATRICES, _CUDA_MATRICES = 128, 1024
-_CUDA_BYTES = 2**22
-_CUDA_STREAMED_BYTES = 40 << 20  # which cuBLAS reads at nearly memory's rate
+NEVER = Limits(-1, -1)
+_CPU_MATRICES = 128  # PyTorch's loop over a stack loses on many tiny ones
+# On an H100, cuBLAS ends a product within these limits in about the time that the host needs for anymul's.
+_CUDA_BYTES = 2**26
+_CUDA_STACKED_DEPTH = 2048  # it does not split the K of a stack
+_CUDA_MULTIPLICATIONS = {
+    torch.float16: 2**31,
+    torch.bfloat16: 2**31,
+    torch.float32: 2**29,
+    torch.float64: 2**30,
+    torch.complex64: 2**27,
+    torch.complex128: 2**28,
+}
+_CUDA_PADDING = 24
 # Multiplications and elements at which anymul draws level with the BLAS, or with PyTorch's plain loops.
 _CPU_BLAS = {
     torch.float32: (2**22, 3 * 2**18),
@@ -61,11 +71,15 @@ def limits(key: str, dtype: torch.dtype) -> Limits:
     if key == "CPU":
         multiplications, elements = _CPU_BLAS.get(dtype, _CPU_LOOPS)
         return Limits(multiplications, elements, _CPU_MATRICES)
-    if dtype.is_floating_point or dtype.is_complex:
-        return Limits(
-            math.inf, _CUDA_BYTES // dtype.itemsize, _CUDA_MATRICES, _CUDA_STREAMED_BYTES // dtype.itemsize
-        )
-    return NEVER  # PyTorch has no kernel
+    if dtype not in _CUDA_MULTIPLICATIONS:
+        return NEVER  # PyTorch has no kernel
+    return Limits(
+        _CUDA_MULTIPLICATIONS[dtype],
+        _CUDA_BYTES // dtype.itemsize,
+        stacked_depth=_CUDA_STACKED_DEPTH,
+        side_padding=_CUDA_PADDING * (2 if dtype.itemsize == 2 else 1),
+        depth_padding=_CUDA_PADDING,
+    )
 
 
 gates_are_open = ctypes.c_int64()  # while it is zero, the gates send every call to Python

@@ -42,6 +42,8 @@ _STREAMED_ELEMENTS = 2**19  # of a state, from which a gate repays a compile of 
 _LEAST_RUN = 16  # of a stack's matrices, from which its kernels keep up with memory
 _RESIDUE_SIDE = 1024
 _MANY_WAVES = 2**15  # along a longer side, a wave more or less hardly matters
+_LONG_SIDES = 2**17, 2**20  # in a program, the two classes of such sides
+_MANY_MATRICES = 2**13  # a tile for each takes so long that even tiny ones repay a compile
 _FAMILIES = (Hopper, Unaligned, Portable, Streaming, General, Residues, Modular, Decoding, Unpacking)
 
 
@@ -55,18 +57,16 @@ def _roundings(is_coarse: bool, exact: int) -> tuple[Rounding, Rounding]:
     def side(size: int) -> int:
         if size <= max(exact, SHORT):
             return size if size <= exact else max(16, power_of_two(size))
-        if is_coarse:  # a long side goes up to a power of four, times two
-            return round_bits(size, 2) if size <= _MANY_WAVES else 1 << ((size - 1).bit_length() | 1)
+        if is_coarse:
+            return round_bits(size, 2) if size <= _MANY_WAVES else _LONG_SIDES[size > _LONG_SIDES[0]]
         if size <= 256:
             return round_bits(size, 3)
         return max(round_up(size, 64 if size <= 1024 else 128), round_bits(size, 4))
 
     def depth(size: int) -> int:
-        return (
-            side(size)
-            if size <= 256 or (is_coarse and size > _MANY_WAVES)
-            else round_bits(size, 1 if is_coarse else 2)
-        )
+        if is_coarse and size > _MANY_WAVES:  # up to a power of four, times two
+            return 1 << ((size - 1).bit_length() | 1)
+        return side(size) if size <= 256 else round_bits(size, 1 if is_coarse else 2)
 
     return side, depth
 
@@ -88,7 +88,9 @@ class CudaDevice(Device):
     def size_classes(self, problem: Problem, whole_program: bool) -> tuple[Rounding, Rounding]:
         """Return the roundings. They keep short sides exact where the streaming kernel may run."""
         is_short = minimum(minimum(problem.m, problem.n), problem.k) <= SHORT
-        if is_short and repays_compile(problem, 64 if whole_program else 1):
+        if is_short and repays_compile(
+            problem, 64 if whole_program and problem.count < _MANY_MATRICES else 1
+        ):
             exact = 4 * SHORT if maximum(problem.m, problem.n) <= SHORT else SHORT
             return _roundings(whole_program, exact)
         if whole_program and problem.operations < _HOST_BOUND:

@@ -15,9 +15,10 @@ class Binary(NamedTuple):
     cubin: bytes
 
     def encoded(self) -> bytes:
-        return json.dumps(self[:-1]).encode() + b"\n" + self.cubin
+        """Return the stored form. The PTX stays out of the JSON, which would be slow to decode."""
+        return b"\0".join((json.dumps(self[:-2]).encode(), self.ptx.encode(), self.cubin))
 
     @classmethod
     def decoded(cls, stored: bytes) -> Binary:
-        header, _, cubin = stored.partition(b"\n")
-        return cls._make([*json.loads(header), cubin])
+        header, ptx, cubin = stored.split(b"\0", 2)
+        return cls._make([*json.loads(header), ptx.decode(), cubin])
