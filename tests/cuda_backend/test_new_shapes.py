@@ -204,6 +204,23 @@ def test_a_replayed_path_launches_what_planning_afresh_would(launches, dtype):
                 check(launches, steps, stream, addresses)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "m", "n", "k"),
+    [("float64", 4100, 9000, 5000), ("int64", 2100, 1900, 140_000), ("complex128", 2100, 1900, 2000)],
+)
+def test_the_residue_kernels_launches_are_replayed(launches, monkeypatch, dtype, m, n, k):
+    paths, trace = [], symbolic._trace
+    monkeypatch.setattr(symbolic, "_trace", lambda *given: paths.append(None) or trace(*given))
+    planner = traced(dtype := dtypes.named(dtype))
+    for less in range(0, 48, 8):
+        numbers = 1, m - less, n - less, k - less, 0, k, 1, 0, n, 1
+        kernel, config, (launch, _) = planner.run(numbers)
+        launches.clear()
+        launch(0, *ADDRESSES[:4])
+        check(launches, kernel.steps(problem_from(dtype, numbers), config, Arena()), 0, ADDRESSES)
+    assert kernel.name == "residues" and len(paths) <= 3
+
+
 @pytest.mark.parametrize("whole_program", [False, True])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_thousands_of_lengths_take_few_paths_and_binaries(launches, monkeypatch, dtype, whole_program):

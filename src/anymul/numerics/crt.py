@@ -10,9 +10,9 @@ This is the integer core of Ozaki scheme II (Ozaki, Uchino and Imamura, 2025).
 
 from __future__ import annotations
 
+import bisect
 import math
 from dataclasses import dataclass
-from functools import cache
 
 
 def _coprime_from_the_top(largest: int) -> tuple[int, ...]:
@@ -51,11 +51,13 @@ class Basis:
         return tuple(pow(cofactor, -1, m) for cofactor, m in zip(self.cofactors, self.moduli, strict=True))
 
 
-@cache
+_BASES = [Basis(MODULI[:count]) for count in range(1, len(MODULI) + 1)]
+_CAPACITIES = [basis.capacity for basis in _BASES]
+
+
 def basis_for(magnitude: int) -> Basis:
     """Return the fewest moduli that rebuild every integer from `-magnitude` to `magnitude`."""
-    bases = (Basis(MODULI[:count]) for count in range(1, len(MODULI) + 1))
-    return next(basis for basis in bases if basis.capacity >= magnitude)
+    return _BASES[bisect.bisect_left(_CAPACITIES, magnitude)]
 
 
 def basis_modulo(modulus: int, k: int) -> Basis:

@@ -42,7 +42,7 @@ _STREAMED_ELEMENTS = 2**19  # of a state, from which a gate repays a compile of 
 _LEAST_RUN = 16  # of a stack's matrices, from which its kernels keep up with memory
 _RESIDUE_SIDE = 1024
 _MANY_WAVES = 2**15  # along a longer side, a wave more or less hardly matters
-_LONG_SIDES = 2**17, 2**20  # in a program, the two classes of such sides
+_LONG_SIDES = 2**17, 2**22  # in a program, the first classes of such sides
 _MANY_MATRICES = 2**13  # a tile for each takes so long that even tiny ones repay a compile
 _FAMILIES = (Hopper, Unaligned, Portable, Streaming, General, Residues, Modular, Decoding, Unpacking)
 
@@ -58,7 +58,9 @@ def _roundings(is_coarse: bool, exact: int) -> tuple[Rounding, Rounding]:
         if size <= max(exact, SHORT):
             return size if size <= exact else max(16, power_of_two(size))
         if is_coarse:
-            return round_bits(size, 2) if size <= _MANY_WAVES else _LONG_SIDES[size > _LONG_SIDES[0]]
+            if size <= _MANY_WAVES:
+                return round_bits(size, 2)
+            return next((x for x in _LONG_SIDES if size <= x), power_of_two(size))
         if size <= 256:
             return round_bits(size, 3)
         return max(round_up(size, 64 if size <= 1024 else 128), round_bits(size, 4))

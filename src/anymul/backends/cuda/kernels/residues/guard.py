@@ -20,6 +20,7 @@ from anymul.backends.cuda.kernels.residues.packing import residue_job
 from anymul.backends.cuda.steps import Arena, Number, Step
 from anymul.core import dtypes
 from anymul.core.problem import Problem
+from anymul.core.symbolic import maximum, minimum
 
 _MOST_PARTS = 16
 _LONGEST_ROW = 2.0**62  # so that each entry fits two words
@@ -80,7 +81,7 @@ def terms(problem: Problem) -> int:
 def _parts(problem: Problem) -> tuple[int, int]:
     """Return into how many parts the survey cuts a row, and the blocks in each."""
     blocks = ceil_div(terms(problem), 128)
-    span = max(min(4, blocks), ceil_div(blocks, _MOST_PARTS))
+    span = maximum(minimum(4, blocks), ceil_div(blocks, _MOST_PARTS))
     return ceil_div(blocks, span), span
 
 

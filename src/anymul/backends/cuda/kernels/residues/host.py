@@ -18,6 +18,7 @@ from anymul.backends.cuda.kernels.residues.nesting import Nested
 from anymul.backends.cuda.kernels.residues.schemes import Scheme
 from anymul.backends.cuda.steps import Arena, Step
 from anymul.core.problem import Feature, Problem
+from anymul.core.symbolic import deferred, maximum
 from anymul.numerics import recipes
 
 _LEAST_OPERATIONS = 2**30  # its launches alone take longer than a smaller product
@@ -31,6 +32,7 @@ _DEAREST = 160  # price at which full-range integers still take residues, once t
 class Residues(CudaKernel[ResidueConfig]):
     name = "residues"
     features = Feature.EPILOGUE | Feature.SYMMETRY | Feature.MODULUS
+    traceable, runtime_fields = True, ("stretch",)
 
     @cached_property
     def _loops(self) -> tuple[Tiled[Any], ...]:
@@ -82,22 +84,25 @@ class Residues(CudaKernel[ResidueConfig]):
         steps = ResidueSteps(Scheme(problem), config, self.card, arena := Arena())
         if isinstance(config, GuardedConfig):
             self._fallback(problem, config).prepare(steps.borrowed)
-        return max(arena.nbytes, steps.borrowed.nbytes)
+        return maximum(arena.nbytes, steps.borrowed.nbytes)
 
     def steps(self, problem: Problem, config: ResidueConfig, arena: Arena) -> list[Step]:
-        steps = ResidueSteps(scheme := Scheme(problem), config, self.card, arena)
+        steps = ResidueSteps(Scheme(problem), config, self.card, arena)
         guarding: Iterable[Step] = ()
         if steps.decisions and isinstance(config, GuardedConfig):
             fallback = self._fallback(problem, config)
             if problem.dtype.is_exact:
-                per_slice = fallback.seconds / recipes.int8_slices(problem).products
-                residue = costs.unguarded_seconds(scheme, config, self.card) / scheme.usual_planes
-                guarding = steps.guarding_integers(
-                    steps.decisions, fallback, min(round(100 * residue / per_slice), _DEAREST)
-                )
+                guarding = steps.guarding_integers(steps.decisions, fallback, self._price(problem, config))
             else:
                 guarding = steps.guarding_floats(steps.decisions, fallback)
         return [steps.preparing(), *guarding, *steps.multiplying(self._loops)]
+
+    @deferred
+    def _price(self, problem: Problem, config: GuardedConfig) -> int:
+        """Return the time of a product of residues, where one of int8 slices takes 100."""
+        per_slice = self._fallback(problem, config).seconds() / recipes.int8_slices(problem).products
+        residue = costs.unguarded_seconds(scheme := Scheme(problem), config, self.card) / scheme.usual_planes
+        return min(round(100 * residue / per_slice), _DEAREST)
 
     def _fallback_tiling(self, config: GuardedConfig) -> tuple[Tiled[Any], Tiling]:
         kernel = next(x for x in self._loops if x.name == config.fallback)
@@ -105,7 +110,7 @@ class Residues(CudaKernel[ResidueConfig]):
 
     def _fallback(self, problem: Problem, config: GuardedConfig) -> Nested:
         kernel, tiling = self._fallback_tiling(config)
-        return Nested(kernel.estimate(problem, tiling), kernel, problem, tiling)
+        return Nested(kernel, problem, tiling)
 
     def estimate(self, problem: Problem, config: ResidueConfig) -> float:
         return costs.seconds(Scheme(problem), config, self.card)

@@ -27,6 +27,7 @@ from anymul.backends.cuda.runtime.cards import Card
 from anymul.backends.cuda.steps import Arena, Number, Pointer, Step, relocated
 from anymul.core import dtypes
 from anymul.core.operands import Slot
+from anymul.core.symbolic import maximum, minimum
 
 _ELEMENTS = 512  # real numbers that a block rebuilds at a time
 _MERGED = 4096  # bytes at a time
@@ -50,7 +51,7 @@ class ResidueSteps:
         self.borrowed.nbytes = arena.nbytes
         strip, row = (
             scheme.strip(0, self.width),
-            self.plane_count * padded(min(config.stretch, self.problem.k)),
+            self.plane_count * padded(minimum(config.stretch, self.problem.k)),
         )
         self.planes = [arena.reserve(dtypes.int8, x.matrices * x.rows * row) for x in strip.operands]
         size = self.problem.count * self.plane_count * self.problem.m * strip.pitch
@@ -78,7 +79,7 @@ class ResidueSteps:
         prepared = fallback.prepare(self.borrowed)
         assert prepared.a and prepared.b, "operands of several slices are always packed"
         yield guard.sample_widths(decisions, self.scheme.a, self.scheme.b)
-        grid = max(job.total.value for job in prepared.jobs)
+        grid = maximum(prepared.jobs[0].total.value, prepared.jobs[-1].total.value)
         yield packing.pack_if_busy_step(prepared.jobs, decisions.busy.advanced(COUNTED), grid)
         yield from packing.count_steps(prepared.jobs)
         a, b = decisions.a._replace(grades=prepared.a.counts), decisions.b._replace(grades=prepared.b.counts)
@@ -89,13 +90,13 @@ class ResidueSteps:
     def multiplying(self, kernels: tuple[Tiled[Any], ...]) -> Iterator[Step]:
         problem, config = self.problem, self.config
         constants = dict(enumerate(map(self.table.advanced, range(REDUCER_WORDS)), Slot.EXTRAS))
-        for first in range(0, problem.n, self.width):
+        for first in _starts(problem.n, self.width):
             strip = self.scheme.strip(first, self.width)
             predicate = self.decisions and self.decisions.predicate(RESIDUES, first)
-            for start in range(0, problem.k, config.stretch):
-                depth = min(config.stretch, problem.k - start)
+            for start in _starts(problem.k, config.stretch):
+                depth = minimum(config.stretch, problem.k - start)
                 yield self._splitting(strip, first, start, depth)
-                inner = nesting.fastest(kernels, strip.inner(depth))
+                inner = nesting.fastest_inner(kernels, strip.inner(depth))
                 loop = inner.kernel.multiply(inner.prepare(Arena()), predicate)
                 homes: dict[int, Pointer] = {
                     Slot.A: self.planes[0],
@@ -132,7 +133,7 @@ class ResidueSteps:
         return self._pass(
             "kernels.residues.device.splitting.split",
             arguments,
-            max(job.total.value for job in jobs),
+            maximum(jobs[0].total.value, jobs[-1].total.value),
             1,
             4,
         )
@@ -177,4 +178,9 @@ class ResidueSteps:
         """
         if self.decisions and self.problem.dtype.is_exact:
             share = items
-        return min(items, max(items // share, occupancy * self.card.sms), 2**30)
+        return minimum(minimum(items, maximum(items // share, occupancy * self.card.sms)), 2**30)
+
+
+def _starts(length: int, step: int) -> list[int]:
+    """Return `range(0, length, step)`, with a guard only on how many there are."""
+    return [index * step for index in range(ceil_div(length, step))]

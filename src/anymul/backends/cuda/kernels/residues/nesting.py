@@ -4,25 +4,33 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from anymul.backends.base import Unsupported, require
+from anymul.backends.base import Unsupported, require, round_bits
 from anymul.backends.cuda.common.arguments import ROW_BLOCK
 from anymul.backends.cuda.common.product import Tiling
 from anymul.backends.cuda.common.tiled import Prepared, Tiled
+from anymul.backends.cuda.kernels.residues.schemes import inner_problem
 from anymul.backends.cuda.steps import Arena
 from anymul.core.problem import Problem
+from anymul.core.symbolic import concrete, deferred, item, pin
+
+_SIZE_BITS = 3  # the planes make many waves, so that the exact sizes hardly matter
+# A kernel and its config, and apart from them the raster group, which changes no code.
+_Choice = tuple[tuple[Tiled[Any], Tiling], int]
 
 
 class Nested(NamedTuple):
     """A tiled kernel's config whose tiles each lie within one row block, as a tile predicate needs."""
 
-    seconds: float
     kernel: Tiled[Any]
     problem: Problem
     config: Tiling
+
+    def seconds(self) -> float:
+        return deferred(self.kernel.estimate)(self.problem, self.config)
 
     def prepare(self, arena: Arena) -> Prepared:
         return self.kernel.prepare(self.problem, self.config, arena)
@@ -34,7 +42,7 @@ def _ways(kernel: Tiled[Any], problem: Problem, defaults: bool) -> Iterable[Nest
             is_plain = config == kernel.config_type(**shared_fields(config))
             is_whole = is_plain and config.splits == 1 and not config.swap
             if is_whole and ROW_BLOCK % config.rows == ROW_BLOCK % config.columns == 0:
-                yield Nested(kernel.estimate(problem, config), kernel, problem, config)
+                yield Nested(kernel, problem, config)
 
 
 def shared_fields(config: Tiling) -> dict[str, Any]:
@@ -47,4 +55,25 @@ def fastest(kernels: tuple[Tiled[Any], ...], problem: Problem, defaults: bool = 
     """Return the fastest of the kernels' default configs, or of all their candidates."""
     ways = [way for kernel in kernels for way in _ways(kernel, problem, defaults)]
     require(ways, "no tiled kernel takes it")
-    return min(ways, key=lambda way: way.seconds)
+    return min(ways, key=Nested.seconds)
+
+
+def fastest_inner(kernels: tuple[Tiled[Any], ...], problem: Problem) -> Nested:
+    """Return the same for the int8 products, whose sizes may be symbolic. It is chosen for rounded sizes."""
+    choice = _choice(kernels, problem.count, problem.m, problem.n, problem.k)
+    kernel, config = pin(item(choice, 0))
+    config = replace(config, band=item(choice, 1))
+    if kernel.accepts(problem, config):
+        return Nested(kernel, problem, config)
+    return fastest(kernels, concrete(problem))
+
+
+@deferred
+def _choice(kernels: tuple[Tiled[Any], ...], *sizes: int) -> _Choice:
+    return _choice_for_class(kernels, *(round_bits(size, _SIZE_BITS) for size in sizes))
+
+
+@lru_cache(1024)
+def _choice_for_class(kernels: tuple[Tiled[Any], ...], *sizes: int) -> _Choice:
+    kernel, _, config = fastest(kernels, inner_problem(*sizes))  # type: ignore[arg-type]
+    return (kernel, replace(config, band=1)), config.band

@@ -18,6 +18,7 @@ from anymul.core import dtypes
 from anymul.core.epilogue.program import Program, Step
 from anymul.core.operands import Slot
 from anymul.core.problem import Problem, View
+from anymul.core.symbolic import deferred, minimum, pin
 from anymul.numerics import recipes
 from anymul.numerics.crt import MODULI
 
@@ -44,7 +45,13 @@ _REDUCTION = Program(
 )
 
 
+def _moduli_for(magnitude: int) -> tuple[int, ...]:
+    return pin(deferred(moduli.integer_moduli)(magnitude))
+
+
 class Scheme:
+    """A problem's moduli, planes and CRT tables. Its sizes may be symbolic."""
+
     def __init__(self, problem: Problem, b_offset: int = 0) -> None:
         self.problem, self.is_complex = problem, problem.dtype.is_complex
         self.a = GemmOperand.of(problem, recipes.INT8_RESIDUES, 0, Slot.A)
@@ -74,7 +81,7 @@ class Scheme:
             return moduli.float_moduli(self.is_complex)
         if problem.modulus and problem.modulus <= MODULI[0]:
             return (problem.modulus,)
-        return moduli.integer_moduli(problem.k * math.prod(self.magnitudes))
+        return _moduli_for(problem.k * math.prod(self.magnitudes))
 
     @cached_property
     def planes(self) -> tuple[Plane, ...]:
@@ -91,11 +98,7 @@ class Scheme:
                 for n in _FLOAT_MODULI_COUNTS[self.is_complex]
             )
         # Signed slices reach a little further below zero than two's complement does.
-        fewer = {
-            moduli.integer_moduli(problem.k * 65 << 8 * n - 8): n
-            for n in _SLICE_TOTALS
-            if not problem.modulus
-        }
+        fewer = {_moduli_for(problem.k * 65 << 8 * n - 8): n for n in _SLICE_TOTALS if not problem.modulus}
         limits = {some: n for some, n in fewer.items() if len(some) < len(self.moduli)} | {self.moduli: 16}
         return tuple(moduli.integer_crt(some, n, problem.modulus) for some, n in limits.items())
 
@@ -112,24 +115,34 @@ class Scheme:
     def strip(self, first: int, width: int) -> Scheme:
         """Return the scheme of up to `width` columns, from the `first` on."""
         problem = self.problem
-        b, c = (view.resized(-1, min(width, problem.n - first)) for view in (problem.b, problem.c))
+        b, c = (view.resized(-1, minimum(width, problem.n - first)) for view in (problem.b, problem.c))
         return Scheme(replace(problem, b=b, c=c), first * problem.b.column_stride)
 
     def inner(self, depth: int) -> Problem:
         """Return the batched int8 problem that multiplies the planes of one slice of K."""
-        problem, plane_count = self.problem, len(self.planes)
+        places = self.a.places, self.b.places
+        return inner_problem(len(self.planes), self.problem.m, self.b.rows, depth, self.problem.batch, places)
 
-        def stack(
-            dtype: dtypes.DType, places: Sequence[int], rows: int, columns: int, operand_rows: int
-        ) -> View:
-            size = operand_rows * padded(columns)
-            batch = [(n, place * plane_count * size) for n, place in zip(problem.batch, places, strict=True)]
-            axes = [*batch, (plane_count, size), (rows, padded(columns)), (columns, 1)]
-            return View(dtype, (), (), aligned=True).with_axes(axes)
 
-        a = stack(dtypes.int8, self.a.places, problem.m, padded(depth), self.a.rows)
-        b = stack(dtypes.int8, self.b.places, self.b.rows, padded(depth), self.b.rows)
-        c = stack(dtypes.uint8, views.places(problem.batch), problem.m, self.b.rows, problem.m)
-        strides = [0] * len(problem.batch) + [REDUCER_WORDS, 0, 0]
-        constant = View(WORD, (), ()).with_axes(list(zip(c.shape, strides, strict=True)))
-        return Problem(a, b.T, c, dtypes.int32, epilogue=_REDUCTION, extras=(constant,) * REDUCER_WORDS)
+def inner_problem(
+    plane_count: int,
+    m: int,
+    n: int,
+    depth: int,
+    batch: tuple[int, ...] = (),
+    places: Sequence[Sequence[int]] = ((), ()),
+) -> Problem:
+    """Return the int8 problem with a matrix for each plane. `places` are those of A and of B."""
+
+    def stack(dtype: dtypes.DType, places: Sequence[int], rows: int, columns: int, operand_rows: int) -> View:
+        size = operand_rows * padded(columns)
+        outer = [(length, place * plane_count * size) for length, place in zip(batch, places, strict=True)]
+        axes = [*outer, (plane_count, size), (rows, padded(columns)), (columns, 1)]
+        return View(dtype, (), (), aligned=True).with_axes(axes)
+
+    a = stack(dtypes.int8, places[0], m, padded(depth), m)
+    b = stack(dtypes.int8, places[1], n, padded(depth), n)
+    c = stack(dtypes.uint8, views.places(batch), m, n, m)
+    strides = [0] * len(batch) + [REDUCER_WORDS, 0, 0]
+    constant = View(WORD, (), ()).with_axes(list(zip(c.shape, strides, strict=True)))
+    return Problem(a, b.T, c, dtypes.int32, epilogue=_REDUCTION, extras=(constant,) * REDUCER_WORDS)
