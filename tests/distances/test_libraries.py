@@ -40,8 +40,14 @@ def test_jax(platform):
     assert not nearest_fault(*map(np.asarray, found), X, Y, "euclidean")
     traced = jax.jit(lambda x, b: anymul.matmul(x, b, semiring="min_plus"))(x, b)
     assert not semiring_fault(np.asarray(traced), X, B, "min_plus")
-    with pytest.raises(ValueError, match="do not support JVP"):
-        jax.grad(lambda x: anymul.cdist(x, y).sum())(x)
+    for function in (anymul.cdist, lambda x, y: anymul.nearest(x, y)[0]):
+        with pytest.raises(ValueError, match="no derivative"):
+            jax.grad(lambda x, function=function: function(x, y).sum())(x)
+        assert "buffer_python" in jax.jit(function).lower(x, y).as_text(), "it would run on the host"
+        stack = jax.numpy.stack([x, 2 * x])
+        for axes, given in (((0, None), (stack, y)), ((None, 0), (y, stack)), ((0, 0), (stack, stack[::-1]))):
+            last = [each if axis is None else each[1] for each, axis in zip(given, axes, strict=True)]
+            np.testing.assert_allclose(jax.vmap(function, axes)(*given)[1], function(*last), 1e-5)
 
 
 def test_dask():

@@ -52,26 +52,25 @@ def buffer_address(buffer: Any) -> int:
 Rule = Callable[..., Any]
 
 
-def bilinear_primitive(
-    name: str,
-    *,
-    eagerly: Rule,
-    abstract: Rule,
-    batched: Rule,
-    by_left: Rule,
-    by_right: Rule,
-    lower: Rule,
-    integers: int = 0,
+def primitive(
+    name: str, *, eagerly: Rule, abstract: Rule, batched: Rule, lower: Rule, results: int = 1
 ) -> Any:
-    """Return a primitive that is linear in each of its first two operands. So many `integers` follow them.
-
-    `by_left` and `by_right` transpose it.
-    """
+    """Return a primitive with these rules, and no derivative."""
     made = Primitive(name)
+    made.multiple_results = results > 1
     made.def_impl(eagerly)
     made.def_abstract_eval(abstract)
     mlir.register_lowering(made, lower, cacheable=False)  # so that the rule sees its real operands
     batching.primitive_batchers[made] = batched
+    return made
+
+
+def bilinear_primitive(name: str, *, by_left: Rule, by_right: Rule, integers: int = 0, **rules: Any) -> Any:
+    """Return a primitive that is linear in each of its first two operands. So many `integers` follow them.
+
+    `by_left` and `by_right` transpose it.
+    """
+    made = primitive(name, **rules)
     ad.defjvp(
         made,
         lambda tangent, _, *others, **named: made.bind(tangent, *others, **named),
@@ -111,4 +110,5 @@ def before_transposes(value: Any, kind: Any) -> tuple[Any, Any, tuple[int, ...]]
 
 def lowered(function: Rule, context: Any, values: Sequence[Any], kinds: Sequence[Any]) -> Any:
     """Trace a function of MLIR values with these abstract values, and add it to the program."""
-    return mlir.lower_fun(function, multiple_results=False)(context.replace(avals_in=kinds), *values)
+    rule = mlir.lower_fun(function, multiple_results=len(context.avals_out) > 1)
+    return rule(context.replace(avals_in=kinds), *values)

@@ -52,9 +52,9 @@ def by_xla(a: Array, b: Array, *, options: Options) -> Array:
     """Return the product of two stacks in JAX's own operations, at full precision."""
     dtype = dtypes.named(options.dtype)
     with keeping_64_bits(options):
-        if options.modulus:  # JAX has no exact product of this kind
+        if options.modulus or options.semiring:  # JAX has no exact product of this kind
             described = jax.ShapeDtypeStruct(_result_shape(a.shape, b.shape), dtype.numpy)
-            on_the_host = partial(_on_the_host, **options.keywords())
+            on_the_host = partial(_on_the_host, **options._replace(casting="unsafe").keywords())
             return jax.pure_callback(on_the_host, described, a, b, vmap_method="sequential")
         if a.dtype != b.dtype or dtypes.parse(a.dtype) not in dtypes.HALVES or dtype.itemsize > 4:
             a, b = LIBRARY.cast(a, dtype), LIBRARY.cast(b, dtype)
@@ -116,7 +116,7 @@ def _custom_call(
 ) -> Callable[[Array, Array], Array] | None:
     """Return the product as a function to trace, or None if XLA's own is as fast."""
     may_leave = settings.library_allowed() and not (
-        options.kernel or options.modulus or options.batch_invariant
+        options.kernel or options.modulus or options.semiring or options.batch_invariant
     )
     if may_leave and _xla_is_as_fast(device, a, b, options):
         return None

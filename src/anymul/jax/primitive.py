@@ -28,14 +28,14 @@ def product(a: Array, b: Array, options: Options) -> Array:
         return product(a[None], b, options).squeeze(-2 if b.ndim > 1 else -1)
     if b.ndim == 1:
         return product(a, b[:, None], options).squeeze(-1)
-    if not _has_sharding_in_its_type(a, b):
+    if not has_sharding_in_its_type(a, b):
         return _PRIMITIVE.bind(a, b, options=options)
     require(options.kernel in (None, "library"), "kernel= needs arrays on one device that has kernels")
     lowering.require_no_invariance(options)
     return lowering.by_xla(a, b, options=options)
 
 
-def _has_sharding_in_its_type(a: Array, b: Array) -> bool:
+def has_sharding_in_its_type(a: Array, b: Array) -> bool:
     """Return whether JAX follows the product's sharding, for which only its own operations have rules."""
     meshes = jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in (a, b))
     return any(
