@@ -40,6 +40,9 @@ class Tensors:
     def transpose(self, array: Array, axes: Sequence[int]) -> Array:
         return array.transpose(tuple(axes))
 
+    def reshape(self, array: Array, shape: tuple[int, ...]) -> Array:
+        return array.reshape(shape)
+
     def is_fortran(self, array: Array) -> bool:
         return hasattr(array, "flags") and array.flags.f_contiguous
 
@@ -127,6 +130,10 @@ class _Dask(Tensors):
 
     def cast(self, array: Array, dtype: DType) -> Array:
         return array.astype(dtype.numpy)
+
+    def reshape(self, array: Array, shape: tuple[int, ...]) -> Array:
+        """Dask's own cannot merge or split the axes of an empty array."""
+        return array.reshape(shape) if array.size else self.adopt(np.empty(shape, array.dtype))
 
     def copy(self, array: Array, order: str) -> Array:
         return array

@@ -196,7 +196,8 @@ def by_matmul(library: Library, equation: Equation, options: Options) -> Run:
 
     def run(a: Array, b: Array, out: Array, epilogue: Any) -> Array:
         lengths, given = (*a.shape, *b.shape), (left(a), right(b), None, None)
-        result = lookup(*given, options)(*given).reshape(tuple(lengths[source] for source in sources))
+        result = lookup(*given, options)(*given)
+        result = operations.reshape(result, tuple(lengths[source] for source in sources))
         result = operations.transpose(result, places)
         if out is None:
             return operations.copy(result, order) if order in "CF" else result
@@ -217,6 +218,7 @@ def _as_stack(
     def stack(array: Array) -> Array:
         array = operations.transpose(array, axes)
         shape = tuple(array.shape)
-        return array.reshape((*shape[:first], math.prod(shape[first:middle]), math.prod(shape[middle:])))
+        sides = math.prod(shape[first:middle]), math.prod(shape[middle:])
+        return operations.reshape(array, (*shape[:first], *sides))
 
     return stack
