@@ -81,6 +81,11 @@ def _named(dtype: np.dtype[Any]) -> dtypes.DType:
     return dtypes.named(dtype.name)
 
 
+def _is_small(a: Any, b: Any) -> bool:
+    """Return whether `matmul` or `dot` surely has few multiplications. It takes a fraction of a lookup."""
+    return type(a) is type(b) is cupy.ndarray and a.size * b.size < _SMALL * (a.shape or (1,))[-1]
+
+
 def _wait() -> None:
     if not (stream := cupy.cuda.get_current_stream()).is_capturing():
         stream.synchronize()
@@ -92,8 +97,11 @@ def install(profile: Profile | None) -> Undo:
 
     def replacement(name: str, original: Callable[..., Any], handler: Callable[..., Any]) -> Any:
         handle = functools.partial(routing.outside_dynamo, handler)
+        passes_small = router.has_thresholds and name in ("matmul", "dot")
 
         def product(*arguments: Any, **keywords: Any) -> Any:
+            if passes_small and len(arguments) == 2 and _is_small(*arguments):
+                return original(*arguments, **keywords)
             # A name that was imported meanwhile outlasts the undoing.
             result = handle(*arguments, **keywords) if is_installed else NotImplemented
             return original(*arguments, **keywords) if result is NotImplemented else result

@@ -114,11 +114,13 @@ class Router(ABC):
 
     def matmul(self, a: Array, b: Array, out: Array = None) -> Array:
         """Return the product in C order, or `NotImplemented`. The caller has checked `out`."""
-        if (dtype := self.dtype_of((a, b), out)) is None:
+        if not self._are_plain((a, b), out):
             return NotImplemented
         signature = self.library.signature
         key = (self.has_thresholds, signature(a), signature(b), *(() if out is None else (signature(out),)))
         run = self._cache.runs.get(key)
+        if run is LEFT or (dtype := self.dtype_of((a, b), out)) is None:
+            return NotImplemented
         if run is None:
             try:
                 run = self._cache.for_new_shape(key) or self._first_of_its_kind(key, a, b, out)
