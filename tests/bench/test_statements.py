@@ -31,3 +31,16 @@ def test_a_wrong_result_gets_no_speed(monkeypatch):
     outcome = bench("accelerate", "--only", "half-dot,einsum")
     assert outcome.exit_code == 1
     assert "WRONG" in outcome.output
+
+
+def test_functions_are_checked_and_timed(monkeypatch):
+    def functions(only):
+        return CliRunner().invoke(
+            app, ["bench", "functions", "--device", "cpu", "--budget", "0", "--only", only]
+        )
+
+    outcome = functions("(grouped|nearest five|tensordot), (numpy|torch), (tiny|medium, changing)")
+    assert outcome.exit_code == 0 and "grouped, torch, medium, changing" in outcome.output, outcome.output
+    monkeypatch.setattr(routing.Router, "_taken", lambda router, compute, *_: compute() + 1)
+    outcome = functions("accelerate int32, numpy, medium$")
+    assert outcome.exit_code == 1 and "WRONG" in outcome.output

@@ -14,9 +14,10 @@ from typer import Argument, Option
 
 from anymul import timing
 from anymul.cli import products
-from anymul.cli.targets import contractions, distances, programs, quantized
+from anymul.cli.targets import contractions, distances, functions, programs, quantized
 from anymul.cli.targets.contractions import CONTRACTIONS, GATES
 from anymul.cli.targets.distances import DISTANCES
+from anymul.cli.targets.functions import FUNCTIONS
 from anymul.cli.targets.programs import ACCELERATE, GROUPED, INVARIANT, JIT, NEW_SHAPES, PROGRAMS, STEPS
 from anymul.cli.targets.quantized import QUANTIZED
 
@@ -33,8 +34,8 @@ class Format(StrEnum):
 
 TARGETS = f"""{products.TARGETS} With none, the device's suites are listed. Or, alone: `{PROGRAMS}` for whole
 PyTorch programs, `{NEW_SHAPES}` for the host's time on a shape's first call, `{ACCELERATE}` for unchanged
-NumPy or CuPy code, `{JIT}` for JAX's, `{QUANTIZED}` for quantised weights, or `{DISTANCES}` for
-neighbours and semirings. Or tensor contractions:
+NumPy or CuPy code, `{JIT}` for JAX's, `{QUANTIZED}` for quantised weights, `{DISTANCES}` for
+neighbours and semirings, or `{FUNCTIONS}` for each function through each library. Or tensor contractions:
 `{CONTRACTIONS}`, `{GATES}`, and any such as 'abc,cd->dba:64,d=24'."""
 ONLY = "A regex on group and product, or a list of programs."
 STEP_COUNT = f"Of a program ({STEPS[PROGRAMS]}), or new sizes for each of M, N and K ({STEPS[NEW_SHAPES]})."
@@ -48,6 +49,7 @@ OWN_OPTIONS = {
     JIT: {"only", "budget", "small"},
     QUANTIZED: {"only", "kernel", "budget", "small"},
     DISTANCES: {"only", "budget", "small", "peers"},
+    FUNCTIONS: {"only", "budget"},
     GROUPED: {"only", "budget", "small"},
     INVARIANT: {"only", "budget", "small"},
     CONTRACTIONS: {"dtype", "only", "sample", "budget", "limit", "small", "order"},
@@ -112,6 +114,8 @@ def bench(
         raise typer.Exit(int(not programs.statements(alone, hardware, only, budget, small, json_path)))
     if alone == QUANTIZED:
         raise typer.Exit(int(not quantized.bench(hardware, only, kernel, budget, small, json_path)))
+    if alone == FUNCTIONS:
+        raise typer.Exit(int(not functions.bench(hardware, only, budget, json_path)))
     if alone == DISTANCES:
         raise typer.Exit(int(not distances.bench(hardware, only, budget, peers, small, seed, json_path)))
     if alone == CONTRACTIONS:
@@ -148,6 +152,7 @@ def bench(
         typer.echo(f"{CONTRACTIONS:<10} 24 tensor contractions, beside each library's einsum")
         typer.echo(f"{GATES:<10} a gate on each pair of a state vector's qubits, beside a copy")
         typer.echo(f"{QUANTIZED:<10} layers with quantised weights, beside PyTorch's bfloat16 and int4")
+        typer.echo(f"{FUNCTIONS:<10} each function through each array library, beside the user's own way")
         return
 
     try:

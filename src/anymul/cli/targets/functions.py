@@ -1,0 +1,55 @@
+"""`anymul bench functions`."""
+
+import json
+import re
+from pathlib import Path
+
+import typer
+
+from anymul import timing
+from anymul.backends.base import Device
+
+FUNCTIONS = "functions"
+_WIDTH, _WORST = 48, 10
+_NOTICED_SECONDS = 50e-6  # a call that the user's own way ends sooner is left out of the worst
+
+
+def bench(device: Device, only: str, budget: float | None, json_path: Path | None) -> bool:
+    """Time the cases, printing each as it ends and then the worst, and return whether all results agreed."""
+    from anymul.bench import report
+    from anymul.bench.functions import cases, runner
+
+    def echo(result: runner.Result) -> None:
+        times = "".join(f"{report.duration(x):<10}" for x in (result.plain_seconds, result.seconds))
+        typer.echo(f"{result.case:<{_WIDTH}}{times}{f'{result.speed:.2f}x' if result.agrees else 'WRONG'}")
+
+    if device.kind not in cases.LIBRARIES:
+        raise ValueError(f"{FUNCTIONS} runs on cpu and cuda, not on {device}")
+    try:
+        chosen = [case for case in cases.cases(device.kind) if re.search(only, str(case))]
+    except re.error as error:
+        raise ValueError(f"--only needs a regular expression: {error}") from None
+    if not chosen:
+        raise ValueError("no case is left to run")
+    results, waiting = [], timing.contention()
+    typer.echo(f"{'case':<{_WIDTH}}{'plain':<10}{'anymul':<10}speed")
+    for name in dict.fromkeys(case.library for case in chosen):
+        try:
+            library = runner.Library(name, device)
+        except ImportError as error:
+            typer.echo(f"{name} is skipped: {error}")
+            continue
+        for case in (case for case in chosen if case.library == name):
+            results.append(runner.measure(case, library, 0.05 if budget is None else budget))
+            echo(results[-1])
+            if json_path:
+                content = {"device": f"{device} {device.name}", "results": [x._asdict() for x in results]}
+                json_path.write_text(json.dumps(content, indent=1), encoding="utf-8")
+    typer.echo(f"the worst of those that take the user's own way over {report.duration(_NOTICED_SECONDS)}:")
+    noticed = [result for result in results if result.plain_seconds > _NOTICED_SECONDS]
+    for result in sorted(noticed, key=lambda result: result.speed)[:_WORST]:
+        echo(result)
+    if warning := report.too_busy(waiting()):
+        typer.echo(warning)
+    typer.echo(f"device: {device} {device.name}")
+    return all(result.agrees for result in results)
