@@ -26,6 +26,7 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="cross every dtype, shape and layout")
     parser.addoption("--cases", type=int, help="the number of random products on each back end")
+    parser.addoption("--first-case", type=int, default=0, help="the first of the cases in tests/faults")
     parser.addoption("--as-card", type=int, help="run an older GPU's kernels and choices, such as 86's")
 
 

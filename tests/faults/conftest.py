@@ -1,0 +1,1 @@
+from conformance.conftest import target  # noqa: F401
