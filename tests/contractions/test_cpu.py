@@ -145,6 +145,17 @@ def test_the_gate_kernel(target, form, dtype):
     case.check(target.device, kernel, *kernel.legal_configs(case.problem))
 
 
+@pytest.mark.parametrize("offset", [0, 1])  # the second is too ill aligned for non-temporal stores
+def test_a_gate_on_a_state_that_fits_no_cache(offset):
+    rng, shape = np.random.default_rng(0), (2, 1100, 1024, 2)
+    gate, state = drawn.values(rng, (2,) * 4, "complex64"), drawn.values(rng, shape, "complex64")
+    memory = np.full(state.size + 2, np.nan, np.complex64)
+    out = memory[offset:][: state.size].reshape(shape)
+    anymul.einsum("xyab,aijb->xijy", gate, state, out=out, kernel="gate")
+    np.testing.assert_array_equal(out, np.einsum("xyab,aijb->xijy", gate, state, optimize=True))
+    assert np.isnan(memory).sum() == 2
+
+
 def test_a_gate_leaves_axes_that_are_not_whole_vectors_to_another_kernel():
     rng = np.random.default_rng(0)
     for length in (16, 15, 3):  # one class of shapes, or nearly

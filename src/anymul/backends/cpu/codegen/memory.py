@@ -11,6 +11,7 @@ from anymul.backends.cpu.codegen.llvmlite_private import opaque_alloca
 from anymul.core.dtypes import DType, int32, int64, uint8
 
 CACHE_LINE, PAGE = 64, 4096
+STREAMED_BYTES = 16  # in a non-temporal store, which must be aligned. NumPy aligns its arrays no further
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +52,17 @@ class Pointer:
 
     def store(self, value: Value) -> None:
         builder.get().store(value.ref, self.ref, align=self.dtype.real.itemsize)
+
+    def store_streaming(self, value: Value) -> None:
+        """Store whole vectors past the caches, at a multiple of `STREAMED_BYTES`. Then `fence_streams`.
+
+        An ordinary store first reads its cache line from memory, which is a third of a copy's traffic.
+        """
+        emit, words, step = builder.get(), value.view(int64), STREAMED_BYTES // int64.itemsize
+        hint = emit.module.add_metadata([constant(1, int32).ref])
+        for first in range(0, words.lanes, step):
+            piece, place = words.shuffle(range(first, first + step)), self.view(int64) + first
+            emit.store(piece.ref, place.ref, align=STREAMED_BYTES).set_metadata("nontemporal", hint)
 
     def load_masked(self, mask: Value) -> Value:
         """Load the lanes that the mask names. The others are zero, and are not read."""
@@ -109,6 +121,11 @@ def stack(dtype: DType, count: Index = 1) -> Pointer:
 def prefetch_span(start: Pointer, elements: int, level: int = 1) -> None:
     for offset in range(0, elements * start.dtype.itemsize, CACHE_LINE):
         (start.view(uint8) + offset).prefetch(level)
+
+
+def fence_streams() -> None:
+    """Make x86's non-temporal stores visible to other threads before any later store."""
+    ir.call("llvm.x86.sse.sfence", None)
 
 
 class Variable:

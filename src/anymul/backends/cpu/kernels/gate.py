@@ -19,11 +19,12 @@ from llvmlite.ir import Module
 
 from anymul.backends.base import ceil_div, power_of_two, require, round_up
 from anymul.backends.cpu.codegen import ir
-from anymul.backends.cpu.codegen.control import loop
+from anymul.backends.cpu.codegen.control import either, loop
 from anymul.backends.cpu.codegen.conversions import convert, convert_operand
 from anymul.backends.cpu.codegen.gathering import TALLEST, lane_pattern
 from anymul.backends.cpu.codegen.ir import Value
 from anymul.backends.cpu.codegen.matrices import Matrix
+from anymul.backends.cpu.codegen.memory import STREAMED_BYTES, fence_streams
 from anymul.backends.cpu.codegen.microkernel import MicroTile
 from anymul.backends.cpu.codegen.primitives import Primitive, native
 from anymul.backends.cpu.codegen.tasks import Signature, define_task
@@ -37,7 +38,7 @@ from anymul.backends.cpu.kernels.base import (
     grid,
     rough_cycles,
 )
-from anymul.backends.cpu.machine import memory_cycles
+from anymul.backends.cpu.machine import L3_BYTES, memory_cycles
 from anymul.backends.cpu.runtime.compiler import Code
 from anymul.backends.cpu.runtime.jobs import Job, task_count
 from anymul.backends.decomposition import oriented
@@ -72,6 +73,7 @@ class _Variant(NamedTuple):
     k: int
     b: tuple[_Group, ...]
     c: tuple[_Group, ...]
+    streams: bool  # C is too large for the caches, and its stores bypass them
 
 
 class Gate(CpuKernel[GateConfig]):
@@ -117,8 +119,11 @@ class Gate(CpuKernel[GateConfig]):
 
     def _variant(self, problem: Problem) -> _Variant:
         primitive = native(self.isa, problem.dtype)
-        b, c = (_groups(view, primitive.lanes(self.isa)) for view in (problem.b, problem.c))
-        return _Variant(primitive, int(problem.m), int(problem.k), b, c)
+        lanes = primitive.lanes(self.isa)
+        b, c = (_groups(view, lanes) for view in (problem.b, problem.c))
+        is_whole = lanes * problem.c.dtype.itemsize % STREAMED_BYTES == 0 and not problem.c.conjugate
+        streams = self.isa.is_x86 and is_whole and bool(problem.c.nbytes > L3_BYTES)
+        return _Variant(primitive, int(problem.m), int(problem.k), b, c, streams)
 
 
 def _as_tensors(problem: Problem) -> Problem:
@@ -181,13 +186,15 @@ def _generate(module: Module, name: str, signature: Signature, variant: _Variant
                     tile.step(partial(entry, top, step), [vector])
                 sums += (convert(total, c.dtype) for (total,) in tile.sums())
             for group, target in zip(variant.c, targets, strict=True):
-                _write(group, target, column, [sums[row] for row in group.rows])
+                _write(group, target, column, [sums[row] for row in group.rows], variant.streams)
+        if variant.streams:
+            fence_streams()
 
 
-def _vectors(group: _Group, first: Matrix, column: Value) -> list[Matrix]:
-    """Return where a group's vectors lie in memory, and prefetch those of a later column."""
+def _vectors(group: _Group, first: Matrix, column: Value, prefetch: bool = True) -> list[Matrix]:
+    """Return where a group's vectors lie in memory, and `prefetch` those of a later column."""
     starts, later = group.in_memory()[:: len(group.offsets[0])], first.at(0, column + first.lookahead).start
-    for offset in starts:
+    for offset in starts if prefetch else ():
         (later + offset).prefetch()
     start = first.at(0, column).start
     return [Matrix(start + offset, 0, conjugate=first.conjugate) for offset in starts]
@@ -206,8 +213,16 @@ def _read(group: _Group, first: Matrix, column: Value) -> dict[int, Value]:
     }
 
 
-def _write(group: _Group, first: Matrix, column: Value, rows: list[Value]) -> None:
+def _write(group: _Group, first: Matrix, column: Value, rows: list[Value], streams: bool) -> None:
     order, lanes = [*itertools.chain(*group.offsets)], rows[0].lanes
     values, memory = _joined(rows), group.in_memory()
-    for index, place in enumerate(_vectors(group, first, column)):
-        place.write(values.shuffle(map(order.index, memory[index * lanes :][:lanes])), lanes)
+    for index, place in enumerate(_vectors(group, first, column, prefetch=not streams)):
+        vector = values.shuffle(map(order.index, memory[index * lanes :][:lanes]))
+        if not streams:
+            place.write(vector, lanes)
+            continue
+        with either((place.start.address & (STREAMED_BYTES - 1)).equals(0)) as (aligned, unaligned):
+            with aligned:
+                place.start.store_streaming(vector)
+            with unaligned:
+                place.write(vector, lanes)
