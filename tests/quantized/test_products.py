@@ -106,8 +106,36 @@ def test_every_config_of_the_cpu_is_right():
     quantized, x = weights.weight("int4", 70, 2300, BF16), normal(9, 2300, dtype=BF16)
     for kernel in ("dot", "blocked"):
         check(NUMPY, x, quantized, kernel=kernel)
-    x[0, 0] = 1e-39  # which the bfloat16 instruction would flush, so the product starts again in float32
-    check(NUMPY, x, quantized, kernel="blocked")
+
+
+@pytest.mark.parametrize("format", ["int4", "int8", "nvfp4", "fp8", "Q4_K", "Q6_K"])
+def test_the_cpu_decodes_to_bfloat16_bit_for_bit(format):
+    quantized = weights.weight(format, 21, 1280, BF16).with_dtype("bfloat16")
+    rows = np.eye(quantized.shape[1], dtype=BF16)[::27].copy()
+    for kernel in ("dot", "blocked"):
+        check(NUMPY, rows, quantized, exactly=True, kernel=kernel)
+
+
+@pytest.mark.parametrize(("format", "kernel"), [("int4", "dot"), ("int4", "blocked"), ("fp8", "dot")])
+def test_subnormal_values_are_kept_and_change_no_other_bit(format, kernel):
+    """The bfloat16 instructions would flush them, so the product starts again in float32."""
+
+    def product(x, values):
+        weight = anymul.quantize(values.astype(BF16), format)
+        result = anymul.linear(x, weight, kernel=kernel, dtype="float32")
+        return result, x.astype(float) @ weight.dequantize().astype(float).T
+
+    x, values = normal(4, 300, dtype=BF16), normal(140, 300)
+    x[1], x[1, 7] = 0, 2.0**40
+    plain, _ = product(x, values)
+    tiny_x, tiny_values = x.copy(), values.copy()
+    tiny_x[0], tiny_x[0, 9] = 0, 2.0**-127
+    tiny_values[128:], tiny_values[128:, 7] = 0, 2.0**-125 if format == "int4" else 2.0**-130
+    result, exact = product(x, tiny_values)
+    assert np.array_equal(result[1], exact[1]) and result[1].any() and result[1, -1]
+    assert np.array_equal(result[:, :128], plain[:, :128])
+    result, exact = product(tiny_x, values)
+    assert np.array_equal(result[0], exact[0].astype("f4")) and np.array_equal(result[1:], plain[1:])
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.complex64, np.int8])

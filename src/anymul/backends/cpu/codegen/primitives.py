@@ -112,6 +112,9 @@ class Primitive:
             return (held + held.like(ir.call(name, held.ref.type, *operands))).view(sums.dtype)
         if self.element is bool_:
             return sums | (a & b)
+        if self.element is bfloat16:  # as the instruction does it, but flushing nothing
+            sums = ir.multiply_add((a & -65536).view(float32), (b & -65536).view(float32), sums)
+            return ir.multiply_add((a << 16).view(float32), (b << 16).view(float32), sums)
         if self.by_halves and part:  # each low half times the other's high half
             return (sums.view(int32) + _exchange_pairs(a.view(int32)) * b.view(int32)).view(int64)
         if self.by_halves:
@@ -139,8 +142,26 @@ class Primitive:
         return ir.multiply_add(_exchange_pairs(second), signs, first).view(self.accumulator)
 
 
+# It has the bits of the bfloat16 instruction wherever that flushes nothing.
+EMULATED_PAIRS = Primitive("float32", bfloat16, float32, 2, cycles=2)
+
+
 def _exchange_pairs(vector: Value) -> Value:
     return vector.shuffle(lane ^ 1 for lane in range(vector.lanes))
+
+
+@dataclass(frozen=True, eq=False)
+class Witnessed(Value):
+    """bfloat16 values that are within a primitive's limits if some float32 `witnesses` are.
+
+    Decoded weights have their group's table for a witness, which is checked just once.
+    """
+
+    witnesses: Sequence[Value] = ()
+
+    @staticmethod
+    def of(values: Value, *witnesses: Value) -> Witnessed:
+        return Witnessed(values.ref, values.dtype, values.lanes, witnesses)
 
 
 class Encoder:
@@ -156,19 +177,32 @@ class Encoder:
         self._checked = bfloat16 if primitive.element is bfloat16 else _effective(source, dtype)
         if primitive.semiring:
             self._checked = primitive.element
+        if self._checked is bfloat16 and source is not source.decoded:
+            self._checked, lanes = float32, min(lanes, 16)
+            self._limits = self._limits and (0, self._limits[1] << 16)
+            self._witnesses: set[Value] = set()
         if self._limits:
             self._farthest = Variable(ir.constant(0, ir.unsigned(self._checked.itemsize), lanes))
 
+    def _track(self, values: Value, least: int) -> None:
+        bits = values.view(ir.unsigned(values.dtype.itemsize))
+        if semiring := self._primitive.semiring:
+            distance = semirings.may_give_nan(semiring, values).cast(bits.dtype)
+        else:  # negating a float's doubled bits puts zero first, and the smallest magnitudes last
+            distance = bits - least if values.dtype.is_exact else -(bits + bits)
+        self._farthest.value = ir.intrinsic("umax", self._farthest.value, distance)
+
     def __call__(self, values: Value) -> Value:
         primitive = self._primitive
-        if self._limits:
+        if isinstance(values, Witnessed):
+            for witness in values.witnesses if self._limits else ():
+                if witness not in self._witnesses:
+                    self._witnesses.add(witness)
+                    for first in range(0, witness.lanes, 16):
+                        self._track(witness.shuffle(range(first, min(first + 16, witness.lanes))), 0)
+        elif self._limits:
             values = convert_operand(values, self._dtype, self._checked)
-            bits = values.view(ir.unsigned(values.dtype.itemsize))
-            # Negating a float's doubled bits puts zero first, and the smallest magnitudes last.
-            distance = -(bits + bits) if values.dtype is bfloat16 else bits - self._limits[0]
-            if primitive.semiring:
-                distance = semirings.may_give_nan(primitive.semiring, values).cast(bits.dtype)
-            self._farthest.value = ir.intrinsic("umax", self._farthest.value, distance)
+            self._track(values, self._limits[0])
         if isinstance(self._byte, Value):
             values = convert_operand(values, self._dtype, self._checked)
             values >>= (8 * self._byte).cast(values.dtype).broadcast(values.lanes)

@@ -19,9 +19,11 @@ from anymul.backends.cpu.codegen.ir import Index, Value
 from anymul.backends.cpu.codegen.layouts import StaticView
 from anymul.backends.cpu.codegen.matrices import Matrix
 from anymul.backends.cpu.codegen.memory import Pointer
+from anymul.backends.cpu.codegen.primitives import Primitive
 from anymul.backends.cpu.codegen.quantized.matrix import QuantizedMatrix
+from anymul.backends.cpu.codegen.quantized.pairs import PairMatrix
 from anymul.backends.cpu.runtime.scheduler import WORKSPACE_BYTES
-from anymul.core.dtypes import DType, bool_, float64, int32, int64, uint8
+from anymul.core.dtypes import DType, bfloat16, bool_, float64, int32, int64, uint8
 from anymul.core.encoding import Encoding
 from anymul.core.epilogue.program import Program, Step
 from anymul.core.problem import Problem, TensorView, View
@@ -90,10 +92,10 @@ class Task:
             )
             self.b, self.constants = replace(b, batch_stride=self.b.batch_stride), self.constants + 1
 
-    def decode_to(self, element: DType) -> None:
-        """Have a quantised B decoded to the multiplier's element type."""
-        if isinstance(self.b, QuantizedMatrix):
-            self.b = replace(self.b, element=element)
+    def decode_for(self, primitive: Primitive) -> None:
+        """Have a quantised B decoded to the primitive's elements."""
+        if isinstance(self.b, QuantizedMatrix) and primitive.element is bfloat16:
+            self.b = PairMatrix(**vars(self.b), is_guarded=primitive.is_guarded)
 
     @property
     def epilogue_steps(self) -> int:

@@ -15,15 +15,15 @@ from llvmlite.ir import Module
 from anymul.backends.base import ceil_div, power_of_two, require, round_up
 from anymul.backends.cpu.codegen import ir
 from anymul.backends.cpu.codegen.control import first_of, loop, when
-from anymul.backends.cpu.codegen.conversions import convert_operand
 from anymul.backends.cpu.codegen.gathering import TALLEST
 from anymul.backends.cpu.codegen.ir import Index, Value, parts_of
 from anymul.backends.cpu.codegen.layouts import SPECIALISED_ELEMENTS, StaticView, is_short, reading_cycles
 from anymul.backends.cpu.codegen.matrices import Matrix
-from anymul.backends.cpu.codegen.memory import Variable
+from anymul.backends.cpu.codegen.memory import CACHE_LINE, Variable
 from anymul.backends.cpu.codegen.microkernel import MicroTile, horizontal_sums, repeated_part
-from anymul.backends.cpu.codegen.primitives import Encoder, Primitive, fallback_order, native
-from anymul.backends.cpu.codegen.quantized.matrix import QuantizedMatrix, decoding_cycles
+from anymul.backends.cpu.codegen.primitives import EMULATED_PAIRS, Encoder, Primitive, fallback_order, native
+from anymul.backends.cpu.codegen.quantized.matrix import LONGEST_RUN, QuantizedMatrix, decoding_cycles
+from anymul.backends.cpu.codegen.quantized.pairs import PairMatrix, quickest_order
 from anymul.backends.cpu.codegen.tasks import Signature, Task, define_task
 from anymul.backends.cpu.kernels.base import (
     BATCH,
@@ -52,6 +52,7 @@ from anymul.core.symbolic import deferred, minimum
 
 _CHAIN = 32  # products that a lane sums before they join the total, and totals in a slice of K
 _MOST_ROWS = 64
+_TALL_TILES = (6, 4), (8, 3)  # each tile decodes a quantised B again
 _LEAST_SPECIALISED_LANES = 4
 # Cycles, and bytes loaded in one by where the operands' reused part fits.
 _L1_RATE, _L2_RATE, _L3_RATE = 41, 36, 24
@@ -95,6 +96,8 @@ class Dot(CpuKernel[DotConfig]):
         ):
             return iter(())  # the blocked kernel is faster on a gate
         configs = list(self.tunable(problem))
+        if Feature.QUANTIZED in problem.features:
+            return iter(configs)
         tile = max((config.rows, config.columns) for config in configs)
         return (config for config in configs if (config.rows, config.columns) == tile)
 
@@ -117,12 +120,15 @@ class Dot(CpuKernel[DotConfig]):
         tiles = [tile for tile in itertools.product((1, 2, 4), widths) if math.prod(tile) <= most_sums]
         if Feature.QUANTIZED in problem.features:  # each column keeps its group's scales in registers
             tiles = [(rows, min(4, most_sums // rows)) for rows in (1, 2, 4)]
+            tiles += _TALL_TILES if self.isa.has("avx512f") else ()
         for (rows, columns), split in itertools.product(tiles, splits):
             if rows < 2 * m:
                 yield DotConfig(rows, columns, transposed=transposed, split=split)
 
     def cost(self, problem: Problem, config: DotConfig) -> tuple[float, int]:
-        primitive, rows, columns, lanes, _, one_step = self._variant(problem, config)
+        primitive, rows, columns, lanes, _, one_step = self._variant(
+            problem, config, self._primitive(problem)
+        )
         a, b, gathers = problem.a, problem.b, _gathers(problem, config)
         per_step, sums = lanes * primitive.group, rows * parts_of(problem.dtype) * columns
         reused = (problem.m + columns) * (config.split or problem.k) * b.dtype.itemsize
@@ -134,9 +140,8 @@ class Dot(CpuKernel[DotConfig]):
             left = 1 if gathers else reading_cycles(self.isa, a, per_step, count)
             right = reading_cycles(self.isa, b.T, per_step, count)
             right += _CONVERTED_LOAD * (b.dtype is not primitive.element)
-            return max(bound, _LOAD_SHARE * (rows * left + columns * right)) + columns * decoding_cycles(
-                problem
-            )
+            decoding = columns * decoding_cycles(problem, primitive.element)
+            return max(bound, _LOAD_SHARE * (rows * left + columns * right)) + decoding
 
         (whole, rest), slices = divmod(problem.k, per_step), k_slices(problem, config)
         summing = _SHUFFLE * rows * power_of_two(columns) * lanes.bit_length()
@@ -153,7 +158,12 @@ class Dot(CpuKernel[DotConfig]):
         ), tiles * slices
 
     def attempts(self, problem: Problem, config: DotConfig) -> Sequence[Job]:
-        primitive, gathers = self._primitive(problem), _gathers(problem, config)
+        first = self._primitive(problem)
+        order = [first, EMULATED_PAIRS] if first.is_guarded else [first]
+        return [self._job(problem, config, primitive) for primitive in order]
+
+    def _job(self, problem: Problem, config: DotConfig, primitive: Primitive) -> Job:
+        gathers = _gathers(problem, config)
         steps = ceil_div(problem.k, primitive.lanes(self.isa) * primitive.group) + _ONE_STEP_TILE
         cycles = rough_cycles(problem, primitive, problem.m * problem.n * steps)
         # Each task gathers or tabulates for itself, so then there is only one for each thread.
@@ -166,17 +176,19 @@ class Dot(CpuKernel[DotConfig]):
         axes = grid(problem, config, problem.m, width, ceil_div(products, tasks))
         views = StaticView.of(problem.a), StaticView.of(problem.b.T).T, *map(StaticView.of, problem.views[2:])
         signature = Signature(problem.dtype, views, problem.epilogue)
-        code = Code(self.isa, _generate, (signature, self._variant(problem, config), gathers))
+        code = Code(self.isa, _generate, (signature, self._variant(problem, config, primitive), gathers))
         # The hardware's prefetcher keeps up only where there is little else to do.
         prefetch = less(2, problem.m * parts_of(problem.dtype)) & less(L2_BYTES, problem.b.nbytes)
-        return [Job(code, problem.views, axes, cycles, problem.epilogue, (prefetch,))]
+        return Job(code, problem.views, axes, cycles, problem.epilogue, (prefetch,))
 
-    def _variant(self, problem: Problem, config: DotConfig) -> _Variant:
-        primitive, sizes = self._primitive(problem), (problem.n, problem.k, elements(problem))
+    def _variant(self, problem: Problem, config: DotConfig, primitive: Primitive) -> _Variant:
+        sizes = problem.n, problem.k, elements(problem)
         return _variant(primitive, primitive.lanes(self.isa), config.rows, config.columns, *sizes)
 
     def _primitive(self, problem: Problem) -> Primitive:
-        """Return the best unguarded primitive. Memory sets the speed, so a range check would gain nothing."""
+        """Return the first primitive to try. Where memory sets the speed, a guarded one gains nothing."""
+        if Feature.QUANTIZED in problem.features:
+            return fallback_order(self.isa, problem)[0]
         counted = replace(problem, dtype=int32) if problem.dtype is bool_ else problem  # bits need packing
         general = native(self.isa, problem.dtype)
         usable = (
@@ -197,21 +209,21 @@ def _variant(
 ) -> _Variant:
     """Specialise a large product to a tiny N or K. That drops only additions of zero, and changes no bit."""
     steps = -(-k // primitive.group)
-    if rows == columns == 1 and not primitive.instruction and steps > _CHAIN * lanes:
+    if rows == columns == 1 and primitive.group == 1 and steps > _CHAIN * lanes:
         lanes *= 2  # a lone sum would wait for itself
     if size < SPECIALISED_ELEMENTS or (n >= columns and steps > lanes):
         columns = 2 if (rows, n) == (1, 2) else columns  # half of the tile would be repeats
         return _Variant(primitive, rows, columns, lanes, n >= columns, False)
-    if not primitive.instruction:
+    if primitive.group == 1:
         lanes = min(lanes, power_of_two(max(_LEAST_SPECIALISED_LANES, k)))
     return _Variant(primitive, rows, min(n, columns), lanes, True, steps <= lanes)
 
 
 def _gathers(problem: Problem, config: DotConfig) -> bool:
-    """Return whether A is first copied, so that K runs along its rows, or to widen it for a quantised B."""
+    """Return whether A is first copied, so that K runs along its rows, or to encode it for a quantised B."""
     a = problem.a
     if Feature.QUANTIZED in problem.features and not (a.row_major and a.dtype is float32):
-        return problem.m * slice_length(problem, config) * float32.itemsize <= WORKSPACE_BYTES
+        return problem.m * (slice_length(problem, config) + LONGEST_RUN) * float32.itemsize <= WORKSPACE_BYTES
     if a.row_major or (is_short(StaticView.of(a).column_stride) and problem.n <= 4 * config.columns):
         return False
     return problem.m * slice_length(problem, config) * a.dtype.itemsize <= WORKSPACE_BYTES
@@ -220,12 +232,15 @@ def _gathers(problem: Problem, config: DotConfig) -> bool:
 def _generate(module: Module, name: str, signature: Signature, variant: _Variant, gathers: bool) -> None:
     rows, columns = variant.rows, variant.columns
     with define_task(module, name, signature) as task:
-        m, n, k = map(task.extent, (ROWS, COLUMNS, DEPTH))
+        m, n = map(task.extent, (ROWS, COLUMNS))
+        task.decode_for(variant.primitive)
+        if isinstance(task.b, PairMatrix):
+            task.b = replace(task.b, order=quickest_order(task.b.encoding))
         task.a, task.b = task.tabulated(task.a, ROWS, DEPTH), task.tabulated(task.b, DEPTH, COLUMNS)
         task.c = task.tabulated(task.c, ROWS, COLUMNS)
         with loop(task.extent(BATCH)) as batch:
             a, b = task.a.at(batch=batch), task.b.T.at(batch=batch)
-            a = _gathered(task, a) if gathers else a
+            a = _gathered(task, a, variant) if gathers else a
             with loop(n, columns) as next_column, loop(m, rows) as row:
                 # A tile that overhangs repeats the last row or column, but a whole one moves back instead.
                 left = [a.at(ir.minimum(row + index, m - 1)) for index in range(rows)]
@@ -234,49 +249,70 @@ def _generate(module: Module, name: str, signature: Signature, variant: _Variant
                     right = list(itertools.accumulate([1] * (columns - 1), type(b).at, initial=b.at(column)))
                 else:
                     right = [b.at(ir.minimum(index, n - 1)) for index in range(columns)]
-                for index, sums in enumerate(_dot_products(task, variant, left, right, k, row)):
+                for index, sums in enumerate(_dot_products(task, variant, left, right, row, gathers)):
                     with when(row + index < m):
                         task.store(sums, columns if variant.is_whole else n, row + index, column, batch)
 
 
-def _gathered(task: Task, a: Matrix) -> Matrix:
+def _gathered(task: Task, a: Matrix, variant: _Variant) -> Matrix:
     """Copy A to the workspace with K along its rows, and return the copy."""
     k, lanes = task.extent(DEPTH), max(1, ir.target.get().vector_bytes // 2 // a.dtype.itemsize)
-    widens = isinstance(task.b, QuantizedMatrix)  # since decoding keeps the vector units busy
-    gathered = Matrix(task.workspace.view(float32 if widens else a.dtype), k)
+    gathered, encode = Matrix(task.workspace.view(a.dtype), k), None
+    if isinstance(task.b, QuantizedMatrix):  # whose decoding keeps the vector units busy
+        lanes, element = variant.lanes * variant.primitive.group, variant.primitive.element
+        encode = Encoder(variant.primitive, 0, task.dtype, a.dtype, lanes)
+        # The odd cache line keeps the rows out of each other's sets.
+        line = CACHE_LINE // element.itemsize
+        gathered = Matrix(task.workspace.view(element), (k + (line - 1)) & -line | line)
     with loop(task.extent(ROWS)) as row, loop(k, lanes) as start:
         values = a.at(row, start).read(lanes, k - start)
-        gathered.at(row, start).write(
-            convert_operand(values, task.dtype, float32) if widens else values, k - start
-        )
+        if encode:
+            gathered.at(row, start).start.store(_in_order_of_b(task, encode(values)))
+        else:
+            gathered.at(row, start).write(values, k - start)
+    if encode:
+        _check(task, variant, [encode])
     return gathered
 
 
+def _in_order_of_b(task: Task, values: Value) -> Value:
+    return values.shuffle(task.b.order) if isinstance(task.b, PairMatrix) else values
+
+
+def _check(task: Task, variant: _Variant, encoders: Sequence[Encoder]) -> None:
+    for encode in encoders if variant.primitive.is_guarded else ():
+        task.abandon_if(encode.misfit())
+
+
 def _dot_products(
-    task: Task, variant: _Variant, left: list[Matrix], right: list[Matrix], k: Value, top: Value
+    task: Task, variant: _Variant, left: list[Matrix], right: list[Matrix], top: Value, gathers: bool
 ) -> list[Value]:
     """Return, for each row of A, a vector of its dot products with the columns of B."""
     primitive, lanes, dtype = variant.primitive, variant.lanes, task.dtype.accumulator
-    per_step = lanes * primitive.group
-    encoders = [  # a widened copy of A has been rounded already
-        Encoder(primitive, side, task.dtype if x.dtype is given.dtype else x.dtype, x.dtype, per_step)
-        for side, (x, given) in enumerate(((left[0], task.a), (right[0], task.b)))
+    k, per_step = task.extent(DEPTH), lanes * primitive.group
+    encoders = [
+        Encoder(primitive, side, task.dtype, x.dtype, per_step) for side, x in enumerate((task.a, task.b))
     ]
+    is_encoded = gathers and isinstance(task.b, QuantizedMatrix)
+
+    def read_a(row: Matrix, count: Value | None) -> Value:
+        return (
+            row.read(per_step) if is_encoded else _in_order_of_b(task, encoders[0](row.read(per_step, count)))
+        )
+
     totals = [[Variable(ir.constant(0, dtype, lanes)) for _ in right] for _ in left]
 
     run = task.b.run_length(per_step)
     burst = task.b.burst_length(per_step) if isinstance(task.b, QuantizedMatrix) else per_step
 
-    def step(tile: MicroTile, start: Index, count: Value | None) -> None:
+    def step(tile: MicroTile, start: Index, count: Value | None, right: Sequence[Matrix] = right) -> None:
         """Multiply a whole run, or with a `count` part of one vector."""
         rows, columns = ([each.at(0, start).run() for each in matrices] for matrices in (left, right))
 
         def multiply(offset: int, first: int, last: int) -> None:
-            a, b = (
-                [primitive.as_packed(encode(each.at(0, offset).read(per_step, count))) for each in matrices]
-                for encode, matrices in zip(encoders, (rows, columns[first:last]), strict=True)
-            )
-            tile.step(partial(repeated_part, a), b, first=first)
+            a = [read_a(each.at(0, offset), count).view(primitive.packed) for each in rows]
+            b = (encoders[1](each.at(0, offset).read(per_step, count)) for each in columns[first:last])
+            tile.step(partial(repeated_part, a), [each.view(primitive.packed) for each in b], first=first)
 
         if count is not None:
             return multiply(0, 0, len(right))
@@ -294,13 +330,16 @@ def _dot_products(
     if variant.one_step:
         tile = MicroTile(primitive, len(left), len(right), lanes)
         step(tile, 0, k)
+        _check(task, variant, encoders[is_encoded:])
         return [horizontal_sums(row, task.add) for row in tile.sums()]
 
     def chain(tile: MicroTile, begin: Value, prefetched: list[Matrix]) -> None:
-        with loop(ir.minimum(begin + _CHAIN * per_step, whole), run, start=begin) as start:
+        end = ir.minimum(begin + _CHAIN * per_step, whole)
+        widened = [column.with_fields_widened(begin, end, _CHAIN * per_step) for column in decoded]
+        with loop(end, run, start=begin) as start:
             for column in prefetched:
                 column.at(len(right), start).prefetch(run, level=2)
-            step(tile, start, None)
+            step(tile, start, None, widened or right)
 
     # Only the first tile of rows prefetches the next columns, since their addresses crowd the registers.
     whole, prefetches = k & -run, task.constants[0].differs(0) & top.equals(0)
@@ -320,4 +359,5 @@ def _dot_products(
         with loop(k, per_step, start=whole) if decoded else nullcontext(whole) as start:
             step(tile, start, k - start)
         keep(tile)
+    _check(task, variant, encoders[is_encoded:])
     return [horizontal_sums([total.value for total in row], task.add) for row in totals]

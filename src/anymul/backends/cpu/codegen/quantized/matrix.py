@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, Self, TypeVar, cast
 
 from anymul.backends.cpu.codegen import ir
 from anymul.backends.cpu.codegen.control import choose, loop
@@ -24,22 +24,30 @@ from anymul.core.dtypes import (
     int8,
     int16,
     int32,
+    int64,
     uint8,
-    uint16,
     uint32,
+    uint64,
 )
 from anymul.core.encoding import UNIT, Encoding
 from anymul.core.problem import Problem
 
 T = TypeVar("T")
 LONGEST_RUN = 128  # blocks and split-K slices of a quantised product start on multiples of this
-_DECODING, _ROUNDING = 2.0, 2.0  # cycles for a vector
+_DECODING, _ROUNDING, _PAIR_LOOKUP = 2.0, 2.0, 1.0  # cycles for a vector
 
 
-def decoding_cycles(problem: Problem) -> float:
-    """Return the cycles to decode a vector of B, which are none if it is not quantised."""
+def is_looked_up(encoding: Encoding) -> bool:
+    """Return whether all the codes of a unit index one table."""
+    return encoding.levels.bits == 4 and all(x.span % (2 * UNIT) == 0 for x in encoding.fields.values())
+
+
+def decoding_cycles(problem: Problem, element: DType = float32) -> float:
+    """Return the cycles to decode a vector of B to such elements, which are none if it is not quantised."""
     if not isinstance(encoding := problem.b.dtype, Encoding):
         return 0
+    if element is bfloat16:
+        return _PAIR_LOOKUP if is_looked_up(encoding) else _DECODING
     is_rounded = not problem.dtype is encoding.decoded is float32
     return _DECODING + _ROUNDING * (is_rounded and encoding.levels.bits > 4)
 
@@ -53,7 +61,7 @@ class QuantizedMatrix(Matrix):
     offset: int = 0  # is added to `k`
     offsets: Mapping[str, Index]  # of the row's sections
     product: DType  # weights are rounded to this after their own dtype
-    element: DType = float32  # of what `read` gives: float32, or bfloat16 where that holds the weights
+    widened: Mapping[str, Pointer] | None = None  # float32 copies of some of each field, by the same index
     shared: dict[Hashable, Any] | None = None  # within a run, what its vectors have loaded already
 
     @staticmethod
@@ -68,7 +76,7 @@ class QuantizedMatrix(Matrix):
     def encoding(self) -> Encoding:
         return cast(Encoding, self.start.dtype)
 
-    def at(self, row: Index = 0, column: Index = 0, batch: Index = 0) -> QuantizedMatrix:
+    def at(self, row: Index = 0, column: Index = 0, batch: Index = 0) -> Self:
         along, across = (column, row) if self.row_major else (row, column)
         pitch = self.row_stride if self.row_major else self.column_stride
         moved = self.row + across * pitch + batch * self.batch_stride
@@ -86,8 +94,23 @@ class QuantizedMatrix(Matrix):
         """Return how many weights are decoded at once. They are best multiplied before the next row's."""
         return 2 * UNIT if self._looks_up_bytes(lanes) else lanes
 
-    def run(self) -> QuantizedMatrix:
+    def run(self) -> Self:
         return replace(self, k=self.k + self.offset, offset=0, shared={})
+
+    def with_fields_widened(self, begin: Value, end: Value, longest: int) -> Self:
+        """Return the row for reads of whole runs in that range, whose scales are now widened all at once."""
+        lanes, widened = ir.target.get().vector_bytes // 4, {}
+        for name, dtype, span in self.encoding.fields.values():
+            if dtype is float32:
+                continue
+            first, last = (_index(self.k + self.offset + k, span) for k in (begin, end - 1))
+            room = longest // (span or longest) + 1 + lanes
+            widened[name] = stack(float32, room) + (room - 1 - last)
+            # The vectors end at the last field. What lies before the first is at least a run's codes.
+            with loop(last + 1 - first, lanes) as done:
+                index = last + (1 - lanes) - done
+                (widened[name] + index).store(_widened((self._section(name) + index).load(lanes)))
+        return replace(self, widened=widened)
 
     def prefetch(self, elements: int, level: int = 1) -> None:
         for name, bits in self.encoding.planes.items():
@@ -104,10 +127,7 @@ class QuantizedMatrix(Matrix):
         assert self.row_major, "a quantised operand is read along K"
         width = min(lanes, UNIT, ir.target.get().vector_bytes // 4)
         pieces = [self.at(0, start)._piece(width, count, start) for start in range(0, lanes, width)]
-        weights = ir.concatenate(pieces)
-        if self.element is bfloat16:  # which are the upper halves
-            return weights.view(uint16).shuffle(range(1, 2 * lanes, 2)).view(bfloat16)
-        return weights
+        return ir.concatenate(pieces)
 
     def _piece(self, lanes: int, count: Index | None, start: int) -> Value:
         if count is None:
@@ -127,31 +147,43 @@ class QuantizedMatrix(Matrix):
             self.shared[key] = make()
         return self.shared[key]
 
+    @property
+    def _entries(self) -> list[float]:
+        """The level of each 4-bit code."""
+        return [x - self.encoding.levels.bias for x in self.encoding.levels.table or range(16)]
+
+    @property
+    def _places(self) -> list[int]:
+        return [self._place(field.span) for field in self.encoding.fields.values()]
+
     def _decoded(self, lanes: int) -> Value:
-        encoding, levels, isa = self.encoding, self.encoding.levels, ir.target.get()
-        if levels.stored:
-            codes = (self.row + self.k + self.offset).view(levels.stored).load(lanes)
-            return self._scaled(_widened(codes))
+        levels, entries = self.encoding.levels, self._entries
         # Where it pays, a group's 16 values are worked out once, and each weight is looked up.
-        places = [self._place(field.span) for field in encoding.fields.values()]
-        entries = [x - levels.bias for x in levels.table or range(16)]
         if self.shared is not None and self._looks_up_bytes(lanes):
             table = constant([entries[code] for code in byte_tables.ORDER], float32, 16)
             planes = self._once(
-                ("planes", *places), lambda: byte_tables.planes(self._scaled(table), self._is_bfloat16)
+                ("planes", *self._places), lambda: byte_tables.planes(self._scaled(table), self._is_bfloat16)
             )
             unit = (self.row + (self.k >> 1) + self.offset // 32 * UNIT).view(uint8)
             vectors = self._once(("unit", self.offset // 32), partial(byte_tables.look_up, planes, unit))
             return vectors[self.offset // 8 % 4]
+        if levels.table or (levels.bits == 4 and ir.target.get().has("avx512f")):
+            table = self._once(("table", *self._places), lambda: self._scaled(constant(entries, float32, 16)))
+            return _look_up(table, self._plane("codes", lanes))
+        return self._scaled(self._levels(lanes))
+
+    def _levels(self, lanes: int) -> Value:
+        """Return what the codes stand for before they are scaled."""
+        levels = self.encoding.levels
+        if levels.stored:
+            return _widened((self.row + self.k + self.offset).view(levels.stored).load(lanes))
         codes = self._plane("codes", lanes)
-        if levels.table or (levels.bits == 4 and isa.has("avx512f")):
-            return _look_up(
-                self._once(("table", *places), partial(self._scaled, constant(entries, float32, 16))), codes
-            )
+        if levels.table:
+            return _look_up(constant(self._entries, float32, 16), codes)
         codes &= 15
         if levels.bits == 6:
             codes |= (self._plane("high_bits", lanes) & 3) << 4
-        return self._scaled((codes - levels.bias).cast(float32))
+        return (codes - levels.bias).cast(float32)
 
     @property
     def _is_bfloat16(self) -> bool:
@@ -182,16 +214,25 @@ class QuantizedMatrix(Matrix):
         """Return a number that the vectors of a run have in common if they share a field of this span."""
         return self.offset // math.gcd(span, self.run_length(1))
 
-    def _scaled(self, level: Value) -> Value:
-        def field(name: str) -> Value:
-            _, dtype, span = self.encoding.fields[name]
-            index = (self.k + self.offset).view(ir.unsigned(8)) // span if span else 0
-            address = (self.row + self.offsets[name]).view(dtype) + index
-            return self._once(
-                (name, self._place(span)), lambda: _widened(address.load().broadcast(level.lanes))
-            )
+    def _section(self, name: str) -> Pointer:
+        return (self.row + self.offsets[name]).view(self.encoding.fields[name].dtype)
 
-        weights, own = self.encoding.decode(level, field), self.encoding.decoded
+    def _field(self, name: str, lanes: int) -> Value:
+        span = self.encoding.fields[name].span
+
+        def load() -> Value:
+            section = (self.widened or {}).get(name) or self._section(name)
+            if span and self.shared is not None and self.run_length(1) % span == 0:
+                return _widened(section[_index(self.k, span) + self.offset // span].broadcast(lanes))
+            return _widened(section[_index(self.k + self.offset, span)].broadcast(lanes))
+
+        return self._once((name, self._place(span)), load)
+
+    def _unrounded(self, level: Value) -> Value:
+        return self.encoding.decode(level, lambda name: self._field(name, level.lanes))
+
+    def _scaled(self, level: Value) -> Value:
+        weights, own = self._unrounded(level), self.encoding.decoded
         for dtype in (own,) if self.product.holds(own) else (own, self.product):
             weights = self._rounded(weights, dtype)
         return weights
@@ -204,12 +245,17 @@ class QuantizedMatrix(Matrix):
         return ((bits + (bits >> 16 & 1) + 0x7FFF) & 0xFFFF0000).view(float32)
 
 
+def _index(k: Value, span: int) -> Value:
+    """Return which of a field's numbers belongs to that weight."""
+    return (k.view(uint64) // span).view(int64) if span else constant(0)
+
+
 def _widened(stored: Value) -> Value:
     """Return codes or scales as float32. e4m3 is float16 with one bit less of exponent, which is quicker."""
     if stored.dtype is not float8_e4m3fn:
         return convert(stored, float32)
-    bits = stored.view(int8).cast(int16) << 7 & ~0x4000
-    halves = ir.select((bits & 0x3F80).equals(0x3F80), 0x7E00, bits)  # NaN
+    bits = stored.view(int8).cast(int16) << 7
+    halves = bits ^ (bits + 0x80 & 0x4000)  # that bit is a copy of the sign, and only a NaN carries into it
     return convert(halves.view(float16), float32) * 256.0
 
 

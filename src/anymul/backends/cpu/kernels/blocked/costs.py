@@ -151,7 +151,8 @@ class Costs:
             return b.rows * width * self._element_packing(b, blocking.nr, transposes=False)
         depth = round_up(b.rows, blocking.lanes * blocking.primitive.group)  # whole squares are transposed
         packing = self._element_packing(b, min(depth, blocking.kc), transposes=True)
-        return depth * width * (packing + decoding_cycles(self.problem) / blocking.lanes)
+        decoding = decoding_cycles(self.problem, blocking.primitive.element)
+        return depth * width * (packing + decoding / (blocking.lanes * blocking.primitive.group))
 
     def _element_packing(self, view: View, run: int, transposes: bool) -> float:
         """Return the cycles to pack one element, where `run` of them are read in a row."""

@@ -69,7 +69,7 @@ def axes(problem: Problem, blocking: Blocking, cycles: float) -> list[Axis]:
 def generate(module: Module, name: str, signature: Signature, variant: loops.Variant, ragged: str) -> None:
     """Generate the task of a product whose offsets cut M, or K."""
     with define_task(module, name, signature) as task:
-        task.decode_to(variant.primitive.element)
+        task.decode_for(variant.primitive)
         (_runs_of_rows if ragged == "m" else _run_of_k)(task, variant)
 
 

@@ -22,5 +22,5 @@ def nest_for(task: Task, variant: Variant) -> LoopNest:
 
 def generate(module: Module, name: str, signature: Signature, variant: Variant) -> None:
     with define_task(module, name, signature) as task:
-        task.decode_to(variant.primitive.element)
+        task.decode_for(variant.primitive)
         nest_for(task, variant).generate()
