@@ -69,9 +69,7 @@ class Case:
         return self.note(choices[self.kind.integers(len(choices))])
 
     def family(self, choices):
-        """Draw a family of data. XLA flushes subnormals on the CPU, so it gets no family that has them."""
-        if self.target.name == "jit":
-            choices = [x for x in choices if not x.startswith(("subnormal", "scaled_rows", "gaussian"))]
+        """Draw a family of data, which changes within a kind."""
         return self.note(choices[self.rng.integers(len(choices))])
 
     def sometimes(self, what, chance=0.2):

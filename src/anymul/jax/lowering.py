@@ -143,12 +143,24 @@ def launching(
             raise Unavailable(f"this program was compiled for {device.name}, and cannot run on {other.name}")
         return chosen.launch, chosen.swapped
 
+    float_mode = _float_mode(device)
+
     def start(context: Any, result: Any, left: int, right: int, *rest: int | None) -> None:
         launch, swapped = launch_on(result.__dlpack_device__()[1])
         stream = context.stream if device.kind == "cuda" else None
-        launch(stream, *((right, left) if swapped else (left, right)), *rest)
+        with float_mode():
+            launch(stream, *((right, left) if swapped else (left, right)), *rest)
 
     return xla.custom_call(start, result, plan.scratch)
+
+
+def _float_mode(device: Device) -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """Return what makes a launch's context. XLA's threads flush subnormals, and kernels would follow them."""
+    if device.kind != "cpu":
+        return contextlib.nullcontext
+    from anymul.backends.cpu.runtime import float_mode
+
+    return float_mode.default
 
 
 def _plan(a: View, b: View, options: Options, device: Device, variant: Variant) -> Plan | None:
