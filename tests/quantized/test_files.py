@@ -138,3 +138,19 @@ def test_bad_checkpoints_name_the_tensor(tmp_path):
     torch.save({"weight": torch.ones(2)}, tmp_path / "model.bin")
     with pytest.raises(ValueError, match="pickles are not read"):
         anymul.load_quantized(tmp_path / "model.bin")
+
+
+def test_what_else_a_downloaded_folder_may_hold(tmp_path):
+    write(tmp_path, {"norm": normal(3)}, {})
+    (tmp_path / "._model.safetensors").write_bytes(bytes(100))
+    assert list(anymul.load_quantized(tmp_path)) == ["norm"]
+    for name, content, message in [
+        ("config.json", b'{"quantization_config": {"bits": "4"}}', "bits should be a whole number, not '4'"),
+        ("config.json", b'{"quantization_config": "gptq"}', "should be a JSON object"),
+        ("config.json", b"[]", "should be a JSON object"),
+        ("other.safetensors", (tmp_path / "model.safetensors").read_bytes(), "'norm' is in another file too"),
+        ("other.safetensors", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+    ]:
+        (tmp_path / name).write_bytes(content)
+        with pytest.raises(ValueError, match=message):
+            anymul.load_quantized(tmp_path)

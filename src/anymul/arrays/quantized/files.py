@@ -28,30 +28,46 @@ _TYPES = {
     "F8_E8M0": ml_dtypes.float8_e8m0fnu,
 }
 _INDEX = ".safetensors.index.json"
+_LFS_POINTER = b"version https://git-lfs"
 
 
 def load(path: Path) -> Tensors:
     if not path.is_dir() and not path.name.endswith(_INDEX):
-        with path.open("rb") as file:
-            start = file.read(9)
-        if start.startswith(b"GGUF"):
+        if (start := _start(path)).startswith(b"GGUF"):
             return _gguf(path)
-        if not start.endswith(b"{"):  # a safetensors header follows its length
+        if start[8:9] != b"{":  # a safetensors header follows its length
             raise ValueError(f"{path} is neither a GGUF nor a safetensors file, and pickles are not read")
     tensors: Tensors = {}
     for shard in _shards(path):
-        tensors |= _safetensors(shard)
+        found = _safetensors(shard)
+        if twice := found.keys() & tensors.keys():
+            raise ValueError(f"{shard}: tensor {min(twice)!r} is in another file too; name the one to read")
+        tensors |= found
     for index in _indexes(path):
         if missing := _weight_map(index).keys() - tensors.keys():
             raise ValueError(f"{index}: tensor {min(missing)!r} is in none of the shards")
     return checkpoints.assembled(tensors, _config(path if path.is_dir() else path.parent))
 
 
-def _json(path: Path) -> Any:
+def _start(path: Path) -> bytes:
+    """Return a file's first bytes. Raises if it is what a clone without Git LFS leaves in its place."""
+    with path.open("rb") as file:
+        if (start := file.read(len(_LFS_POINTER))) == _LFS_POINTER:
+            raise ValueError(f"{path} is only a Git LFS pointer; fetch the weights with `git lfs pull`")
+    return start
+
+
+def _json(path: Path) -> dict[str, Any]:
     try:
-        return json.loads(path.read_bytes())
-    except ValueError as error:
+        return _object(json.loads(path.read_bytes()), path)
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
         raise ValueError(f"{path} is not JSON: {error}") from None
+
+
+def _object(value: Any, where: object) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise ValueError(f"{where} should be a JSON object, not {value!r:.40}")
+    return value
 
 
 def _json_if_there(path: Path) -> Any:
@@ -61,19 +77,24 @@ def _json_if_there(path: Path) -> Any:
 def _weight_map(index: Path) -> dict[str, str]:
     """Return the name of each tensor's shard."""
     entries = _json(index)
-    if not (isinstance(entries, dict) and isinstance(entries.get("weight_map"), dict)):
+    if not isinstance(entries.get("weight_map"), dict):
         raise ValueError(f"{index} has no weight_map")
     return entries["weight_map"]
 
 
+def _listed(folder: Path, ending: str) -> list[Path]:
+    """Return the files with this ending, less the hidden ones that macOS leaves beside each."""
+    return sorted(folder.glob(f"[!.]*{ending}"))
+
+
 def _indexes(path: Path) -> list[Path]:
-    return sorted(path.glob(f"*{_INDEX}")) if path.is_dir() else [path] * path.name.endswith(_INDEX)
+    return _listed(path, _INDEX) if path.is_dir() else [path] * path.name.endswith(_INDEX)
 
 
 def _shards(path: Path) -> list[Path]:
     if indexes := _indexes(path):
         return sorted({index.parent / name for index in indexes for name in _weight_map(index).values()})
-    shards = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
+    shards = _listed(path, ".safetensors") if path.is_dir() else [path]
     if not shards:
         raise FileNotFoundError(f"{path} holds no .safetensors file; a GGUF file must be named itself")
     return shards
@@ -85,13 +106,18 @@ def _config(folder: Path) -> dict[str, Any]:
     model = {**(model.get("text_config") or {}), **model}  # where a multimodal model may keep it
     config = model.get("quantization_config") or model.get("compression_config")
     dtype = model.get("dtype") or model.get("torch_dtype")
-    return {**(config or (gptq and {"quant_method": "gptq", **gptq})), "dtype": dtype}
+    config = _object(config or (gptq and {"quant_method": "gptq", **gptq}), f"{folder}: quantization_config")
+    for name in ("bits", "group_size"):
+        if not isinstance(config.get(name), int | None):
+            raise ValueError(f"{folder}: the config's {name} should be a whole number, not {config[name]!r}")
+    return {**config, "dtype": dtype}
 
 
 def _safetensors(path: Path) -> Tensors:
     with needing_extra("quantized", "load_quantized"):
         import safetensors
 
+    _start(path)
     content, tensors = path.read_bytes(), {}
     try:
         entries = safetensors.deserialize(content)  # its NumPy front end knows neither bfloat16 nor fp8
