@@ -15,7 +15,10 @@ def bench(*arguments):
     )
 
 
-@pytest.mark.parametrize(("target", "only"), [("accelerate", "einsum,stacks"), ("jit", "gradient,stacks")])
+@pytest.mark.parametrize(
+    ("target", "only"),
+    [("accelerate", "einsum,stacks"), ("jit", "gradient,stacks"), ("rewritten", "tensor-vector,log,gelu")],
+)
 def test_rows_are_checked_and_timed(tmp_path, target, only):
     pytest.importorskip("jax")
     outcome = bench(target, "--only", only, "--json", tmp_path / "out")

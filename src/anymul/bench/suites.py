@@ -31,6 +31,8 @@ REALS = (float32, float64)
 USUAL = ("nn", "nt")
 TORCH = ("torch",)
 TINY = ("2x2x2", "3x3x3", "4x4x4", "8x8x8", "9x7x17")
+THIN = ("16x600x600", "600x16x600", "600x600x16", "40x40x5000", "3000x40x100")
+BRIEF = ("2x1x4000", "1x1x1000", "1x100x100", "16x16x16", "32x32x32", "200x8x8", "50x40x60")
 PROGRAM_DATA = ("gaussian_kernel", "gaussian_kernels", "sharp_softmax", "pixels", "nan_rows")
 STREAMED_BYTES = 256_000_000  # several times any cache, so that main memory sets the pace
 
@@ -178,6 +180,7 @@ def cpu(seed: int) -> Suites:
         ],
         "halves": [
             *grid("bfloat16", [1024], [bfloat16], USUAL, careful=True),
+            *grid("thin bfloat16", THIN, [bfloat16], USUAL, peers=TORCH),
             *grid("float16", [1024], [float16]),
         ],
         "complex": grid("complex", (512, 1024, 2048), (complex64, complex128), peers=both, careful=True),
@@ -185,7 +188,10 @@ def cpu(seed: int) -> Suites:
         "skinny": grid("skinny", skinny, REALS, peers=both),
         "gram": grid("gram", ["1000x1000x20000"], [float64], ["tn"], gram=True, peers=both, careful=True),
         "random": scattered(20, 2048, REALS, seed, peers=both),
-        "calls": grid("call", [4], REALS, host_time=True, peers=("numpy",)),
+        "calls": [
+            *grid("call", [4], REALS, host_time=True, peers=("numpy",)),
+            *grid("microseconds", BRIEF, REALS, USUAL, peers=("numpy",)),
+        ],
         "modulus": [
             case
             for prime in (2**31 - 1, 2**61 - 1)

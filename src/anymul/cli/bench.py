@@ -18,7 +18,16 @@ from anymul.cli.targets import contractions, distances, functions, programs, qua
 from anymul.cli.targets.contractions import CONTRACTIONS, GATES
 from anymul.cli.targets.distances import DISTANCES
 from anymul.cli.targets.functions import FUNCTIONS
-from anymul.cli.targets.programs import ACCELERATE, GROUPED, INVARIANT, JIT, NEW_SHAPES, PROGRAMS, STEPS
+from anymul.cli.targets.programs import (
+    ACCELERATE,
+    GROUPED,
+    INVARIANT,
+    JIT,
+    NEW_SHAPES,
+    PROGRAMS,
+    REWRITTEN,
+    STEPS,
+)
 from anymul.cli.targets.quantized import QUANTIZED
 
 if TYPE_CHECKING:
@@ -34,7 +43,8 @@ class Format(StrEnum):
 
 TARGETS = f"""{products.TARGETS} With none, the device's suites are listed. Or, alone: `{PROGRAMS}` for whole
 PyTorch programs, `{NEW_SHAPES}` for the host's time on a shape's first call, `{ACCELERATE}` for unchanged
-NumPy or CuPy code, `{JIT}` for JAX's, `{QUANTIZED}` for quantised weights, `{DISTANCES}` for
+NumPy or CuPy code, `{JIT}` for JAX's, `{REWRITTEN}` for expressions as one call,
+`{QUANTIZED}` for quantised weights, `{DISTANCES}` for
 neighbours and semirings, or `{FUNCTIONS}` for each function through each library. Or tensor contractions:
 `{CONTRACTIONS}`, `{GATES}`, and any such as 'abc,cd->dba:64,d=24'."""
 ONLY = "A regex on group and product, or a list of programs."
@@ -47,6 +57,7 @@ OWN_OPTIONS = {
     NEW_SHAPES: {"steps", "cache", "timeout"},
     ACCELERATE: {"only", "budget", "small"},
     JIT: {"only", "budget", "small"},
+    REWRITTEN: {"only", "budget", "small"},
     QUANTIZED: {"only", "kernel", "budget", "small"},
     DISTANCES: {"only", "budget", "small", "peers"},
     FUNCTIONS: {"only", "budget"},
@@ -110,7 +121,7 @@ def bench(
     hardware = products.find_device(device)
     if json_path and targets:
         json_path.open("a").close()  # so that a bad path costs no run
-    if alone in (ACCELERATE, JIT, GROUPED, INVARIANT):
+    if alone in (ACCELERATE, JIT, REWRITTEN, GROUPED, INVARIANT):
         raise typer.Exit(int(not programs.statements(alone, hardware, only, budget, small, json_path)))
     if alone == QUANTIZED:
         raise typer.Exit(int(not quantized.bench(hardware, only, kernel, budget, small, json_path)))
@@ -146,6 +157,7 @@ def bench(
         typer.echo(f"{NEW_SHAPES:<10} the host's time for a shape's first call")
         typer.echo(f"{ACCELERATE:<10} NumPy or CuPy statements, plain and under accelerate()")
         typer.echo(f"{JIT:<10} jitted JAX functions, with jnp.matmul and with anymul.matmul")
+        typer.echo(f"{REWRITTEN:<10} NumPy and PyTorch expressions, beside one call of anymul's")
         typer.echo(f"{DISTANCES:<10} nearest, cdist and semirings, beside FAISS, scikit-learn or PyTorch")
         typer.echo(f"{GROUPED:<10} grouped products of experts and graphs, beside PyTorch's")
         typer.echo(f"{INVARIANT:<10} batch-invariant layers, beside ordinary ones")

@@ -1,4 +1,4 @@
-"""Statements in NumPy, CuPy and JAX, each raced against itself without anymul.
+"""Statements in an array library, each raced against the same work done by anymul.
 
 They are text for `timeit`, since `accelerate()` leaves alone the calls that anymul's own modules make.
 """
@@ -21,7 +21,7 @@ from anymul.timing import Stopwatch, race, wait_for_idle_threads
 HEADINGS = ("name", "plain", "anymul", "speed", "statement")
 WIDTHS = (16, 8, 8, 7, 0)
 _SMALL_SIDE = 48
-_MODULES = {"numpy": "numpy", "cupy": "cupy", "jax": "jax.numpy"}
+_MODULES = {"numpy": "numpy", "cupy": "cupy", "jax": "jax.numpy", "torch": "torch"}
 
 
 class Statement(NamedTuple):
@@ -31,6 +31,13 @@ class Statement(NamedTuple):
     text: str
     dtype: str
     shape: tuple[int, ...]
+    rewritten: str = ""  # with anymul's functions, where the text is not simply accelerated
+    shape_of_b: tuple[int, ...] = ()  # if it is not `a`'s
+
+
+def _einsum(subscripts: str, *shapes: tuple[int, ...]) -> Statement:
+    call = f"einsum({subscripts!r}, a, b)"
+    return Statement("numpy", f"xp.{call}", "float64", shapes[0], f"anymul.{call}", shapes[-1])
 
 
 _STEP = "gradient_step(a, b)"
@@ -56,6 +63,30 @@ TABLES = {
         "tensordot": Statement("cupy", _TENSORDOT, "float32", (64, 64, 64, 64)),
         "small": Statement("cupy", "a @ b", "float32", (6, 6)),
     },
+    ("rewritten", "cpu"): {
+        "column-dots": _einsum("ij,ij->j", (2000, 2000)),
+        "tensor-vector": _einsum("ijk,j->ik", (160, 160, 160), (160,)),
+        "trace": _einsum("ij,ji->", (2000, 2000)),
+        "scaled-gram": Statement(
+            "numpy", "0.5 * (a @ a.T)", "float64", (600, 10_000), "anymul.gemm(a, a.T, alpha=0.5)", (1,)
+        ),
+        "log": Statement(
+            "numpy",
+            "xp.log((a @ b) ** 2 + 1)",
+            "float64",
+            (256, 128),
+            "anymul.matmul(a, b, epilogue=log_of_square)",
+            (128, 128),
+        ),
+        "gelu": Statement(
+            "torch",
+            "xp.nn.functional.gelu(xp.nn.functional.linear(a, b))",
+            "bfloat16",
+            (256, 512),
+            "anymul.linear(a, b, activation='gelu')",
+            (1024, 512),
+        ),
+    },
     ("jit", "cpu"): {
         "gradient": Statement("jax", _STEP, "float32", (1024, 1024)),
         "integers": Statement("jax", "product(a, b)", "int32", (512, 512)),
@@ -67,6 +98,11 @@ TABLES = {
         "small": Statement("jax", _STEP, "float32", (128, 128)),
     },
 }
+
+
+@anymul.epilogue
+def _log_of_square(acc: Any) -> Any:
+    return anymul.ops.log(acc * acc + 1)
 
 
 class Result(NamedTuple):
@@ -83,26 +119,29 @@ class Result(NamedTuple):
 
 def measure(name: str, statement: Statement, device: Device, budget: float, small: bool) -> Result:
     """Check that both ways give one result, and time them in about `budget` seconds."""
-    library, text, dtype, shape = statement
-    shape = tuple(min(n, _SMALL_SIDE) for n in shape) if small else shape
+    library, text, dtype, shape, rewritten, shape_of_b = statement
+    shapes = [tuple(min(n, _SMALL_SIDE) if small else n for n in x) for x in (shape, shape_of_b or shape)]
     xp, generator = importlib.import_module(_MODULES[library]), np.random.default_rng(0)
-    host = generator.standard_normal((2, *shape), np.float32) * (4 if "int" in dtype else 1)
+    host = [generator.standard_normal(x, np.float32) * (4 if "int" in dtype else 1) for x in shapes]
     results, stopwatches = [], {}
     with _on(library, device):
-        shared = {"xp": xp, "a": xp.asarray(host[0].astype(dtype)), "b": xp.asarray(host[1].astype(dtype))}
+        a, b = (xp.asarray(x, dtype=getattr(xp, dtype)) for x in host)
+        shared = {"xp": xp, "a": a, "b": b, "anymul": anymul, "log_of_square": _log_of_square}
         for contender in ("plain", "anymul"):
             is_ours = contender == "anymul"
             names = shared | (_jitted(is_ours) if library == "jax" else {})
             context: Any = partial(anymul.accelerate, library)
-            context = context if is_ours and library != "jax" else contextlib.nullcontext
+            context = context if is_ours and library != "jax" and not rewritten else contextlib.nullcontext
+            chosen = statement._replace(text=rewritten) if is_ours and rewritten else statement
             with context():
-                result = eval(text, names)
-            results.append(np.asarray(result.get() if library == "cupy" else result, np.float64))
-            stopwatches[contender] = _stopwatch(statement, names, context)
+                result = eval(chosen.text, names)
+            result = result.get() if library == "cupy" else result.double() if library == "torch" else result
+            results.append(np.asarray(result, np.float64))
+            stopwatches[contender] = _stopwatch(chosen, names, context)
         seconds = race(stopwatches, budget, wait_for_idle_threads)
-    tolerance = 0 if "int" in dtype else np.finfo(dtype).eps ** 0.5
+    tolerance = 0 if "int" in dtype else float(xp.finfo(a.dtype).eps) ** 0.5
     agrees = bool(np.abs(results[1] - results[0]).max() <= tolerance * np.abs(results[0]).max())
-    return Result(name, f"{text}, {dtype} {shape}", seconds["plain"], seconds["anymul"], agrees)
+    return Result(name, f"{text}, {dtype} {shapes[0]}", seconds["plain"], seconds["anymul"], agrees)
 
 
 def _on(library: str, device: Device) -> Any:

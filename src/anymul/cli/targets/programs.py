@@ -13,7 +13,7 @@ import typer
 from anymul.backends.base import Device, needing_extra
 
 PROGRAMS, NEW_SHAPES, ACCELERATE, JIT = "programs", "new-shapes", "accelerate", "jit"
-GROUPED, INVARIANT = "grouped", "invariant"
+GROUPED, INVARIANT, REWRITTEN = "grouped", "invariant", "rewritten"
 STEPS = {PROGRAMS: 24, NEW_SHAPES: 100}
 
 
@@ -110,7 +110,8 @@ def statements(
         statements = importlib.import_module(f"anymul.bench.{module}")
     known = statements.TABLES.get((target, device.kind))
     if not known:
-        raise ValueError(f"{target} runs on cpu and cuda, not on {device}")
+        kinds = " and ".join(kind for name, kind in sorted(statements.TABLES) if name == target)
+        raise ValueError(f"{target} runs on {kinds}, not on {device}")
     results, waiting = [], contention()
     names = _names(only, list(known), "--only")
     _echo(statements.HEADINGS, statements.WIDTHS)
