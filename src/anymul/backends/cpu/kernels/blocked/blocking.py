@@ -23,6 +23,7 @@ from anymul.core.symbolic import deferred, item, maximum, minimum
 
 _WIDEST = 8192  # NC
 _SHALLOW_STEPS = 64  # so few k-steps are over before a prefetch would arrive
+_NARROW_TILES, _LEAST_STEPS = 5, 12  # a tall product has fewer tiles across, and more k-steps than that
 _SMALL_BYTES = L2_BYTES // 8  # such a matrix is soon in the cache, in whatever order it is read
 # What a task's overheads cost, in products.
 _B_BYTE, _PACKED_B_BYTE, _A_BYTE, _PACKED_A_BYTE = 2, 12, 2, 6  # to read one
@@ -119,6 +120,9 @@ class Blocking:
             share = is_compact * round_up(ceil_div(end, self.tiles), CACHE_LINE)
         is_uncached = less(L2_BYTES, problem.nbytes)
         is_deep = less(minimum(self.chain, _SHALLOW_STEPS), self.steps)
+        # A tall A is most of the traffic, and the hardware does not follow its short rows in a tile's order.
+        is_tall = less(L2_BYTES, problem.a.nbytes) & less(problem.n, _NARROW_TILES * self.nr)
+        is_deep |= is_tall & less(_LEAST_STEPS, self.steps)
         return loops.Constants(
             self.kc,
             self.chain,
