@@ -35,7 +35,7 @@ def chosen(device, problem=PROBLEM):
 
 def test_the_users_record_comes_before_the_shipped_one_and_that_before_the_model(device):
     assert chosen(device) == "modelled"
-    family = f"cpu-{device.architecture}.json"
+    family = f"cpu-{device.tuned_as or device.architecture}.json"
     records.write(records.SHIPPED / family, device, {records.key(PROBLEM): record("shipped")})
     assert chosen(device) == "shipped"
     assert "shipped tuning record" in selection.choose(PROBLEM, device).reason

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import anymul
-from anymul import accuracy, backends
+from anymul import accuracy, backends, records
 from anymul.backends import llvm_jit
 from anymul.backends.cpu import CpuDevice, isa
 from anymul.backends.cpu.kernels.blocked.kernel import Blocked
@@ -144,6 +144,16 @@ def test_the_other_functions_reach_it(device, monkeypatch):
         chosen.clear()
         assert np.array_equal(multiply(), expected)
         assert chosen and all(config.on_amx for config in chosen)
+
+
+@pytest.mark.parametrize(("is_granted", "best"), [(True, "avx512_amx"), (False, "avx512_vnni")])
+def test_it_is_used_only_with_the_permission_of_linux(monkeypatch, is_granted, best):
+    features = frozenset(isa.named("avx512_amx").features)
+    monkeypatch.setattr(llvm_jit, "host", lambda: llvm_jit.Host("x86_64-linux-gnu", "any", features))
+    monkeypatch.setattr(isa, "_may_use_tiles", lambda: is_granted)
+    monkeypatch.delenv("ANYMUL_CPU_ISA", raising=False)
+    assert isa.default().name == best
+    assert records.file_names(CpuDevice())[1] == "cpu-avx512_vnni"  # as before AMX was used
 
 
 def test_linux_refuses_a_processor_without_it():

@@ -196,6 +196,7 @@ class Device(ABC):
     architecture: str  # what compiled code depends on, such as "sm_90" or "avx512"
     memory: int  # bytes
     borrow_limit: int = 0  # the bytes that `borrow` takes at once; 0 unless it works in the host's memory
+    tuned_as: str = ""  # another architecture, whose tuning records it shares
     measured: bool = False  # whether anymul's kernels were timed on this architecture
     large_side: int = 1024  # from this size up, vendor libraries run aligned products near the limit
     long_axis: int = 128  # of a tensor; its kernels lose little if M or N is cut into runs this long

@@ -80,7 +80,7 @@ def _layout(view: View) -> str:
 
 def file_names(device: Device) -> list[str]:
     """The file names for records of this very model, and for any device of its architecture."""
-    family = f"{device.kind} {device.architecture}"
+    family = f"{device.kind} {device.tuned_as or device.architecture}"
     model = family if device.name in family else f"{family} {device.name}"
     return [re.sub(r"\W+", "-", name.lower(), flags=re.ASCII)[:120].strip("-") for name in (model, family)]
 

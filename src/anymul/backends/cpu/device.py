@@ -49,7 +49,9 @@ class CpuDevice(Device):
         self.name = llvm_jit.host().name
         self.architecture = self.isa.name
         self.measured = self.isa.has("avx2")
-        if self.isa.has("avx512f") and not self.isa.has("amx-tile") and isa.host_has("amx-bf16"):
+        if self.isa.has("amx-tile"):
+            self.tuned_as = "avx512_vnni"  # which the same processor runs where Linux refuses it AMX
+        elif self.isa.has("avx512f") and isa.host_has("amx-bf16"):
             self.unused_units = (bfloat16,)
         self.memory = (
             os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 0

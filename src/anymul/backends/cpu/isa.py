@@ -102,8 +102,8 @@ INSTRUCTION_SETS = {
         InstructionSet(
             "avx512_bf16", _X86, (*_AVX512, "avx512vnni", "avx512bf16", "avx512vpopcntdq", "sse4a"), 64, 32
         ),
-        InstructionSet("avx512_vnni", _X86, (*_AVX512, "avx512vnni"), 64, 32),
         InstructionSet("avx512_amx", _X86, (*_AVX512, "avx512vnni", "avx512vpopcntdq", *_AMX), 64, 32),
+        InstructionSet("avx512_vnni", _X86, (*_AVX512, "avx512vnni"), 64, 32),
         InstructionSet("avx512", _X86, _AVX512, 64, 32),
         InstructionSet("avx2_vnni", _X86, (*_AVX2, "avxvnni"), 32, 16),
         InstructionSet("avx2", _X86, _AVX2, 32, 16),

@@ -18,9 +18,9 @@ from anymul.core.symbolic import maximum
 Blocks = Callable[[Problem, Primitive], Iterable[tuple[int, int]]]  # values of `depth` and `block_kib`
 
 TILE = WIDTH, 2  # rows, and vectors
-# The instruction sums 32 products apart, so such a chain is as accurate as 48 products in a row.
-CHAIN = 1024
-_DEPTH = CHAIN // 2
+# The instruction sums 32 products apart, so such a chain is as accurate as 32 products in a row.
+CHAIN = 512
+_DEPTH = CHAIN // 2  # so that a micro-panel of A stays in the L1 cache
 _FLOAT32_TILE = 6, 4
 
 
