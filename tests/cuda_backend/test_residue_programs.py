@@ -3,6 +3,8 @@
 import pytest
 
 from anymul.backends import cuda
+from anymul.backends.cuda.kernels.residues.packing import residue_job
+from anymul.backends.cuda.kernels.residues.schemes import Scheme
 from anymul.backends.cuda.steps import Arena
 from anymul.backends.cuda.toolchain import cache as cubins
 from anymul.backends.cuda.toolchain.installation import triton_version
@@ -39,3 +41,11 @@ def test_thin_products_with_a_modulus_keep_their_sums_in_registers(architecture,
     kernel = kernel_of(cuda.target(architecture), "modular")
     problem = shaped(dtype, *sizes, into="int64", modulus=2**31 - 1)
     assert not any(map(spilled_bytes, kernel.binaries(problem, config_of(kernel, problem))))
+
+
+def test_the_products_read_each_plane_where_it_was_written():
+    scheme = Scheme(shaped("float64", 4100, 1500, 3000))
+    inner = scheme.inner(3000)
+    for operand, view in ((scheme.a, inner.a), (scheme.b, inner.b)):
+        job = residue_job(operand, Arena().reserve(view.dtype, 1), len(scheme.planes))
+        assert view.batch_strides == (job.plane_stride.value,)

@@ -120,8 +120,9 @@ class Scheme:
 
     def inner(self, depth: int) -> Problem:
         """Return the batched int8 problem that multiplies the planes of one slice of K."""
-        places = self.a.places, self.b.places
-        return inner_problem(len(self.planes), self.problem.m, self.b.rows, depth, self.problem.batch, places)
+        places, rows = (self.a.places, self.b.places), (self.a.rows, self.b.rows)
+        sizes = self.problem.m, self.b.rows, depth
+        return inner_problem(len(self.planes), *sizes, self.problem.batch, places, rows)
 
 
 def inner_problem(
@@ -131,8 +132,13 @@ def inner_problem(
     depth: int,
     batch: tuple[int, ...] = (),
     places: Sequence[Sequence[int]] = ((), ()),
+    rows_apart: Sequence[int] = (),
 ) -> Problem:
-    """Return the int8 problem with a matrix for each plane. `places` are those of A and of B."""
+    """Return the int8 problem with a matrix for each plane.
+
+    `places` are those of A and of B, and `rows_apart` the rows from one of their planes to the next.
+    """
+    a_rows, b_rows = rows_apart or (m, n)
 
     def stack(dtype: dtypes.DType, places: Sequence[int], rows: int, columns: int, operand_rows: int) -> View:
         size = operand_rows * padded(columns)
@@ -140,8 +146,8 @@ def inner_problem(
         axes = [*outer, (plane_count, size), (rows, padded(columns)), (columns, 1)]
         return View(dtype, (), (), aligned=True).with_axes(axes)
 
-    a = stack(dtypes.int8, places[0], m, padded(depth), m)
-    b = stack(dtypes.int8, places[1], n, padded(depth), n)
+    a = stack(dtypes.int8, places[0], m, padded(depth), a_rows)
+    b = stack(dtypes.int8, places[1], n, padded(depth), b_rows)
     c = stack(dtypes.uint8, views.places(batch), m, n, m)
     strides = [0] * len(batch) + [REDUCER_WORDS, 0, 0]
     constant = View(WORD, (), ()).with_axes(list(zip(c.shape, strides, strict=True)))
