@@ -42,7 +42,13 @@ def test_groups(ragged, dtype, layout):
 
 def test_a_run_of_k_longer_than_a_span():
     case, kernel = Grouped("k", "float64", 8, 8, "tn", sizes=(5, 2100, 0)), DEVICE.kernel("portable")
-    case.check(DEVICE, kernel)
+    case.check(DEVICE, kernel, replace(kernel.legal_configs(case.problem)[0], splits=1))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+def test_runs_of_k_in_slices(dtype):
+    case, kernel = Grouped("k", dtype, 8, 8, "tn", sizes=(5, 700, 0, 129)), DEVICE.kernel("portable")
+    case.check(DEVICE, kernel, replace(kernel.legal_configs(case.problem)[0], splits=3))
 
 
 def test_a_bias_for_each_group():

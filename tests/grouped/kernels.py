@@ -54,7 +54,7 @@ def assert_is_grouped_product(ragged, result, a, b, offsets):
 class Grouped:
     """`m` is the length of A's side that the offsets do not cut."""
 
-    def __init__(self, ragged, dtype, m, n, layout="nn", sizes=SIZES, bias=False, index=np.int32):
+    def __init__(self, ragged, dtype, m, n, layout="nn", sizes=SIZES, bias=False, index=np.int32, into=None):
         self.ragged, self.offsets, rows = ragged, np.cumsum(sizes).astype(index), sum(sizes) + SPARE
         a, b = ((rows, m), (len(sizes), m, n)) if ragged == "m" else ((m, rows), (rows, n))
         self.a, self.b = laid_out(drawn(dtype, *a), layout[0]), laid_out(drawn(dtype, *b, seed=1), layout[1])
@@ -63,7 +63,9 @@ class Grouped:
                 array[-SPARE:] = np.nan
         self.extras = (drawn(dtype, len(sizes), 1, n, seed=2),) if bias else ()
         epilogue = shifted(*self.extras) if bias else None
-        self.problem = grouped.plan(ragged, self.a, self.b, self.offsets, None, epilogue, Options()).problem
+        self.problem = grouped.plan(
+            ragged, self.a, self.b, self.offsets, None, epilogue, Options(dtype=into)
+        ).problem
 
     def run(self, device, kernel, config, offsets=None):
         arrays = *self.extras, self.offsets if offsets is None else np.asarray(offsets, self.offsets.dtype)

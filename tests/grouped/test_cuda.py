@@ -11,6 +11,7 @@ from cuda_backend.products import laid_out, shaped
 
 import anymul
 from anymul import backends
+from anymul.accuracy import Reference, families, is_exact, operands
 from anymul.core import dtypes
 from anymul.dispatch import selection
 
@@ -41,7 +42,8 @@ def test_every_m_has_one_kernel_one_recipe_and_one_cut_of_k(architecture, dtype)
         problem = replace(shaped(dtype, m, 1000, 40_000, layout), batch_invariant=True)
         for _, kernel, config in selection.candidates(problem, device, device.kernels):
             product = kernel.product(problem, config)
-            orders.add((kernel.name, product.recipe, product.scheduler.k_per_split))
+            orders.add((kernel.name, product.recipe))
+            assert product.scheduler.splits == 1 or product.scheduler.k_per_split == product.recipe.span
     assert len(orders) == 1
 
 
@@ -66,28 +68,55 @@ def test_groups(ragged, dtype, layout, name, bias):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("dtype", "k", "tiles"),
+    ("dtype", "n", "k", "tiles"),
     [
-        ("bfloat16", 4200, [(128, 256, False), (64, 8, False)]),
-        ("bfloat16", 4200, [(64, 64, False), (64, 8, True)]),
-        ("float32", 2200, [(128, 64, False), (64, 16, True)]),
+        ("bfloat16", 1056, 8400, [(128, 256, False, 1), (64, 8, True, 2)]),
+        ("bfloat16", 264, 4200, [(64, 64, False, 1), (64, 8, False, 1)]),
+        ("float32", 200, 4200, [(128, 64, False, 1), (64, 16, True, 2)]),
+        ("float32", 264, 4200, [(128, 128, True, 1), (64, 8, True, 2)]),
     ],
 )
-def test_hoppers_tiles_agree_bit_for_bit(dtype, k, tiles):
+def test_hoppers_tiles_agree_bit_for_bit(dtype, n, k, tiles):
     """Each tile has a row alone, or among rows that send float32's tile to native arithmetic."""
     kernel = backends.find("cuda").kernel("hopper")
     if kernel.device.architecture != "sm_90":
         pytest.skip("it needs a Hopper GPU")
-    a, b = drawn(dtype, 200, k), laid_out(drawn(dtype, k, 264), "t")
+    a, b = drawn(dtype, 200, k), laid_out(drawn(dtype, k, n), "t")
     a[190, ::7], a[191] = np.inf, a[191] * 1e30
     results = []
     for rows, tile in zip((a, a[-1:]), tiles, strict=True):
         product = invariant(rows, b)
         configs = kernel.legal_configs(product.problem)
-        config = next(x for x in configs if (x.rows, x.columns, x.swap) == tile)
+        config = next(x for x in configs if (x.rows, x.columns, x.swap, x.splits) == tile)
         results.append(run(kernel.device, kernel, config, product))
     np.testing.assert_array_equal(bits(results[0][-1:]), bits(results[1]))
-    assert_meets_the_contract(results[0][:190], a[:190], b)
+    assert_meets_the_contract(results[0][180:], a[180:], b)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "m"), [("float32", 200), ("float32", 264), ("complex64", 72), ("complex128", 72)]
+)
+def test_a_gram_matrix_is_symmetric_and_invariant(dtype, m):
+    a = drawn(dtype, m, 4200)
+    a[5, 7], a[9, ::2] = 1e-20, 1e25 * a[9, ::2] * (dtype != "complex64")
+    a[9] *= 1e-8
+    gram, row = (anymul.matmul(x, a.T, device="cuda", batch_invariant=True) for x in (a, a[9:10]))
+    np.testing.assert_array_equal(bits(gram), bits(gram.T))
+    np.testing.assert_array_equal(bits(row), bits(gram[9:10]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mirrored", [False, True])
+@pytest.mark.parametrize("family", families(dtypes.float32))
+def test_the_element_guard_keeps_the_contract_and_the_rows_apart(family, mirrored):
+    a, b = operands(family, dtypes.float32, 136, 264, 320, mirrored=mirrored)
+    whole, part = (anymul.matmul(x, b, device="cuda", batch_invariant=True) for x in (a, a[3:]))
+    grouped = anymul.grouped_matmul(a, np.stack([b, b]), np.array([70, 136]), device="cuda")
+    np.testing.assert_array_equal(part, whole[3:])
+    for result in (whole, grouped):
+        verdict = Reference(a, b).judge(result, exactly=is_exact(family, dtypes.float32))
+        assert verdict.passed, str(verdict)
 
 
 @pytest.mark.gpu
@@ -112,11 +141,14 @@ def test_short_float32_groups_are_swapped(layout):
 
 
 @pytest.mark.gpu
-def test_one_long_run_of_positive_values_among_short_ones():
-    case = Grouped("k", "float32", 64, 64, "tn", (0,) * 40 + (3, 100_000))
+@pytest.mark.parametrize("splits", [1, 5])
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_one_long_run_of_positive_values_among_short_ones(dtype, splits):
+    case = Grouped("k", dtype, 64, 64, "tn", (0,) * 40 + (3, 100_000), into="float32")
     np.abs(case.a, out=case.a), np.abs(case.b, out=case.b)
     device = backends.find("cuda")
-    case.check(device, device.kernel("hopper" if device.architecture == "sm_90" else "portable"))
+    kernel, config, _ = selection.choose(case.problem, device)
+    case.check(device, kernel, replace(config, splits=splits))
 
 
 @pytest.mark.gpu

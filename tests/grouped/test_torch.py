@@ -1,5 +1,7 @@
 """Grouped and batch-invariant products of PyTorch's tensors."""
 
+from types import SimpleNamespace
+
 import pytest
 
 import anymul
@@ -153,3 +155,39 @@ def test_a_cuda_graph_follows_its_offsets():
         graph.replay()
         expected = by_loop(a.float(), b.mT.float(), torch.tensor(meaning))
         torch.testing.assert_close(result.float(), expected, rtol=0.01, atol=0.01)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "tokens", "is_training", "has_bias"),
+    [(torch.bfloat16, 300, True, False), (torch.bfloat16, 3, False, False), (torch.float32, 3, False, True)],
+)
+def test_experts_gather_their_rows_on_a_gpu(dtype, tokens, is_training, has_bias):
+    """Expert 6 is on another rank."""
+    from anymul.torch.experts import experts_forward
+
+    shapes = (tokens, 320), (tokens, 3), (6, 272, 320), (6, 320, 136), (6, 272), (6, 320)
+    inputs = [(x / 8).cuda().requires_grad_(is_training) for x in tensors(*shapes, dtype=dtype)]
+    choices = torch.rand(tokens, 7, generator=torch.Generator().manual_seed(0)).topk(3).indices.cuda()
+
+    def gate(rows):
+        return rows[..., :136].sin() * rows[..., 136:]
+
+    def by_anymul(x, shares, *weights):
+        names = "gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias"
+        flags = {"has_gate": True, "has_bias": has_bias, "is_transposed": False, "_apply_gate": gate}
+        return experts_forward(
+            SimpleNamespace(**flags, **dict(zip(names, weights, strict=True))), x, choices, shares
+        )
+
+    def by_every_expert(*narrow):
+        x, shares, up, down, up_bias, down_bias = (x.double() for x in narrow)
+        rows = gate(x @ up.mT + has_bias * up_bias[:, None]) @ down.mT + has_bias * down_bias[:, None]
+        weights = x.new_zeros(tokens, 7).scatter(1, choices, shares)[:, :6]
+        return (rows * weights.T[..., None]).sum(0).to(dtype)
+
+    outcomes = [[f(*inputs)] for f in (by_anymul, by_every_expert)]
+    for outcome in outcomes if is_training else ():
+        outcome += torch.autograd.grad(outcome[0].square().sum(), inputs[:4])
+    for found, expected in zip(*outcomes, strict=True):
+        assert (found - expected).abs().max() <= max(4 * torch.finfo(dtype).eps, 1e-5) * expected.abs().max()

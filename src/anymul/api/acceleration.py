@@ -63,6 +63,11 @@ class Acceleration:
                     _settle(name)
 
 
+def is_batch_invariant(library: str) -> bool:
+    """Return whether some `accelerate()` now asks that this library's products be batch-invariant."""
+    return library in _invariant
+
+
 def _settle(name: str) -> None:
     """Make a library's replacements batch-invariant for as long as any call that holds it asks for that."""
     undo, holders = _installed[name]

@@ -173,6 +173,7 @@ class Feature(Flag):
     SYMMETRIC_DISTANCE = auto()  # likewise, but under a semiring, or with extras that mirror each other
     BATCH_INVARIANCE = auto()  # the order of each sum follows from N, K and the dtypes alone
     GROUPS = auto()  # each matrix of the batch has only its own run of M, or of K
+    INDEXED_ROWS = auto()  # a grouped product reads A's rows through an index
     MODULUS = auto()
     GATHER = auto()  # M, N or K spans several axes: a view is a `TensorView`
     QUANTIZED = auto()  # the dtype of B is an `Encoding`. Such a problem has no `transposed()` for a kernel
@@ -206,6 +207,9 @@ class Problem:
     # "m", "k", or once transposed "n": matrix g of the batch has only the run of that axis which ends at
     # offset g. The offsets are the last of `extras`. The batch has one axis, and what is cut is broadcast.
     ragged: str | None = field(default=None, kw_only=True)
+    # Row i of the axis that is cut lies at row `index[i]` of its operand. The index, which is trusted, is the
+    # extra before the offsets.
+    indexed: bool = field(default=False, kw_only=True)
 
     # The cost models ask for sizes, and look the problem up, once for each of hundreds of configs.
 
@@ -250,6 +254,7 @@ class Problem:
         asked = Feature.EPILOGUE if self.epilogue else Feature(0)
         asked |= Feature.BATCH_INVARIANCE if self.batch_invariant else Feature(0)
         asked |= Feature.GROUPS if self.ragged else Feature(0)
+        asked |= Feature.INDEXED_ROWS if self.indexed else Feature(0)
         asked |= Feature.SYMMETRY if self.symmetric else Feature(0)
         if self.symmetric and self.epilogue:
             is_distance = self.semiring or any(any(view.strides[-2:]) for view in self.extras)
@@ -296,7 +301,7 @@ class Problem:
 
     def plain(self) -> Problem:
         """The product alone, without its epilogue."""
-        kept = self.extras[-1:] if self.ragged else ()
+        kept = self.extras[-1 - self.indexed :] if self.ragged else ()
         return replace(self, c=replace(self.c, dtype=self.dtype), epilogue=None, extras=kept)
 
     def transposed(self) -> Problem:

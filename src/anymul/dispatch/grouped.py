@@ -24,7 +24,7 @@ from anymul.core.encoding import VALUE_TYPES
 from anymul.core.epilogue.program import Program
 from anymul.core.epilogue.tracing import Epilogue
 from anymul.core.options import Options
-from anymul.core.problem import Problem, View, dense
+from anymul.core.problem import Feature, Problem, View, dense
 from anymul.core.symbolic import deferred
 from anymul.dispatch import plan_cache
 from anymul.dispatch.calls import Call, Planner
@@ -82,6 +82,37 @@ def plan(
     with library.describing(), forking.postponed():
         inputs = _readable(library, inputs, options)
         return plan_cache.plan_of(_call(ragged, library, inputs, out, epilogue, options), inputs, out)
+
+
+def reads_through_index(device: Device) -> bool:
+    return any(Feature.INDEXED_ROWS in kernel.features for kernel in device.kernels)
+
+
+def multiply_indexed(a: Array, b: Array, index: Array, offsets: Array, options: Options) -> Array:
+    """Compute the grouped product of `a[index]` on a device that `reads_through_index`, with no such copy.
+
+    The arrays are plain ones that kernels can read. The index is contiguous, and lies within `a`.
+    """
+    given = a, b, index, offsets
+    arrays.register([x for x in given if type(x) not in SIGNATURES])
+    key = ("indexed", options), *[SIGNATURES[type(x)](x) for x in given]
+    if not (run := _cache.runs.get(key) or _cache.for_new_shape(key)):
+        with forking.postponed():
+            run = _cache.add_kind(key, _indexed_call(given, None, options).trace)
+    assert run, "kernels can read the arrays"
+    return run(a, b, None, _Extras((index, offsets), None))  # type: ignore[arg-type]
+
+
+def plan_indexed(a: Array, b: Array, index: Array, offsets: Array, epilogue: Epilogue | None) -> Plan:
+    """Return the plan of `multiply_indexed`, whose launch takes the index after the epilogue's arrays."""
+    inputs = a, b, *(epilogue.arrays if epilogue else ()), index, offsets
+    with forking.postponed():
+        return plan_cache.plan_of(_indexed_call(inputs, epilogue, Options()), inputs, None)
+
+
+def _indexed_call(inputs: Sequence[Array], epilogue: Epilogue | None, options: Options) -> GroupedCall:
+    library, device = arrays.library_of(*inputs), plan_cache.common_device(inputs)
+    return _IndexedCall("m", library, device, inputs, None, epilogue, options)
 
 
 def _stored(array: Array) -> Array:
@@ -181,19 +212,26 @@ def _call(
 class GroupedCall(Call):
     """The grouped products that differ only in their shapes and strides."""
 
+    is_indexed = False
+
     def __init__(
         self, ragged: str, library: Library, device: Device, inputs: Sequence[Array], *rest: Any
     ) -> None:
-        """`inputs` are A, B, the epilogue's arrays and the offsets, which have no say in the dtypes."""
-        *operands, offsets = inputs
-        super().__init__(library, device, operands, *rest)
-        self.ragged, view = ragged, library.view(offsets)
-        check_offsets_type(view.dtype)
-        *_, shape, strides = cast(tuple[Any, ...], library.signature(offsets))
-        self._templates.insert(len(operands), (view, len(shape), len(strides)))
+        """`inputs` are A, B and the epilogue's arrays; then any index, and the offsets."""
+        count = len(inputs) - 1 - self.is_indexed
+        super().__init__(library, device, inputs[:count], *rest)  # only those have a say in the dtypes
+        self.ragged = ragged
+        for integers in reversed(inputs[count:]):
+            check_offsets_type((view := library.view(integers)).dtype)
+            *_, shape, strides = cast(tuple[Any, ...], library.signature(integers))
+            self._templates.insert(count, (view, len(shape), len(strides)))
 
     def planner(self, *arguments: Any) -> Planner:
         return _GroupedPlanner(self, *arguments)
+
+
+class _IndexedCall(GroupedCall):
+    is_indexed = True
 
 
 class _Shapes(shapes.Shapes):
@@ -206,12 +244,16 @@ class _Shapes(shapes.Shapes):
 class _GroupedPlanner(Planner):
     call: GroupedCall
 
-    def __init__(self, call: Call, numbers: Any, variant: Any, inputs: Sequence[View], *rest: Any) -> None:
-        self.offsets = inputs[-1]
-        super().__init__(call, numbers, variant, inputs[:-1], *rest)
+    def __init__(self, call: Any, numbers: Any, variant: Any, inputs: Sequence[View], *rest: Any) -> None:
+        *operands, self.offsets = inputs
+        if index := call.is_indexed and operands.pop():
+            operands[0] = operands[0].resized(0, index.shape[0])
+        super().__init__(call, numbers, variant, operands, *rest)
         self.inputs = inputs  # `out` must not overlap the offsets either
         ((count, stride),) = self.offsets.axes()
         _, m, n = self.shapes.as_matrices(self.fresh).shape
+        if index:
+            self.extras += (index.with_axes([(count, 0), (m, 1), (n, 0)]),)
         self.extras += (self.offsets.with_axes([(count, stride), (m, 0), (n, 0)]),)
 
     def _arrange(self) -> int:
@@ -230,7 +272,7 @@ class _GroupedPlanner(Planner):
         return False
 
     def _folded(self, problem: Problem) -> tuple[Problem, bool]:
-        return replace(problem, ragged=self.call.ragged), False
+        return replace(problem, ragged=self.call.ragged, indexed=self.call.is_indexed), False
 
     def plan(self) -> Plan | None:
         plan, library = super().plan(), self.library

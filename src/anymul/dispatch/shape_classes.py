@@ -47,6 +47,7 @@ class Family:
     pooling: int = 1
     batch_invariant: bool = field(default=False, kw_only=True)
     ragged: str | None = field(default=None, kw_only=True)
+    indexed: bool = field(default=False, kw_only=True)
 
     def representative(self, numbers: Sequence[int]) -> Problem:
         """Return the problem that stands for the class with these numbers."""
@@ -66,7 +67,9 @@ class Family:
         b = a.T if self.symmetric else b
         asked = self.modulus, self.symmetric, self.semiring, self.pooling
         problem = Problem(a, b, c, self.dtype, self.precision, self.epilogue, tuple(extras), *asked)
-        return replace(problem, batch_invariant=self.batch_invariant, ragged=self.ragged)
+        return replace(
+            problem, batch_invariant=self.batch_invariant, ragged=self.ragged, indexed=self.indexed
+        )
 
 
 def classify(problem: Problem, device: Device, whole_program: bool) -> tuple[Family, tuple[int, ...]]:
@@ -79,7 +82,9 @@ def classify(problem: Problem, device: Device, whole_program: bool) -> tuple[Fam
     levels = device.alignments[-1:] if whole_program else device.alignments
     asked = problem.modulus, problem.symmetric, levels, problem.semiring, problem.pooling
     family = Family(orders, problem.dtype, problem.precision, problem.epilogue, *asked)
-    family = replace(family, batch_invariant=problem.batch_invariant, ragged=problem.ragged)
+    family = replace(
+        family, batch_invariant=problem.batch_invariant, ragged=problem.ragged, indexed=problem.indexed
+    )
     side, depth = map(deferred, device.size_classes(problem, whole_program))
     sizes = tuple(size if size == 1 else side(size) for size in (*problem.batch, problem.m, problem.n))
     sizes += (1 if problem.k == 1 else depth(problem.k),)

@@ -5,7 +5,7 @@ Each algorithm is a class. docs/internals/proofs.md proves their error bounds, a
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from anymul.core import dtypes
@@ -23,6 +23,9 @@ class Recipe:
     accumulator: DType
     # Accumulator promotion: the unit's own sum is added to `accumulator` after this much of K; 0 for never.
     interval: int = 0
+    span: int = field(default=0, kw_only=True)  # each run of this much of K is summed apart; 0 for all of K
+    # The bits must stay the same if A and B change sides, so sums that would change places are kept apart.
+    commutes: bool = field(default=False, kw_only=True)
 
     # What a main loop reads of any algorithm. GPU code cannot test a class, so it compares `algorithm`.
     algorithm = "direct"
@@ -31,6 +34,11 @@ class Recipe:
     low_weight = 1.0  # multiplies every product but that of the leading terms
     slices = (1, 1)  # the most int8 slices of each integer operand
     orders = 1  # slices i and j are multiplied where i + j < orders
+
+    @property
+    def left_terms(self) -> int:
+        """The `stored_terms` of the left operand."""
+        return self.stored_terms
 
     @property
     def is_split(self) -> bool:
@@ -61,6 +69,16 @@ class Fp16x3(Recipe):
     low_weight = 2**-11
 
 
+@dataclass(frozen=True)
+class InlineFp16x3(Recipe):
+    """FP16x3 whose left operand is split in the main loop, and whose guard decides for each element."""
+
+    algorithm = "inline fp16x3"
+    terms = stored_terms = 2
+    left_terms = 1
+    low_weight = 2**-11
+
+
 class Bf16x6(Recipe):
     """Float32 as three bfloat16 terms and six products, after Henry, Tang and Heinecke."""
 
@@ -75,7 +93,6 @@ class InlineBf16x6(Recipe):
     algorithm = "inline bf16x6"
     terms = 3
     by_element: bool = False  # an extreme value sends only its own sums to native arithmetic, not the tile's
-    swapped: bool = False  # the operands have changed sides, and their terms keep the order that they had
 
 
 @dataclass(frozen=True)
@@ -111,6 +128,12 @@ INT8_INTERVAL = 2**16
 SHALLOW_FOLD = 4  # up to this K, as for points in space, a semiring takes one short stage and no promotion
 
 FP16X3 = Fp16x3("two scaled float16 planes", dtypes.float16, dtypes.float32, FLOAT_INTERVAL)
+INLINE_FP16X3 = InlineFp16x3(
+    "two scaled float16 planes, of B in the main loop; float64 for the elements that the guard rejects",
+    dtypes.float16,
+    dtypes.float32,
+    64,
+)
 BF16X6 = Bf16x6("three bfloat16 planes", dtypes.bfloat16, dtypes.float32, FLOAT_INTERVAL)
 INLINE_BF16X6 = InlineBf16x6(
     "three bfloat16 planes, split in the main loop; native arithmetic for extreme values",

@@ -63,11 +63,18 @@ def _differentiable(
     )
 
 
-def _transposed_if(condition: bool, left: Tensor, right: Tensor, offsets: Tensor, options: Options) -> Tensor:
-    """Return each group's `left @ right` over its run of K, in column-major order if the condition holds."""
-    if condition:
-        return grouped.multiply("k", right.mT, left.mT, offsets, None, None, options).mT
-    return grouped.multiply("k", left, right, offsets, None, None, options)
+def is_column_major(matrices: Tensor) -> bool:
+    return matrices.stride(-2) == 1 != matrices.stride(-1)
+
+
+def weights_gradient(
+    rows: Tensor, grad: Tensor, offsets: Tensor, is_transposed: bool, options: Options
+) -> Tensor:
+    """Return each group's `rows.mH @ grad`, in column-major order if the weights are."""
+    options = options._replace(batch_invariant=False)  # a sum over the batch depends on it anyway
+    if is_transposed:
+        return grouped.multiply("k", grad.mT, rows.conj(), offsets, None, None, options).mT
+    return grouped.multiply("k", rows.mH, grad, offsets, None, None, options)
 
 
 class _Product(torch.autograd.Function):
@@ -84,7 +91,7 @@ class _Product(torch.autograd.Function):
         needs_a, needs_b = ctx.needs_input_grad[:2]
         ctx.save_for_backward(a if needs_b else None, b if needs_a else None, offsets)
         ctx.save_for_forward(a, b, offsets)
-        ctx.is_b_transposed = b.stride(-2) == 1 != b.stride(-1)
+        ctx.is_b_transposed = is_column_major(b)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -96,8 +103,7 @@ class _Product(torch.autograd.Function):
         if b is not None:
             grad_a = by_rows(grad, b.mH) if ctx.ragged == "m" else by_rows(b.conj(), grad.mT).mT
         if a is not None and ctx.ragged == "m":
-            summing = ctx.options._replace(batch_invariant=False)  # a sum over the batch depends on it anyway
-            grad_b = _transposed_if(ctx.is_b_transposed, a.mH, grad, offsets, summing)
+            grad_b = weights_gradient(a, grad, offsets, ctx.is_b_transposed, ctx.options)
         elif a is not None:
             grad_b = by_rows(a.mH, grad)
         return grad_a, grad_b, None, None, None

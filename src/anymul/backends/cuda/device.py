@@ -74,6 +74,7 @@ def _roundings(is_coarse: bool, exact: int) -> tuple[Rounding, Rounding]:
 
 
 class CudaDevice(Device):
+    refiner: CudaRefiner
     kind = "cuda"
     stream = 0  # the default stream
     alignments = (128, 16)  # a cache line, and a vector

@@ -45,6 +45,7 @@ class Matrix(NamedTuple):
     batch_strides: tuple[Number, ...]
     dtype: DType
     conjugate: bool = False
+    row_index: Pointer | None = None  # [row]: where it lies, counted in `row_stride`
     axes: Axes | None = None  # of a `TensorView`, in the place of `row_stride` and `column_stride`
 
 
@@ -117,10 +118,24 @@ class Groups(NamedTuple):
     length: Number  # of the axis that they cut
     parts: int  # real numbers along that axis for each element
     swapped: bool  # the product is transposed, so the groups' rows are its tiles' columns
-    # Along M, `device.groups.list_tiles` fills these in:
-    down: Pointer | None = None  # the count of rows of tiles
-    ends: Pointer | None = None  # [group]
-    origins: Pointer | None = None  # [row of tiles, 2]: its group, and its first row
+
+
+class RowRanges(NamedTuple):
+    """An operand's words of range statistics for the element guard, one for each row and span of K."""
+
+    words: Pointer  # [matrix, span, row]
+    places: tuple[Number, ...]
+    rows: Number
+
+
+class ElementGuard(NamedTuple):
+    """What inline FP16x3 leaves for the launch that redoes the elements which it cannot vouch for."""
+
+    a: RowRanges
+    b: RowRanges
+    b_intervals: Pointer  # B's words for each interval, which lie as its scales do
+    spans: Number
+    busy: Pointer  # its word `NATIVE_LEVEL` says whether any element may be rejected
 
 
 class Schedule(NamedTuple):
@@ -145,7 +160,10 @@ class Schedule(NamedTuple):
     cluster_columns: int
     overlap: Number | int  # columns that neighbouring tiles share
     groups: Groups | None = None
-    ragged_m: bool = False  # then `down` and `items` are only estimates
+    guard: ElementGuard | None = None
+    span: int = 0  # a work item sums each run of this much of K apart, unless it is 0
+    carries: Pointer | None = None  # [block, row, column]: the sum of the spans so far
+    ragged_m: bool = False  # then `items` is only an upper bound
     ragged_k: bool = False
 
 
@@ -171,6 +189,7 @@ class Packing(NamedTuple):
     counts: Pointer | None = None
     scales: Pointer | None = None
     scales_pitch: Number | None = None
+    by_row: bool = False  # `statistics` has a word for each of `scales`, for the element guard
     wanted: Pointer | None = None  # [matrix, block of rows]: whether the guard asks for BF16x6
 
 
@@ -221,3 +240,4 @@ class ReductionSizes:
     columns: int
     lanes: int  # threads that share an element and divide its splits. With several, `rows` is 1
     at_once: int  # splits that a thread loads before it adds
+    in_order: bool = False  # it adds them one after another, and not in pairs

@@ -6,6 +6,7 @@ added to a time) or `share`. `python -m tools.costs fit` rewrites them; see docs
 
 from __future__ import annotations
 
+import math
 from typing import Literal, NamedTuple
 
 from anymul.backends.base import ceil_div, round_up
@@ -174,7 +175,13 @@ def _busy(
             waits += loop.scalar_load_us * loads / operand.vector
             stalls += loop.narrow_load_us * loads / operand.vector * (nbytes < 4)
         slowdown *= 1 + loop.contention_extra * occupied / sharers
-        fetch += rows * config.depth * operand.plane_type.itemsize * recipe.stored_terms * slowdown
+        fetch += (
+            rows
+            * config.depth
+            * operand.plane_type.itemsize
+            * (operand.planes if recipe.terms > 1 else 1)
+            * slowdown
+        )
     stage = longest(multiply, fetch * loop.fetch_ps_per_byte / 1e6, waits / together) + stalls
 
     products = stages * stage + (whole + split) * loop.tile_us / together
@@ -206,12 +213,15 @@ def _storing(
 
 def _traffic(product: TiledProduct[Tiling], loop: LoopCosts, packed: list[int], ragged: bool) -> float:
     """Return the microseconds of the main loop's traffic with memory."""
-    card, tiles = product.card, product.scheduler
-    moved: float = product.problem.c.nbytes
+    card, tiles, problem = product.card, product.scheduler, product.problem
+    moved: float = problem.c.nbytes
     if ragged and tiles.across > 1 and not tiles.order.overlap:
         moved *= 1 + loop.shared_sector_extra * min(1, moved / card.l2)
     for operand in (product.a, product.b):
-        moved += operand.packed_bytes if operand.side in packed else operand.nbytes
+        nbytes: float = operand.packed_bytes if operand.side in packed else operand.nbytes
+        if problem.ragged == "nm"[operand.side]:  # the weights, of which an empty group reads none
+            nbytes *= -math.expm1(-(product.m, product.n)[1 - operand.side] / problem.count)
+        moved += nbytes
     return moved * 1e6 / card.bandwidth * COSTS.memory_factor
 
 

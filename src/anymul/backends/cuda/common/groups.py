@@ -1,7 +1,7 @@
-"""Grouped products: the tile scheduler that follows the offsets, and the launch that lists its tiles.
+"""The tile scheduler of grouped products, whose device side follows the offsets.
 
     rows of A and C  |--- group 0 ---|- 1 -||------- group 3 -------|  past the last offset
-    rows of tiles    [ 0    ][ 1    ][ 2    ][ 3    ][ 4    ][ 5    ]  set to zero by the listing launch
+    rows of tiles    [ 0    ][ 1    ][ 2    ][ 3    ][ 4    ][ 5    ]  set to zero after the last tile
 
 A tile starts on any row. It may read rows of the next group, but stores only those of its own.
 """
@@ -10,17 +10,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from anymul.backends.base import ceil_div
-from anymul.backends.cuda.common import views
-from anymul.backends.cuda.common.arguments import WORD, Groups, Schedule
+from anymul.backends.cuda.common.arguments import Groups, Schedule
 from anymul.backends.cuda.common.scheduler import TileScheduler
-from anymul.backends.cuda.steps import Arena, Number, Pointer, Step
+from anymul.backends.cuda.steps import Arena, Number, Pointer
 from anymul.core.dtypes import DType
 from anymul.core.operands import operands
 from anymul.core.problem import Problem
 from anymul.core.symbolic import maximum, minimum
-
-_CLEARED_ELEMENTS = 1 << 14  # of C, for each block that may have to clear them
 
 
 class GroupedScheduler(TileScheduler):
@@ -30,7 +26,7 @@ class GroupedScheduler(TileScheduler):
         super().__init__(*arguments, **named)
         self.problem = problem
         self.length, self.height = (self.n, self.columns) if problem.ragged == "n" else (self.m, self.rows)
-        if problem.ragged == "n":  # the tiles are listed and walked as they lie in the caller's C
+        if problem.ragged == "n":  # the tiles are walked as they lie in the caller's C
             self.down, self.across = self.across, self.down
         if problem.ragged != "k":
             filled = minimum(problem.count, self.length)
@@ -50,17 +46,7 @@ class GroupedScheduler(TileScheduler):
             swapped=problem.ragged == "n",
         )
         if along_m:
-            down, ends, origins = (arena.reserve(WORD, n) for n in (1, problem.count, 2 * self.most_down))
-            groups = groups._replace(down=down, ends=ends, origins=origins)
+            schedule = schedule._replace(
+                items=Number(self.most_down * self.across), group_m=Number(self.order.group_m)
+            )
         return schedule._replace(groups=groups, ragged_m=along_m, ragged_k=not along_m)
-
-
-def list_tiles_step(problem: Problem, schedule: Schedule, sms: int) -> Step:
-    """Return the launch that lists the rows of tiles, and clears the rows of C that are in no group."""
-    height = schedule.columns if problem.ragged == "n" else schedule.rows
-    result = views.result(problem.transposed() if problem.ragged == "n" else problem)
-    clearing = minimum(ceil_div(problem.m * problem.n, _CLEARED_ELEMENTS), 2 * sms)
-    outputs = 1 + (problem.c.dtype.is_complex and not problem.dtype.is_complex)
-    bare = result._replace(extras=(), scalars=(), epilogue=None)
-    arguments = schedule.groups, bare, height, outputs
-    return Step("common.device.groups.list_tiles", arguments, problem.count + clearing)

@@ -14,9 +14,11 @@ from anymul.backends.cuda.common.arguments import (
     GUARD_BLOCK,
     NATIVE_LEVEL,
     WORD,
+    ElementGuard,
     Packing,
     Ranges,
     RangeStatistics,
+    RowRanges,
     Schedule,
     TilePredicate,
 )
@@ -73,15 +75,30 @@ class Float32Guard:
 
         Small tiles spread one bad row over the card, but split-K's partial sums must lie as `schedule` says.
         """
-        product, config = self._product, self._product.config
-        recipe = native_recipe(product.problem, product.card)
-        a, b = (replace(x, recipe=recipe) for x in (product.a, product.b))
-        if product.scheduler.split_tiles:
-            warps = 8 if config.rows * config.columns > 8192 else 4
-            config = replace(config, depth=16, stages=3, warps=warps)
-        else:
-            config = replace(config, rows=64, columns=64, depth=32, stages=3, warps=4, splits=1, band=1)
-            schedule = TiledProduct(a, b, config, product.card).schedule(Arena())
-        return config, LoopInputs(
-            recipe, a.in_place(None), b.in_place(None), schedule, self.predicate(NATIVE_LEVEL)
-        )
+        config, (native, inputs) = self._product.config, natively(self._product)
+        inputs = inputs._replace(predicate=self.predicate(NATIVE_LEVEL))
+        if not self._product.scheduler.split_tiles:
+            return native.config, inputs
+        warps = 8 if config.rows * config.columns > 8192 else 4
+        return replace(config, depth=16, stages=3, warps=warps), inputs._replace(schedule=schedule)
+
+
+def natively(product: TiledProduct[Tiling]) -> tuple[TiledProduct[Tiling], LoopInputs]:
+    """Return the product in `native_recipe`, read in place in small tiles that each sum all of K."""
+    recipe = native_recipe(product.problem, product.card)
+    recipe = replace(recipe, span=0) if recipe.span else recipe
+    a, b = (replace(x, recipe=recipe) for x in (product.a, product.b))
+    config = replace(product.config, rows=64, columns=64, depth=32, stages=3, warps=4, splits=1, band=1)
+    native = TiledProduct(a, b, config, product.card)
+    return native, LoopInputs(recipe, a.in_place(None), b.in_place(None), native.schedule(Arena()))
+
+
+def element_guard(product: TiledProduct[Tiling], b: Packing, arena: Arena) -> ElementGuard:
+    """Reserve the words in which inline FP16x3 leaves its rows' statistics. `b` packs its right operand."""
+    spans = ceil_div(product.k, product.recipe.span)
+    left, right = (
+        RowRanges(arena.reserve(WORD, x.matrices * spans * x.rows), numbers(x.places), Number(x.rows))
+        for x in (product.a, product.b)
+    )
+    assert b.statistics
+    return ElementGuard(left, right, b.statistics, Number(spans), arena.reserve(WORD, 4))

@@ -13,11 +13,13 @@ from anymul.backends.cuda.common.views import numbers
 from anymul.backends.cuda.steps import Number, Pointer, TensorMap
 from anymul.core import dtypes
 from anymul.core.dtypes import DType
-from anymul.core.operands import Operand
+from anymul.core.operands import Operand, Slot, operands
 from anymul.core.problem import ALIGNMENT, Problem, TensorView, View, dense
 from anymul.core.symbolic import gcd
 from anymul.numerics import recipes
-from anymul.numerics.recipes import InlineBf16x6, Int8Residues, Recipe, Tf32
+from anymul.numerics.recipes import InlineBf16x6, InlineFp16x3, Int8Residues, Recipe, Tf32
+
+LEAST_WINDOWED_BYTES = 128 << 10  # drivers mistake the extent of a smaller array whose map overlaps itself
 
 
 def padded(length: int) -> int:
@@ -111,14 +113,23 @@ class GemmOperand(Operand):
         return product if self.recipe.terms > 1 else self.recipe.primitive
 
     @cached_property
+    def is_split_inline(self) -> bool:
+        """Whether the main loop reads it as float32, and splits it into terms itself."""
+        return isinstance(self.recipe, InlineBf16x6) or (
+            isinstance(self.recipe, InlineFp16x3) and not self.side
+        )
+
+    @cached_property
     def plane_type(self) -> DType:
-        is_unconverted = self.recipe.primitive in dtypes.FP8 or isinstance(self.recipe, InlineBf16x6)
+        is_unconverted = self.recipe.primitive in dtypes.FP8 or self.is_split_inline
         return self.read_as.real if is_unconverted else self.recipe.primitive
 
     @cached_property
     def planes(self) -> int:
         """How many planes the packing pass writes of it."""
-        return self.recipe.stored_terms * self.recipe.slices[self.side]
+        return (self.recipe.stored_terms if self.side else self.recipe.left_terms) * self.recipe.slices[
+            self.side
+        ]
 
     @cached_property
     def rows(self) -> int:
@@ -156,15 +167,19 @@ class GemmOperand(Operand):
         """Whether it is a complex B that is expanded to its real form on leaving shared memory."""
         return self.side == 1 and self.view.dtype is self.read_as is dtypes.complex128
 
+    @property
+    def is_indexed(self) -> bool:
+        return self.problem.indexed and self.slot == Slot.A
+
     @cached_property
     def is_mappable(self) -> bool:
         # Of wgmma's types, only 16-bit floats may run along their rows.
-        is_usable = self.is_own_plane or self.is_compact
+        is_usable = (self.is_own_plane or self.is_compact) and not self.is_indexed
         return is_usable and (is_mappable(self.view) or self.maps_transposed)
 
     @cached_property
     def maps_transposed(self) -> bool:
-        takes_either = self.plane_type.itemsize in (2, 8) or isinstance(self.recipe, InlineBf16x6)
+        takes_either = self.plane_type.itemsize in (2, 8) or self.is_split_inline
         if self.problem.ragged == "mn"[self.side]:
             return False  # a box must start on a vector, and a group starts on any row
         return takes_either and not is_mappable(self.view) and is_mappable(self.view.T)
@@ -189,12 +204,16 @@ class GemmOperand(Operand):
     def matrix(self) -> Matrix:
         wide = views.needs_wide_indices(self.problem)
         pointer = views.pointer_to(self).advanced(self.offset * (1 + self.view.dtype.is_complex))
-        return views.matrix(self.view, pointer, wide, self.access)
+        matrix = views.matrix(self.view, pointer, wide, self.access)
+        if not self.is_indexed:
+            return matrix
+        index = operands(self.problem)[-2]
+        return matrix._replace(row_index=Pointer(index.slot, index.view.dtype, aligned=False))
 
     def gathered(self) -> OperandDescriptor:
         """Describe it as a `Matrix` whose rows are contiguous. Its places count elements."""
         view = self.view.T if self.is_across_k else self.view
-        matrix = views.matrix(view, views.pointer_to(self), False)
+        matrix = self.matrix() if self.is_indexed else views.matrix(view, views.pointer_to(self), False)
         return OperandDescriptor(matrix, matrix.batch_strides, transposed=self.is_across_k)
 
     def in_place(self, block: tuple[int, int] | None) -> OperandDescriptor:

@@ -13,7 +13,7 @@ from anymul.backends.cuda.steps import Arena, Number, Pointer, Step, volume
 from anymul.core import dtypes
 from anymul.core.problem import ALIGNMENT
 from anymul.numerics import recipes
-from anymul.numerics.recipes import Fp16x3
+from anymul.numerics.recipes import Fp16x3, InlineFp16x3
 
 _BLOCK_BYTES = 16 << 10  # of the source, for one block of the pass
 _REGISTERS = 96  # five blocks to an SM, so that some load while others compute
@@ -53,7 +53,15 @@ def reserve(operand: GemmOperand, arena: Arena, with_bf16x6: bool) -> Packing:
     target = arena.reserve(plane.dtype, matrices * plane_count * plane.rows * plane.columns)
     run = min(32 // operand.read_as.real.itemsize, ALIGNMENT // plane.dtype.itemsize)
     made = job(operand, target, plane_count, _block(operand), run)
-    if operand.planes > 1:
+    if operand.planes > 1 and isinstance(operand.recipe, InlineFp16x3):
+        pitch = (ceil_div(operand.rows, GUARD_BLOCK) + 1) * GUARD_BLOCK  # a group's tile may overhang
+        scales, words = (
+            arena.reserve(x, matrices * made.k_blocks.value * pitch) for x in (dtypes.float32, WORD)
+        )
+        made = made._replace(
+            scales=scales, statistics=words, scales_pitch=Number(pitch, divisor=16), by_row=True
+        )
+    elif operand.planes > 1:
         made = made._replace(statistics=arena.reserve(WORD, made.total.value))
     if operand.recipe.slices[operand.side] > 1:
         made = made._replace(counts=arena.reserve(WORD, matrices * ceil_div(operand.rows, ROW_BLOCK)))
@@ -70,6 +78,8 @@ def reserve(operand: GemmOperand, arena: Arena, with_bf16x6: bool) -> Packing:
 def _block(operand: GemmOperand) -> tuple[int, int]:
     if isinstance(operand.recipe, Fp16x3):
         return 32, operand.recipe.interval
+    if operand.planes > 1 and isinstance(operand.recipe, InlineFp16x3):
+        return 64, operand.recipe.interval
     dtype = operand.view.dtype
     in_vectors = operand.vector * dtype.itemsize == ALIGNMENT
     elements = _BLOCK_BYTES // max(dtype.real.itemsize, operand.read_as.real.itemsize, 2 if in_vectors else 4)

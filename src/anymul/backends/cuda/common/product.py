@@ -45,20 +45,33 @@ class Tiling:
     def order(self) -> TileOrder:
         return TileOrder(self.band, self.splits)
 
+    @property
+    def has_room(self) -> bool:
+        """Whether a second float64 accumulator costs the tile nothing."""
+        return self.rows * self.columns <= _FEW_ELEMENTS * 32 * self.warps
+
 
 TilingT = TypeVar("TilingT", bound=Tiling, covariant=True)
 
 
 @per_problem
-def recipes_for(problem: Problem, card: Card, fp8: bool) -> dict[str, Recipe]:
+def recipes_for(problem: Problem, card: Card, fp8: bool, has_room: bool = False) -> dict[str, Recipe]:
     """Return every recipe that meets the problem's precision, by the key that configs store.
 
     "pairs" is FP16x3, "inline" is BF16x6 in the main loop, and "digits" is int8 slices. `fp8` says whether
-    the main loop can multiply that.
+    the main loop can multiply that, and `has_room` is the tiling's.
     """
     found = {"native": recipes.native(problem)}
     if problem.semiring:
         return found
+    # On a small result the vendor's worst error can be low by chance, and one long sum may pass twice that.
+    is_row_by_row, real = invariance.is_asked(problem), problem.dtype.real
+    if (
+        problem.pooling == 1
+        if real is dtypes.float32
+        else real is dtypes.float64 and (has_room or is_row_by_row)
+    ):
+        found["native"] = replace(found["native"], interval=_NATIVE_INTERVAL)
     if problem.dtype.is_exact:
         found["digits"] = recipes.int8_slices(problem)
     elif narrow := recipes.narrow_floats(problem, fp8):
@@ -70,7 +83,7 @@ def recipes_for(problem: Problem, card: Card, fp8: bool) -> dict[str, Recipe]:
             found["widened"] = recipes.WIDENED
         if problem.precision == "tf32":
             found["tf32"] = recipes.TF32
-    return invariance.row_by_row(found, problem, _NATIVE_INTERVAL) if invariance.is_asked(problem) else found
+    return invariance.row_by_row(found, problem, card) if is_row_by_row else found
 
 
 @per_problem
@@ -91,8 +104,10 @@ class TiledProduct(Generic[TilingT]):
         interval = self.recipe.interval
         order, grain = config.order, max(config.depth, interval if interval < recipes.INT8_INTERVAL else 0)
         if self.problem.batch_invariant:
-            order = order._replace(splits=invariance.splits(self.problem, self.recipe, self.k))
-            grain = invariance.GRAIN
+            order = order._replace(
+                splits=invariance.splits(self.problem, self.recipe, self.k, config.splits > 1)
+            )
+            grain = self.recipe.span or grain
         elif self.problem.ragged == "k":
             self.k = ceil_div(self.k, self.problem.count)  # the mean, for the cost model
         scheduler = partial(GroupedScheduler, self.problem) if self.problem.ragged else TileScheduler
@@ -116,24 +131,19 @@ class TiledProduct(Generic[TilingT]):
         tiles = self.scheduler
         return self.problem.symmetric and (has_order or tiles.triangular or tiles.order.last_wave)
 
-    def with_promotion(self, recipe: Recipe) -> Recipe:
-        """Return the recipe with accumulator promotion, in native float32 or a float64 tile that has room.
-
-        On a small result the vendor's worst error can be low by chance, and one long sum may pass twice that.
-        """
-        has_room = self.config.rows * self.config.columns <= _FEW_ELEMENTS * 32 * self.config.warps
-        is_double = self.problem.dtype.real is dtypes.float64
-        is_plain = not (
-            self.problem.semiring or self.problem.pooling > 1 or invariance.is_asked(self.problem)
-        )
-        is_single = is_plain and self.config.recipe == "native" and self.problem.dtype.real is dtypes.float32
-        return replace(recipe, interval=_NATIVE_INTERVAL) if is_single or (has_room and is_double) else recipe
+    def invariant_configs(self) -> list[TilingT]:
+        """Return the config, and for a long K its variant with a split-K slice for each span."""
+        has_spans = not self.problem.ragged and self.k > self.recipe.span > 0
+        return [self.config, replace(self.config, splits=2)][: 1 + has_spans]
 
     def result(self) -> Result:
         return views.result(self.problem, self.mirrors)
 
     def schedule(self, arena: Arena) -> Schedule:
-        return self.scheduler.schedule(arena, self.recipe.accumulator, views.needs_wide_indices(self.problem))
+        is_wide, span = views.needs_wide_indices(self.problem), self.recipe.span
+        schedule = self.scheduler.schedule(arena, self.recipe.accumulator, is_wide)
+        has_spans = span and self.a.depth > span and (schedule.ragged_k or not schedule.partials)
+        return schedule._replace(span=span if has_spans else 0)
 
 
 class LoopInputs(NamedTuple):

@@ -24,7 +24,7 @@ def split_counts(tiles: int, longest: int, sms: int) -> list[int]:
 _PROGRAM = "common.device.split_k.reduce"
 
 
-def reduce_tiles(tiles: TileScheduler, schedule: Schedule, result: Result) -> Step:
+def reduce_tiles(tiles: TileScheduler, schedule: Schedule, result: Result, in_order: bool = False) -> Step:
     """Return the launch that adds the partial sums of a schedule's split tiles.
 
     Many splits mean few tiles, so each block then takes fewer elements and more splits at a time.
@@ -33,7 +33,7 @@ def reduce_tiles(tiles: TileScheduler, schedule: Schedule, result: Result) -> St
     columns = math.gcd(tiles.columns, elements // 16)
     rows = min(tiles.rows, elements // columns)
     blocks = tiles.split_tiles * (tiles.rows // rows) * (tiles.columns // columns)
-    sizes = ReductionSizes(rows, columns, lanes=1, at_once=at_once)
+    sizes = ReductionSizes(rows, columns, lanes=1, at_once=at_once, in_order=in_order)
     return Step(_PROGRAM, (schedule, None, result, Number(tiles.splits), None, sizes), blocks, registers=128)
 
 

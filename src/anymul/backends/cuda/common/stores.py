@@ -10,7 +10,7 @@ from dataclasses import replace
 from anymul.backends.cuda.common import views
 from anymul.backends.cuda.common.arguments import Result
 from anymul.backends.cuda.common.costs import StorePath, is_ragged
-from anymul.backends.cuda.common.operands import is_mappable
+from anymul.backends.cuda.common.operands import LEAST_WINDOWED_BYTES, is_mappable
 from anymul.backends.cuda.common.product import TiledProduct, Tiling
 from anymul.core import dtypes
 from anymul.core.problem import ALIGNMENT, Problem, TensorView, View, per_problem
@@ -28,9 +28,10 @@ def path(product: TiledProduct[Tiling], may_map: bool = True) -> StorePath:
     if product.problem.ragged == "n" or product.problem.pooling > 1:
         return "elements"
     if product.problem.ragged == "m":  # only TMA's path, along the rows, can leave out another group's
+        has_windows = c.row_major and c.rows > 1 and c.nbytes >= LEAST_WINDOWED_BYTES
         return (
             "vectors"
-            if c.row_major and is_mappable_result(product.problem) and nbytes >= ALIGNMENT
+            if has_windows and is_mappable_result(product.problem) and nbytes >= ALIGNMENT
             else "elements"
         )
     if (

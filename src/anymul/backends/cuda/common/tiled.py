@@ -11,17 +11,18 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 from anymul.backends.base import Unsupported
-from anymul.backends.cuda.common import groups, packing, split_k
+from anymul.backends.cuda.common import invariance, packing, split_k
 from anymul.backends.cuda.common.arguments import (
     BF16X6_LEVEL,
     FP16X3_LEVEL,
+    ElementGuard,
     OperandDescriptor,
     Packing,
     Schedule,
     TilePredicate,
 )
 from anymul.backends.cuda.common.defaults import Shortlist, Tiles, probed_sizes, shortlist
-from anymul.backends.cuda.common.guard import Float32Guard, native_recipe
+from anymul.backends.cuda.common.guard import Float32Guard, element_guard, native_recipe, natively
 from anymul.backends.cuda.common.kernel import CudaKernel
 from anymul.backends.cuda.common.operands import GemmOperand
 from anymul.backends.cuda.common.product import LoopInputs, TiledProduct, Tiling, operands_of, recipes_for
@@ -31,7 +32,7 @@ from anymul.core.dtypes import DType
 from anymul.core.problem import Feature, Problem
 from anymul.core.symbolic import minimum
 from anymul.numerics import recipes
-from anymul.numerics.recipes import Fp16x3, Recipe
+from anymul.numerics.recipes import Fp16x3, InlineFp16x3, Recipe
 
 Config = TypeVar("Config", bound=Tiling)
 
@@ -53,12 +54,11 @@ class Prepared(NamedTuple):
 
 
 def with_scheduler_steps(product: TiledProduct[Any], schedule: Schedule, steps: list[Step]) -> list[Step]:
-    """Return the launches with those that list a grouped product's tiles, and that add split-K's slices."""
-    problem = product.problem
-    if schedule.ragged_m:
-        steps = [groups.list_tiles_step(problem, schedule, product.card.sms), *steps]
-    if product.scheduler.split_tiles:
-        steps = [*steps, split_k.reduce_tiles(product.scheduler, schedule, product.result())]
+    """Return the launches followed by the one that adds split-K's slices, if there are any."""
+    problem, tiles = product.problem, product.scheduler
+    if tiles.split_tiles:
+        in_order = problem.batch_invariant and tiles.splits <= invariance.MOST_SPANS  # as one block would
+        steps = [*steps, split_k.reduce_tiles(tiles, schedule, product.result(), in_order)]
     return [replace(step, contracts=False) for step in steps] if problem.batch_invariant else steps
 
 
@@ -133,11 +133,11 @@ class Tiled(CudaKernel[Config]):
         """Last-wave split-K does not, because a panel's last wave has other tiles than the product's."""
         return not config.order.last_wave
 
-    def recipes(self, problem: Problem) -> dict[str, Recipe]:
-        return recipes_for(problem, self.card, self.multiplies_fp8)
+    def recipes(self, problem: Problem, has_room: bool = False) -> dict[str, Recipe]:
+        return recipes_for(problem, self.card, self.multiplies_fp8, has_room)
 
     def product(self, problem: Problem, config: Config) -> TiledProduct[Config]:
-        a, b = operands_of(problem, self.recipes(problem)[config.recipe], config.swap)
+        a, b = operands_of(problem, self.recipes(problem, config.has_room)[config.recipe], config.swap)
         return TiledProduct(a, b, config, self.card)
 
     def recipe(self, problem: Problem, config: Config) -> str:
@@ -175,12 +175,25 @@ class Tiled(CudaKernel[Config]):
     def steps(self, problem: Problem, config: Config, arena: Arena) -> list[Step]:
         # One binary serves a single product and a stack.
         product, a, b, schedule = prepared = self.prepare(problem.batched(), config, arena)
+        if isinstance(product.recipe, InlineFp16x3) and b:
+            return self._guarded_by_element(prepared, element_guard(product, b, arena))
         if isinstance(product.recipe, Fp16x3) and a and b:
             steps = list(self._guarded(prepared, Float32Guard(product, a, b, arena)))
         else:
             steps = [packing.pack_step(prepared.jobs, None)] if prepared.jobs else []
             steps += [*packing.count_steps(prepared.jobs), self.multiply(prepared)]
         return with_scheduler_steps(product, schedule, steps)
+
+    def _guarded_by_element(self, prepared: Prepared, guard: ElementGuard) -> list[Step]:
+        """Return the launches of inline FP16x3, and last the one that redoes the rejected elements."""
+        product, schedule = prepared.product, prepared.schedule
+        loop = self.multiply(prepared._replace(schedule=schedule._replace(guard=guard)))
+        steps = with_scheduler_steps(product, schedule, [packing.pack_step(prepared.jobs, guard.busy), loop])
+        native, inputs = natively(product)
+        redo = self.native_loop(
+            native, native.config, inputs._replace(schedule=inputs.schedule._replace(guard=guard))
+        )
+        return steps + with_scheduler_steps(native, inputs.schedule, [redo])
 
     def _guarded(self, prepared: Prepared, guard: Float32Guard) -> Iterator[Step]:
         """Yield the packing pass, and a main loop for each fallback level."""

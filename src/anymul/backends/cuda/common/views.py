@@ -126,7 +126,7 @@ def result(problem: Problem, symmetric: bool = False, exact: bool = False) -> Re
             column_stride=described.column_stride if view.column_stride else None,
         )
 
-    arrays = operands(problem)[: -1 if problem.ragged else None]  # the offsets are the scheduler's
+    arrays = operands(problem)[: -1 - problem.indexed if problem.ragged else None]  # less index and offsets
     extras = tuple(extra(operand) for operand in arrays if operand.slot >= Slot.EXTRAS)
     program, first = problem.epilogue, first_scalar(problem)
     scalars = tuple(Scalar(first + i, program.dtype) for i in range(program.scalars)) if program else ()

@@ -43,7 +43,7 @@ def load_scales(descriptor, schedule, place, rows, k, recipe: tl.constexpr):
 @triton.jit
 def promote(total, high, low, row_scales, column_scales, recipe: tl.constexpr):
     """Add the tensor cores' sums of one interval to `total`, with their weights and scales undone."""
-    if recipe.terms > 1:
+    if recipe.terms > 1 or recipe.commutes:
         high += low * recipe.low_weight
     if recipe.algorithm == "fp16x3":
         high = high * column_scales.to(tl.float32)[None, :] * row_scales.to(tl.float32)[:, None]
@@ -53,7 +53,7 @@ def promote(total, high, low, row_scales, column_scales, recipe: tl.constexpr):
 
 
 @gluon.jit
-def start_products(acc, left, right, SWAPPED: gl.constexpr = False):
+def start_products(acc, left, right):
     """Start the wgmma products of A's terms, which are in registers, and B's. One term is added to `acc`.
 
     Several start a fresh sum with the small products, so that only the last is added to a sum of full size.
@@ -62,6 +62,5 @@ def start_products(acc, left, right, SWAPPED: gl.constexpr = False):
     for order in gl.static_range(len(left) - 1, -1, -1):
         for i in gl.static_range(order + 1):
             keep = len(left) == 1 or order < len(left) - 1 or i > 0
-            a, b = left[order - i if SWAPPED else i], right[i if SWAPPED else order - i]
-            pending = warpgroup_mma(a, b, pending, use_acc=keep, is_async=True)
+            pending = warpgroup_mma(left[i], right[order - i], pending, use_acc=keep, is_async=True)
     return pending

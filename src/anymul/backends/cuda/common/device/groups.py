@@ -1,13 +1,24 @@
 """Reads a grouped product's offsets. Each is clamped, so no value leads outside an array."""
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 
 from anymul.backends.cuda.common.device import epilogue
-from anymul.backends.cuda.common.device.ptx.pdl import grid_dependency_wait
 
-# No split-K shortens a group's sum, which may be of any length. So it is added up in spans.
-SPAN = tl.constexpr(2048)
+CHUNK = tl.constexpr(128)  # groups that a cursor holds at a time
+
+
+class Cursor(NamedTuple):
+    """A chunk of groups, in registers. A block's work items only rise, so its cursor only moves on."""
+
+    first: Any  # the number of the chunk's first group
+    rows: Any  # that earlier chunks take
+    down: Any  # and their rows of tiles
+    ends: Any  # for each group, the rows up to its end
+    downs: Any  # and the rows of tiles
+    reach: Any  # the last of `downs`
 
 
 @triton.jit
@@ -30,51 +41,64 @@ def _larger(x, y):
 
 
 @triton.jit
-def _before(groups, group, ROWS: tl.constexpr):
-    """Return the rows, and the rows of tiles, that earlier groups take. A falling offset is raised."""
-    CHUNK: tl.constexpr = 256
-    rows, tiles = tl.full((), 0, tl.int32), tl.full((), 0, tl.int32)
-    for first in range(0, group, CHUNK):
-        index = first + tl.arange(0, CHUNK)
-        starts = tl.maximum(tl.associative_scan(_offset(groups, index - 1, index < group), 0, _larger), rows)
-        ends = tl.maximum(_offset(groups, index, index < group), starts)
-        tiles += tl.sum((ends - starts + (ROWS - 1)) // ROWS, 0)
-        rows = tl.max(ends, 0)
-    return rows, tiles
+def _add(x, y):
+    return x + y
 
 
 @triton.jit
-def _clear(result, start, block, blocks, OUTPUTS: tl.constexpr):
-    """Store this block's share of the zeros in C's rows from `start` on."""
-    ROWS: tl.constexpr = 8
-    COLUMNS: tl.constexpr = 128
-    zeros = ()
-    for _ in tl.static_range(OUTPUTS):
-        zeros += (tl.zeros((ROWS, COLUMNS), result.c.pointer.dtype.element_ty),)
-    for row in range(start + block * ROWS, result.c.rows, blocks * ROWS):
-        for column in range(0, result.c.columns, COLUMNS):
-            rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
-            epilogue.put(result, 0, row + rows, column + columns, zeros)
+def _chunk(schedule, first, rows, down, lanes):
+    """Return the cursor on the groups from `first` on. An offset that falls is raised."""
+    HEIGHT: tl.constexpr = schedule.columns if schedule.groups.swapped else schedule.rows
+    index = first + lanes
+    before = _offset(schedule.groups, index - 1, index <= schedule.groups.size)
+    own = _offset(schedule.groups, index, index < schedule.groups.size)
+    starts = tl.maximum(tl.associative_scan(before, 0, _larger), rows)
+    ends = tl.maximum(own, starts)
+    downs = down + tl.associative_scan((ends - starts + (HEIGHT - 1)) // HEIGHT, 0, _add)
+    return Cursor(first, rows, down, ends, downs, tl.max(downs, 0))
 
 
 @triton.jit
-def list_tiles(groups, result, ROWS: tl.constexpr, OUTPUTS: tl.constexpr):
-    """List each group's rows of tiles, with a block for each group. The other blocks clear the rest of C."""
-    group = tl.minimum(tl.program_id(0), groups.size)
-    grid_dependency_wait()
-    start, first = _before(groups, group, ROWS)
-    if group < groups.size:
-        end = tl.maximum(_offset(groups, group, group >= 0), start)
-        tl.store(groups.ends + group, end)
-        for top in range(start, end, 128 * ROWS):
-            rows = top + tl.arange(0, 128) * ROWS
-            origins = groups.origins + 2 * (first + (rows - start) // ROWS)
-            tl.store(origins, group, rows < end)
-            tl.store(origins + 1, rows, rows < end)
-    else:
-        if tl.program_id(0) == groups.size:
-            tl.store(groups.down, first)
-        _clear(result, start, tl.program_id(0) - groups.size, tl.num_programs(0) - groups.size, OUTPUTS)
+def first_cursor(schedule, lanes):
+    """Return the cursor on the first chunk. `lanes` counts up to `CHUNK`."""
+    zero = schedule.groups.size * 0
+    return _chunk(schedule, zero, zero, zero, lanes)
+
+
+@triton.jit
+def advance(schedule, cursor, item, lanes):
+    """Return the cursor on the chunk that holds a work item, or else on the last."""
+    while (item >= cursor.reach * schedule.across) & (cursor.first + CHUNK < schedule.groups.size):
+        cursor = _chunk(schedule, cursor.first + CHUNK, tl.max(cursor.ends, 0), cursor.reach, lanes)
+    return cursor
+
+
+@triton.jit
+def find(schedule, cursor, row_of_tiles):
+    """Return the group of a row of tiles, its first row and its end, and the rows of tiles before it."""
+    is_past = cursor.downs <= row_of_tiles
+    return (
+        cursor.first + tl.sum(is_past.to(tl.int32), 0),
+        tl.max(tl.where(is_past, cursor.ends, cursor.rows), 0),
+        tl.min(tl.where(is_past, schedule.groups.length, cursor.ends), 0),
+        tl.max(tl.where(is_past, cursor.downs, cursor.down), 0),
+    )
+
+
+@triton.jit
+def clear(schedule, cursor, result, lanes, rows, columns):
+    """Store this block's share of the zeros past the last offset, in pieces with these indices."""
+    start = tl.max(advance(schedule, cursor, schedule.items, lanes).ends, 0)
+    zeros = ((rows * columns * 0).to(result.c.pointer.dtype.element_ty),)
+    if result.c.dtype.is_complex and not result.product.is_complex:
+        zeros += zeros
+    HEIGHT: tl.constexpr = rows.shape[0]
+    for row in range(start + tl.program_id(0) * HEIGHT, schedule.groups.length, tl.num_programs(0) * HEIGHT):
+        for column in range(0, schedule.m if schedule.groups.swapped else schedule.n, columns.shape[1]):
+            if schedule.groups.swapped:
+                epilogue.put(result, 0, column + columns, row + rows, zeros)
+            else:
+                epilogue.put(result, 0, row + rows, column + columns, zeros)
 
 
 @triton.jit

@@ -66,7 +66,10 @@ def load_tile(matrix, offset, row, k, rows, columns, dtype: tl.constexpr, side: 
         pointers += column_offsets(matrix.axes, k + columns)
     else:
         # K goes into the scalar offset, so that a loop over it computes the rest only once.
-        pointers = matrix.pointer + (row + rows) * matrix.row_stride + columns * matrix.column_stride
+        lying = row + rows
+        if matrix.row_index is not None:
+            lying = tl.load(matrix.row_index + lying, lying < matrix.rows, other=0)
+        pointers = matrix.pointer + lying * matrix.row_stride + columns * matrix.column_stride
         pointers += offset + k * matrix.column_stride
     tile = convert(tl.load(pointers, inside, other=0), matrix.dtype, dtype)
     if dtype.is_complex:

@@ -6,7 +6,7 @@ It is in Gluon so that a block changes layout once, after which a few threads ho
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from anymul.backends.cuda.common.device import guard, int8_slices, split_terms
+from anymul.backends.cuda.common.device import element_guard, guard, int8_slices, split_terms
 from anymul.backends.cuda.common.device.layouts import indices
 from anymul.backends.cuda.common.device.matrices import batch_offset, elements_in, load_tile
 from anymul.backends.cuda.common.device.ptx.pdl import grid_dependency_wait
@@ -81,10 +81,23 @@ def _wanted(job, matrix, row):
 
 
 @gluon.jit
+def _interval_rows(job, matrix, row, k):
+    """Return where a block's rows have their scales."""
+    k_block = (matrix * job.k_blocks + k // job.columns).to(gl.int64)
+    rows = row + gl.arange(0, job.rows, gl.SliceLayout(1, _row_layout(job.columns, job.run)))
+    return k_block * job.scales_pitch + rows
+
+
+@gluon.jit
 def _pack(job, index):
     number, matrix, row, k = locate_block(job, index.to(job.target.rows.dtype))
     x = read_block(job, matrix, row, k)
-    if job.scales is not None:
+    if job.by_row:
+        pair, scales, words = element_guard.survey(x)
+        _write(job, matrix, row, k, pair)
+        gl.store(job.scales + _interval_rows(job, matrix, row, k), scales)
+        gl.store(job.statistics + _interval_rows(job, matrix, row, k), words)
+    elif job.scales is not None:
         stats, top = split_terms.survey(x)
         gl.store(job.statistics + number, stats)
         if job.wanted is not None:
@@ -94,9 +107,7 @@ def _pack(job, index):
         else:
             pair, scales = split_terms.to_fp16x3(x, top)
             _write(job, matrix, row, k, pair)
-            k_block = (matrix * job.k_blocks + k // job.columns).to(gl.int64)
-            rows = row + gl.arange(0, job.rows, gl.SliceLayout(1, _row_layout(job.columns, job.run)))
-            gl.store(job.scales + k_block * job.scales_pitch + rows, scales)
+            gl.store(job.scales + _interval_rows(job, matrix, row, k), scales)
     elif job.statistics is not None:
         values, needed = int8_slices.split(x, job.plane_count)
         _write(job, matrix, row, k, values)

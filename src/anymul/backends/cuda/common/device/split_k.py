@@ -61,7 +61,11 @@ def _add_splits(pointers, stride, inside, splits, modulus, sizes: tl.constexpr):
         for i in tl.static_range(sizes.at_once):
             split = first + i * sizes.lanes + lanes
             parts += (tl.load(pointers + split * stride, inside & (split < splits), other=0),)
-        acc = _add(acc, _add_in_pairs(parts, modulus), modulus)
+        if sizes.in_order:
+            for i in tl.static_range(sizes.at_once):
+                acc += parts[i]
+        else:
+            acc = _add(acc, _add_in_pairs(parts, modulus), modulus)
     if sizes.lanes > 1 and modulus is None:
         acc = tl.sum(acc, 0)[None, :]
     elif sizes.lanes > 1:

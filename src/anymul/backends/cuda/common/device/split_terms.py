@@ -9,6 +9,7 @@ from anymul.backends.cuda.common.device import guard
 _SCALED_TOP = tl.constexpr(14)
 _STRONG = tl.constexpr(8)
 _FAINT = tl.constexpr(27)
+LEAST_STRONG, FAINT_BELOW = tl.constexpr(2.0**6), tl.constexpr(2.0**-13)  # the same bounds, after scaling
 _LEAST_TOP, _GREATEST_TOP = tl.constexpr(127 - 60), tl.constexpr(127 + 60)
 # Lifted by this, even a subnormal float32 splits into normal bfloat16 terms. An interval's sum of lifted
 # products is finite while the entries are below 2^36.
@@ -24,7 +25,7 @@ def _magnitudes(x):
 
 
 @triton.jit
-def _has_fraction(x):
+def has_fraction(x):
     capped = tl.minimum(tl.abs(x), 2.0**23)
     return capped + 2.0**23 - 2.0**23 != capped
 
@@ -36,17 +37,29 @@ def _below(bits, exponent):
 
 
 @triton.jit
-def _scaled(x, top):
+def clamped_top(largest):
+    """Return the exponent by which a row is scaled, from the bits of its largest magnitude."""
+    return tl.minimum(tl.maximum(largest >> 23, _LEAST_TOP), _GREATEST_TOP)
+
+
+@triton.jit
+def unscaling(top):
+    """Return the power of two that takes a scaled row back to its size."""
+    return ((top - _SCALED_TOP) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def scaled_rows(x, top):
     return x * ((254 + _SCALED_TOP - top) << 23).to(tl.float32, bitcast=True)[:, None]
 
 
 @triton.jit
 def _full_stats(x, largest, least, top, strong):
-    scaled = _scaled(x, top)
+    scaled = scaled_rows(x, top)
     has_low = scaled.to(tl.float16).to(tl.float32) != scaled
     is_faint = _below(_magnitudes(x), (top - _FAINT)[:, None])
     # One reduction makes three counts, in fields of 10 bits.
-    counts = tl.sum(is_faint + tl.where(_has_fraction(x), 1 << 10, 0) + tl.where(has_low, 1 << 20, 0), 1)
+    counts = tl.sum(is_faint + tl.where(has_fraction(x), 1 << 10, 0) + tl.where(has_low, 1 << 20, 0), 1)
     faint, fractions, lows = counts & 1023, counts >> 10 & 1023, counts >> 20
     # A NaN makes NaN of all its row's results at any level, so that row matters as little as one of zeros.
     matters = (largest > 0) & (largest <= _INFINITY)
@@ -72,12 +85,12 @@ def survey(x):
     bits = _magnitudes(x)
     largest = tl.max(bits, 1)
     least = tl.min((bits - 1).to(tl.uint32, bitcast=True), 1).to(tl.int32, bitcast=True) + 1  # zeros apart
-    top = tl.minimum(tl.maximum(largest >> 23, _LEAST_TOP), _GREATEST_TOP)
+    top = clamped_top(largest)
     strong = tl.sum((bits >= ((top - _STRONG) << 23)[:, None]).to(tl.int32), 1)
     # Most blocks have no row that is faint, out of range or integer, and need no closer look. A row whose
     # largest entry has a fraction is also small enough to lift.
     is_plain = (top == largest >> 23) & ~_below(least, top - _FAINT)
-    is_plain &= _has_fraction(largest.to(tl.float32, bitcast=True))
+    is_plain &= has_fraction(largest.to(tl.float32, bitcast=True))
     surplus = tl.min(tl.where(is_plain, strong, -1), 0)
     if surplus >= 0:
         stats = guard.make_stats(guard.HAS_LOW, surplus, guard.NO_ROW)
@@ -89,10 +102,10 @@ def survey(x):
 @triton.jit
 def to_fp16x3(x, top):
     """Return two float16 terms, and the power of two that takes each row back to its size."""
-    scaled = _scaled(x, top)
+    scaled = scaled_rows(x, top)
     high = scaled.to(tl.float16)
     low = ((scaled - high.to(tl.float32)) * 2048).to(tl.float16)
-    return (high, low), ((top - _SCALED_TOP) << 7).to(tl.int16).to(tl.bfloat16, bitcast=True)
+    return (high, low), unscaling(top).to(tl.bfloat16)
 
 
 @triton.jit

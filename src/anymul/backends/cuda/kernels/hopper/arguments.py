@@ -35,6 +35,11 @@ class HopperTiling(Tiling):
         return self.columns - (1 << self.columns.bit_length() - 1)
 
     @property
+    def width(self) -> int:
+        """The columns of the first accumulator. Inline FP16x3 needs three more of that size."""
+        return min(self.columns, 64) if self.recipe == "inline_pairs" else self.columns - self.n_remainder
+
+    @property
     def warpgroup_rows(self) -> int:
         """The rows of each warpgroup's part of the tile."""
         return self.rows if self.turns else WARPGROUP_ROWS
@@ -71,9 +76,11 @@ class HopperSizes:
     rows: int  # of each warpgroup's part of the tile
     columns: int  # a power of two
     n_remainder: int  # the tile's other columns
+    width: int  # of the first accumulator
     depth: int
     stages: int
     gathers: bool  # A is a `Matrix`, and not a tensor map
+    indexed: bool  # and its rows are read through an index
     copied_rows: int  # of each warpgroup's part of A
     store: StoreSizes
     room: int  # bytes of shared memory for it, past the compiler's

@@ -82,4 +82,5 @@ LOOP_COSTS = {
 
 def seconds(product: TiledProduct[Tiling], usage: Usage) -> float:
     """Estimate the whole product. Recipes of one wgmma for each slice share the constants "direct"."""
-    return estimate(product, LOOP_COSTS.get(product.config.recipe, LOOP_COSTS["direct"]), usage)
+    key = "pairs" if product.config.recipe == "inline_pairs" else product.config.recipe
+    return estimate(product, LOOP_COSTS.get(key, LOOP_COSTS["direct"]), usage)

@@ -10,7 +10,7 @@ from anymul.backends.cuda.common.costs import StorePath
 from anymul.backends.cuda.common.operands import mapped
 from anymul.backends.cuda.common.product import TiledProduct
 from anymul.backends.cuda.kernels.hopper.arguments import HopperTiling, StoreSizes
-from anymul.backends.cuda.steps import Pointer
+from anymul.backends.cuda.steps import Pointer, TensorMap
 from anymul.core import dtypes
 from anymul.core.operands import Slot
 
@@ -33,7 +33,7 @@ def store_sizes(product: TiledProduct[HopperTiling], most_bytes: float = math.in
     if product.recipe.primitive is dtypes.float64:  # its sums lie in runs of 64 bytes, and take long to make
         return StoreSizes(config.columns)
     piece = min(
-        config.n_remainder or config.columns,
+        config.n_remainder or config.width,
         _PIECE_BYTES // config.warpgroup_rows // max(2, c.dtype.itemsize),
     )
     count = config.columns // piece
@@ -55,6 +55,12 @@ def tensor_map(product: TiledProduct[HopperTiling], sizes: StoreSizes) -> Operan
     c, rows = stores.stored(product.problem), product.config.warpgroup_rows
     if not (product.scheduler.whole_tiles and sizes.buffers):
         return None
+    if product.problem.ragged == "m":
+        # Window w is the rows before row w, and TMA leaves out the part of a box that lies below it.
+        start = Pointer(Slot.C, c.dtype, offset=-rows * c.row_stride * c.dtype.itemsize)
+        return OperandDescriptor(
+            TensorMap(start, (c.rows + 1, rows, c.columns), (c.row_stride,) * 2, (rows, sizes.piece))
+        )
     if c.row_major:
         return mapped(c, Pointer(Slot.C, c.dtype), (rows, sizes.piece))
     return mapped(c.T, Pointer(Slot.C, c.dtype), (sizes.piece, rows))._replace(transposed=True)

@@ -11,18 +11,18 @@ from anymul.backends.cuda.common.costs import Usage
 from anymul.backends.cuda.common.defaults import Shortlist
 from anymul.backends.cuda.common.operands import GemmOperand
 from anymul.backends.cuda.common.product import LoopInputs, TiledProduct, Tiling, operands_of
-from anymul.backends.cuda.common.tiled import Tiled
+from anymul.backends.cuda.common.tiled import Prepared, Tiled
 from anymul.backends.cuda.kernels.hopper import costs, epilogue, launch, resources, tilings
 from anymul.backends.cuda.kernels.hopper.arguments import HopperTiling
 from anymul.backends.cuda.kernels.portable.host import loop_step
-from anymul.backends.cuda.steps import Step
+from anymul.backends.cuda.steps import Arena, Step
 from anymul.core import dtypes
 from anymul.core.problem import Feature, Problem
 
 
 class Hopper(Tiled[HopperTiling]):
     name = "hopper"
-    features = Tiled.features | Feature.BATCH_INVARIANCE | Feature.GROUPS
+    features = Tiled.features | Feature.BATCH_INVARIANCE | Feature.GROUPS | Feature.INDEXED_ROWS
     multiplies_fp8 = True
     has_maps = True
     config_type = HopperTiling
@@ -43,7 +43,7 @@ class Hopper(Tiled[HopperTiling]):
         if invariance.is_asked(problem):
             fixed, is_hoppers = invariance.fixed_recipe(self.recipes(problem), problem, self.card)
             require(is_hoppers, "the portable kernel sums these dtypes")
-            usable, wanted = {fixed: usable[fixed]}, wanted and {**wanted, **tilings.INLINE_TILES}
+            usable, wanted = {fixed: usable[fixed]}, wanted and {**wanted, **tilings.ROW_BY_ROW_TILES}
         for key, recipe in usable.items():
             # Tiles are not square, so the transpose may fit them better; but it must not slow the stores.
             # Of complex128 operands only B is read in place in every layout.
@@ -51,15 +51,16 @@ class Hopper(Tiled[HopperTiling]):
                 problem
             )
             may_swap = problem.m < problem.n or is_as_fast or problem.dtype is dtypes.complex128
-            if problem.ragged:  # a short group's weights are then split in registers, not in shared memory
-                may_swap = key == "inline" and problem.ragged == "m" and problem.m <= 32 * problem.count
+            if problem.ragged:  # a short group then fills a narrow tile
+                may_swap = problem.ragged == "m" and problem.m <= 64 * problem.count and not problem.indexed
             may_swap &= not (invariance.is_asked(problem) and problem.dtype.is_complex)
-            for swap in (False, True) if may_swap and not problem.symmetric else (False,):
+            swaps = (False, True) if may_swap and not problem.symmetric else (False,)
+            for swap in (True,) if key == "inline_pairs" else swaps:
                 if wanted is not None and not any(tile[0] == key and tile[3] == swap for tile in wanted):
                     continue
                 a, b = operands_of(problem, recipe, swap)
                 require(resources.reads_runs(a, b), "TMA cannot read these operands' runs of K")
-                for pack in (False, True) if resources.can_gather(a) else (False,):
+                for pack in (False, True) if resources.can_gather(a) and not a.is_indexed else (False,):
                     base = HopperTiling(key, 0, 0, 0, 0, 0, swap=swap, pack=pack)
                     for config in tilings.of(base, a, b, wanted, self.card):
                         uses = wanted and wanted[key, config.rows, config.columns, swap, config.turns]
@@ -74,7 +75,9 @@ class Hopper(Tiled[HopperTiling]):
         if not resources.holds(config.rows, config.columns, product.a, product.b, config.pack):
             return False
         if invariance.is_asked(problem) and (
-            views.needs_wide_indices(problem) or not resources.reads_runs(product.a, product.b)
+            views.needs_wide_indices(problem)
+            or not resources.reads_runs(product.a, product.b)
+            or config.recipe not in invariance.usable(self.recipes(problem), problem)
         ):
             return False
         if config.turns and not resources.suits_ping_pong(product):
@@ -84,6 +87,15 @@ class Hopper(Tiled[HopperTiling]):
         if config.tail and not (resources.is_in_place(product) and product.scheduler.tiles > self.card.sms):
             return False
         return resources.fits(product) and (config.cluster == 1 or product.k >= 4 * config.depth)
+
+    def prepare(self, problem: Problem, config: HopperTiling, arena: Arena) -> Prepared:
+        product, *_, schedule = prepared = super().prepare(problem, config, arena)
+        if not schedule.span:
+            return prepared
+        elements = self.card.sms * resources.occupancy(product) * config.rows * config.columns
+        return prepared._replace(
+            schedule=schedule._replace(carries=arena.reserve(product.recipe.accumulator, elements))
+        )
 
     def bf16x6_tiling(self, config: HopperTiling) -> HopperTiling:
         return replace(config, depth=config.depth // 2, stages=config.stages * 4 // 3)

@@ -11,7 +11,6 @@ from anymul.backends.cuda.kernels.hopper import epilogue, resources
 from anymul.backends.cuda.kernels.hopper.arguments import HopperSizes, HopperTiling
 from anymul.backends.cuda.steps import Step, TensorMap
 from anymul.core.symbolic import minimum
-from anymul.numerics.recipes import InlineBf16x6
 
 
 def main_loop(product: TiledProduct[HopperTiling], inputs: LoopInputs) -> Step:
@@ -26,8 +25,6 @@ def main_loop(product: TiledProduct[HopperTiling], inputs: LoopInputs) -> Step:
     copied = resources.copied_rows(product)
     if product.problem.ragged == "k":
         a, b = _windowed(a), _windowed(b)
-    if isinstance(recipe, InlineBf16x6) and recipe.by_element:
-        recipe = replace(recipe, swapped=config.swap)
     if gathers:
         a = product.a.gathered()
     elif copied < rows and isinstance(a.source, TensorMap):
@@ -43,9 +40,11 @@ def main_loop(product: TiledProduct[HopperTiling], inputs: LoopInputs) -> Step:
         rows=rows,
         columns=config.columns - n_remainder,
         n_remainder=n_remainder,
+        width=config.width,
         depth=config.depth,
         stages=config.stages,
         gathers=gathers,
+        indexed=gathers and product.a.is_indexed,
         copied_rows=copied,
         store=store_sizes,
         room=store_sizes.room(config.warps // 4),
@@ -56,10 +55,10 @@ def main_loop(product: TiledProduct[HopperTiling], inputs: LoopInputs) -> Step:
         stores.result(product, store_sizes.span > 0),
         epilogue.tensor_map(product, store_sizes),
     )
-    blocks = minimum(product.scheduler.items, product.card.sms * resources.occupancy(product))
+    blocks = minimum(schedule.items.value, product.card.sms * resources.occupancy(product))
     return Step(
         "kernels.hopper.device.main_loop.multiply",
-        (a, b, schedule, result, c_descriptor, predicate, product.with_promotion(recipe), sizes),
+        (a, b, schedule, result, c_descriptor, predicate, recipe, sizes),
         blocks - blocks % config.cluster if config.cluster > 1 else blocks,
         registers=128 if config.warps == 4 else None,
         cluster=config.cluster,

@@ -5,17 +5,16 @@ from __future__ import annotations
 from anymul.backends.cuda.common import stores
 from anymul.backends.cuda.common.arguments import WARPGROUP_ROWS
 from anymul.backends.cuda.common.costs import is_ragged
-from anymul.backends.cuda.common.operands import GemmOperand
+from anymul.backends.cuda.common.operands import LEAST_WINDOWED_BYTES, GemmOperand
 from anymul.backends.cuda.common.product import TiledProduct
 from anymul.backends.cuda.kernels.hopper import epilogue
 from anymul.backends.cuda.kernels.hopper.arguments import HopperTiling, Role, StoreSizes
 from anymul.core import dtypes
 from anymul.core.problem import TensorView
-from anymul.numerics.recipes import InlineBf16x6, Recipe
+from anymul.numerics.recipes import InlineBf16x6, InlineFp16x3, Recipe
 
 _STRANDED = 12  # SMs that clusters of four may leave out, since a cluster cannot span their groups
 _BARRIER_BYTES = 2048  # with the alignment of what follows them
-_LEAST_WINDOWED_BYTES = 128 << 10  # drivers mistake the extent of a smaller array whose map overlaps itself
 _OTHER_REGISTERS = 32  # what a multiplying thread needs beside its sums
 
 
@@ -25,12 +24,14 @@ def is_plain(recipe: Recipe) -> bool:
 
 
 def narrowest(b: GemmOperand) -> int:
-    return 8 if is_plain(b.recipe) and not b.maps_transposed else 16
+    return 8 if (is_plain(b.recipe) or isinstance(b.recipe, InlineFp16x3)) and not b.maps_transposed else 16
 
 
 def holds(rows: int, columns: int, a: GemmOperand, b: GemmOperand, pack: bool) -> bool:
     """Whether a tile is wide enough for these operands' loads, and its accumulators fit the registers."""
     recipe = a.recipe
+    if isinstance(recipe, InlineFp16x3):
+        return columns <= (128 if rows == 128 else 64) and not (rows > 128 and columns > 32)
     per_element = recipe.accumulator.itemsize // 4 + (recipe.interval > 0) + (recipe.terms > 1)
     per_element += 2 * isinstance(recipe, InlineBf16x6)
     registers, _ = _registers(rows // WARPGROUP_ROWS, can_gather(a) and not pack)
@@ -40,7 +41,7 @@ def holds(rows: int, columns: int, a: GemmOperand, b: GemmOperand, pack: bool) -
 def reads_runs(a: GemmOperand, b: GemmOperand) -> bool:
     """Whether K is whole, or else both operands can be `_windowed`."""
     return a.problem.ragged != "k" or all(
-        x.is_own_plane and x.maps_transposed and x.depth > 1 and x.nbytes >= _LEAST_WINDOWED_BYTES
+        x.is_own_plane and x.maps_transposed and x.depth > 1 and x.nbytes >= LEAST_WINDOWED_BYTES
         for x in (a, b)
     )
 
@@ -55,7 +56,7 @@ def copied_rows(product: TiledProduct[HopperTiling]) -> int:
     TMA is slow at filling in zeros, and rows past A's end reach only elements past C's.
     """
     a, whole = product.a, product.config.warpgroup_rows
-    if isinstance(a.recipe, InlineBf16x6) or a.maps_transposed or can_gather(a):
+    if a.is_split_inline or a.maps_transposed or can_gather(a):
         return whole
     return next((rows for rows in (16, 32) if a.rows <= rows), whole)
 
@@ -63,9 +64,13 @@ def copied_rows(product: TiledProduct[HopperTiling]) -> int:
 def can_gather(operand: GemmOperand) -> bool:
     """Whether the producer can load an A that TMA cannot address by `cp.async`.
 
-    That moves four bytes or more, and wgmma would not see them without a fence, so A must go through
-    registers.
+    It takes indexed rows in whole vectors, and single elements of four bytes or more.
     """
+    if operand.is_indexed:
+        in_vectors = operand.view.row_major and operand.vector > 1
+        return (
+            in_vectors and operand.side == 0 and operand.is_own_plane and operand.plane_type in dtypes.HALVES
+        )
     is_loaded = isinstance(operand.recipe, InlineBf16x6) or operand.recipe.primitive is dtypes.float64
     is_alone = operand.side == 0 and not operand.problem.symmetric
     is_matrix = not isinstance(operand.view, TensorView)
@@ -82,7 +87,9 @@ def _registers(groups: int, gathers: bool) -> tuple[int, int]:
 def roles(config: HopperTiling, gathers: bool) -> tuple[Role, ...]:
     groups = config.warps // 4
     # In ping-pong a thread holds up to 192 sums, and is given all that the fetching warps can spare.
-    consumer, producer = (240, 24) if config.turns else _registers(groups, gathers)
+    # So it is in inline FP16x3, with 160 and its terms of A.
+    is_full = config.turns or (groups == 2 and config.recipe == "inline_pairs")
+    consumer, producer = (240, 24) if is_full else _registers(groups, gathers)
     # Every warp must reach the cluster's barrier, even the three that only fill a warpgroup up.
     fetching = (4,) if gathers else (1, 1, 2) if config.cluster > 1 else (1,)
     return (Role(4, consumer),) * groups + tuple(Role(warps, producer) for warps in fetching)
@@ -102,7 +109,8 @@ def taken_bytes(product: TiledProduct[HopperTiling]) -> int:
 
 def suits_ping_pong(product: TiledProduct[HopperTiling]) -> bool:
     """Whether TMA can store C in whole sectors, without which a lone warpgroup stores too slowly."""
-    if product.problem.ragged or product.scheduler.split_tiles:  # it needs items that are all alike
+    if product.problem.ragged or product.scheduler.split_tiles or product.k > product.recipe.span > 0:
+        # it needs items that are all alike
         return False
     return stores.path(product) == "vectors" and not is_ragged(product.problem.c)
 

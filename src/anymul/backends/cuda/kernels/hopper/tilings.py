@@ -57,9 +57,16 @@ DEFAULT_TILES: Tiles = {
         Tile(128, 64, _SWAPPED | Use.SPLIT_K),
     ),
 }
-# Batch-invariant and grouped float32 cannot use FP16x3, whose guard decides for many rows at once.
-INLINE_TILES = shortlist(
-    {"inline": (Tile(128, 64), Tile(64, 64), Tile(64, 32), *(Tile(64, n, _SWAPPED) for n in (16, 32)))}, False
+_NARROW_SWAPPED = tuple(Tile(64, columns, _SWAPPED) for columns in (16, 32))
+# More tiles for batch-invariant and grouped products, which have recipes of their own.
+ROW_BY_ROW_TILES = shortlist(
+    {
+        "narrow": _NARROW_SWAPPED,
+        "promoted": (Tile(128, 128, _SPLIT), Tile(64, 64, _SPLIT), Tile(64, 32)),
+        "inline": (Tile(128, 64, _SPLIT), Tile(64, 64, _SPLIT), Tile(64, 32), *_NARROW_SWAPPED),
+        "inline_pairs": (Tile(128, 128, _SWAPPED), Tile(128, 64, _SWAPPED), *_NARROW_SWAPPED),
+    },
+    False,
 )
 
 
@@ -137,8 +144,11 @@ def variants(product: TiledProduct[HopperTiling], uses: Use | None) -> Iterator[
         return
     if product.scheduler.across < min(product.scheduler.down, 13):
         config = replace(config, band=1)  # neighbours then read the larger operand's tile together
+    if problem.ragged == "k":
+        yield from _splits(config, product, Use.SPLIT_K if uses is None else uses & Use.SPLIT_K)
+        return
     if invariance.is_asked(problem):
-        yield config
+        yield from TiledProduct(product.a, product.b, config, product.card).invariant_configs()
         return
     # Below this size three more launches cost every product more than they save the rare one.
     if isinstance(product.recipe, Fp16x3) and problem.operations >= 2**33 and config.columns == 128:

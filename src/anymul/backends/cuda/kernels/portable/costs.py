@@ -7,6 +7,8 @@ from anymul.backends.cuda.common.product import TiledProduct, Tiling
 from anymul.backends.cuda.toolchain.installation import triton_version
 from anymul.core import dtypes
 
+_FINDING_US = 2  # for a block to read the offsets, and to find a tile among them
+
 LOOP_COSTS = {
     "direct": LoopCosts(
         start_us=1.53,
@@ -105,4 +107,6 @@ def seconds(product: TiledProduct[Tiling], usage: Usage) -> float:
     if is_double and product.card.capability == 90 and not triton_version().startswith("3.6."):
         # Later releases use Ampere's instruction, at half the rate.
         loop = loop._replace(multiply_factor=2 * loop.multiply_factor)
+    if product.problem.ragged == "m":
+        loop = loop._replace(start_us=loop.start_us + _FINDING_US, tile_us=loop.tile_us + _FINDING_US)
     return estimate(product, loop, usage)

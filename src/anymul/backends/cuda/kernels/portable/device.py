@@ -5,6 +5,7 @@ import triton.language as tl
 
 from anymul.backends.cuda.common.device import (
     accumulators,
+    element_guard,
     epilogue,
     groups,
     guard,
@@ -66,6 +67,11 @@ def _stage(high, low, a, b, offsets, schedule, work, k, recipe: tl.constexpr, DE
             low = _multiply_add(left[i], right[order - i], low, recipe)
     if recipe.algorithm == "semiring":
         high = semirings.multiply_add(left[0], right[0], high, schedule.k - k, recipe)
+    elif recipe.commutes:  # complex: what A's real and imaginary parts contribute would change places
+        a_real, a_imaginary = left[0].reshape(schedule.rows, DEPTH // 2, 2).split()
+        b_real, b_imaginary = right[0].reshape(schedule.columns, DEPTH // 2, 2).split()
+        high = _multiply_add(a_real, b_real, high, recipe)
+        low = _multiply_add(a_imaginary, b_imaginary, low, recipe)
     else:
         high = _multiply_add(left[0], right[0], high, recipe)
     return high, low
@@ -128,24 +134,45 @@ def _sweep(total, a, b, schedule, work, a_slice, b_slice, recipe: tl.constexpr, 
     if recipe.interval == 0 and recipe.algorithm == "semiring":
         total = high
     elif recipe.interval == 0:
-        total += high.to(total.dtype)
+        total += (high + low if recipe.commutes else high).to(total.dtype)
     return total
 
 
 @triton.jit
 def _compute(
-    a, b, schedule, result, predicate, item, recipe: tl.constexpr, DEPTH: tl.constexpr, POOLING: tl.constexpr
+    a,
+    b,
+    schedule,
+    result,
+    predicate,
+    item,
+    cursor,
+    recipe: tl.constexpr,
+    DEPTH: tl.constexpr,
+    POOLING: tl.constexpr,
 ):
-    work = scheduler.locate(schedule, item)
-    matrix, row, column = work[:3]
-    if guard.admits(predicate, schedule, matrix, row, column):
+    rows, columns = tl.arange(0, schedule.rows)[:, None], tl.arange(0, schedule.columns)[None, :]
+    if schedule.ragged_m:
+        matrix, row, column, start, stop, end = scheduler.locate_in_groups(schedule, cursor, item)
+        down, across = groups.own(schedule.groups, result, row + rows, column + columns, end)
+    else:
+        matrix, row, column, start, stop = scheduler.locate(schedule, item)
+        down, across = row + rows, column + columns
+    work = matrix, row, column, start, stop
+    if given(schedule.guard):
+        rejected = element_guard.rejected(schedule, matrix, down, across)
+        is_admitted = tl.max(rejected.to(tl.int32)) != 0
+        down = tl.where(rejected, down, result.c.rows)
+    else:
+        is_admitted = guard.admits(predicate, schedule, matrix, row, column)
+    if is_admitted:
         total = tl.zeros((schedule.rows, schedule.columns), recipe.accumulator.triton)
         if recipe.algorithm == "semiring":
             tiles = semirings.identities(schedule.rows, schedule.columns, recipe)
             total = semirings.as_matrix(_sweep(tiles, a, b, schedule, work, 0, 0, recipe, DEPTH))
-        elif given(schedule.groups) and recipe.interval > 0 and not recipe.primitive.is_exact:
-            for start in range(work[3], work[4], groups.SPAN):
-                span = matrix, row, column, start, tl.minimum(start + groups.SPAN, work[4])
+        elif schedule.span > 0:
+            for k in range(start, stop, schedule.span):
+                span = matrix, row, column, k, tl.minimum(k + schedule.span, stop)
                 total += _sweep(tl.zeros(total.shape, total.dtype), a, b, schedule, span, 0, 0, recipe, DEPTH)
         elif recipe.orders == 1:
             total = _sweep(total, a, b, schedule, work, 0, 0, recipe, DEPTH)
@@ -158,7 +185,6 @@ def _compute(
                 for i in range(first, last):
                     total = _sweep(total, a, b, schedule, work, i, order - i, recipe, DEPTH)
 
-        rows, columns = tl.arange(0, schedule.rows)[:, None], tl.arange(0, schedule.columns)[None, :]
         if schedule.partials is not None:
             split_k.store_partial(schedule, item, row, column, rows, columns, total)
         elif POOLING > 1 and result.c.dtype.is_exact:
@@ -168,12 +194,8 @@ def _compute(
             pools.store(result, row + rows, places, least, second, other_least, other_second)
         elif POOLING > 1:
             semirings.store_pooled(result, matrix, row + rows, column, total, POOLING)
-        elif schedule.ragged_m:
-            end = tl.load(schedule.groups.ends + matrix)
-            rows, columns = groups.own(schedule.groups, result, row + rows, column + columns, end)
-            epilogue.store(result, matrix, rows, columns, total)
         else:
-            epilogue.store(result, matrix, row + rows, column + columns, total)
+            epilogue.store(result, matrix, down, across, total)
 
 
 @triton.jit
@@ -183,11 +205,17 @@ def multiply(
     """Compute one work item, or under a tile predicate several, so that an idle launch has few blocks."""
     block = tl.program_id(0).to(schedule.items.dtype)
     grid_dependency_wait()
-    if schedule.ragged_m:
-        for item in range(block, scheduler.item_count(schedule), tl.num_programs(0)):
-            _compute(a, b, schedule, result, predicate, item, recipe, DEPTH, POOLING)
-    elif not given(predicate):
-        _compute(a, b, schedule, result, predicate, block, recipe, DEPTH, POOLING)
-    elif guard.is_open(predicate):
-        for item in range(block, schedule.items, tl.num_programs(0)):
-            _compute(a, b, schedule, result, predicate, item, recipe, DEPTH, POOLING)
+    if not (given(predicate) or given(schedule.guard) or schedule.ragged_m):
+        _compute(a, b, schedule, result, predicate, block, None, recipe, DEPTH, POOLING)
+    elif element_guard.is_open(schedule.guard) if given(schedule.guard) else guard.is_open(predicate):
+        if schedule.ragged_m:
+            lanes = tl.arange(0, groups.CHUNK)
+            cursor = groups.first_cursor(schedule, lanes)
+            for item in range(block, schedule.items, tl.num_programs(0)):
+                cursor = groups.advance(schedule, cursor, item, lanes)
+                if item < cursor.reach * schedule.across:
+                    _compute(a, b, schedule, result, predicate, item, cursor, recipe, DEPTH, POOLING)
+            groups.clear(schedule, cursor, result, lanes, tl.arange(0, 8)[:, None], lanes[None, :])
+        else:
+            for item in range(block, schedule.items, tl.num_programs(0)):
+                _compute(a, b, schedule, result, predicate, item, None, recipe, DEPTH, POOLING)

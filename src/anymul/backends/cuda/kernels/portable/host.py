@@ -19,7 +19,7 @@ from anymul.backends.cuda.steps import Step
 from anymul.core.dtypes import HALVES
 from anymul.core.problem import ALIGNMENT, Feature, Problem, per_problem
 from anymul.core.symbolic import deferred, minimum
-from anymul.numerics.recipes import SHALLOW_FOLD, Fp16x3, InlineBf16x6, Recipe
+from anymul.numerics.recipes import SHALLOW_FOLD, Fp16x3, InlineBf16x6, InlineFp16x3, Recipe
 
 # Rows, columns and warps.
 _TILES = (
@@ -41,6 +41,7 @@ _SPLIT = Use.WHOLE | Use.SPLIT_K
 _SMALL = Tile(32, 32, _SPLIT, essential=_SPLIT)
 _BESIDE_HOPPER: Tiles = {
     "narrow": (_SMALL, Tile(16, 16), Tile(64, 64)),
+    "promoted": (_SMALL, Tile(64, 64)),
     "widened": (_SMALL, Tile(16, 16, _SPLIT)),
     "native": (_SMALL, Tile(16, 16), Tile(128, 64, _SPLIT, essential=Use.WHOLE)),
     "tf32": (_SMALL, Tile(64, 64, _SPLIT), Tile(128, 128, _SPLIT)),
@@ -53,23 +54,23 @@ _EVERY_SIZE = (
     Tile(128, 64, essential=Use.WHOLE),
     Tile(128, 128, essential=Use.WHOLE),
 )
-_ALONE: Tiles = dict.fromkeys(("narrow", "pairs", "widened", "native", "tf32", "digits"), _EVERY_SIZE)
+_ALONE: Tiles = dict.fromkeys(
+    ("narrow", "promoted", "pairs", "widened", "native", "tf32", "digits"), _EVERY_SIZE
+)
 
 
 class Portable(Tiled[Tiling]):
     """Multiplies tiles on the tensor cores, by any recipe."""
 
     name = "portable"
-    features = Tiled.features | Feature.BATCH_INVARIANCE | Feature.GROUPS
+    features = Tiled.features | Feature.BATCH_INVARIANCE | Feature.GROUPS | Feature.INDEXED_ROWS
     config_type = Tiling
 
     def packs(self, operand: GemmOperand, config: Tiling) -> bool:
         return operand.planes > 1 or (config.pack and _gains_by_packing(operand))
 
     def main_loop(self, product: TiledProduct[Tiling], inputs: LoopInputs) -> Step:
-        return loop_step(
-            product, product.config, inputs._replace(recipe=product.with_promotion(inputs.recipe))
-        )
+        return loop_step(product, product.config, inputs)
 
     def native_loop(self, product: TiledProduct[Tiling], config: Tiling, inputs: LoopInputs) -> Step:
         return loop_step(product, config, inputs)
@@ -79,23 +80,29 @@ class Portable(Tiled[Tiling]):
         return _BESIDE_HOPPER if self.card.capability == 90 else _ALONE
 
     def product(self, problem: Problem, config: Tiling) -> TiledProduct[Tiling]:
-        recipe = self.recipes(problem)[config.recipe]
+        recipe = self.recipes(problem, config.has_room)[config.recipe]
         if config.pack or recipe.is_split:
             return super().product(problem, config)
         return TiledProduct(*_simplified(problem, recipe, _is_small(config)), config, self.card)
 
     def accepts(self, problem: Problem, config: Tiling) -> bool:
-        return True  # it takes any strides, and no member of a class is larger than the representative
+        """It takes any strides, and no member of a class is larger than the representative."""
+        return not invariance.is_asked(problem) or config.recipe in invariance.usable(
+            self.recipes(problem), problem
+        )
 
     def configs(self, problem: Problem, wanted: Shortlist | None) -> Iterator[Tiling]:
         require(not (problem.ragged and views.needs_wide_indices(problem)), "a size is 2**29 or more")
         if problem.batch_invariant:
-            yield self._invariant_tiling(problem)
+            config = self._invariant_tiling(problem)
+            yield from self.product(problem, config).invariant_configs()
             return
-        if problem.ragged:  # a run of K could not be cut out of a padded plane
-            yield from (x for x in self._tilings(problem, wanted) if not (x.pack and problem.ragged == "k"))
+        if problem.ragged == "m":
+            yield from self._tilings(problem, wanted)
             return
         for config in self._tilings(problem, wanted):
+            if config.pack and problem.ragged:  # a run of K could not be cut out of a padded plane
+                continue
             may_split = (
                 wanted is None
                 or Use.SPLIT_K in wanted[config.recipe, config.rows, config.columns, False, False]
@@ -117,12 +124,13 @@ class Portable(Tiled[Tiling]):
         size = found[key].primitive.itemsize
         if size == 1 and problem.dtype.is_exact:
             return Tiling(key, 64, 64, 32, 2, 4)
-        return Tiling(key, 64, 64, 16 if size >= 4 else 32, 3, 8 if size == 8 else 4)
+        depth = 16 if size >= 4 and not found[key].commutes else 32
+        return Tiling(key, 64, 64, depth, 3, 8 if size == 8 else 4)
 
     def _tilings(self, problem: Problem, wanted: Shortlist | None) -> Iterator[Tiling]:
         found = self.recipes(problem)
-        for key, recipe in found.items():
-            if isinstance(recipe, InlineBf16x6) or (
+        for key, recipe in (invariance.usable(found, problem) if problem.ragged else found).items():
+            if isinstance(recipe, InlineBf16x6 | InlineFp16x3) or (
                 key == "native" and ("narrow" in found or problem.dtype.is_exact)
             ):
                 continue
@@ -164,13 +172,8 @@ class Portable(Tiled[Tiling]):
     def estimate(self, problem: Problem, config: Tiling) -> float:
         product = self.product(problem, config)
         packed = [x for x in (product.a, product.b) if self.packs(x, config)]
-        registers = (
-            _accumulator_registers(product.recipe) * config.rows * config.columns + 100 * 32 * config.warps
-        )
-        stage_bytes = (config.rows + config.columns) * config.depth * _staged_size(product.a)
-        occupancy = min(65536 // registers, self.card.shared // (config.stages * stage_bytes))
         stores: StorePath = "vectors" if views.vector_length(product.problem.c) > 1 else "elements"
-        return costs.seconds(product, Usage(packed, max(1, occupancy), config.rows, stores))
+        return costs.seconds(product, Usage(packed, _occupancy(product), config.rows, stores))
 
 
 class General(Portable):
@@ -208,13 +211,26 @@ def loop_step(product: TiledProduct[Tiling], config: Tiling, inputs: LoopInputs)
     """Return a launch of the portable main loop, with the warps, stages and depth of `config`."""
     recipe, a, b, schedule, predicate = inputs
     card, result = product.card, None if product.scheduler.split_tiles else product.result()
-    blocks = minimum(schedule.items.value, 4 * card.sms + 1) if predicate else schedule.items.value
+    is_fallback = predicate or schedule.guard
+    blocks = minimum(schedule.items.value, 4 * card.sms + 1) if is_fallback else schedule.items.value
+    if schedule.ragged_m:  # each block reads the offsets up to its last tile
+        blocks = minimum(minimum(blocks, product.scheduler.items), 2 * _occupancy(product) * card.sms)
     arguments = a, b, schedule, result, predicate, recipe, config.depth, product.problem.pooling
     # Under PDL, blocks that start early would otherwise pile up on whichever SMs fall idle first.
-    reserved = 0 if predicate else _reserved(ceil_div(blocks, card.sms), card.shared)
+    reserved = 0 if is_fallback else _reserved(ceil_div(blocks, card.sms), card.shared)
     return Step(
         "kernels.portable.device.multiply", arguments, blocks, config.warps, config.stages, reserved=reserved
     )
+
+
+def _occupancy(product: TiledProduct[Tiling]) -> int:
+    """Return about how many blocks an SM holds."""
+    config = product.config
+    registers = (
+        _accumulator_registers(product.recipe) * config.rows * config.columns + 100 * 32 * config.warps
+    )
+    stage_bytes = (config.rows + config.columns) * config.depth * _staged_size(product.a)
+    return max(1, min(65536 // registers, product.card.shared // (config.stages * stage_bytes)))
 
 
 @deferred

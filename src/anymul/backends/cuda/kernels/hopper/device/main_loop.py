@@ -26,9 +26,10 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from anymul.backends.cuda.common.device import accumulators, groups, guard, scheduler
+from anymul.backends.cuda.common.device.layouts import indices
 from anymul.backends.cuda.common.device.ptx import warps
 from anymul.backends.cuda.common.device.ptx.pdl import grid_dependency_wait, grid_dependency_wait_after
-from anymul.backends.cuda.kernels.hopper.device import clusters, mma, stores
+from anymul.backends.cuda.kernels.hopper.device import clusters, inline_fp16x3, mma, stores
 from anymul.backends.cuda.kernels.hopper.device.mma import Ring, accumulator_layout, as_matrix, row_layout
 from anymul.backends.cuda.toolchain.builtins import each, given, stage_layout
 from anymul.backends.cuda.toolchain.versions import barrier, copy_to_shared
@@ -79,6 +80,25 @@ def _gather(matrix, corner, buffer):
 
 
 @gluon.jit
+def _find_rows(matrix, work, sizes: gl.constexpr):
+    """Return where the tile's rows of an indexed A lie, for each warpgroup, or -1 past the group's end."""
+    found = ()
+    for group in gl.static_range(sizes.groups):
+        rows, _ = indices(sizes.rows, sizes.depth, row_layout(sizes.depth, 8))
+        rows += work.row + group * sizes.rows
+        found += (gl.load(matrix.row_index + rows, rows < work.edge, other=-1).to(gl.int32),)
+    return found
+
+
+@gluon.jit
+def _gather_rows(matrix, rows, k, buffer):
+    """Copy a block of the rows that `_find_rows` gave, a vector at a time."""
+    _, columns = indices(buffer.shape[0], buffer.shape[1], row_layout(buffer.shape[1], 8))
+    pointers = matrix.pointer + rows * matrix.row_stride + columns
+    copy_to_shared(buffer, pointers + k, (rows >= 0) & (columns < matrix.columns - k))
+
+
+@gluon.jit
 def _await_room(ring, step, sizes: gl.constexpr):
     stage = step % sizes.stages
     mbarrier.wait(ring.empty.index(stage), (step // sizes.stages & 1) ^ 1)
@@ -88,14 +108,17 @@ def _await_room(ring, step, sizes: gl.constexpr):
 @gluon.jit
 def _fill(step, a, b, a_first, b_first, work, k, schedule, ring, recipe: gl.constexpr, sizes: gl.constexpr):
     """Start the loads of one stage. `a_first` and `b_first` number the first planes; a gathered A's is an
-    offset.
+    offset, or its indexed rows.
     """
     stage = _await_room(ring, step, sizes)
     filled = ring.full.index(stage)
     if sizes.gathers:
         for group in gl.static_range(sizes.groups):
-            corner = _corner(a, a_first, work.row + group * sizes.rows, k)
-            _gather(a.source, corner, as_matrix(ring.a.index(stage * sizes.groups + group), False))
+            block = as_matrix(ring.a.index(stage * sizes.groups + group), False)
+            if sizes.indexed:
+                _gather_rows(a.source, a_first[group], k, block)
+            else:
+                _gather(a.source, _corner(a, a_first, work.row + group * sizes.rows, k), block)
         async_copy.mbarrier_arrive(filled)
         barrier()  # the stage must know of every thread's copies before its one arrival
     ROWS: gl.constexpr = sizes.n_remainder + (0 if sizes.gathers else sizes.groups * sizes.copied_rows)
@@ -103,9 +126,9 @@ def _fill(step, a, b, a_first, b_first, work, k, schedule, ring, recipe: gl.cons
     mbarrier.expect(filled, recipe.stored_terms * ELEMENTS * ring.b.dtype.primitive_bitwidth // 8)
     for plane in gl.static_range(recipe.stored_terms):
         index = stage * recipe.stored_terms + plane
-        for group in gl.static_range(0 if sizes.gathers else sizes.groups):
+        for group in gl.static_range(0 if sizes.gathers or plane >= recipe.left_terms else sizes.groups):
             corner = _corner(a, a_first + plane, work.row + group * sizes.rows, k)
-            buffer = ring.a.index(index * sizes.groups + group)
+            buffer = ring.a.index((stage * recipe.left_terms + plane) * sizes.groups + group)
             clusters.copy(a.source, corner, filled, buffer, step + group, schedule, 0)
         corner = _corner(b, b_first + plane, work.column, k)
         clusters.copy(b.source, corner, filled, ring.b.index(index), step, schedule, 1)
@@ -120,6 +143,8 @@ def _produce(step, work, a, b, schedule, ring, recipe: gl.constexpr, sizes: gl.c
         first, last = accumulators.slice_pairs(order, work.a_slices, work.b_slices)
         for i in range(first, last):
             a_first, b_first = work.a_place * a.plane_count + i, work.b_place * b.plane_count + order - i
+            if sizes.indexed:
+                a_first = _find_rows(a.source, work, sizes)
             for k in range(work.start, work.stop, sizes.depth):
                 if schedule.ragged_k:  # the maps are stacks of windows along K
                     window = gl.maximum(k, work.edge)
@@ -151,13 +176,7 @@ def _accumulate(
         count = (last - first) * gl.cdiv(work.stop - work.start, sizes.depth)
         if recipe.orders > 1:
             total <<= 8
-        if recipe.algorithm == "inline bf16x6" and schedule.ragged_k:
-            STAGES: gl.constexpr = groups.SPAN // sizes.depth
-            for done in range(0, count, STAGES):
-                length = gl.minimum(count - done, STAGES)
-                span, step = mma.with_splitting(high, step, length, a, b, ring, recipe, sizes, ROLE)
-                total += span
-        elif recipe.algorithm == "inline bf16x6":
+        if recipe.algorithm == "inline bf16x6":
             total, step = mma.with_splitting(total, step, count, a, b, ring, recipe, sizes, ROLE)
         elif recipe.primitive.itemsize == 8:
             total, step = mma.in_float64(total, step, count, a, b, ring, recipe, sizes, ROLE)
@@ -176,6 +195,52 @@ def _accumulate(
                 high, low, step = mma.by_wgmma(high, low, step, length, a, b, ring, recipe, sizes, ROLE)
                 total = accumulators.promote(total, high, low, row_scales, column_scales, recipe)
     return (total, low) if sizes.n_remainder > 0 else (total,), step
+
+
+@gluon.jit
+def _sum_span(
+    step, work, a, b, schedule, ring, recipe: gl.constexpr, sizes: gl.constexpr, ROLE: gl.constexpr
+):
+    if recipe.algorithm == "inline fp16x3":
+        acc, step = inline_fp16x3.multiply(step, work, a, b, schedule, ring, recipe, sizes, ROLE)
+    else:
+        acc, step = _accumulate(step, work, a, b, schedule, ring, recipe, sizes, ROLE)
+    return acc, step
+
+
+@gluon.jit
+def _sum_spans(
+    step, work, a, b, schedule, ring, recipe: gl.constexpr, sizes: gl.constexpr, ROLE: gl.constexpr
+):
+    """Add up the spans of a range of K. The registers are full, so the sum so far waits in global memory."""
+    acc = (
+        gl.zeros(
+            (sizes.rows, sizes.width),
+            recipe.accumulator.triton,
+            accumulator_layout(sizes.width, recipe.primitive),
+        ),
+    )
+    if sizes.width < schedule.columns:
+        REST: gl.constexpr = schedule.columns - sizes.width
+        acc += (gl.zeros((sizes.rows, REST), acc[0].dtype, accumulator_layout(REST, recipe.primitive)),)
+    for start in range(work.start, work.stop, schedule.span):
+        stop = gl.minimum(start + schedule.span, work.stop)
+        span = WorkItem(
+            work.item,
+            work.matrix,
+            work.row,
+            work.column,
+            start,
+            stop,
+            work.a_place,
+            work.a_slices,
+            work.b_place,
+            work.b_slices,
+            work.edge,
+        )
+        acc, step = _sum_span(step, span, a, b, schedule, ring, recipe, sizes, ROLE)
+        acc = stores.carry(acc, schedule, ROLE, start > work.start, stop < work.stop)
+    return acc, step
 
 
 @gluon.jit
@@ -202,17 +267,24 @@ def _walk(
         staging = warps.room(sizes.room) + ROLE * STORE.group_bytes
     step = TILE * gl.cdiv(schedule.k, sizes.depth)
     first = gl.program_id(0) + TILE * gl.num_programs(0)
-    items = scheduler.item_count(schedule)
-    for item in range(first, items, gl.num_programs(0) * (1 if FETCHES else sizes.tiles_in_flight)):
-        matrix, row, column, start, stop = scheduler.locate(schedule, item)
-        grid_dependency_wait_after(matrix + row + column + start + stop)
-        if guard.admits(predicate, schedule, matrix, row, column):
+    if schedule.ragged_m:  # each warp has the whole chunk
+        lanes = gl.arange(
+            0, groups.CHUNK, gl.BlockedLayout([groups.CHUNK // 32], [32], [gl.num_warps()], [0])
+        )
+        cursor = groups.first_cursor(schedule, lanes)
+    for item in range(first, schedule.items, gl.num_programs(0) * (1 if FETCHES else sizes.tiles_in_flight)):
+        if schedule.ragged_m:
+            cursor = groups.advance(schedule, cursor, item, lanes)
+            matrix, row, column, start, stop, edge = scheduler.locate_in_groups(schedule, cursor, item)
+            is_admitted = item < cursor.reach * schedule.across
+        else:
+            matrix, row, column, start, stop = scheduler.locate(schedule, item)
+            grid_dependency_wait_after(matrix + row + column + start + stop)
+            edge, is_admitted = start, guard.admits(predicate, schedule, matrix, row, column)
+        if is_admitted:
             a_place, a_slices = accumulators.planes_at(a, schedule, matrix, row)
             b_place, b_slices = accumulators.planes_at(b, schedule, matrix, column)
-            edge = start
-            if schedule.ragged_m:
-                edge = gl.load(schedule.groups.ends + matrix)
-            elif schedule.ragged_k:  # zeros before the run make it whole stages, and at least one
+            if schedule.ragged_k:  # zeros before the run make it whole stages, and at least one
                 start = stop - gl.maximum(gl.cdiv(stop - start, sizes.depth), 1) * sizes.depth
             work = WorkItem(
                 item, matrix, row, column, start, stop, a_place, a_slices, b_place, b_slices, edge
@@ -223,10 +295,23 @@ def _walk(
                 terms = stores.load_terms(work, result, recipe, sizes)  # they arrive during the product
                 acc, step = _accumulate(step, work, a, b, schedule, ring, recipe, sizes, ROLE)
                 stores.pool(acc[0], terms, work, ROLE % sizes.groups * sizes.rows, result)
+            elif (
+                ROLE > 0
+                and schedule.ragged_m
+                and not schedule.groups.swapped
+                and row + ROLE * sizes.rows >= edge
+            ):
+                step = mma.skip(step, gl.cdiv(stop, sizes.depth), ring, sizes)
             else:
-                acc, step = _accumulate(step, work, a, b, schedule, ring, recipe, sizes, ROLE)
+                if schedule.span > 0:
+                    acc, step = _sum_spans(step, work, a, b, schedule, ring, recipe, sizes, ROLE)
+                else:
+                    acc, step = _sum_span(step, work, a, b, schedule, ring, recipe, sizes, ROLE)
                 top = ROLE % sizes.groups * sizes.rows
                 stores.finish(acc, work, top, schedule, result, c_descriptor, staging, recipe, STORE)
+    if schedule.ragged_m and ROLE == 0:
+        rows, columns = indices(8, 128, row_layout(128, 4))
+        groups.clear(schedule, cursor, result, lanes, rows, columns)
     if FETCHES and sizes.cluster > 1:
         for late in range(step, step + sizes.stages):  # the other blocks have yet to arrive at its barriers
             _await_room(ring, late, sizes)
@@ -271,7 +356,7 @@ def multiply(a, b, schedule, result, c_descriptor, predicate, recipe: gl.constex
     fence_async_shared()
     BUFFERS: gl.constexpr = sizes.stages * recipe.stored_terms
     a_type: gl.constexpr = b.source.dtype if sizes.gathers else a.source.dtype
-    left = _allocate(a, a_type, BUFFERS * sizes.groups, sizes.rows, sizes.depth)
+    left = _allocate(a, a_type, sizes.stages * recipe.left_terms * sizes.groups, sizes.rows, sizes.depth)
     right = _allocate(b, b.source.dtype, BUFFERS, sizes.columns, sizes.depth)
     if sizes.n_remainder > 0:
         n_remainder = _allocate(b, b.source.dtype, BUFFERS, sizes.n_remainder, sizes.depth)

@@ -57,14 +57,14 @@ def _right(buffer, b):
 
 
 @gluon.jit
-def _await_stage(ring, step, sizes: gl.constexpr):
+def await_stage(ring, step, sizes: gl.constexpr):
     stage = step % sizes.stages
     mbarrier.wait(ring.full.index(stage), step // sizes.stages & 1)
     return stage
 
 
 @gluon.jit
-def _release(ring, step, sizes: gl.constexpr, pred=True):
+def release(ring, step, sizes: gl.constexpr, pred=True):
     clusters.arrive(ring.empty.index(step % sizes.stages), sizes.cluster, pred)
 
 
@@ -81,7 +81,9 @@ def by_wgmma(
         mbarrier.wait(ring.ping_pong, 1 - ROLE)
     high_acc, low_acc = warpgroup_mma_init(high), warpgroup_mma_init(low)
     for n in range(count):
-        stage = _await_stage(ring, step, sizes)
+        stage = await_stage(ring, step, sizes)
+        if sizes.gathers:
+            fence_async_shared()  # or wgmma might not see what `cp.async` wrote
         left, right = (), ()
         for plane in gl.static_range(recipe.terms):
             index = stage * recipe.terms + plane
@@ -102,7 +104,7 @@ def by_wgmma(
             high_acc, low_acc = warpgroup_mma_init(high), warpgroup_mma_init(low)
         else:
             high_acc = warpgroup_mma_init(warpgroup_mma_wait(1, deps=(high_acc,)))
-        _release(ring, step + sizes.stages - 1, sizes, n > 0)
+        release(ring, step + sizes.stages - 1, sizes, n > 0)
         step += 1
     if sizes.alternates:
         mbarrier.arrive(
@@ -112,7 +114,7 @@ def by_wgmma(
         high, low = warpgroup_mma_wait(0, deps=(high_acc, low_acc))
     else:
         high = warpgroup_mma_wait(0, deps=(high_acc,))
-    _release(ring, step - 1, sizes)
+    release(ring, step - 1, sizes)
     return high, low, step + (sizes.tiles_in_flight - 1) * count
 
 
@@ -120,16 +122,42 @@ def by_wgmma(
 def in_float64(acc, step, count, a, b, ring, recipe: gl.constexpr, sizes: gl.constexpr, GROUP: gl.constexpr):
     """Multiply float64 stages by `mma.sync`, as wgmma has none. With promotion each is summed apart."""
     for _ in range(count):
-        stage = _await_stage(ring, step, sizes)
+        stage = await_stage(ring, step, sizes)
         left = as_matrix(ring.a.index(stage * sizes.groups + GROUP), a.transposed)
         right = _right(ring.b.index(stage), b)
         if recipe.interval > 0:
             acc += float64.multiply_add(gl.zeros_like(acc), left, right, b)
         else:
             acc = float64.multiply_add(acc, left, right, b)
-        _release(ring, step, sizes)
+        release(ring, step, sizes)
         step += 1
     return acc, step
+
+
+@gluon.jit
+def start_afresh(like, left, right):
+    """Start `left @ right` in a new accumulator of the type of `like`."""
+    return warpgroup_mma(left, right, warpgroup_mma_init(gl.zeros_like(like)), use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _start_commuting_products(like, left, right):
+    """Start BF16x6's products, with those that change places with the operands in accumulators apart."""
+    upper = warpgroup_mma(left[0], right[1], start_afresh(like, left[0], right[2]), is_async=True)
+    lower = warpgroup_mma(left[1], right[0], start_afresh(like, left[2], right[0]), is_async=True)
+    upper, lower, _, _, _ = warpgroup_mma_wait(0, deps=(upper, lower, left[0], left[1], left[2]))
+    pending = warpgroup_mma(left[1], right[1], warpgroup_mma_init(upper + lower), is_async=True)
+    return warpgroup_mma(left[0], right[0], pending, is_async=True)
+
+
+@gluon.jit
+def skip(step, count, ring, sizes: gl.constexpr):
+    """Give the next `count` stages back unread."""
+    for _ in range(count):
+        await_stage(ring, step, sizes)
+        release(ring, step, sizes)
+        step += 1
+    return step
 
 
 @gluon.jit
@@ -142,7 +170,7 @@ def with_splitting(
     B_LAYOUT: gl.constexpr = gl.NVMMASharedLayout.get_default_for(B_SHAPE, gl.bfloat16)
     b_planes = gl.allocate_shared_memory(gl.bfloat16, [3, B_SHAPE[0], B_SHAPE[1]], B_LAYOUT)
     for _ in range(count):
-        stage = _await_stage(ring, step, sizes)
+        stage = await_stage(ring, step, sizes)
         parts = split_terms.to_bf16x6(as_matrix(ring.b.index(stage), False).load(row_layout(B_SHAPE[1], 4)))
         right = ()
         for i in gl.static_range(3):
@@ -153,7 +181,10 @@ def with_splitting(
         fence_async_shared()
         barrier()
 
-        pending = accumulators.start_products(total, left, right, recipe.swapped)
+        if recipe.commutes:
+            pending = _start_commuting_products(total, left, right)
+        else:
+            pending = accumulators.start_products(total, left, right)
         acc, _, _, _ = warpgroup_mma_wait(0, deps=(pending, left[0], left[1], left[2]))
 
         # Splitting an infinity makes NaN, and the lift can overflow: both show in the sums.
@@ -167,6 +198,6 @@ def with_splitting(
                 total = gl.where(acc * 0 == 0, total + acc * (1 / split_terms.LIFT**2), redone)
             else:
                 total = redone
-        _release(ring, step, sizes)
+        release(ring, step, sizes)
         step += 1
     return total, step

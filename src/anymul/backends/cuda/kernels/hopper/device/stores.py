@@ -42,17 +42,18 @@ def _by_pieces(pieces, work, row, schedule, result, c_descriptor, staging, sizes
     for i in gl.static_range(len(pieces)):
         left = column + i * sizes.piece
         parts = _values(pieces[i], matrix, row, left, result)
-        if given(c_descriptor) and (not schedule.ragged_m or row + pieces[i].shape[0] <= work.edge):
+        if given(c_descriptor):
             buffer = staging.index(i % sizes.buffers)
             tma.store_wait(sizes.buffers - 1)
             as_matrix(buffer, c_descriptor.transposed).store(parts[0])
             fence_async_shared()
-            corner = (left, row) if c_descriptor.transposed else (row, left)
-            tma_store(
-                c_descriptor.source,
-                [scheduler.place(c_descriptor, result, matrix), corner[0], corner[1]],
-                buffer,
-            )
+            if schedule.ragged_m:  # the map is a stack of windows, and this one ends where the group does
+                place = gl.minimum(row + pieces[i].shape[0], work.edge)
+                corner = row + pieces[i].shape[0] - place, left
+            else:
+                place = scheduler.place(c_descriptor, result, matrix)
+                corner = (left, row) if c_descriptor.transposed else (row, left)
+            tma_store(c_descriptor.source, [place, corner[0], corner[1]], buffer)
         else:
             rows, columns = _indices(pieces[i])
             rows, columns = row + rows, left + columns
@@ -90,6 +91,24 @@ def pool(acc, terms, work, top, result):
     others = gl.convert_layout(other_least, LAYOUT), gl.convert_layout(other_second, LAYOUT)
     first = work.column // result.pooling
     pools.store(result, work.row + top + rows, first + places, least, second, others[0], others[1])
+
+
+@gluon.jit
+def carry(acc, schedule, GROUP: gl.constexpr, has_earlier, has_later):
+    """Return a span's accumulators plus those of the earlier spans, and keep that for the later ones."""
+    HEIGHT: gl.constexpr = acc[0].shape[0]
+    start = schedule.carries + (gl.program_id(0) * schedule.rows + GROUP * HEIGHT) * schedule.columns
+    sums = ()
+    for i in gl.static_range(len(acc)):
+        rows, columns = _indices(acc[i])
+        # Each thread reads only what it wrote, and a warp's accesses fill whole cache lines.
+        pointers = (
+            start + i * HEIGHT * acc[0].shape[1] + (columns // 8 * (HEIGHT * 8) + rows * 8 + columns % 8)
+        )
+        total = acc[i] + gl.load(pointers, has_earlier, other=0)
+        gl.store(pointers, total, has_later)
+        sums += (total,)
+    return sums
 
 
 @gluon.jit

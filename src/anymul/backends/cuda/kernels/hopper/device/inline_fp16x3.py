@@ -1,0 +1,136 @@
+"""The consumer loop of inline FP16x3: the weights are A, and are split as they leave shared memory.
+
+B, the caller's rows, comes split and scaled from the packing pass. A stage is one interval. Its three
+products have an accumulator each, so that the bits would be the same with the operands on each other's sides.
+To fit the registers, the tile's columns are multiplied in pieces:
+
+    tensor cores  | upper 0 | lower 0 | leading 0 | upper 1   | lower 1   | leading 1 |
+    warpgroup                         | cross 0   | + leading | + total 0 | cross 1   | + leading, + total 1 |
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
+
+from anymul.backends.cuda.common.device import element_guard, guard, split_terms
+from anymul.backends.cuda.common.device.ptx import warps
+from anymul.backends.cuda.kernels.hopper.device import mma
+
+
+@gluon.jit
+def _in_pairs(CODE: gl.constexpr, halves):
+    """Return a word for each two neighbours in a row, which `CODE` makes from the register `both`."""
+    TEXT: gl.constexpr = "{ .reg .b32 both, bound; mov.b32 both, {$1, $2}; " + CODE + " }"
+    even, odd = halves.reshape(halves.shape[0], halves.shape[1] // 2, 2).split()
+    return gl.inline_asm_elementwise(TEXT, "=r,h,h", [even, odd], gl.int32, True, 1)
+
+
+@gluon.jit
+def _survey(x):
+    """Return what `element_guard.survey` does, in half the instructions. The bounds are float16's bits."""
+    terms, largest, top = element_guard.split(x)
+    ROWS: gl.constexpr = largest.type.layout
+    # A comparison that holds gives 0xFFFF in its half of the word.
+    masks = _in_pairs(
+        "abs.f16x2 both, both; mov.b32 bound, 0x54005400; set.gt.u32.f16x2 $0, both, bound;", terms[0]
+    )
+    negated = gl.convert_layout(-gl.sum(masks, 1), ROWS, assert_trivial=True)
+    strong = (2 * negated + (negated >> 16)) & 0xFF
+    lows = gl.reduce(_in_pairs("mov.b32 $0, both;", terms[1]), 1, guard.either)
+    faint = gl.zeros_like(strong)
+    tiny = _in_pairs(
+        "abs.f16x2 both, both; mov.b32 bound, 0x08000800; set.le.u32.f16x2 $0, both, bound;", terms[0]
+    )
+    if warps.any_bits(tiny, -1):
+        faint = element_guard.faint_count(x, top)
+    has_low = gl.convert_layout(lows, ROWS, assert_trivial=True) != 0
+    return (
+        terms,
+        split_terms.unscaling(top),
+        element_guard.word(largest, top, strong, faint, has_low, x.shape[1]),
+    )
+
+
+@gluon.jit
+def _now(x):
+    """Keep the compiler from putting off the arithmetic of `x`, which would keep its accumulators alive."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [x], gl.float32, False, 1)
+
+
+@gluon.jit
+def _start(like, left, ring, stage, PIECE: gl.constexpr, A_TERM: gl.constexpr, B_TERM: gl.constexpr):
+    WIDTH: gl.constexpr = like.shape[1]
+    right = mma.as_matrix(ring.b.index(2 * stage + B_TERM), False).slice(PIECE * WIDTH, WIDTH)
+    return mma.start_afresh(like, left[A_TERM], right.permute((1, 0)))
+
+
+@gluon.jit
+def _add_stage(totals, left, row_scales, column_scales, ring, stage, recipe: gl.constexpr):
+    """Add one stage's product to each piece. An accumulator that falls free starts on the next piece."""
+    like, added = totals[0], ()
+    WIDTH: gl.constexpr = like.shape[1]
+    upper, lower = _start(like, left, ring, stage, 0, 0, 1), _start(like, left, ring, stage, 0, 1, 0)
+    for piece in gl.static_range(len(totals)):
+        leading = _start(like, left, ring, stage, piece, 0, 0)
+        upper, lower, _ = warpgroup_mma_wait(1, deps=(upper, lower, left[1]))
+        cross = _now(upper + lower)
+        if piece + 1 < len(totals):
+            upper = _start(like, left, ring, stage, piece + 1, 0, 1)
+        leading, _ = warpgroup_mma_wait(1 if piece + 1 < len(totals) else 0, deps=(leading, left[0]))
+        sums = _now(gl.fma(cross, gl.full_like(cross, recipe.low_weight), leading))
+        if piece + 1 < len(totals):
+            lower = _start(like, left, ring, stage, piece + 1, 1, 0)
+        sums *= gl.load(
+            column_scales + piece * WIDTH + gl.arange(0, WIDTH, gl.SliceLayout(0, like.type.layout))
+        )[None, :]
+        added += (_now(gl.fma(sums, row_scales[:, None].broadcast_to(like.shape), totals[piece])),)
+    return added
+
+
+@gluon.jit
+def _report(a_words, b_words, rows, columns, end, work, schedule, recipe: gl.constexpr):
+    """Store the words of a span, and call for the fallback unless the tile's worst pair of rows passes."""
+    span, ranges = work.start // recipe.span, schedule.guard
+    a_words, b_words = element_guard.closed(a_words), element_guard.closed(b_words)
+    gl.store(element_guard.words_at(ranges.a, schedule, work.matrix, span, rows), a_words, rows < schedule.m)
+    gl.store(element_guard.words_at(ranges.b, schedule, work.matrix, span, columns), b_words, columns < end)
+    rejected = element_guard.rejects(a_words, gl.reduce(b_words, 0, guard.either))
+    gl.store(ranges.busy + guard.NATIVE_LEVEL + rows * 0, 1, rejected)
+
+
+@gluon.jit
+def multiply(
+    step, work, a, b, schedule, ring, recipe: gl.constexpr, sizes: gl.constexpr, GROUP: gl.constexpr
+):
+    """Return a warpgroup's part of a tile over one span, as pieces side by side, and the next step."""
+    LAYOUT: gl.constexpr = mma.accumulator_layout(sizes.width, recipe.primitive)
+    LEFT: gl.constexpr = gl.DotOperandLayout(0, LAYOUT, 2)
+    end = work.edge if schedule.ragged_m else schedule.n
+    rows = work.row + GROUP * sizes.rows + gl.arange(0, sizes.rows, gl.SliceLayout(1, LEFT))
+    columns = work.column + gl.arange(0, sizes.columns, gl.BlockedLayout([1], [32], [4], [0]))
+    a_words, b_words = rows * 0, columns * 0
+    first = gl.zeros((sizes.rows, sizes.width), gl.float32, LAYOUT)
+    second = first
+    interval = (work.b_place * gl.cdiv(schedule.k, sizes.depth) + work.start // sizes.depth).to(
+        gl.int64
+    ) * b.pitch
+    for _ in range(work.start, work.stop, sizes.depth):
+        b_words |= gl.load(schedule.guard.b_intervals + interval + columns, columns < end, other=0)
+        gl.inline_asm_elementwise(
+            "prefetch.global.L1 [$1];", "=r,l", [b.scales + interval + columns], gl.int32, False, 1
+        )
+        stage = mma.await_stage(ring, step, sizes)
+        whole = mma.as_matrix(ring.a.index(stage * sizes.groups + GROUP), a.transposed).load(LEFT)
+        left, scales, words = _survey(whole)
+        a_words |= words
+        scales = gl.convert_layout(scales, gl.SliceLayout(1, LAYOUT), assert_trivial=True)
+        column_scales = b.scales + interval + work.column
+        if sizes.columns > sizes.width and (not schedule.ragged_m or work.column + sizes.width < end):
+            first, second = _add_stage((first, second), left, scales, column_scales, ring, stage, recipe)
+        else:
+            first = _add_stage((first,), left, scales, column_scales, ring, stage, recipe)[0]
+        mma.release(ring, step, sizes)
+        step += 1
+        interval += b.pitch
+    _report(a_words, b_words, rows, columns, end, work, schedule, recipe)
+    return (first, second) if sizes.columns > sizes.width else (first,), step

@@ -1,0 +1,1 @@
+"""What surrounds the grouped products in a mixture of experts."""
