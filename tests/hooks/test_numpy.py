@@ -333,6 +333,9 @@ def test_numpys_objects_are_laid_out_as_assumed():
     assert word(id(array) + fields.type) == id(np.ndarray)
     assert ctypes.c_int.from_address(id(array) + fields.rank).value == 2
     assert (ctypes.c_ssize_t * 2).from_address(word(id(array) + fields.shape))[:] == [3, 5]
+    assert (ctypes.c_ssize_t * 2).from_address(word(id(array) + fields.strides))[:] == [20, 4]
+    assert ctypes.c_int.from_address(id(array) + fields.flags).value == array.flags.num
+    assert ctypes.string_at(word(id(array) + fields.dtype) + fields.kind, 3) == b"ff="
     assert ctypes.c_int.from_address(word(id(array) + fields.dtype) + fields.number).value == array.dtype.num
     slots = [numpy_private.method_slot("dot"), *map(numpy_private.vectorcall_slot, (np.dot, np.einsum))]
     before = [slot.value for slot in slots]

@@ -43,17 +43,20 @@ address: Callable[..., int] = _new_member(np.ndarray, _DATA).__get__
 
 
 class Fields(NamedTuple):
-    """Offsets in bytes: in any object, in an array, and for `number` in a dtype."""
+    """Offsets in bytes: in any object, in an array, and for `kind` and `number` in a dtype."""
 
     type: int
     rank: int
     shape: int
+    strides: int
     dtype: int
+    flags: int
+    kind: int
     number: int
 
 
 _WORD = ctypes.sizeof(ctypes.c_size_t)
-FIELDS = Fields._make(_DATA_FIELD + offset for offset in (-_WORD, _WORD, 2 * _WORD, 5 * _WORD, _WORD + 4))
+FIELDS = Fields(*(_DATA_FIELD + _WORD * x for x in (-1, 1, 2, 3, 5, 6, 1)), number=_DATA_FIELD + _WORD + 4)
 
 _REPLACE_LOOP = 30  # the place of the public `PyUFunc_ReplaceLoopBySignature` in NumPy's table
 _FASTCALL_WITH_KEYWORDS = 0x80 | 0x02

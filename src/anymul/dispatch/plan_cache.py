@@ -1,12 +1,14 @@
 """The plan cache: from a call's arrays and options to the function that runs it.
 
-a repeated shape      one look in a table, by the arrays' signatures
+a repeated shape      one look in a table, by the arrays' signatures or by NumPy's packed form of them
 a new shape           a look by the kind of call, and that kind's traced arithmetic (`core.symbolic`)
 a new kind of call    every check, and a trace
 """
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
@@ -14,11 +16,12 @@ from time import perf_counter
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from anymul import arrays, backends
 from anymul.arrays import SIGNATURES
 from anymul.arrays.base import Array
-from anymul.backends.base import Device
+from anymul.backends.base import Device, Unavailable
 from anymul.core import dtypes, forking, table
 from anymul.core.epilogue.tracing import Epilogue
 from anymul.core.options import Options
@@ -32,6 +35,7 @@ MAX_SHAPES = 8192
 MAX_KINDS = 1024
 _MET = 4 * MAX_SHAPES - 1
 _QUICK_SECONDS = 100e-6
+_CALLS_BEFORE_PACKING = 1000
 
 # Whatever else decides the call, then the signature of each array: A, B, the epilogue's, and `out`.
 Key = tuple[Hashable, ...]
@@ -90,12 +94,36 @@ def _split(key: Key) -> tuple[Key, Numbers]:
 
 _cache = PlanCache()
 _known_run = _cache.runs.get
+_packed_runs: table.Table[Hashable, Run] = table.forgettable(MAX_SHAPES)  # the same runs, by quicker keys
+_packed_run = _packed_runs.get
+_numpy_calls = itertools.count()
+
+
+def _pack_later(*given: Any) -> None:
+    """Stand in for `numpy_keys.packer()` until there have been calls enough to repay loading it."""
+    global _pack
+    if next(_numpy_calls) == _CALLS_BEFORE_PACKING:
+        with forking.postponed(), contextlib.suppress(Unavailable):
+            from anymul.arrays import numpy_keys
+
+            _pack = numpy_keys.packer()
+
+
+_pack: Callable[..., Any] = _pack_later
 
 
 def lookup(a: Array, b: Array, out: Array, epilogue: Epilogue | None, options: tuple[Any, ...]) -> Run:
     """Return the run of this call. `options` holds the fields of `Options`."""
     key: Key | None = None
+    packed = None
     try:
+        if type(a) is ndarray:
+            if epilogue is None:
+                packed = _pack(options, a, b, out)
+            elif packed := _pack(options, a, b, out, *epilogue.arrays):
+                packed = epilogue.key, packed
+            if run := _packed_run(packed):
+                return run
         if epilogue is None:
             key = options, SIGNATURES[type(a)](a), SIGNATURES[type(b)](b)
         else:
@@ -107,7 +135,9 @@ def lookup(a: Array, b: Array, out: Array, epilogue: Epilogue | None, options: t
         run = _known_run(key)
     except (KeyError, TypeError, AttributeError):  # a new type, or a part to mend or refuse
         return _first_of_its_kind(a, b, out, epilogue, options, None)
-    return run or _cache.for_new_shape(key) or _first_of_its_kind(a, b, out, epilogue, options, key)
+    if run:
+        return _packed_runs.keep(packed, run) if packed else run
+    return _cache.for_new_shape(key) or _first_of_its_kind(a, b, out, epilogue, options, key)
 
 
 @forking.postponed()

@@ -10,7 +10,6 @@ returning `NotImplemented`:
 from __future__ import annotations
 
 import ctypes
-import hashlib
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,6 +20,7 @@ import numpy as np
 from llvmlite import ir as llvm
 
 from anymul.arrays import numpy_private as abi
+from anymul.arrays.numpy_keys import ArrayObject, source_digest
 from anymul.backends import llvm_jit
 from anymul.backends.cpu.codegen import ir
 from anymul.backends.cpu.codegen.control import either, function, leave, loop, when, while_
@@ -63,9 +63,7 @@ def records() -> np.ndarray:
         symbols[name] = ctypes.cast(c_library[name], ctypes.c_void_p).value or 0
     for name, address in symbols.items():
         llvm_jit.define(name, address)
-    # The back end's fingerprint does not cover this module.
-    digest = hashlib.sha256(__spec__.loader.get_data(__file__)).hexdigest()  # type: ignore[union-attr]
-    ctypes.PYFUNCTYPE(None)(Code(BASELINE, _generate, (digest, abi.FIELDS)).address())()
+    ctypes.PYFUNCTYPE(None)(Code(BASELINE, _generate, (source_digest(__file__), abi.FIELDS)).address())()
     return table
 
 
@@ -198,31 +196,21 @@ def _function(
     leave(_call_original(record, POINTER, owner, arguments, flagged, names))
 
 
-class _Object:
-    """A Python object in generated code. All but `is_a` need it to be an `ndarray`."""
-
-    def __init__(self, address: Value) -> None:
-        self._bytes = Pointer.at(address, uint8)
-
-    def _word(self, offset: int) -> Value:
-        return (self._bytes + offset).view(int64).load()
+class _Object(ArrayObject):
+    """An object with what the estimates need of it."""
 
     def is_a(self, kind: str) -> Value:
-        return self._word(abi.FIELDS.type).equals(global_address(kind).address)
-
-    @property
-    def rank(self) -> Value:
-        return (self._bytes + abi.FIELDS.rank).view(int32).load().cast(int64)
+        return self.has_type(global_address(kind).address)
 
     @property
     def loop(self) -> Pointer:
         """The record of its dtype's loop, which is empty if it has none."""
-        number = (Pointer.at(self._word(abi.FIELDS.dtype), uint8) + abi.FIELDS.number).view(int32).load()
+        number = (self.words(abi.FIELDS.dtype).view(uint8) + abi.FIELDS.number).view(int32).load()
         is_known = (number >= 0) & (number < Hook.NO_LOOP)
         return _record(ir.select(is_known, number.cast(int64), Hook.NO_LOOP))
 
     def length(self, axis: Value) -> Value:
-        return Pointer.at(self._word(abi.FIELDS.shape), int64)[axis].cast(float64)
+        return self.words(abi.FIELDS.shape)[axis].cast(float64)
 
     def size(self, start: ir.Index = 0, stop: Value | None = None) -> Value:
         """Return the product of the axes' lengths, as a float, which cannot overflow."""

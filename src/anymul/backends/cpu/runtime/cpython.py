@@ -38,8 +38,8 @@ def immortal(value: T) -> T:
     return value
 
 
-def builtin(name: str, entry: int) -> Callable[..., object]:
-    """Return the native `entry(self, arguments, count)` as a Python builtin whose `self` is None."""
+def builtin(name: str, entry: int, owner: object = None) -> Callable[..., object]:
+    """Return the native `entry(self, arguments, count)` as a Python builtin whose `self` is `owner`."""
     label = immortal(ctypes.create_string_buffer(name.encode()))
     method_def = immortal((ctypes.c_void_p * 4)(ctypes.addressof(label), entry, _METH_FASTCALL, None))
-    return _new_function(ctypes.addressof(method_def), None)
+    return _new_function(ctypes.addressof(method_def), owner)
