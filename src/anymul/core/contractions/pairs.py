@@ -83,10 +83,20 @@ class Pair:
 
     @cached_property
     def as_stored(self) -> Groups:
-        """The groups in the order of the operands' memory. The larger operand orders those that both have."""
+        """The groups in the order of the operands' memory.
+
+        The larger operand orders those that both have, unless only the other can stay as it is along K.
+        """
         (batch, m, n, k), larger = self.groups, B if len(self.groups.k) > 1 and self.n > self.m else A
-        owners = (batch, larger), (m, A), (n, B), (k, larger)
+        walked = [x for x in (larger, A + B - larger) if len(k) > 1 and self._one_stride_walks(k, x)]
+        owners = (batch, larger), (m, A), (n, B), (k, [*walked, larger][0])
         return Groups(*(self.by_stride(labels, array, self.operands[array]) for labels, array in owners))
+
+    def _one_stride_walks(self, labels: Term, array: int) -> bool:
+        view = self.operands[array]
+        strides = dict(zip(self.terms[array], view.strides, strict=True))
+        pairs = itertools.pairwise(self.by_stride(labels, array, view))
+        return all(strides[outer] == self.lengths[inner] * strides[inner] for outer, inner in pairs)
 
     def nested(self, array: int, dtype: DType, labels: Term) -> View:
         """Return a dense layout for the array, with its axes nested as `labels` are."""
