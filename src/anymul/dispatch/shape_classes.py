@@ -29,6 +29,7 @@ class MemoryOrder(NamedTuple):
     broadcast: tuple[bool, ...]  # for each axis, whether its stride is 0
     inner: int  # the matrix's axis with the shorter stride, -1 or -2
     is_strided: bool  # even that stride is not 1
+    is_interleaved: bool  # but that of the batch's last axis is
     gathered: tuple[bool, ...]  # for a `TensorView`, whether its rows and its columns span several axes
 
 
@@ -125,7 +126,8 @@ def _memory_order(view: View) -> MemoryOrder:
         inner = -2 if abs(view.row_stride) < abs(view.column_stride) else -1
     is_strided = not broadcast[inner] and view.strides[inner] != 1
     gathered = (bool(view.row_axes), bool(view.column_axes)) if isinstance(view, TensorView) else ()
-    return MemoryOrder(view.dtype, view.aligned, view.conjugate, broadcast, inner, is_strided, gathered)
+    runs = inner, is_strided, is_strided and view.batch_strides[-1:] == (1,)
+    return MemoryOrder(view.dtype, view.aligned, view.conjugate, broadcast, *runs, gathered)
 
 
 @cache
@@ -138,14 +140,16 @@ def _levels_by_divisor(levels: tuple[int, ...]) -> dict[int, int]:
 def _view(order: MemoryOrder, shape: tuple[int, ...], alignment: int, levels: Sequence[int]) -> View:
     """Return the densest view that has this order, and this alignment but not the next."""
     strides, size = [0] * len(shape), order.dtype.itemsize
-    step = 1 + order.is_strided
+    step, batch = 1 + order.is_strided, [*range(len(shape) - 2)]
+    if order.is_interleaved:
+        strides[batch.pop()], step = 1, shape[-3]
     if not order.broadcast[order.inner]:
         strides[order.inner] = step
         step *= shape[order.inner]
     unit = max(1, alignment // size)
     step = round_up(step, unit)
     step += unit * any(level > alignment and step * size % level == 0 for level in levels)
-    for axis in (-3 - order.inner, *reversed(range(len(shape) - 2))):
+    for axis in (-3 - order.inner, *reversed(batch)):
         if not order.broadcast[axis]:
             strides[axis] = step
             step *= shape[axis]
