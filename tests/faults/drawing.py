@@ -13,6 +13,7 @@ from anymul.core.problem import dense
 
 # Cases in a row share all but their sizes and data. So they share kernels, and replay each other's planning.
 CASES_OF_A_KIND = {"cpu": 25, "opencl": 25, "cuda": 100}
+_LARGE_ONE_IN = 12  # cases is so large that threads, panels and the fast recipes engage
 _MATRIX_LAYOUTS = (cases.row_major,) * 3 + (cases.column_major,) * 2 + (cases.shifted, cases.stepped)
 
 
@@ -56,7 +57,7 @@ class Case:
         self.target, self.notes = target, [f"case {number}"]
         self.kind = np.random.default_rng([0, number // CASES_OF_A_KIND[target.kind]])
         self.rng = np.random.default_rng([1, number])
-        self.seed = number
+        self.seed, self.is_large = number, number % _LARGE_ONE_IN == _LARGE_ONE_IN - 1
 
     def __str__(self):
         return ", ".join(self.notes)
@@ -81,8 +82,12 @@ class Case:
         common = [x for x in taken if x in (dtypes.float32, dtypes.float64, dtypes.bfloat16)]
         return self.one_of(common if self.kind.random() < 0.5 and common else taken)
 
-    def sizes(self, count, work=2**22, longest=5000):
+    def sizes(self, count, work=2**22, longest=5000, scales=True):
         """Draw sizes whose product is at most `work`. Those around a multiple of a tile find most faults."""
+        while self.is_large and scales:
+            sizes = np.exp(self.rng.uniform(0, 10, count)).astype(int).tolist()
+            if 2**24 < math.prod(sizes) < 2**32 and math.prod(sizes) // min(sizes[-3:]) < 2**21:
+                return self.note(sizes)
         while True:
             near_tile = self.rng.choice([16, 32, 64, 128, 256], count) + self.rng.integers(-1, 2, count)
             choices = [self.rng.integers(1, 1 + most, count) for most in (4, 20, 300, longest)]
@@ -92,7 +97,7 @@ class Case:
 
     def batch(self):
         rank = self.kind.choice([0, 0, 0, 1, 2])
-        return self.note(tuple(self.rng.integers(1, 4, rank).tolist()))
+        return self.note(tuple(self.rng.integers(1, 3 if self.is_large else 4, rank).tolist()))
 
     def broadcast(self, values):
         """Cut some of a stack's axes to length 1."""

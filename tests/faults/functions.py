@@ -66,13 +66,29 @@ def contraction(case):
     _judge(case, a, b, result, exactly)
 
 
+def interleaved(case):
+    """Products whose batch is the contiguous axis of one operand or both, and the sum of such a stack."""
+    text = case.one_of(["ikb,kjb->ijb", "ikb,bkj->bij", "ikb,kb->ib", "kb,kb->b", "bk,kb->", "kb,kj->jb"])
+    (b, i, j, k), dtype = case.sizes(4, 2**25, 20_000, scales=False), case.dtype()
+    lengths = {"b": 1 + b * i * j // 25 % 50_000, "i": 1 + i % 5, "j": 1 + j % 5, "k": 1 + k % 200}
+    terms = text.partition("->")[0].split(",")
+    hosts = [_whole_numbers(case, [lengths[x] for x in term], dtype) for term in terms]
+    result = case.call(partial(anymul.einsum, text), *hosts)
+    expected = np.einsum(
+        text, *hosts, dtype=dtype.accumulator.numpy if dtype.kind == "f" else None, casting="unsafe"
+    )
+    np.testing.assert_array_equal(result, expected.astype(dtypes.promote(dtype, dtype).numpy), strict=True)
+
+
 def subscripts(case):
     """Any subscripts, on operands of mixed dtypes whose sums are exact."""
     text, shapes = drawn.any_subscripts(case.kind)
     native = [x for x in case.target.dtypes if x not in dtypes.EXTENDED and x is not dtypes.float16]
     kinds = [case.one_of(native)] * len(shapes)
     if case.sometimes("mixed") and case.target.name in ("numpy", "cupy", "dask"):
-        kinds[0] = case.one_of([x for x in native if x.kind == kinds[0].kind or x.kind in "bfc"])
+        kinds[0] = case.one_of(
+            [x for x in native if x.kind in (kinds[0].kind, "b", "f" * (kinds[0].kind != "u"))]
+        )
     scale = {n: n + int(case.rng.integers(3)) * 4 * (n > 1) for n in range(6)}
     shapes = case.note((text, [tuple(scale[n] for n in shape) for shape in shapes]))[1]
     hosts = [
@@ -101,18 +117,21 @@ _STATEMENTS = {
 }
 
 
+def _whole_numbers(case, shape, dtype):
+    """Draw values so sparse and small that they are summed exactly, in whatever type they are promoted to."""
+    values = drawn.values(case.rng, shape, dtype.numpy) * (case.rng.random(shape) < 0.3)
+    return values % 3 if dtype.kind == "u" else values
+
+
 def accelerated(case):
     """A statement of NumPy's or CuPy's under `accelerate()`, on data whose sums are exact."""
     library, text = case.target.name, case.one_of([*_STATEMENTS])
     native = [x for x in case.target.dtypes if x not in dtypes.EXTENDED]
     first = case.one_of(native)
     second = case.one_of(native) if case.sometimes("mixed") else first
-    (m, n, k), batch = case.sizes(3, 2**18, 400), tuple(case.rng.integers(1, 4, 2).tolist())
+    (m, n, k), batch = case.sizes(3, 2**18, 400, scales=False), tuple(case.rng.integers(1, 4, 2).tolist())
     shapes = [(*batch, *x)[-rank:] for x, rank in zip(((m, k), (k, n)), _STATEMENTS[text], strict=True)]
-    hosts = [
-        case.laid_out(drawn.values(case.rng, x, y.numpy) * (case.rng.random(x) < 0.3))
-        for x, y in zip(shapes, (first, second), strict=True)
-    ]
+    hosts = [case.laid_out(_whole_numbers(case, x, y)) for x, y in zip(shapes, (first, second), strict=True)]
 
     def statement(a, b, xp=library):
         return eval(text, {"xp": __import__(xp), "a": a, "b": b})
@@ -136,16 +155,25 @@ def _points(case, m, n, d):
     return metric, x, y, dtypes.float32 if is_single else dtypes.float64
 
 
+def _rows(case, result, terms):
+    """Draw as many of a result's rows as a direct formula can check. Each element has so many terms."""
+    count = result.shape[-2]
+    return np.union1d(
+        case.rng.permutation(count)[: _DIRECT_WORK * count // (result.size * terms)], [count - 1]
+    )
+
+
 def cdist(case):
     batch, (m, n, d) = case.batch(), case.sizes(3, _DIRECT_WORK // 4)
     count = math.prod(batch)
     metric, x, y, dtype = _points(case, count * m, count * n, d)
     x, y = (case.laid_out(case.broadcast(each.reshape(*batch, -1, d))) for each in (x, y))
-    if case.sometimes("against itself") and m * m * d <= _DIRECT_WORK:
+    if case.sometimes("against itself") and m * m <= 2**21:
         y = x
     shape = (*np.broadcast_shapes(x.shape[:-2], y.shape[:-2]), m, y.shape[-2])
     result = case.result(partial(anymul.cdist, metric=metric), (x, y), shape, dtype)
-    assert not (fault := distances.cdist_fault(result, x, y, metric)), fault
+    rows = _rows(case, result, d)
+    assert not (fault := distances.cdist_fault(result[..., rows, :], x[..., rows, :], y, metric)), fault
     if y is x and not isinstance(case.target, Immutable):
         assert np.array_equal(result, result.mT, equal_nan=True), "not symmetric"
 
@@ -153,10 +181,11 @@ def cdist(case):
 def nearest(case):
     m, n, d = case.sizes(3, _DIRECT_WORK, 20_000)
     metric, x, y, dtype = _points(case, m, n, d)
-    k = case.note(min(n, case.one_of([1, 1, 2, 10, 33, 200, 10**6])))
+    k = case.note(min(n, case.one_of([1, 1, 2, 10, 33, 200, 1500])))
     found, indices = case.call(partial(anymul.nearest, k=k, metric=metric), *map(case.laid_out, (x, y)))
     assert (found.shape, found.dtype, indices.shape) == ((m, k), dtype.numpy, (m, k)), found.dtype
-    assert not (fault := distances.nearest_fault(found, indices, x, y, metric)), fault
+    rows = _rows(case, found, n * d // k)
+    assert not (fault := distances.nearest_fault(found[rows], indices[rows], x[rows], y, metric)), fault
 
 
 def semiring(case):
@@ -171,7 +200,8 @@ def semiring(case):
     a, b = (case.laid_out(case.broadcast(x)) for x in (a, b))
     shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), m, n)
     result = case.result(partial(anymul.matmul, semiring=name), (a, b), shape, dtype)
-    assert not (fault := distances.semiring_fault(result, a, b, name)), fault
+    rows = _rows(case, result, k)
+    assert not (fault := distances.semiring_fault(result[..., rows, :], a[..., rows, :], b, name)), fault
 
 
 def _weight(case, n, k, dtype):
@@ -250,7 +280,7 @@ def product(case):
 
 def functions_for(target):
     """Return the functions that the target has."""
-    found = [contraction, subscripts, cdist, nearest, semiring, quantised, grouped]
+    found = [contraction, interleaved, subscripts, cdist, nearest, semiring, quantised, grouped]
     has_invariance = target.kind != "opencl" and not (
         isinstance(target, Dask) or getattr(target, "jitted", False)
     )
