@@ -105,6 +105,9 @@ def statements(
     from anymul.bench import report
     from anymul.timing import contention
 
+    if target == JIT:
+        with needing_extra("jax", f"anymul bench {JIT}"):
+            importlib.import_module("jax")
     with needing_extra("torch", f"anymul bench {target}"):
         module = "grouped.races" if target in (GROUPED, INVARIANT) else "programs.statements"
         statements = importlib.import_module(f"anymul.bench.{module}")
