@@ -49,3 +49,12 @@ def test_links_lead_somewhere(page):
         text = (page.parent / (file or page.name)).read_text("utf-8")
         headings = [re.sub(r"[^\w -]", "", line).lower() for line in re.findall(r"(?m)^#+ (.*)", text)]
         assert not anchor or anchor in [heading.replace(" ", "-") for heading in headings], (file, anchor)
+
+
+def test_the_performance_pages_tables_are_those_of_the_stored_timings(tmp_path):
+    pytest.importorskip("matplotlib")
+    page = ROOT / "docs" / "performance.md"
+    folder = shutil.copytree(ROOT / "docs" / "results", tmp_path / "results")
+    shutil.copy(page, tmp_path)
+    runpy.run_path(str(folder / "draw.py"))["main"]()
+    assert (tmp_path / page.name).read_text("utf-8") == page.read_text("utf-8")

@@ -71,7 +71,8 @@ def _scatter(points: Sequence[Point], position: Callable[[Case], float], label: 
     return axes
 
 
-def _svg(axes: Any) -> str:
+def label_ticks(axes: Any) -> None:
+    """Give logarithmic axes at least three ticks each, in plain numbers."""
     for axis in (axes.xaxis, axes.yaxis):
         low, high = axis.get_view_interval()
         axis.set_major_formatter(_PLAIN)
@@ -79,6 +80,10 @@ def _svg(axes: Any) -> str:
         if sum(low <= tick <= high for tick in axis.get_majorticklocs()) < 3:
             is_narrow = high < 10 * low  # it may hold only one of 1, 2 and 5
             axis.set_major_locator(MaxNLocator(6) if is_narrow else LogLocator(subs=(1, 2, 5)))
+
+
+def _svg(axes: Any) -> str:
+    label_ticks(axes)
     text = io.StringIO()
     axes.figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     return text.getvalue()[text.getvalue().index("<svg") :]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from anymul.bench.cases import LAYOUTS, Case, from_shape
@@ -34,6 +34,7 @@ TINY = ("2x2x2", "3x3x3", "4x4x4", "8x8x8", "9x7x17")
 THIN = ("16x600x600", "600x16x600", "600x600x16", "40x40x5000", "3000x40x100")
 BRIEF = ("2x1x4000", "1x1x1000", "1x100x100", "16x16x16", "32x32x32", "200x8x8", "50x40x60")
 PROGRAM_DATA = ("gaussian_kernel", "gaussian_kernels", "sharp_softmax", "pixels", "nan_rows")
+ROWS = (1, 3, 8, 20, 48, 100, 200, 400, 1000, 2000, 4000)
 STREAMED_BYTES = 256_000_000  # several times any cache, so that main memory sets the pace
 
 
@@ -78,6 +79,15 @@ def filled(
 def featured(title: str, shape: int | str, dtype: DType, *peers: str, **fields: Any) -> Case:
     """A row of the headline chart. The first peer is the usual call."""
     return from_shape(str(shape), dtype=dtype, group=title, peers=peers, careful=True, **fields)
+
+
+def curves(side: int, sizes: Iterable[int], dtypes: Sequence[DType], peers: tuple[str, ...]) -> Suites:
+    """Return a square layer with ever more rows, and ever larger squares. Few sizes are powers of two."""
+    layers = [f"{m}x{side}x{side}" for m in ROWS if m <= side]
+    return {
+        "rows": grid("rows {dtype}", layers, dtypes, ["nt"], peers=peers),
+        "sizes": grid("sizes {dtype}", sizes, dtypes, peers=peers),
+    }
 
 
 def stacks(*shapes: str) -> list[str]:
@@ -150,6 +160,7 @@ def cuda(seed: int) -> Suites:
             *grid("residues {dtype}", [4096], [int64], peers=cupy),
         ],
         "offload": grid("offload", [16384], [float32], arrays="numpy", peers=("torch.offload",)),
+        **curves(4096, (200, 400, 720, 1200, 2000, 3000, 4800, 7200), (bfloat16, *REALS), TORCH),
         "width": width(640, 3600, seed, _cuda_peers),
         "interfaces": interfaces(640, 3600, seed, (float16, float32), "torch", "cupy", "jax"),
     }
@@ -197,6 +208,7 @@ def cpu(seed: int) -> Suites:
             for prime in (2**31 - 1, 2**61 - 1)
             for case in grid("modulus", [1024], [int64], modulus=prime, peers=("flint",))
         ],
+        **curves(2048, (10, 24, 50, 100, 200, 400, 720, 1200, 2000), (bfloat16, *REALS), both),
         "width": width(128, 640, seed),
         "interfaces": interfaces(128, 1280, seed, REALS, "numpy", "torch", "jax", "dask"),
     }
