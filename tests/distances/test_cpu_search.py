@@ -1,5 +1,7 @@
 """The CPU's search: each screen on its own, the doubts, the slices, and other processors' code."""
 
+import itertools
+
 import numpy as np
 import pytest
 from conformance.targets import NUMPY
@@ -86,6 +88,15 @@ def test_doubts_slices_and_panels_change_no_result(family, only_screens, monkeyp
     assert_as_unscreened(only_screens, slice(None), x, y, 9, "euclidean")
 
 
+@pytest.mark.parametrize("metric", ["euclidean", "cosine", "cityblock"])
+def test_a_row_alone_has_the_same_neighbours(metric):
+    """Alone it meets several columns at a time and no screen."""
+    for family, d in itertools.product(("normal", "duplicates", "scaled_rows", "nan"), (9, 100, 2200)):
+        x, y = points(family, "float32", 30, 203, d)
+        for alone, among in zip(*(anymul.nearest(rows, y, 7, metric) for rows in (x[:1], x)), strict=True):
+            np.testing.assert_array_equal(alone, among[:1])
+
+
 @pytest.mark.parametrize("metric", ["chebyshev", "hamming", "bit_hamming"])
 def test_ties_go_to_the_lower_index_across_blocks(metric, only_screens):
     random = np.random.default_rng(0)
@@ -127,6 +138,7 @@ def test_searches_compile_for_other_processors(isa, instructions, monkeypatch):
 
     monkeypatch.setattr(LIBRARY, "device", lambda array: device)
     monkeypatch.setattr(Job, "launcher", launcher)
+    monkeypatch.setattr(search.jobs, "planners", search.jobs.planners.__wrapped__)  # which keeps launches
     anymul.nearest(*points("normal", "float32", 100, 300, 64))
     anymul.cdist(*points("normal", "uint8", 100, 300, 64), "bit_hamming")
     assert all(instruction in "".join(texts) for instruction in instructions)

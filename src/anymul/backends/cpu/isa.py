@@ -11,7 +11,7 @@ from functools import cache
 from anymul.backends import llvm_jit
 
 _X86, _ARM = "x86_64", "aarch64"
-_AVX2 = ("avx2", "fma", "f16c", "bmi2")
+_AVX2 = ("avx2", "fma", "f16c", "bmi2", "popcnt")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 _AMX = ("amx-tile", "amx-int8", "amx-bf16")
 _ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18  # from Linux's x86-64 headers

@@ -79,7 +79,7 @@ def edge_rows(primitive: Primitive, rows: int, vectors: int) -> list[int]:
     return [height for height in heights if height * primitive.parts * vectors >= _BUSY_ACCUMULATORS]
 
 
-_Sums = dict[tuple[int, int], Value]  # by the row and column in a tile at which each vector begins
+Sums = dict[tuple[int, int], Value]  # by the row and column in a tile at which each vector begins
 
 
 class Origin(NamedTuple):
@@ -106,6 +106,8 @@ class LoopNest:
         self.is_brief = task.c.row_major and task.epilogue_steps <= _BRIEF_STEPS
         self.next_block: prefetching.NextBlock | None = None
         self.row_of_tiles = self._row_of_tiles  # which a task that selects from C's rows replaces
+        # Sees the first column and the sums of each tile that is one chain. Those are a row's first tiles.
+        self.on_shallow_tile: Callable[[Value, Sums], None] | None = None
         self.panels = MicroPanels(self._region(0, packed), self.nr, self.kc + self._chain_at(self.kc))
         # The odd cache line keeps the rows out of each other's sets.
         self.left_rows = Matrix(self._region(B_BLOCK_BYTES, packed), self.kc + CACHE_LINE // packed.itemsize)
@@ -233,15 +235,17 @@ class LoopNest:
         whole = ir.select(is_whole & (row + self.variant.rows <= self.m), end // self.nr * self.nr, 0)
         done, size = ir.select(steps <= self.chain, whole, 0), (self.variant.rows, self.variant.vectors)
 
-        def chain(panel: Matrix, begin: Index, length: Value) -> _Sums:
+        def chain(panel: Matrix, begin: Index, length: Value) -> Sums:
             tile, a_chain = self._new_tile(panel, begin), [a_row.at(0, begin) for a_row in a_rows]
             self._microkernel(tile, a_chain, panel.at(begin), length, None, *size)
             return self._sums(tile)
 
         with loop(done, self.nr) as column:
             self._prefetch_for_tile(row, column, ir.constant(1, ir.MASK))
-            for (i, lane), sums in chain(right(column), 0, steps).items():
-                self.task.store(sums, self.lanes, row + i, column + lane)
+            for (i, lane), total in (sums := chain(right(column), 0, steps)).items():
+                self.task.store(total, self.lanes, row + i, column + lane)
+            if self.on_shallow_tile:
+                self.on_shallow_tile(column, sums)
         if not self.primitive.narrow_sums:
             return done
         kept = Matrix(self.kept_sums, self.nr)
@@ -273,7 +277,7 @@ class LoopNest:
         direct = last_block & (row + variant.rows <= self.m) & (count.equals(self.nr) | masked) & brief
         self._prefetch_for_tile(row, column, last_block)
 
-        def put(sums: _Sums, finished: Value) -> None:
+        def put(sums: Sums, finished: Value) -> None:
             with either(finished) as (finishing, keeping):
                 with finishing:
                     for (i, lane), total in sums.items() if brief else ():
@@ -291,7 +295,7 @@ class LoopNest:
         with when(last_block & ~direct):
             self._store_kept(origin, kept, count)
 
-    def _with_kept(self, chain: _Sums, kept: Matrix, any_kept: Value) -> _Sums:
+    def _with_kept(self, chain: Sums, kept: Matrix, any_kept: Value) -> Sums:
         """Return a chain's sums plus those kept from earlier chains, if there are any."""
         totals = {position: Variable(value) for position, value in chain.items()}
         with when(any_kept):
@@ -320,7 +324,7 @@ class LoopNest:
 
     def _multiply(
         self, tile: MicroTile, origin: Origin, a_rows: list[Matrix], panel: Matrix, steps: Value
-    ) -> _Sums:
+    ) -> Sums:
         """Run the smallest microkernel that covers the tile for `steps` k-steps, and return its sums."""
         rows, vectors = self.variant.rows, self.variant.vectors
         height, width = self.m - origin.row, self.n - origin.column
@@ -369,7 +373,7 @@ class LoopNest:
                 prefetch(step)
             tile.step(lambda row, part: a_rows[row].at(0, step).part(part), right, rows)
 
-    def _sums(self, tile: MicroTile) -> _Sums:
+    def _sums(self, tile: MicroTile) -> Sums:
         return {
             (i, lane): value.cast(self.task.dtype.accumulator)
             for i, values in enumerate(tile.sums())

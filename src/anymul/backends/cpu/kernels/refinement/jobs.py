@@ -16,7 +16,8 @@ from anymul.backends.cpu.kernels.blocked.blocking import BlockedConfig, Blocking
 from anymul.backends.cpu.kernels.blocked.kernel import default_tile
 from anymul.backends.cpu.kernels.refinement import elements, points, quantization, selection
 from anymul.backends.cpu.kernels.refinement.screens import Screen
-from anymul.backends.cpu.kernels.refinement.selection import FIRST_COLUMN, GROUP
+from anymul.backends.cpu.kernels.refinement.selection import FIRST_COLUMN
+from anymul.backends.cpu.kernels.refinement.strip import GROUP, WIDEST
 from anymul.backends.cpu.machine import L2_BYTES
 from anymul.backends.cpu.runtime.compiler import Code
 from anymul.backends.cpu.runtime.jobs import Axis, Job, task_count
@@ -161,7 +162,7 @@ def search(kind: Kind, screen: Screen | None, numbers: Sequence[int]) -> Job:
         return Job(code, views, axes, m * n * elements.cycles(d), FIRST_COLUMN, (k,))
 
     blocking, primitive = _blocking(kind.isa, screen, a, b), screen.primitive
-    nc = minimum(maximum(blocking.nc // GROUP, 1) * GROUP, selection.WIDEST)
+    nc = minimum(maximum(blocking.nc // GROUP, 1) * GROUP, WIDEST)
     nest = blocking.constants()._replace(tiles_prefetch=False, steps_prefetch=False, fetches_b=False)
     constants = (*nest, k, nc, panel.may_abandon, panel.most_doubts)  # as `selection.Constants`
     signature = _signature(screen.dtype, views, epilogue=FIRST_COLUMN, semiring=primitive.semiring)

@@ -147,3 +147,6 @@ class QuantizedBounds:
             return heap.farthest.cast(float32) * self.inverse + self.base * self.weight
         radius = self._radius(heap)
         return (radius * radius - self.base) * self.weight
+
+
+Bounds = DirectBounds | QuantizedBounds

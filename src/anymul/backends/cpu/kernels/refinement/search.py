@@ -19,18 +19,18 @@ from anymul.backends.base import Launch, Stream, ceil_div, round_up
 from anymul.backends.cpu.isa import InstructionSet
 from anymul.backends.cpu.kernels.refinement import elements, jobs, quantization, screens
 from anymul.backends.cpu.kernels.refinement.points import doubts_words
+from anymul.backends.cpu.kernels.refinement.quantization import SAMPLE
 from anymul.backends.cpu.kernels.refinement.screens import Screen
-from anymul.backends.cpu.kernels.refinement.selection import GROUP
+from anymul.backends.cpu.kernels.refinement.strip import GROUP
 from anymul.backends.cpu.runtime.jobs import useful_threads
 from anymul.backends.refinement import Query
 from anymul.core.dtypes import float32, int16, int32
 from anymul.core.semirings import INNER
 
 _LONGEST_SCREENED = 2**16  # beyond this width, a product's error bound would let everything through
-_FEW_ROWS, _DEEP = 4, 32  # so few rows fill no tile, and from this width on, vectors along K are full
 _SHALLOW = 4  # up to this width, the metric's own terms cost no more than a product of integers
-_FEW_POINTS = 24  # on either side, which do not repay quantising the other
-_SAMPLE = 64  # rows of y whose mean is the centre
+_DEEP = 32  # from this width on, a pair's time goes to its elements
+_FEW_POINTS, _WIDE = 24, 96  # so few on one side repay quantising the other only from this width on
 _PANEL_BYTES = 4 << 20  # of int16 points. Their floats are then still in the L3 cache when they are refined
 _DOUBTS_BYTES = 16 << 20
 _DOUBTING_BLOCKS = 4  # in fewer blocks of columns, the k-th distance does not come down much further
@@ -40,13 +40,21 @@ _LEAST_SLICE = 8  # times k, in columns: each slice must fill a heap of its own
 _ALIGNMENT = 64
 
 
+def _unscreened_rows(d: int, has_direct: bool) -> int:
+    """Return the most rows of x whose every pair takes less time than packing or quantising y."""
+    if has_direct:
+        return 0 if d <= _SHALLOW else 1 if d < _DEEP else 2
+    return 4 if d < _WIDE else 2
+
+
 def _screens(isa: InstructionSet, query: Query) -> Sequence[Screen]:
     """Return the screens to try in turn. Without one, every pair is computed."""
     (m, d), n, metric, formula = query.x.shape, query.y.rows, query.metric, query.formula
-    if d > _LONGEST_SCREENED or (m <= _FEW_ROWS and d >= _DEEP) or n <= 2 * query.k:
-        return ()
     direct = screens.direct(isa, metric, formula.element, formula.result.dtype)
-    if metric not in screens.QUANTIZABLE or (direct and (d <= _SHALLOW or min(m, n) < _FEW_POINTS)):
+    if d > _LONGEST_SCREENED or n <= 2 * query.k or m <= _unscreened_rows(d, bool(direct)):
+        return ()
+    is_cheap = d <= _SHALLOW or n < _FEW_POINTS or (m < _FEW_POINTS and d < _WIDE)
+    if metric not in screens.QUANTIZABLE or (direct and is_cheap):
         return direct
     return (*screens.quantized(isa), *direct)
 
@@ -135,7 +143,7 @@ class NeighbourSearch:
         (m, d), n = left.shape, right.rows
         untried: list[Screen | None] = [*self.screens] or [None]
         if self._quantizes() and metric is not INNER:
-            sample = min(n, _SAMPLE), d, right.row_stride * max(1, n // _SAMPLE), right.column_stride
+            sample = min(n, SAMPLE), d, right.row_stride * max(1, n // SAMPLE), right.column_stride
             self._job(jobs.centre, None, sample)(stream, y, y, scratch + self.centre, None)
         for top in range(0, m, self.rows):
             rows = min(self.rows, m - top)
