@@ -239,42 +239,42 @@ def extremes(draw: Draw) -> Pair:
     return draw.both(lambda shape: draw.random.choice(ends, shape))
 
 
-class Family(NamedTuple):
+class DataFamily(NamedTuple):
     make: Callable[[Draw], Pair]
     kinds: str = "fc"  # the values of `DType.kind` that it has a meaning for
     exact: bool = False
 
 
 _FAMILIES = {
-    "normal": Family(normal, "biufc"),
-    "positive": Family(positive),
-    "cancelling": Family(cancelling, "ifc"),
-    "relu": Family(relu),
-    "softmax": Family(partial(softmax, 4)),
-    **{f"lognormal_{sigma}": Family(partial(lognormal, sigma)) for sigma in (1, 4, 10)},
-    "scaled_outer": Family(scaled_outer),
-    "scaled_inner": Family(scaled_inner),
-    "triangular": Family(triangular, "biufc"),
-    "sparse": Family(sparse, "iufc"),
-    "zero_rows": Family(zero_rows, "biufc"),
-    "identity": Family(identity, "biufc", exact=True),
-    "one_hot": Family(one_hot, "biufc", exact=True),
-    "integer_valued": Family(integer_valued, exact=True),
-    "wide_integers": Family(wide_integers, exact=True),
-    "near_overflow": Family(near_overflow),
-    "large_products": Family(large_products),
-    "subnormal": Family(subnormal),
-    "nan": Family(partial(non_finite, math.nan)),
-    "infinity": Family(partial(non_finite, math.inf)),
-    "nearly_real": Family(nearly_real, "c"),
-    "small": Family(small, "iu"),
-    "one_large": Family(one_large, "iu"),
-    "extremes": Family(extremes, "iu"),
-    "gaussian_kernel": Family(gaussian_kernel, "f"),
-    "gaussian_kernels": Family(gaussian_kernels, "f"),
-    "sharp_softmax": Family(partial(softmax, 8), "f"),
-    "pixels": Family(pixels, "f"),
-    "nan_rows": Family(nan_rows),
+    "normal": DataFamily(normal, "biufc"),
+    "positive": DataFamily(positive),
+    "cancelling": DataFamily(cancelling, "ifc"),
+    "relu": DataFamily(relu),
+    "softmax": DataFamily(partial(softmax, 4)),
+    **{f"lognormal_{sigma}": DataFamily(partial(lognormal, sigma)) for sigma in (1, 4, 10)},
+    "scaled_outer": DataFamily(scaled_outer),
+    "scaled_inner": DataFamily(scaled_inner),
+    "triangular": DataFamily(triangular, "biufc"),
+    "sparse": DataFamily(sparse, "iufc"),
+    "zero_rows": DataFamily(zero_rows, "biufc"),
+    "identity": DataFamily(identity, "biufc", exact=True),
+    "one_hot": DataFamily(one_hot, "biufc", exact=True),
+    "integer_valued": DataFamily(integer_valued, exact=True),
+    "wide_integers": DataFamily(wide_integers, exact=True),
+    "near_overflow": DataFamily(near_overflow),
+    "large_products": DataFamily(large_products),
+    "subnormal": DataFamily(subnormal),
+    "nan": DataFamily(partial(non_finite, math.nan)),
+    "infinity": DataFamily(partial(non_finite, math.inf)),
+    "nearly_real": DataFamily(nearly_real, "c"),
+    "small": DataFamily(small, "iu"),
+    "one_large": DataFamily(one_large, "iu"),
+    "extremes": DataFamily(extremes, "iu"),
+    "gaussian_kernel": DataFamily(gaussian_kernel, "f"),
+    "gaussian_kernels": DataFamily(gaussian_kernels, "f"),
+    "sharp_softmax": DataFamily(partial(softmax, 8), "f"),
+    "pixels": DataFamily(pixels, "f"),
+    "nan_rows": DataFamily(nan_rows),
 }
 
 

@@ -118,6 +118,10 @@ def bench(
 
     start = time.perf_counter()
     alone = _check_options(context, targets or [])
+    try:
+        pattern = re.compile(only)
+    except re.error as error:
+        raise ValueError(f"--only needs a regular expression: {error}") from None
     hardware = products.find_device(device)
     if json_path and targets:
         json_path.open("a").close()  # so that a bad path costs no run
@@ -144,7 +148,7 @@ def bench(
         )
         raise typer.Exit(int(not passed))
     if alone:
-        request = programs.Request(hardware, steps or STEPS[alone], cache, seed, timeout, json_path)
+        request = programs.ProgramOptions(hardware, steps or STEPS[alone], cache, seed, timeout, json_path)
         if alone == PROGRAMS:
             raise typer.Exit(int(not programs.programs(request, only, jobs, small)))
         programs.new_shapes(request)
@@ -167,10 +171,6 @@ def bench(
         typer.echo(f"{FUNCTIONS:<10} each function through each array library, beside the user's own way")
         return
 
-    try:
-        pattern = re.compile(only)
-    except re.error as error:
-        raise ValueError(f"--only needs a regular expression: {error}") from None
     chosen = products.select(targets, hardware, dtype, layout, into, modulus, rows, precision, data, seed)
     chosen = [replace(case, kernel=kernel) for case in chosen]
     if arrays or call:

@@ -19,7 +19,7 @@ from anymul.backends.cuda.device import CudaDevice
 from anymul.backends.cuda.runtime.driver import check
 from anymul.backends.cuda.toolchain.binary import Binary
 from anymul.core.problem import ALIGNMENT, Problem
-from anymul.lab.declaration import SIZES, Variant
+from anymul.lab.declaration import SIZES, KernelVariant
 from anymul.lab.kernel import CompileError, Resources, UserKernel, from_first_error
 
 _TYPES = (*[ctypes.c_int] * 3, *[ctypes.c_void_p] * 3)
@@ -62,7 +62,7 @@ class _OnCuda(UserKernel):
     hidden_pointers: ClassVar[int] = 0  # that the compiler adds to the arguments
 
     @abstractmethod
-    def binary(self, problem: Problem, config: Variant) -> Binary: ...
+    def binary(self, problem: Problem, config: KernelVariant) -> Binary: ...
 
     @abstractmethod
     def block(self, values: dict[str, int], binary: Binary) -> tuple[int, int, int]: ...
@@ -71,10 +71,10 @@ class _OnCuda(UserKernel):
     def device(self) -> CudaDevice:
         return cast(CudaDevice, super().device)
 
-    def precompile(self, problem: Problem, config: Variant) -> None:
+    def precompile(self, problem: Problem, config: KernelVariant) -> None:
         self.binary(problem, config)
 
-    def build(self, problem: Problem, config: Variant) -> Launch:
+    def build(self, problem: Problem, config: KernelVariant) -> Launch:
         values, context = self.values(problem, config), self.device.context
         binary = self.binary(problem, config)
         grid, block = self.declaration.extent("grid", values), self.block(values, binary)
@@ -96,7 +96,7 @@ class _OnCuda(UserKernel):
 
         return launch
 
-    def resources(self, problem: Problem, config: Variant) -> Resources:
+    def resources(self, problem: Problem, config: KernelVariant) -> Resources:
         binary, context = self.binary(problem, config), self.device.context
         names = cu.CUfunction_attribute
         with context.current():
@@ -108,7 +108,7 @@ class _OnCuda(UserKernel):
 
 
 class CudaC(_OnCuda):
-    def binary(self, problem: Problem, config: Variant) -> Binary:
+    def binary(self, problem: Problem, config: KernelVariant) -> Binary:
         stored = self.cached(problem, config, lambda: self._compile(problem, dict(config.values)).encoded())
         shared = self.declaration.value("shared", self.values(problem, config), 0)
         return Binary.decoded(stored)._replace(shared=shared)
@@ -168,10 +168,10 @@ class Triton(_OnCuda):
     needs = ("grid",)
     hidden_pointers = 2
 
-    def specialisation(self, problem: Problem, config: Variant) -> Hashable:
+    def specialisation(self, problem: Problem, config: KernelVariant) -> Hashable:
         return config, _divisible(problem)
 
-    def binary(self, problem: Problem, config: Variant) -> Binary:
+    def binary(self, problem: Problem, config: KernelVariant) -> Binary:
         stored = self.cached(problem, config, lambda: self._compile(problem, dict(config.values)).encoded())
         return Binary.decoded(stored)
 

@@ -25,7 +25,7 @@ _MOST_VARIANTS = 10_000
 SIZES = ("m", "n", "k")
 
 
-class Formula(NamedTuple):
+class DeclaredFormula(NamedTuple):
     """Arithmetic in Python's syntax. It can name nothing but numbers, so a declaration runs no code."""
 
     text: str
@@ -62,7 +62,7 @@ class Formula(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Variant:
+class KernelVariant:
     """One value for each tunable name."""
 
     values: tuple[tuple[str, int], ...]
@@ -75,8 +75,8 @@ class Variant:
 class Declaration:
     path: Path
     settings: dict[str, str]
-    formulas: dict[str, Formula]
-    requirements: list[Formula]
+    formulas: dict[str, DeclaredFormula]
+    requirements: list[DeclaredFormula]
     tunables: dict[str, tuple[int, ...]]
 
     @classmethod
@@ -86,9 +86,9 @@ class Declaration:
         for number, line in enumerate(source.splitlines(), 1):
             if match := _LINE.match(line):
                 name, _, text = match[1].partition("=")
-                declaration._add(name.strip(), Formula(text.strip(), f"{path}:{number}"))
+                declaration._add(name.strip(), DeclaredFormula(text.strip(), f"{path}:{number}"))
         for name, value in overrides.items():
-            declaration._add(name, Formula(str(value), f"{path}, {name}="))
+            declaration._add(name, DeclaredFormula(str(value), f"{path}, {name}="))
         for name, formula in (*declaration.formulas.items(), *(("", r) for r in declaration.requirements)):
             # Options go to the compiler, which runs before the sizes are known.
             formula.check([*declaration.tunables, *(() if name == "options" else SIZES)])
@@ -96,7 +96,7 @@ class Declaration:
             raise ValueError(f"{path}: the tunable values make more than {_MOST_VARIANTS} variants")
         return declaration
 
-    def _add(self, name: str, formula: Formula) -> None:
+    def _add(self, name: str, formula: DeclaredFormula) -> None:
         choices = {
             "dtype": dtypes.BY_NAME,
             "result": dtypes.BY_NAME,
@@ -120,10 +120,10 @@ class Declaration:
                 f"{formula.origin}: {name!r} is not one of {fields}, or a tunable name in capitals"
             )
 
-    def variants(self) -> list[Variant]:
+    def variants(self) -> list[KernelVariant]:
         """Return the variants that meet those requirements which do not depend on the sizes."""
         every = itertools.product(*self.tunables.values())
-        variants = [Variant(tuple(zip(self.tunables, values, strict=True))) for values in every]
+        variants = [KernelVariant(tuple(zip(self.tunables, values, strict=True))) for values in every]
         general = [requirement for requirement in self.requirements if requirement.names().isdisjoint(SIZES)]
         return [v for v in variants if all(requirement(dict(v.values)) for requirement in general)]
 

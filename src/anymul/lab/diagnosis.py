@@ -9,11 +9,11 @@ import numpy as np
 from anymul.accuracy import Poisoned
 from anymul.backends.base import Device, Launch
 from anymul.core.operands import arguments
-from anymul.lab.declaration import Variant
+from anymul.lab.declaration import KernelVariant
 from anymul.lab.kernel import MNK, UserKernel
 
 
-def diagnose(kernel: UserKernel, shape: MNK, variant: Variant) -> str | None:
+def diagnose(kernel: UserKernel, shape: MNK, variant: KernelVariant) -> str | None:
     """Return where a variant goes wrong on operands of 1 and -1, or None if it only skips elements."""
     problem, random = kernel.problem(*shape), np.random.default_rng(0)
     arrays = [Poisoned(view) for view in problem.views]

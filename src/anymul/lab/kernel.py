@@ -18,7 +18,7 @@ from anymul.bench.cases import Case
 from anymul.compile import cache
 from anymul.core import dtypes
 from anymul.core.problem import Feature, Problem, dense
-from anymul.lab.declaration import Declaration, Variant
+from anymul.lab.declaration import Declaration, KernelVariant
 
 _LANGUAGES = {".cu": ("cuda", "CudaC"), ".py": ("cuda", "Triton"), ".cl": ("opencl", "OpenCLC")}
 
@@ -40,7 +40,7 @@ class Resources(NamedTuple):
     shared: int  # bytes for each block
 
 
-class UserKernel(Kernel[Variant]):
+class UserKernel(Kernel[KernelVariant]):
     """A user's kernel, which takes `m, n, k, a, b, c`: three 32-bit integers, then dense matrices."""
 
     features = Feature(0)
@@ -77,29 +77,29 @@ class UserKernel(Kernel[Variant]):
         is_column_major = self.declaration.settings["layout"][2:] == "t"
         return replace(problem, c=dense(problem.dtype, (n, m)).T) if is_column_major else problem
 
-    def values(self, problem: Problem, config: Variant) -> dict[str, int]:
+    def values(self, problem: Problem, config: KernelVariant) -> dict[str, int]:
         """Return the names and values that the declaration's formulas may use."""
         return {"m": problem.m, "n": problem.n, "k": problem.k, **dict(config.values)}
 
-    def takes(self, problem: Problem, config: Variant) -> bool:
+    def takes(self, problem: Problem, config: KernelVariant) -> bool:
         return all(requirement(self.values(problem, config)) for requirement in self.declaration.requirements)
 
-    def candidates(self, problem: Problem) -> list[Variant]:
+    def candidates(self, problem: Problem) -> list[KernelVariant]:
         variants = [variant for variant in self.declaration.variants() if self.takes(problem, variant)]
         require(variants, "no variant meets its requirements")
         return variants
 
-    def estimate(self, problem: Problem, config: Variant) -> float:
+    def estimate(self, problem: Problem, config: KernelVariant) -> float:
         return problem.operations / self.device.peak(problem.a.dtype)
 
-    def source(self, problem: Problem, config: Variant) -> str:
+    def source(self, problem: Problem, config: KernelVariant) -> str:
         return self.text
 
-    def specialisation(self, problem: Problem, config: Variant) -> Hashable:
+    def specialisation(self, problem: Problem, config: KernelVariant) -> Hashable:
         """Return what tells this binary from the kernel's others."""
         return config
 
-    def cached(self, problem: Problem, config: Variant, compile_binary: Callable[[], bytes]) -> bytes:
+    def cached(self, problem: Problem, config: KernelVariant, compile_binary: Callable[[], bytes]) -> bytes:
         key = ("lab", str(self.path), self._loaded, self.device.architecture)
         return cache.fetch((*key, self.specialisation(problem, config)), compile_binary)
 
@@ -113,7 +113,7 @@ class UserKernel(Kernel[Variant]):
         """Return the declaration that the entry point should have, in the kernel's language."""
 
     @abstractmethod
-    def resources(self, problem: Problem, config: Variant) -> Resources:
+    def resources(self, problem: Problem, config: KernelVariant) -> Resources:
         """Return the registers and shared memory of a compiled variant."""
 
 

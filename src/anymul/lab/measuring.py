@@ -16,7 +16,7 @@ from anymul.bench import runner
 from anymul.bench.cases import Case
 from anymul.core import shapes
 from anymul.dispatch import panels, selection
-from anymul.lab.declaration import Variant
+from anymul.lab.declaration import KernelVariant
 from anymul.lab.kernel import MNK, Resources, UserKernel
 from anymul.timing import Stopwatch
 from anymul.tuning.harness import Harness
@@ -32,7 +32,7 @@ class Measurement:
     """A variant on one shape. Times are seconds."""
 
     case: Case
-    variant: Variant
+    variant: KernelVariant
     score: float
     upload: float
     seconds: float
@@ -42,7 +42,7 @@ class Measurement:
     absent: dict[str, str]  # why a peer did not run
 
 
-def measure(kernel: UserKernel, shape: MNK, variant: Variant, score: float) -> Measurement:
+def measure(kernel: UserKernel, shape: MNK, variant: KernelVariant, score: float) -> Measurement:
     device, case, problem = kernel.device, kernel.case(*shape), kernel.problem(*shape)
     launch = kernel.build(problem, variant)
     peers, absent = _peers(device, case)

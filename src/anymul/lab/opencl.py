@@ -20,7 +20,7 @@ from anymul.backends.opencl.runtime import compiler
 from anymul.backends.opencl.runtime.launcher import Location
 from anymul.core import dtypes
 from anymul.core.problem import Problem
-from anymul.lab.declaration import Variant
+from anymul.lab.declaration import KernelVariant
 from anymul.lab.kernel import CompileError, Resources, UserKernel, from_first_error
 
 _WRONG_SIZE_TYPES = r"(unsigned |u)?(char|short|long)|half|float|double|.*\*"
@@ -69,7 +69,7 @@ class OpenCLC(UserKernel):
         if is_wrong or kernel.num_args != 6:
             raise self.wrong_signature(problem, ", ".join(types))
 
-    def _kernel(self, problem: Problem, config: Variant) -> cl.Kernel:
+    def _kernel(self, problem: Problem, config: KernelVariant) -> cl.Kernel:
         handle, tunables = self.device.handle, dict(config.values)
         options = [f"-D{name}={value}" for name, value in tunables.items()]
         options += shlex.split(self.declaration.value("options", tunables, ""))
@@ -77,7 +77,7 @@ class OpenCLC(UserKernel):
         binary = self.cached(problem, config, lambda: self._compile(problem, options))
         return cl.Kernel(compiler.load(self.device.stream.context, handle, binary), self.entry)
 
-    def build(self, problem: Problem, config: Variant) -> Launch:
+    def build(self, problem: Problem, config: KernelVariant) -> Launch:
         kernel, values = self._kernel(problem, config), self.values(problem, config)
         grid, block = (self.declaration.extent(name, values) for name in ("grid", "block"))
         items, zeroed = tuple(map(operator.mul, grid, block)), self.declaration.value("zeroed", values, False)
@@ -98,7 +98,7 @@ class OpenCLC(UserKernel):
 
         return launch
 
-    def resources(self, problem: Problem, config: Variant) -> Resources:
+    def resources(self, problem: Problem, config: KernelVariant) -> Resources:
         shared = cl.kernel_work_group_info.LOCAL_MEM_SIZE
         return Resources(
             None, cast(int, self._kernel(problem, config).get_work_group_info(shared, self.device.handle))

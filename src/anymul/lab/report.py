@@ -11,7 +11,7 @@ from anymul.backends.base import Device
 from anymul.bench import page
 from anymul.bench.cases import by_group
 from anymul.bench.report import duration, figure, line
-from anymul.lab.declaration import Variant
+from anymul.lab.declaration import KernelVariant
 from anymul.lab.kernel import UserKernel
 from anymul.lab.measuring import ANYMUL, CPU_THREAD, VENDORS, Measurement
 
@@ -21,15 +21,15 @@ class KernelReport:
     """What the lab found about one kernel."""
 
     kernel: UserKernel
-    variants: list[Variant]
-    verified: dict[Variant, int] = field(default_factory=dict)  # on how many awkward shapes
-    faults: dict[Variant, str] = field(default_factory=dict)
+    variants: list[KernelVariant]
+    verified: dict[KernelVariant, int] = field(default_factory=dict)  # on how many awkward shapes
+    faults: dict[KernelVariant, str] = field(default_factory=dict)
     measurements: list[Measurement] = field(default_factory=list)  # of the best variant on each shape
     notes: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)  # what no sanitizer looked for, and why
     sanitized: list[str] = field(default_factory=list)  # what one looked for, in every verified variant
 
-    def reject(self, variant: Variant, fault: str) -> None:
+    def reject(self, variant: KernelVariant, fault: str) -> None:
         self.verified.pop(variant, None)
         self.faults[variant] = fault
         self.measurements = [m for m in self.measurements if m.variant != variant]

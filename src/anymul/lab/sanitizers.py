@@ -23,7 +23,7 @@ import numpy as np
 
 from anymul.compile import workers
 from anymul.core.operands import arguments
-from anymul.lab.declaration import Variant
+from anymul.lab.declaration import KernelVariant
 from anymul.lab.kernel import MNK, UserKernel
 
 _RACE_ADVICE = {"local": "barrier", "shared": "__syncthreads()"}
@@ -31,11 +31,11 @@ _MOST_SIMULATED_PRODUCTS = 2**18  # Oclgrind takes a few microseconds over each
 _START_SECONDS = 60  # for a sanitizer, Python and the driver to load
 
 
-class Outcome(NamedTuple):
+class SanitizerRun(NamedTuple):
     """What one run of a sanitizer showed."""
 
     fault: str | None  # the first that it found, in any of the variants
-    unchecked: dict[Variant, str]  # why a variant did not run to its end
+    unchecked: dict[KernelVariant, str]  # why a variant did not run to its end
 
 
 class Sanitizer(ABC):
@@ -69,7 +69,9 @@ class Sanitizer(ABC):
     def prepare(self, kernel: UserKernel, shape: MNK) -> None:  # noqa: B027
         """Set the child process up for one launch."""
 
-    def run(self, kernel: UserKernel, shapes: Mapping[Variant, Sequence[MNK]], timeout: float) -> Outcome:
+    def run(
+        self, kernel: UserKernel, shapes: Mapping[KernelVariant, Sequence[MNK]], timeout: float
+    ) -> SanitizerRun:
         """Launch each variant on its shapes under the tool, for at most `timeout` seconds each."""
         inherited = workers.child_environment({})
         environment = {name: text for name, text in inherited.items() if not name.startswith("OCLGRIND_")}
@@ -92,11 +94,11 @@ class Sanitizer(ABC):
                     )
             except (OSError, subprocess.TimeoutExpired) as error:
                 reason = f"{self} did not finish" if isinstance(error, subprocess.TimeoutExpired) else error
-                return Outcome(None, dict.fromkeys(shapes, str(reason)))
+                return SanitizerRun(None, dict.fromkeys(shapes, str(reason)))
             reported, printed, ended = map(_text, (log, output, progress))
 
         if fault := self.fault(reported):
-            return Outcome(f"{fault} (found by {self})", {})
+            return SanitizerRun(f"{fault} (found by {self})", {})
         errors = list(map(json.loads, ended.splitlines()))
         stop = self.trouble(reported, status)
         if "Timeout (" in printed:  # faulthandler's heading
@@ -105,7 +107,9 @@ class Sanitizer(ABC):
             stop = printed.strip().rpartition("\n")[2] or stop
         errors += [stop or "it stopped early"] * (len(shapes) - len(errors))
         reasons = {variant: error or stop for variant, error in zip(shapes, errors, strict=True)}
-        return Outcome(None, {variant: f"under {self}, {why}" for variant, why in reasons.items() if why})
+        return SanitizerRun(
+            None, {variant: f"under {self}, {why}" for variant, why in reasons.items() if why}
+        )
 
 
 class Oclgrind(Sanitizer):
@@ -223,7 +227,7 @@ def _race(kind: str, space: str, at: str) -> str:
     return f"a {kind} race in {space} memory{at}{advice}"
 
 
-def _launch(kernel: UserKernel, shape: MNK, variant: Variant) -> None:
+def _launch(kernel: UserKernel, shape: MNK, variant: KernelVariant) -> None:
     """Launch a variant once, and wait. The values differ, since a race that writes equal ones is excused."""
     device, problem, random = kernel.device, kernel.problem(*shape), np.random.default_rng(0)
     buffers = [device.allocate(view.nbytes) for view in problem.views]

@@ -19,7 +19,7 @@ from anymul.bench import cases
 from anymul.compile import workers
 from anymul.core import dtypes
 from anymul.dispatch.selection import Candidate
-from anymul.lab.declaration import Variant
+from anymul.lab.declaration import KernelVariant
 from anymul.lab.diagnosis import diagnose
 from anymul.lab.kernel import MNK, CompileError, UserKernel, ladder, load
 from anymul.lab.measuring import measure
@@ -167,7 +167,7 @@ def _note_grid_in_threads(result: KernelReport) -> None:
                 )
 
 
-def _sanitizer_shapes(kernel: UserKernel, variant: Variant, timed: Sequence[MNK]) -> list[MNK]:
+def _sanitizer_shapes(kernel: UserKernel, variant: KernelVariant, timed: Sequence[MNK]) -> list[MNK]:
     """Return the shapes on which a variant runs under a sanitizer."""
 
     def taken(shapes: Sequence[MNK]) -> list[MNK]:
@@ -224,16 +224,16 @@ class _Session:
             result.unchecked.append("for races in global memory, which compute-sanitizer does not look for")
 
     def _bisect(
-        self, result: KernelReport, sanitizer: Sanitizer, shapes: dict[Variant, list[MNK]]
-    ) -> dict[Variant, str]:
+        self, result: KernelReport, sanitizer: Sanitizer, shapes: dict[KernelVariant, list[MNK]]
+    ) -> dict[KernelVariant, str]:
         """Reject each faulty variant, and return why any were not checked.
 
         A sanitizer is slow to start and its log names no variant, so all run together until one is faulty.
         """
-        gaps: dict[Variant, str] = {}
+        gaps: dict[KernelVariant, str] = {}
         tally = Counter[str]()
 
-        def has_fault(group: list[Variant]) -> bool:
+        def has_fault(group: list[KernelVariant]) -> bool:
             if tally["wrong"] >= _MOST_FAULTS and not tally["right"]:
                 for variant in group:
                     del result.verified[variant]
@@ -286,7 +286,7 @@ class _Session:
                 self.worker.close()
                 result.reject(best.candidate.config, f"in the race at {_product(shape)}: {error}")
 
-    def _trial(self, result: KernelReport, variant: Variant, shape: MNK, seconds: float) -> Trial:
+    def _trial(self, result: KernelReport, variant: KernelVariant, shape: MNK, seconds: float) -> Trial:
         kernel, problem = result.kernel, result.kernel.problem(*shape)
         trial = self.tuner.trial(problem, Candidate(0, kernel, variant), self.timeout, seconds)
         if fault := trial.fault:
@@ -296,7 +296,7 @@ class _Session:
             result.reject(variant, f"at {_product(shape)}: {fault}")
         return trial
 
-    def _diagnosis(self, kernel: UserKernel, shape: MNK, variant: Variant) -> str | None:
+    def _diagnosis(self, kernel: UserKernel, shape: MNK, variant: KernelVariant) -> str | None:
         try:
             return self.worker.call(partial(diagnose, kernel, shape, variant), self.timeout)
         except ChildProcessError as error:

@@ -53,7 +53,7 @@ def _operand(path: Path, transposed: bool) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Product:
+class FileProduct:
     """A product of two files, in a form that can be sent to any machine which sees the same files."""
 
     paths: tuple[Path, Path]
@@ -113,7 +113,7 @@ def multiply(
     left, right = _as_stacks(a, b)
     whole = (*np.broadcast_shapes(left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-1])
     *tile, depth = _tile_shape(left, right, whole, series, memory)
-    product = Product((a_path.absolute(), b_path.absolute()), transposed, _kinds(a, b), series, depth)
+    product = FileProduct((a_path.absolute(), b_path.absolute()), transposed, _kinds(a, b), series, depth)
     done, work = 0, math.prod(whole) * left.shape[-1]
 
     def advance(more: int) -> None:
@@ -214,7 +214,7 @@ def _operands_of(region: Region, a: np.ndarray, b: np.ndarray) -> tuple[np.ndarr
 
 
 def _from_cluster(
-    client: Any, product: Product, whole: Sequence[int], tile: list[int]
+    client: Any, product: FileProduct, whole: Sequence[int], tile: list[int]
 ) -> Iterator[tuple[Region, np.ndarray]]:
     from distributed import as_completed
 

@@ -11,7 +11,7 @@ _SCALES = {"cpu": SCALES[:-1], "cuda": (SCALES[0], *SCALES[2:])}
 _ANY = "numpy torch cupy jax jit dask"
 
 
-class Job(NamedTuple):
+class Race(NamedTuple):
     """Expressions of the operands `a` and `b`, in which `xp` is the array library's module."""
 
     operands: str  # a letter for each axis of each. The length of `m` is the one that may change
@@ -21,17 +21,17 @@ class Job(NamedTuple):
     dtype: str = "float32"
 
 
-def _einsum(subscripts: str, sizes: str, dtype: str = "float32") -> Job:
+def _einsum(subscripts: str, sizes: str, dtype: str = "float32") -> Race:
     operands = subscripts.partition("->")[0]
     call = f"einsum({subscripts!r}, {', '.join('abc'[: operands.count(',') + 1])}"
     ways = {f"xp.{call})": _ANY.replace("numpy", ""), f"xp.{call}, optimize=True)": "numpy"}
     if len(set(operands) - {","}) < 4:  # NumPy's plain loops would take minutes over more
         ways[f"xp.{call})"] = _ANY
-    return Job(operands, sizes, f"anymul.{call})", ways, dtype)
+    return Race(operands, sizes, f"anymul.{call})", ways, dtype)
 
 
-def _unchanged(job: Job, text: str = "") -> Job:
-    return job._replace(ours="", theirs={text or next(iter(job.theirs)): "numpy cupy"})
+def _unchanged(race: Race, text: str = "") -> Race:
+    return race._replace(ours="", theirs={text or next(iter(race.theirs)): "numpy cupy"})
 
 
 _PRODUCT = "7,6,5 37,50,29 190,310,230 700,1100,900 3000,4100,3500"
@@ -43,7 +43,7 @@ _SQUARES = "(a * a).sum(1)[:, None] + (b * b).sum(1) - 2 * a @ b.T"
 _SUMS = "a[:, :, None] + b"
 
 _TENSORDOT = "tensordot(a, b, ([1], [0]))"
-_tensordot = Job(
+_tensordot = Race(
     "mkj,kn",
     "3,4,5,6 9,14,20,11 30,44,70,26 90,140,200,60 300,420,400,130",
     f"anymul.{_TENSORDOT}",
@@ -52,9 +52,9 @@ _tensordot = Job(
 _attention = _einsum(
     "bmhd,bnhd->bhmn", "1,4,2,5,6 2,16,3,20,24 3,32,6,90,110 4,64,10,300,340 12,64,20,900,1000"
 )
-_product = Job("mk,kn", _PRODUCT, "anymul.matmul(a, b)", {"a @ b": "jax jit"})
+_product = Race("mk,kn", _PRODUCT, "anymul.matmul(a, b)", {"a @ b": "jax jit"})
 
-JOBS = {
+RACES = {
     "einsum product": _einsum("mk,nk->mn", _PRODUCT),
     "einsum attention": _attention,
     "einsum transform": _einsum(
@@ -83,7 +83,7 @@ JOBS = {
     ),
     "accelerate einsum": _unchanged(_attention),
     "accelerate tensordot": _unchanged(_tensordot),
-    "cdist": Job(
+    "cdist": Race(
         "md,nd",
         _POINTS,
         "anymul.cdist(a, b)",
@@ -93,13 +93,13 @@ JOBS = {
             f"xp.sqrt(abs({_SQUARES}))": "numpy cupy jax jit dask",
         },
     ),
-    "cdist cosine": Job(
+    "cdist cosine": Race(
         "md,nd",
         _POINTS,
         "anymul.cdist(a, b, 'cosine')",
         {"1 - (a / (a * a).sum(1)[:, None] ** 0.5) @ (b / (b * b).sum(1)[:, None] ** 0.5).T": _ANY},
     ),
-    "cdist cityblock": Job(
+    "cdist cityblock": Race(
         "md,nd",
         _TERMS,
         "anymul.cdist(a, b, 'cityblock')",
@@ -109,13 +109,13 @@ JOBS = {
             "abs(a[:, None] - b).sum(2)": "cupy jax jit dask",
         },
     ),
-    "nearest": Job(
+    "nearest": Race(
         "md,nd",
         _POINTS,
         "anymul.nearest(a, b)[0][:, 0]",
         {"xp.cdist(a, b).min(1)[0]": "torch", f"least({_SQUARES}, 1)[:, 0] ** 0.5": "numpy cupy jax jit"},
     ),
-    "nearest five": Job(
+    "nearest five": Race(
         "md,nd",
         _POINTS,
         "anymul.nearest(a, b, 5)[0]",
@@ -124,13 +124,13 @@ JOBS = {
             f"least({_SQUARES}, 5) ** 0.5": "numpy cupy jax jit",
         },
     ),
-    "min_plus": Job(
+    "min_plus": Race(
         "mk,kn",
         _TERMS,
         "anymul.matmul(a, b, semiring='min_plus')",
         {f"({_SUMS}).amin(1)": "torch", f"({_SUMS}).min(1)": _ANY.replace("torch", "")},
     ),
-    "log": Job(
+    "log": Race(
         "mk,kn",
         _TERMS,
         "anymul.matmul(a, b, semiring='log')",
@@ -141,13 +141,13 @@ JOBS = {
             f"xp.log(xp.exp({_SUMS}).sum(1))": "cupy",
         },
     ),
-    "quantised float32": Job(
+    "quantised float32": Race(
         "mk,nk", _LAYER, "anymul.linear(a, int4)", {"a @ b.T": _ANY.replace("dask", "")}
     ),
-    "quantised bfloat16": Job(
+    "quantised bfloat16": Race(
         "mk,nk", _LAYER, "anymul.linear(a, int4)", {"a @ b.T": "torch jax jit"}, "bfloat16"
     ),
-    "grouped": Job(
+    "grouped": Race(
         "mk,gkn",
         _EXPERTS,
         "anymul.grouped_matmul(a, b, offsets)",
@@ -156,7 +156,7 @@ JOBS = {
             "jax.lax.ragged_dot(a, b, xp.diff(offsets, prepend=0), 'highest')": "jax jit",
         },
     ),
-    "invariant": Job(
+    "invariant": Race(
         "mk,nk", _LAYER, "anymul.linear(a, b, batch_invariant=True)", {"a @ b.T": _ANY.replace("dask", "")}
     ),
 }
@@ -172,25 +172,25 @@ class Case(NamedTuple):
         return f"{self.name}, {self.library}, {self.scale}{', changing' * self.is_changing}"
 
     @property
-    def job(self) -> Job:
-        return JOBS[self.name]
+    def race(self) -> Race:
+        return RACES[self.name]
 
     @property
     def lengths(self) -> dict[str, int]:
         letters, sizes = (
-            sorted(set(self.job.operands) - {","}),
-            self.job.sizes.split()[SCALES.index(self.scale)],
+            sorted(set(self.race.operands) - {","}),
+            self.race.sizes.split()[SCALES.index(self.scale)],
         )
         return dict(zip(letters, map(int, sizes.split(",")), strict=True))
 
     @property
     def theirs(self) -> list[str]:
-        return [text for text, libraries in self.job.theirs.items() if self.library in libraries.split()]
+        return [text for text, libraries in self.race.theirs.items() if self.library in libraries.split()]
 
 
 def cases(kind: str) -> Iterator[Case]:
     """Yield a device's cases. JAX compiles for each shape, and Dask is for large arrays: they get fewer."""
-    for name in JOBS:
+    for name in RACES:
         for library in LIBRARIES[kind]:
             for scale in _SCALES[kind][-1:] if library == "dask" else _SCALES[kind]:
                 changes = scale in ("medium", "large") and library in ("numpy", "torch", "cupy")

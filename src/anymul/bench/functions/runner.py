@@ -36,7 +36,7 @@ class Result(NamedTuple):
         return self.plain_seconds / self.seconds
 
 
-class Library:
+class Namespace:
     """Makes one library's arrays on a device, and waits for them."""
 
     def __init__(self, name: str, device: Device) -> None:
@@ -105,23 +105,23 @@ class Library:
         return self.xp.sort(abs(self.xp.take_along_axis(values, indices, 1)), 1)
 
 
-def _operands(case: Case, library: Library, m: int, shared: Operands) -> Operands:
+def _operands(case: Case, library: Namespace, m: int, shared: Operands) -> Operands:
     """Return the values of the expressions' names. `shared` holds those that do not depend on `m`."""
-    job, lengths = case.job, case.lengths | {"m": m}
+    race, lengths = case.race, case.lengths | {"m": m}
     found = {
-        name: library.drawn(i, [lengths[x] for x in term], job.dtype)
-        for i, (name, term) in enumerate(zip("abc", job.operands.split(","), strict=False))
+        name: library.drawn(i, [lengths[x] for x in term], race.dtype)
+        for i, (name, term) in enumerate(zip("abc", race.operands.split(","), strict=False))
     }
-    if "int4" in job.ours and not shared:
+    if "int4" in race.ours and not shared:
         shared["int4"] = anymul.quantize(found["b"], "int4")
         shared["b"] = shared["int4"].dequantize()
-    if "offsets" in job.ours:
+    if "offsets" in race.ours:
         ends = uneven_offsets(lengths["g"], m)
         found |= {"offsets": library.put(ends, "int32"), "starts": [0, *ends.tolist()], "ends": ends.tolist()}
     return found | shared
 
 
-def measure(case: Case, library: Library, budget: float) -> Result:
+def measure(case: Case, library: Namespace, budget: float) -> Result:
     """Check that the ways agree, and time them in about `budget` seconds."""
     most, shared = case.lengths["m"], dict[str, Any]()
     rows = np.random.default_rng(0).permutation(np.arange(most // 8 + 1, most))[: 2 * _NEW_SHAPES]
@@ -129,11 +129,11 @@ def measure(case: Case, library: Library, budget: float) -> Result:
         first, *others = (
             _operands(case, library, m, shared) for m in [most, *rows.tolist() * case.is_changing]
         )
-        texts = {"anymul": case.job.ours or case.theirs[0], **{text: text for text in case.theirs}}
+        texts = {"anymul": case.race.ours or case.theirs[0], **{text: text for text in case.theirs}}
         functions = {name: library.function(text, [*first]) for name, text in texts.items()}
 
         def timed(name: str, untimed: Sequence[Operands], counted: Sequence[Operands]) -> tuple[float, Any]:
-            function, is_accelerated = functions[name], name == "anymul" and not case.job.ours
+            function, is_accelerated = functions[name], name == "anymul" and not case.race.ours
             with anymul.accelerate(library.name) if is_accelerated else contextlib.nullcontext():
                 for operands in untimed:
                     function(*operands.values())
@@ -145,7 +145,7 @@ def measure(case: Case, library: Library, budget: float) -> Result:
                 return (time.perf_counter() - start) / len(counted), result
 
         ours, theirs = (_sample(library, timed(name, [], [first])[1]) for name in [*texts][:2])
-        tolerance = 0.02 if case.job.dtype == "bfloat16" else 1e-3
+        tolerance = 0.02 if case.race.dtype == "bfloat16" else 1e-3
         agrees = bool(abs(ours - theirs).max() <= tolerance * abs(theirs).max())
         pause = library.wait if library.device.kind == "cuda" else timing.wait_for_idle_threads
         if case.is_changing:
@@ -163,6 +163,6 @@ def measure(case: Case, library: Library, budget: float) -> Result:
     return Result(str(case), min(seconds.values()), own, agrees)
 
 
-def _sample(library: Library, result: Any) -> np.ndarray:
+def _sample(library: Namespace, result: Any) -> np.ndarray:
     flat = result.reshape(-1)
     return library.host(flat[:: 1 + len(flat) // 4099])

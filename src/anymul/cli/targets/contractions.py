@@ -1,6 +1,5 @@
 """What `anymul bench`, `explain` and `verify` do with tensor contractions."""
 
-import json
 import random
 import re
 import statistics
@@ -11,8 +10,8 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from anymul import timing
 from anymul.backends.base import Device
+from anymul.cli.targets.results import Results
 from anymul.core import dtypes
 
 if TYPE_CHECKING:
@@ -34,10 +33,7 @@ def select(targets: Sequence[str], scale: str, only: str = "") -> list["Case"]:
     chosen = [
         x for each in targets for x in (suites[each](scale) if each in suites else [cases.from_text(each)])
     ]
-    try:
-        return [case for case in chosen if re.search(only, f"{case.group} {case.name}")]
-    except re.error as error:
-        raise ValueError(f"--only needs a regular expression: {error}") from None
+    return [case for case in chosen if re.search(only, f"{case.group} {case.name}")]
 
 
 def bench(
@@ -64,8 +60,8 @@ def bench(
             for i in sorted(random.Random(seed).sample(range(len(chosen)), min(sample, len(chosen))))
         ]
     work = _with_dtypes(chosen, dtype)
-    arrays, start, waiting = runner.Arrays(device, seed), time.perf_counter(), timing.contention()
-    results: list[Result] = []
+    arrays, start = runner.Arrays(device, seed), time.perf_counter()
+    results = Results(device, json_path, order=order, seed=seed)
     for case, each in work:
         if limit is not None and results and time.perf_counter() - start > limit:
             typer.echo(f"{len(work) - len(results)} cases were not started, because of --limit")
@@ -76,14 +72,8 @@ def bench(
         typer.echo(
             f"{case.name:<{_WIDTH}} {each.name:<10} {result.speed():5.2f}x  {times} {verdict}".rstrip()
         )
-        if json_path:
-            facts = {"device": f"{device} {device.name}", "order": order, "seed": seed}
-            content = facts | {"results": [x._asdict() for x in results]}
-            json_path.write_text(json.dumps(content, indent=1), encoding="utf-8")
     _summarise(results)
-    if warning := report.too_busy(waiting()):
-        typer.echo(warning)
-    typer.echo(f"device: {device} {device.name}, seconds in all: {time.perf_counter() - start:.1f}")
+    results.conclude(f", seconds in all: {time.perf_counter() - start:.1f}")
     return not any(result.fault for result in results)
 
 

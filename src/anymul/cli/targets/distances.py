@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +10,7 @@ import typer
 
 import anymul
 from anymul.backends.base import Device
+from anymul.cli.targets.results import Results
 from anymul.core import semirings
 
 DISTANCES = "distances"
@@ -36,7 +36,7 @@ def bench(
     chosen = [case for case in cases.cases(device.kind) if re.search(only, str(case))]
     if not chosen:
         raise typer.BadParameter(f"no case matches {only!r}", param_hint="--only")
-    results = []
+    results = Results(device, json_path)
     for case in chosen:
         seconds = _BUDGET if budget is None else budget
         results.append(
@@ -49,8 +49,7 @@ def bench(
         typer.echo(
             f"{result.case:<66} {'; '.join([*times, f'FAILED: {result.fault}' if result.fault else 'ok'])}"
         )
-        if json_path:
-            json_path.write_text(json.dumps([each._asdict() for each in results], indent=1))
+    results.conclude()
     return not any(result.fault for result in results)
 
 

@@ -1,13 +1,12 @@
 """`anymul bench functions`."""
 
-import json
 import re
 from pathlib import Path
 
 import typer
 
-from anymul import timing
 from anymul.backends.base import Device
+from anymul.cli.targets.results import Results
 
 FUNCTIONS = "functions"
 _WIDTH, _WORST = 48, 10
@@ -25,31 +24,23 @@ def bench(device: Device, only: str, budget: float | None, json_path: Path | Non
 
     if device.kind not in cases.LIBRARIES:
         raise ValueError(f"{FUNCTIONS} runs on cpu and cuda, not on {device}")
-    try:
-        chosen = [case for case in cases.cases(device.kind) if re.search(only, str(case))]
-    except re.error as error:
-        raise ValueError(f"--only needs a regular expression: {error}") from None
+    chosen = [case for case in cases.cases(device.kind) if re.search(only, str(case))]
     if not chosen:
         raise ValueError("no case is left to run")
-    results, waiting = [], timing.contention()
+    results = Results(device, json_path)
     typer.echo(f"{'case':<{_WIDTH}}{'plain':<10}{'anymul':<10}speed")
     for name in dict.fromkeys(case.library for case in chosen):
         try:
-            library = runner.Library(name, device)
+            library = runner.Namespace(name, device)
         except ImportError as error:
             typer.echo(f"{name} is skipped: {error}")
             continue
         for case in (case for case in chosen if case.library == name):
             results.append(runner.measure(case, library, 0.05 if budget is None else budget))
             echo(results[-1])
-            if json_path:
-                content = {"device": f"{device} {device.name}", "results": [x._asdict() for x in results]}
-                json_path.write_text(json.dumps(content, indent=1), encoding="utf-8")
     typer.echo(f"the worst of those that take the user's own way over {report.duration(_NOTICED_SECONDS)}:")
     noticed = [result for result in results if result.plain_seconds > _NOTICED_SECONDS]
     for result in sorted(noticed, key=lambda result: result.speed)[:_WORST]:
         echo(result)
-    if warning := report.too_busy(waiting()):
-        typer.echo(warning)
-    typer.echo(f"device: {device} {device.name}")
+    results.conclude()
     return all(result.agrees for result in results)

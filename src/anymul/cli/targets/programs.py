@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 import typer
 
 from anymul.backends.base import Device, needing_extra
+from anymul.cli.targets.results import Results
 
 PROGRAMS, NEW_SHAPES, ACCELERATE, JIT = "programs", "new-shapes", "accelerate", "jit"
 GROUPED, INVARIANT, REWRITTEN = "grouped", "invariant", "rewritten"
 STEPS = {PROGRAMS: 24, NEW_SHAPES: 100}
 
 
-class Request(NamedTuple):
+class ProgramOptions(NamedTuple):
     """The options of `anymul bench` that `programs` and `new-shapes` share."""
 
     device: Device
@@ -40,7 +41,7 @@ class Request(NamedTuple):
             self.json_path.write_text(json.dumps(facts | content, indent=1), encoding="utf-8")
 
 
-def programs(request: Request, only: str, jobs: int, small: bool) -> bool:
+def programs(request: ProgramOptions, only: str, jobs: int, small: bool) -> bool:
     """Time the programs, printing each pass as it ends, and return whether all went well."""
     from anymul.bench.programs import catalogue, report, runner
 
@@ -72,7 +73,7 @@ def programs(request: Request, only: str, jobs: int, small: bool) -> bool:
     return not any(result.error for result in results.values())
 
 
-def new_shapes(request: Request) -> None:
+def new_shapes(request: ProgramOptions) -> None:
     """Time first and repeated calls, printing each row as it ends."""
     from anymul.bench import new_shapes, report
 
@@ -102,9 +103,6 @@ def statements(
     target: str, device: Device, only: str, budget: float | None, small: bool, json_path: Path | None
 ) -> bool:
     """Time the target's statements, printing each row as it ends, and return whether all results agreed."""
-    from anymul.bench import report
-    from anymul.timing import contention
-
     if target == JIT:
         with needing_extra("jax", f"anymul bench {JIT}"):
             importlib.import_module("jax")
@@ -115,18 +113,13 @@ def statements(
     if not known:
         kinds = " and ".join(kind for name, kind in sorted(statements.TABLES) if name == target)
         raise ValueError(f"{target} runs on {kinds}, not on {device}")
-    results, waiting = [], contention()
+    results = Results(device, json_path)
     names = _names(only, list(known), "--only")
     _echo(statements.HEADINGS, statements.WIDTHS)
     for name in names:
         results.append(statements.measure(name, known[name], device, 1 if budget is None else budget, small))
         _echo(results[-1].row(), statements.WIDTHS)
-        if json_path:
-            content = {"device": f"{device} {device.name}", "results": [x._asdict() for x in results]}
-            json_path.write_text(json.dumps(content, indent=1), encoding="utf-8")
-    if warning := report.too_busy(waiting()):
-        typer.echo(warning)
-    typer.echo(f"device: {device} {device.name}")
+    results.conclude()
     return all(result.agrees for result in results)
 
 

@@ -62,7 +62,7 @@ class Copy(NamedTuple):
     offset: int
 
 
-class Step(NamedTuple):
+class PanelStep(NamedTuple):
     uploads: list[Copy]
     launch: Launch
     offsets: list[int]  # of a, b, c, the scratch and the extras
@@ -114,7 +114,7 @@ class Pipeline:
             _kept[self.device] = memory
 
 
-def _steps(layout: Layout) -> Iterator[Step]:
+def _steps(layout: Layout) -> Iterator[PanelStep]:
     """A panel goes to the slot that was used longest ago, which the running kernel cannot be reading."""
     sizes = [
         size for size, count in zip(layout.slot_bytes, layout.slot_counts, strict=True) for _ in range(count)
@@ -148,7 +148,7 @@ def _steps(layout: Layout) -> Iterator[Step]:
         offsets.insert(3, scratch)
         scheduled = schedule(panel)
         assert scheduled, "the scratch was sized for every kind of panel"
-        yield Step(uploads, scheduled.launch, offsets, downloads)
+        yield PanelStep(uploads, scheduled.launch, offsets, downloads)
 
 
 def _pieces(array: np.ndarray, offset: int) -> Iterator[tuple[int, np.ndarray]]:

@@ -38,7 +38,7 @@ def staged(problem: Problem) -> Problem:
     return problem.with_views(a, a.T if problem.symmetric else _packed(problem.b), _packed)
 
 
-class Tile(NamedTuple):
+class StagedPanel(NamedTuple):
     problem: Problem
     regions: tuple[Region, ...]  # the part of each of the whole problem's arrays, without its broadcasts
 
@@ -100,7 +100,7 @@ class Layout:
             return self
         return replace(self, band=min(columns, 2 + (limit - self.nbytes) // self.slot_bytes[1]))
 
-    def tiles(self) -> Iterator[Tile]:
+    def tiles(self) -> Iterator[StagedPanel]:
         """Every panel of c; of a symmetric one, those on and above the diagonal."""
         whole = self.problem
         *batch, rows, columns = panels.slices(whole.c.shape, self.shape)
@@ -114,7 +114,7 @@ class Layout:
                     1 + len(whole.extras)
                 )
                 panel = self._panel(tuple(part.stop - part.start for part in region), row == column)
-                yield Tile(panel, tuple(map(_stored, whole.views, parts)))
+                yield StagedPanel(panel, tuple(map(_stored, whole.views, parts)))
 
 
 def _stored(view: View, region: Region) -> Region:
