@@ -22,7 +22,7 @@ from anymul.backends.cpu.codegen.matrices import Matrix
 from anymul.backends.cpu.codegen.memory import CACHE_LINE, Variable
 from anymul.backends.cpu.codegen.microkernel import MicroTile, horizontal_sums, repeated_part
 from anymul.backends.cpu.codegen.primitives import EMULATED_PAIRS, Encoder, Primitive, fallback_order, native
-from anymul.backends.cpu.codegen.quantized.matrix import LONGEST_RUN, QuantizedMatrix, decoding_cycles
+from anymul.backends.cpu.codegen.quantized.matrix import LONGEST_RUN, SHORTEST_RUN, QuantizedMatrix, decoding_cycles
 from anymul.backends.cpu.codegen.quantized.pairs import PairMatrix, quickest_order
 from anymul.backends.cpu.codegen.tasks import Signature, Task, define_task
 from anymul.backends.cpu.kernels.base import (
@@ -303,9 +303,12 @@ def _dot_products(
     totals = [[Variable(ir.constant(0, dtype, lanes)) for _ in right] for _ in left]
 
     run = task.b.run_length(per_step)
+    shortest = SHORTEST_RUN if isinstance(task.b, QuantizedMatrix) else run
     burst = task.b.burst_length(per_step) if isinstance(task.b, QuantizedMatrix) else per_step
 
-    def step(tile: MicroTile, start: Index, count: Value | None, right: Sequence[Matrix] = right) -> None:
+    def step(
+        tile: MicroTile, start: Index, count: Value | None, right: Sequence[Matrix] = right, run: int = run
+    ) -> None:
         """Multiply a whole run, or with a `count` part of one vector."""
         rows, columns = ([each.at(0, start).run() for each in matrices] for matrices in (left, right))
 
@@ -336,13 +339,16 @@ def _dot_products(
     def chain(tile: MicroTile, begin: Value, prefetched: list[Matrix]) -> None:
         end = ir.minimum(begin + _CHAIN * per_step, whole)
         widened = [column.with_fields_widened(begin, end, _CHAIN * per_step) for column in decoded]
-        with loop(end, run, start=begin) as start:
+        with loop(end & -run, run, start=begin) as start:
             for column in prefetched:
                 column.at(len(right), start).prefetch(run, level=2)
             step(tile, start, None, widened or right)
+        if shortest < run:
+            with when((end & shortest).differs(0)):
+                step(tile, end - shortest, None, widened, shortest)
 
     # Only the first tile of rows prefetches the next columns, since their addresses crowd the registers.
-    whole, prefetches = k & -run, task.constants[0].differs(0) & top.equals(0)
+    whole, prefetches = k & -shortest, task.constants[0].differs(0) & top.equals(0)
     decoded = [column for column in right if isinstance(column, QuantizedMatrix)]
     for column in decoded:
         column.at(len(right)).prefetch_scales()

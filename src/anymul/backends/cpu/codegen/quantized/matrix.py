@@ -34,6 +34,7 @@ from anymul.core.problem import Problem
 
 T = TypeVar("T")
 LONGEST_RUN = 128  # blocks and split-K slices of a quantised product start on multiples of this
+SHORTEST_RUN = 64  # a unit of the high bits of 6-bit codes
 _DECODING, _ROUNDING, _PAIR_LOOKUP = 2.0, 2.0, 1.0  # cycles for a vector
 
 
@@ -88,7 +89,7 @@ class QuantizedMatrix(Matrix):
         )
 
     def run_length(self, lanes: int) -> int:
-        return max(lanes, LONGEST_RUN // 2, math.gcd(self.encoding.scheme.group or 1, LONGEST_RUN))
+        return max(lanes, SHORTEST_RUN, math.gcd(self.encoding.scheme.group or 1, LONGEST_RUN))
 
     def burst_length(self, lanes: int) -> int:
         """Return how many weights are decoded at once. They are best multiplied before the next row's."""
