@@ -118,6 +118,12 @@ def stack(dtype: DType, count: Index = 1) -> Pointer:
         return Pointer(opaque_alloca(emit, llvm_type(dtype, count)), dtype)
 
 
+def aligned_stack(dtype: DType, count: int) -> Pointer:
+    """Allocate as `stack` does, from the start of a cache line."""
+    memory = stack(uint8, count * dtype.itemsize + CACHE_LINE)
+    return Pointer.at((memory.address + (CACHE_LINE - 1)) & -CACHE_LINE, dtype)
+
+
 def prefetch_span(start: Pointer, elements: int, level: int = 1) -> None:
     for offset in range(0, elements * start.dtype.itemsize, CACHE_LINE):
         (start.view(uint8) + offset).prefetch(level)

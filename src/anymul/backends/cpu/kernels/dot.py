@@ -48,10 +48,12 @@ from anymul.backends.cpu.runtime.scheduler import WORKSPACE_BYTES
 from anymul.backends.decomposition import oriented
 from anymul.core.dtypes import bool_, float32, int32
 from anymul.core.problem import Feature, Problem
-from anymul.core.symbolic import deferred, minimum
+from anymul.core.symbolic import deferred, maximum, minimum
 
 _CHAIN = 32  # products that a lane sums before they join the total, and totals in a slice of K
 _MOST_ROWS = 64
+_LEAST_SHARE = 16  # columns that are worth a core
+_PREFETCHED_BYTES = 6 << 10  # ahead in a quantised B, whose rows may be short
 _TALL_TILES = (6, 4), (8, 3)  # each tile decodes a quantised B again
 _LEAST_SPECIALISED_LANES = 4
 # Cycles, and bytes loaded in one by where the operands' reused part fits.
@@ -121,6 +123,8 @@ class Dot(CpuKernel[DotConfig]):
         if Feature.QUANTIZED in problem.features:  # each column keeps its group's scales in registers
             tiles = [(rows, min(4, most_sums // rows)) for rows in (1, 2, 4)]
             tiles += _TALL_TILES if self.isa.has("avx512f") else ()
+            if n >= _LEAST_SHARE * CORES:  # a slice of a row would lie apart from its scales
+                splits = [min(splits) and max(splits)]
         for (rows, columns), split in itertools.product(tiles, splits):
             if rows < 2 * m:
                 yield DotConfig(rows, columns, transposed=transposed, split=split)
@@ -179,7 +183,8 @@ class Dot(CpuKernel[DotConfig]):
         code = Code(self.isa, _generate, (signature, self._variant(problem, config, primitive), gathers))
         # The hardware's prefetcher keeps up only where there is little else to do.
         prefetch = less(2, problem.m * parts_of(problem.dtype)) & less(L2_BYTES, problem.b.nbytes)
-        return Job(code, problem.views, axes, cycles, problem.epilogue, (prefetch,))
+        ahead = maximum(config.columns, _PREFETCHED_BYTES // maximum(abs(problem.b.column_stride), 1))
+        return Job(code, problem.views, axes, cycles, problem.epilogue, (prefetch, ahead))
 
     def _variant(self, problem: Problem, config: DotConfig, primitive: Primitive) -> _Variant:
         sizes = problem.n, problem.k, elements(problem)
@@ -341,7 +346,7 @@ def _dot_products(
         widened = [column.with_fields_widened(begin, end, _CHAIN * per_step) for column in decoded]
         with loop(end & -run, run, start=begin) as start:
             for column in prefetched:
-                column.at(len(right), start).prefetch(run, level=2)
+                column.at(ahead, start).prefetch(run, level=2)
             step(tile, start, None, widened or right)
         if shortest < run:
             with when((end & shortest).differs(0)):
@@ -350,8 +355,9 @@ def _dot_products(
     # Only the first tile of rows prefetches the next columns, since their addresses crowd the registers.
     whole, prefetches = k & -shortest, task.constants[0].differs(0) & top.equals(0)
     decoded = [column for column in right if isinstance(column, QuantizedMatrix)]
+    ahead = task.constants[1] if decoded else len(right)
     for column in decoded:
-        column.at(len(right)).prefetch_scales()
+        column.at(ahead).prefetch_scales()
     with loop(whole, _CHAIN * per_step) as begin:
         task.leave_if_stopped()
         tile = MicroTile(primitive, len(left), len(right), lanes)

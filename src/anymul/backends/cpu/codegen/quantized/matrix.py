@@ -8,12 +8,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self, TypeVar, cast
 
+from anymul.backends.base import round_up
 from anymul.backends.cpu.codegen import ir
 from anymul.backends.cpu.codegen.control import choose, loop
 from anymul.backends.cpu.codegen.conversions import convert
 from anymul.backends.cpu.codegen.ir import Index, Value, constant
 from anymul.backends.cpu.codegen.matrices import Matrix
-from anymul.backends.cpu.codegen.memory import CACHE_LINE, Pointer, prefetch_span, stack
+from anymul.backends.cpu.codegen.memory import CACHE_LINE, Pointer, aligned_stack, prefetch_span, stack
 from anymul.backends.cpu.codegen.quantized import byte_tables
 from anymul.core.dtypes import (
     DType,
@@ -105,8 +106,8 @@ class QuantizedMatrix(Matrix):
             if dtype is float32:
                 continue
             first, last = (_index(self.k + self.offset + k, span) for k in (begin, end - 1))
-            room = longest // (span or longest) + 1 + lanes
-            widened[name] = stack(float32, room) + (room - 1 - last)
+            room = round_up(longest // (span or longest) + 2, lanes)
+            widened[name] = aligned_stack(float32, room) + (room - 1 - last)
             # The vectors end at the last field. What lies before the first is at least a run's codes.
             with loop(last + 1 - first, lanes) as done:
                 index = last + (1 - lanes) - done

@@ -23,7 +23,7 @@ from anymul.backends.cpu.codegen.control import each, first_of, loop, when
 from anymul.backends.cpu.codegen.ir import Index, Value
 from anymul.backends.cpu.codegen.layouts import prefers_columns
 from anymul.backends.cpu.codegen.matrices import Matrix
-from anymul.backends.cpu.codegen.memory import CACHE_LINE, Pointer, stack
+from anymul.backends.cpu.codegen.memory import Pointer, aligned_stack
 from anymul.backends.cpu.codegen.microkernel import MicroTile
 from anymul.backends.cpu.codegen.packing import MicroPanels, Packer, transpose
 from anymul.backends.cpu.codegen.tasks import Task
@@ -195,8 +195,7 @@ class AmxLoopNest(LoopNest):
 
 def _aligned_tile(dtype: DType) -> Matrix:
     """Return stack memory for a tile of C, whose rows start on cache lines."""
-    memory = stack(uint8, WIDTH * WIDTH * dtype.itemsize + CACHE_LINE)
-    return Matrix(Pointer.at((memory.address + (CACHE_LINE - 1)) & -CACHE_LINE, dtype), WIDTH)
+    return Matrix(aligned_stack(dtype, WIDTH * WIDTH), WIDTH)
 
 
 def _transpose(source: Matrix, target: Matrix) -> None:
