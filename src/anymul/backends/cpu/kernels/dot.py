@@ -22,7 +22,12 @@ from anymul.backends.cpu.codegen.matrices import Matrix
 from anymul.backends.cpu.codegen.memory import CACHE_LINE, Variable
 from anymul.backends.cpu.codegen.microkernel import MicroTile, horizontal_sums, repeated_part
 from anymul.backends.cpu.codegen.primitives import EMULATED_PAIRS, Encoder, Primitive, fallback_order, native
-from anymul.backends.cpu.codegen.quantized.matrix import LONGEST_RUN, SHORTEST_RUN, QuantizedMatrix, decoding_cycles
+from anymul.backends.cpu.codegen.quantized.matrix import (
+    LONGEST_RUN,
+    SHORTEST_RUN,
+    QuantizedMatrix,
+    decoding_cycles,
+)
 from anymul.backends.cpu.codegen.quantized.pairs import PairMatrix, quickest_order
 from anymul.backends.cpu.codegen.tasks import Signature, Task, define_task
 from anymul.backends.cpu.kernels.base import (
@@ -372,4 +377,11 @@ def _dot_products(
             step(tile, start, k - start)
         keep(tile)
     _check(task, variant, encoders[is_encoded:])
-    return [horizontal_sums([total.value for total in row], task.add) for row in totals]
+    return _sums_by_row(task, [[total.value for total in row] for row in totals])
+
+
+def _sums_by_row(task: Task, tile: list[list[Value]]) -> list[Value]:
+    """Return the sums of each vector's lanes. Those of all the rows share their shuffles."""
+    sums, width = horizontal_sums([*itertools.chain(*tile)], task.add), len(tile[0])
+    lanes = [lane % width for lane in range(power_of_two(width))]
+    return [sums.shuffle(row * width + lane for lane in lanes) for row in range(len(tile))]
