@@ -63,6 +63,7 @@ _CPU_BLAS = {
     torch.complex128: (2**19, 2**15),
 }
 _CPU_LOOPS = (2**14, math.inf)
+_FLOAT32_ON_AMD_AVX512 = 5 * 2**17  # multiplications. MKL reaches half of anymul's rate there
 
 
 @cache
@@ -70,6 +71,8 @@ def limits(key: str, dtype: torch.dtype) -> Limits:
     """Return the limits under a dispatch key."""
     if key == "CPU":
         multiplications, elements = _CPU_BLAS.get(dtype, _CPU_LOOPS)
+        if dtype is torch.float32 and _is_amd_with_avx512():
+            multiplications = _FLOAT32_ON_AMD_AVX512
         return Limits(multiplications, elements, _CPU_MATRICES)
     if dtype not in _CUDA_MULTIPLICATIONS:
         return NEVER  # PyTorch has no kernel
@@ -80,6 +83,12 @@ def limits(key: str, dtype: torch.dtype) -> Limits:
         side_padding=_CUDA_PADDING * (2 if dtype.itemsize == 2 else 1),
         depth_padding=_CUDA_PADDING,
     )
+
+
+def _is_amd_with_avx512() -> bool:
+    from anymul.backends.cpu import isa  # which loads LLVM
+
+    return isa.default().is_amd and isa.default().has("avx512f")
 
 
 gates_are_open = ctypes.c_int64()  # while it is zero, the gates send every call to Python
