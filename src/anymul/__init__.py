@@ -72,6 +72,7 @@ front_ends.LOADERS.update(
         "dask.nearest": partial(importlib.import_module, "anymul.large.dask_neighbours"),
         "jax": partial(importlib.import_module, "anymul.jax.front_end"),
         "jax.grouped": partial(importlib.import_module, "anymul.jax.grouped"),
+        "jax.quantized": partial(importlib.import_module, "anymul.jax.quantized"),
         "jax.nearest": partial(importlib.import_module, "anymul.jax.semirings"),
         "numpy.accelerate": partial(importlib.import_module, "anymul.hooks.numpy"),
         "offload": partial(importlib.import_module, "anymul.large.offload"),

@@ -181,6 +181,14 @@ def test_jax_and_dask():
         anymul.linear(dask.from_array(x, (2, 100)), host).compute(),
     ):
         np.testing.assert_allclose(result, x @ values.T, atol=1e-3)
+    layer = jax.jit(lambda x, weight: anymul.linear(x, weight, x[0, :24], "relu"))
+    assert "24x200xf" not in layer.lower(there, quantized).as_text(), "the weight is dequantised"
+    expected = np.maximum(x @ values.T + x[0, :24], 0)
+    np.testing.assert_allclose(layer(there, quantized), expected, atol=1e-3)
+    mapped = jax.vmap(anymul.linear, (1, None))(there.T, quantized)
+    np.testing.assert_allclose(mapped, x @ values.T, atol=1e-3)
+    stack = jax.tree.map(lambda leaf: jax.numpy.stack([leaf] * 4), quantized)
+    np.testing.assert_allclose(jax.vmap(anymul.linear)(there, stack), x @ values.T, atol=1e-3)
     gradient = jax.grad(lambda x: anymul.linear(x, quantized).sum())(there)
     np.testing.assert_allclose(gradient, np.ones((4, 24)) @ values, atol=1e-3)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -53,12 +54,17 @@ Rule = Callable[..., Any]
 
 
 def primitive(
-    name: str, *, eagerly: Rule, abstract: Rule, batched: Rule, lower: Rule, results: int = 1
+    name: str, *, eagerly: Rule | None = None, abstract: Rule, batched: Rule, lower: Rule, results: int = 1
 ) -> Any:
-    """Return a primitive with these rules, and no derivative."""
+    """Return a primitive with these rules, and no derivative. By default an eager call is jitted."""
     made = Primitive(name)
     made.multiple_results = results > 1
-    made.def_impl(eagerly)
+
+    @lru_cache(256)
+    def compiled(**named: Any) -> Rule:
+        return jax.disable_jit(False)(jax.jit(partial(made.bind, **named)))
+
+    made.def_impl(eagerly or (lambda *arrays, **named: compiled(**named)(*arrays)))
     made.def_abstract_eval(abstract)
     mlir.register_lowering(made, lower, cacheable=False)  # so that the rule sees its real operands
     batching.primitive_batchers[made] = batched

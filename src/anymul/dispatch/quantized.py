@@ -123,6 +123,9 @@ def resolve(
     a: Array, b: Array, out: Array, epilogue: Epilogue | None, options: Options
 ) -> Call | Plan | Conversion:
     """Check a call that has a quantised operand, and return who takes it."""
+    if not isinstance(a, Quantized) and _is_traced_by_jax(a, b.data):
+        run = partial(front_ends.load("jax.quantized").matmul, options)
+        return Plan(run, selection.LIBRARY, "these arrays need JAX itself")
     if options.semiring:
         return _by_a_copy(options, "kernels decode only for the plain product")
     if isinstance(a, Quantized) or not b.is_transposed or options.axes:
@@ -159,6 +162,11 @@ def resolve(
 
 def _decodes(device: Device) -> bool:
     return device.has_kernels() and any(Feature.QUANTIZED in kernel.features for kernel in device.kernels)
+
+
+def _is_traced_by_jax(*given: Array) -> bool:
+    library = arrays.library_of(*given)
+    return library.name == "JAX" and library.front_end(given) is not None
 
 
 def _adopted(library: Library, x: Array) -> Array:

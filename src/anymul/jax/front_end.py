@@ -42,7 +42,7 @@ def matmul(a: Any, b: Any, out: Any, *, epilogue: Epilogue | None = None, **keyw
     options = Options(**keywords)
     if out is not None:
         LIBRARY.check_writable(out)
-    if any(map(_is_weak, (a, b, *(epilogue.arrays if epilogue else ())))):
+    if any(map(is_weak, (a, b, *(epilogue.arrays if epilogue else ())))):
         return _of_weak_types(a, b, epilogue, keywords)
     require(options.device is None, "device= needs arrays on one device, neither traced nor under a mesh")
     a, b, *extras = inputs = [jnp.asarray(x) for x in (a, b, *(epilogue.arrays if epilogue else ()))]
@@ -79,7 +79,7 @@ def matmul(a: Any, b: Any, out: Any, *, epilogue: Epilogue | None = None, **keyw
         return LIBRARY.cast(sums, result)
 
 
-def _is_weak(array: Any) -> bool:
+def is_weak(array: Any) -> bool:
     return isinstance(array, jax.Array) and jax.typeof(array).weak_type
 
 
@@ -88,11 +88,11 @@ def _of_weak_types(a: Any, b: Any, epilogue: Epilogue | None, keywords: dict[str
     inputs = [jnp.asarray(x) for x in (a, b, *(epilogue.arrays if epilogue else ()))]
     a, b, *extras = (jax.lax.convert_element_type(x, x.dtype) for x in inputs)
     result = api.matmul(a, b, epilogue=epilogue and epilogue.with_arrays(extras), **keywords)
-    common, is_weak = jax.dtypes.result_type(*inputs, return_weak_type_flag=True)
-    types = [dtypes.parse(common if _is_weak(x) else x.dtype) for x in inputs]
+    common, are_weak = jax.dtypes.result_type(*inputs, return_weak_type_flag=True)
+    types = [dtypes.parse(common if is_weak(x) else x.dtype) for x in inputs]
     options = Options(**keywords)._replace(casting="unsafe")
     result = LIBRARY.cast(result, resolve_types(LIBRARY, types, None, epilogue, options)[-1])
-    return _weakened(result) if is_weak and options.dtype is None and result.dtype == common else result
+    return _weakened(result) if are_weak and options.dtype is None and result.dtype == common else result
 
 
 @jax.jit

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import jax
@@ -106,16 +105,6 @@ def _abstract(a: Any, b: Any, offsets: Any, *, ragged: str, options: Options) ->
     return jax.make_jaxpr(lambda: jnp.zeros(shape, dtypes.named(options.dtype).numpy))().out_avals[0]
 
 
-@partial(jax.jit, static_argnames=("ragged", "options"))
-def _compiled(*arrays: Array, ragged: str, options: Options) -> Array:
-    return _PRIMITIVE.bind(*arrays, ragged=ragged, options=options)
-
-
-def _eagerly(*arrays: Array, **parameters: Any) -> Array:
-    with jax.disable_jit(False):
-        return _compiled(*arrays, **parameters)
-
-
 @forking.postponed()
 def _lower(context: Any, *given: Any, ragged: str, options: Options) -> Any:
     values, types, views = lowering.in_place(context, *given)
@@ -135,7 +124,6 @@ def _lower(context: Any, *given: Any, ragged: str, options: Options) -> Any:
 
 _PRIMITIVE = jax_private.bilinear_primitive(
     "anymul_grouped_matmul",
-    eagerly=_eagerly,
     abstract=_abstract,
     batched=_batched,
     by_left=_by_left,
