@@ -23,6 +23,7 @@ class Tensors:
     """The operations, for a library that follows NumPy."""
 
     has_sums = True  # whether `unary` can sum, beside permuting and taking diagonals
+    fuses = False  # whether an elementwise product is compiled together with its neighbours
     has_ones = False  # whether `ones` works, by which a product can sum
 
     def __init__(self, library: Library) -> None:
@@ -124,6 +125,10 @@ class _PyTorch(Tensors):
         super().assign(out, values)
 
 
+class _JAX(Tensors):
+    fuses = True
+
+
 class _Dask(Tensors):
     def adopt(self, value: Any) -> Array:
         return importlib.import_module("dask.array").asanyarray(value)
@@ -180,7 +185,7 @@ class _PyOpenCL(Tensors):
 
 
 _MODULES = {"PyTorch": "torch", "CuPy": "cupy", "JAX": "jax.numpy", "Dask": "dask.array"}
-_SPECIAL = {"NumPy": _NumPy, "PyTorch": _PyTorch, "Dask": _Dask, "PyOpenCL": _PyOpenCL}
+_SPECIAL = {"NumPy": _NumPy, "PyTorch": _PyTorch, "JAX": _JAX, "Dask": _Dask, "PyOpenCL": _PyOpenCL}
 
 
 def of(library: Library) -> Tensors:

@@ -186,6 +186,7 @@ def by_matmul(library: Library, equation: Equation, options: Options) -> Run:
     """
     operations, (batch, m, n, k) = tensors.of(library), Groups.of(equation)
     order, options = (options.order or "K").upper(), options._replace(order="K")
+    is_elementwise = not k and operations.fuses and options.dtype is options.kernel is options.device is None
     left, right = (
         _as_stack(operations, term, batch, *sides)
         for term, sides in zip(equation.inputs, ((m, k), (k, n)), strict=True)
@@ -195,6 +196,11 @@ def by_matmul(library: Library, equation: Equation, options: Options) -> Run:
     sources = [labels.index(label) for label in batch + m + n]
 
     def run(a: Array, b: Array, out: Array, epilogue: Any) -> Array:
+        if is_elementwise and out is None and a.dtype == b.dtype and a.itemsize > 1:
+            a, b = (
+                _broadcast(operations, *x, equation.output) for x in zip((a, b), equation.inputs, strict=True)
+            )
+            return a * b
         lengths, given = (*a.shape, *b.shape), (left(a), right(b), None, None)
         result = lookup(*given, options)(*given)
         result = operations.reshape(result, tuple(lengths[source] for source in sources))
@@ -207,6 +213,13 @@ def by_matmul(library: Library, equation: Equation, options: Options) -> Run:
     return run
 
 
+def _broadcast(operations: tensors.Tensors, array: Array, term: Term, output: Term) -> Array:
+    """Return an operand with the result's axes, of which those that it lacks have length 1."""
+    lengths = dict(zip(term, array.shape, strict=True))
+    order = sorted(range(len(term)), key=lambda axis: (*output, *term).index(term[axis]))
+    return operations.reshape(operations.transpose(array, order), tuple(lengths.get(x, 1) for x in output))
+
+
 def _as_stack(
     operations: tensors.Tensors, term: Term, batch: Term, rows: Term, columns: Term
 ) -> Callable[[Array], Array]:
@@ -216,6 +229,15 @@ def _as_stack(
     first, middle = len(batch), len(batch + rows)
 
     def stack(array: Array) -> Array:
+        if len(rows) <= 1 >= len(columns) and len(labels) == len(term):
+            # A transpose that comes last is one that JAX's kernels read in place.
+            ones = iter(range(array.ndim, array.ndim + 2))
+            order = [
+                *axes[:first],
+                *(term.index(side[0]) if side else next(ones) for side in (rows, columns)),
+            ]
+            shape = (*array.shape, *[1] * (len(order) - array.ndim))
+            return operations.transpose(operations.reshape(array, shape), order)
         array = operations.transpose(array, axes)
         shape = tuple(array.shape)
         sides = math.prod(shape[first:middle]), math.prod(shape[middle:])
