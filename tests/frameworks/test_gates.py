@@ -99,11 +99,12 @@ def test_arguments_are_found_above_others_on_the_stack(entered):
     assert not entered
 
 
+_CPU_DEPTH = int(small_products.limits("CPU", torch.float32).multiplications) // 64**2  # by the processor
 # Matrices, M, K and N just within one of the limits, and just past it.
 EDGES = {
     "cpu": [
-        (torch.float32, (1, 128, 256, 128), (1, 128, 257, 128)),
-        (torch.float32, (1, 1, 767, 1023), (1, 1, 768, 1024)),
+        (torch.float32, (1, 64, _CPU_DEPTH, 64), (1, 64, _CPU_DEPTH + 1, 64)),
+        (torch.float32, (1, 1, 393_215, 1), (1, 1, 393_216, 1)),
         (torch.float32, (128, 2, 2, 2), (129, 2, 2, 2)),
         (torch.float64, (1, 64, 64, 64), (1, 64, 64, 65)),
         (torch.int64, (4, 16, 16, 16), (4, 17, 16, 16)),
