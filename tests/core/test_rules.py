@@ -109,7 +109,7 @@ def test_a_scratch_limit_that_nothing_fits_is_named(set_environment):
 def test_plans_in_memory_are_bounded(monkeypatch):
     plan_cache.forget()
     monkeypatch.setattr(plan_cache._cache.runs, "capacity", 10)
-    for m in range(1, 30):
+    for m in sorted([*range(1, 30)] * 2):  # a run is kept once its shape repeats
         anymul.matmul(np.ones((m, 2)), np.ones(2))
     assert len(plan_cache._cache.runs) == 10
 
