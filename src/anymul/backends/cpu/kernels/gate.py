@@ -24,7 +24,7 @@ from anymul.backends.cpu.codegen.conversions import convert, convert_operand
 from anymul.backends.cpu.codegen.gathering import TALLEST, lane_pattern
 from anymul.backends.cpu.codegen.ir import Value
 from anymul.backends.cpu.codegen.matrices import Matrix
-from anymul.backends.cpu.codegen.memory import STREAMED_BYTES, fence_streams
+from anymul.backends.cpu.codegen.memory import CACHE_LINE, STREAMED_BYTES, fence_streams
 from anymul.backends.cpu.codegen.microkernel import MicroTile
 from anymul.backends.cpu.codegen.primitives import Primitive, native
 from anymul.backends.cpu.codegen.tasks import Signature, define_task
@@ -121,7 +121,8 @@ class Gate(CpuKernel[GateConfig]):
         primitive = native(self.isa, problem.dtype)
         lanes = primitive.lanes(self.isa)
         b, c = (_groups(view, lanes) for view in (problem.b, problem.c))
-        is_whole = lanes * problem.c.dtype.itemsize % STREAMED_BYTES == 0 and not problem.c.conjugate
+        # Non-temporal stores that take turns among parts of cache lines are several times slower on Zen 3.
+        is_whole = lanes * problem.c.dtype.itemsize % CACHE_LINE == 0 and not problem.c.conjugate
         streams = self.isa.is_x86 and is_whole and bool(problem.c.nbytes > L3_BYTES)
         return _Variant(primitive, int(problem.m), int(problem.k), b, c, streams)
 
