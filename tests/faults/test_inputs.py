@@ -120,3 +120,19 @@ def test_pytorchs_lazy_negation_and_conjugation(target, way):
     if way in PRODUCTS.values():
         b = b.to(a.dtype)
         assert_array_equal(target.get(way(a, b)).conj(), target.get(way(a.conj(), b)))
+
+
+@on(TORCH, CUDA)
+@each(EVERY_WAY)
+def test_offsets_past_32_bits(target, way):
+    """Rows lie so far apart that the last is past 2^31 elements. A host commits only the pages in use."""
+    a, b = target.put(counting(130, 128), counting(128, 128))
+    try:
+        memory = a.new_empty(130, 2**24)
+    except RuntimeError:
+        pytest.skip("it needs 9 GB of addresses")
+    expected, (left, right, out) = target.get(way(a, b)), memory[:, :384].split(128, 1)
+    for operands in ((left.copy_(a), b), (a, right[2:].copy_(b)), (a, out[2:].copy_(b.T).T)):
+        np.testing.assert_allclose(target.get(way(*operands)), expected, 1e-5, 1e-4)
+    if way is not EVERY_WAY["nearest"]:
+        np.testing.assert_allclose(target.get(way(a, b, out=out)), expected, 1e-5, 1e-4)
