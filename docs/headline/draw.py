@@ -16,6 +16,7 @@ PEERS = {
     "torch": "PyTorch",
     "cupy": "CuPy",
     "jax": "JAX",
+    "flashlib": "FlashLib",
     "numpy.cast": "NumPy through float32",
 }
 

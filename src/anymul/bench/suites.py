@@ -112,7 +112,8 @@ def cuda(seed: int) -> Suites:
     close_race: dict[str, Any] = {"peers": TORCH, "careful": True}
     return {
         "headline": [
-            featured("float32 4096³", 4096, float32, "torch", "cupy"),
+            featured("float32 4096³", 4096, float32, "torch", "cupy", "flashlib"),
+            featured("float32 3000x5000x7000", "3000x5000x7000", float32, "torch", "cupy", "flashlib"),
             featured("complex64 4096³", 4096, complex64, "torch", "cupy"),
             featured("float64 8192³", 8192, float64, "torch", "cupy"),
             featured("int32 4096³", 4096, int32, "cupy"),

@@ -59,6 +59,13 @@ def _compiled(case: Case) -> Any:
     return torch.compile(lambda a, b: a @ b, dynamic=False)
 
 
+def flashlib_matmul(case: Case, a: Any, b: Any) -> Call:
+    import flashlib
+
+    require(case.dtype is dtypes.float32 and not (case.into or case.stack), "it splits float32 matrices")
+    return partial(flashlib.gemm_fp16_x3_kahan, a, b)
+
+
 def offloaded_matmul(case: Case, a: Any, b: Any) -> Call:
     require(case.arrays == "numpy", "it is the peer for host arrays")
     left, right = a.cpu(), b.cpu()
@@ -134,6 +141,7 @@ class CudaRig(Rig):
         "cupy": Peer(cupy_matmul, fuses=True),
         "torch.offload": Peer(offloaded_matmul),
         "torch.compile": Peer(compiled_matmul, usual=False),
+        "flashlib": Peer(flashlib_matmul, usual=False),
         "jax": Peer(jax_matmul, fuses=True, usual=False),
     }
     libraries = {  # noqa: RUF012
