@@ -51,10 +51,12 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in [heading.replace(" ", "-") for heading in headings], (file, anchor)
 
 
-def test_the_performance_pages_tables_are_those_of_the_stored_timings(tmp_path):
+def test_the_tables_of_rates_and_programs_are_those_of_the_stored_timings(tmp_path):
     pytest.importorskip("matplotlib")
-    page = ROOT / "docs" / "performance.md"
-    folder = shutil.copytree(ROOT / "docs" / "results", tmp_path / "results")
-    shutil.copy(page, tmp_path)
+    folder = shutil.copytree(ROOT / "docs" / "results", tmp_path / "docs" / "results")
+    pages = "docs/performance.md", "README.md"
+    for page in pages:
+        shutil.copy(ROOT / page, tmp_path / page)
     runpy.run_path(str(folder / "draw.py"))["main"]()
-    assert (tmp_path / page.name).read_text("utf-8") == page.read_text("utf-8")
+    for page in pages:
+        assert (tmp_path / page).read_text("utf-8") == (ROOT / page).read_text("utf-8")

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 LIBRARIES = {"cpu": ("numpy", "torch", "jax", "jit", "dask"), "cuda": ("torch", "cupy", "jax", "jit")}
 SCALES = ("tiny", "small", "medium", "large", "huge")
+NOTICED_SECONDS = 50e-6  # a call that the user's own way ends sooner is left out of summaries
 _SCALES = {"cpu": SCALES[:-1], "cuda": (SCALES[0], *SCALES[2:])}
 _ANY = "numpy torch cupy jax jit dask"
 

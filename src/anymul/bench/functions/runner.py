@@ -124,7 +124,8 @@ def _operands(case: Case, library: Namespace, m: int, shared: Operands) -> Opera
 def measure(case: Case, library: Namespace, budget: float) -> Result:
     """Check that the ways agree, and time them in about `budget` seconds."""
     most, shared = case.lengths["m"], dict[str, Any]()
-    rows = np.random.default_rng(0).permutation(np.arange(most // 8 + 1, most))[: 2 * _NEW_SHAPES]
+    others_m = np.setdiff1d(np.arange(most // 8 + 1, max(most, most // 8 + 2 + 2 * _NEW_SHAPES)), most)
+    rows = np.random.default_rng(0).permutation(others_m)[: 2 * _NEW_SHAPES]
     with library.active():
         first, *others = (
             _operands(case, library, m, shared) for m in [most, *rows.tolist() * case.is_changing]

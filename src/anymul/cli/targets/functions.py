@@ -10,7 +10,6 @@ from anymul.cli.targets.results import Results
 
 FUNCTIONS = "functions"
 _WIDTH, _WORST = 48, 10
-_NOTICED_SECONDS = 50e-6  # a call that the user's own way ends sooner is left out of the worst
 
 
 def bench(device: Device, only: str, budget: float | None, json_path: Path | None) -> bool:
@@ -38,8 +37,9 @@ def bench(device: Device, only: str, budget: float | None, json_path: Path | Non
         for case in (case for case in chosen if case.library == name):
             results.append(runner.measure(case, library, 0.05 if budget is None else budget))
             echo(results[-1])
-    typer.echo(f"the worst of those that take the user's own way over {report.duration(_NOTICED_SECONDS)}:")
-    noticed = [result for result in results if result.plain_seconds > _NOTICED_SECONDS]
+    least = cases.NOTICED_SECONDS
+    typer.echo(f"the worst of those that take the user's own way over {report.duration(least)}:")
+    noticed = [result for result in results if result.plain_seconds > least]
     for result in sorted(noticed, key=lambda result: result.speed)[:_WORST]:
         echo(result)
     results.conclude()
