@@ -169,7 +169,10 @@ def test_precompile_fills_the_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("ANYMUL_CACHE_DIR", str(tmp_path))
     problem = Case(64, 64, 64).problem
     kernel, config, _ = selection.choose(problem, backends.find("cpu"), None, False)
-    good, bad = workers.Job(kernel.name, problem, config), workers.Job(kernel.name, problem, None)
+    good, bad = (
+        workers.CompileJob(kernel.name, problem, config),
+        workers.CompileJob(kernel.name, problem, None),
+    )
     outcomes = dict(workers.precompile(partial(backends.find, "cpu"), [good, bad]))
     assert outcomes[good] is None and outcomes[bad]
     assert list(tmp_path.rglob("*.bin"))

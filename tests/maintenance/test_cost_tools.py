@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import pytest
 
 from anymul import backends
-from anymul.compile.workers import Job
+from anymul.compile.workers import CompileJob
 from anymul.dispatch import selection
 from tools.costs import collect, runner, timings
 from tools.costs.__main__ import main
@@ -136,7 +136,7 @@ def test_operands_do_not_overlap_until_the_pool_is_used_up():
 def test_collected_timings_survive_a_failing_config_and_are_read_back(tmp_path, monkeypatch, capsys):
     cpu, sample = backends.find("cpu"), Sample("float32", 5, 9, 8, 7, "nt")
     kernel, config, _ = selection.choose(problem := sample.problem(), cpu)
-    jobs = [Job(kernel.name, problem, None), Job(kernel.name, problem, config)]
+    jobs = [CompileJob(kernel.name, problem, None), CompileJob(kernel.name, problem, config)]
     monkeypatch.setattr(collect, "_prepared", lambda *given: ((sample, jobs) for _ in range(1)))
     for _ in range(2):
         main(["collect", str(tmp_path / "cpu.csv"), "--device", "cpu"])

@@ -19,7 +19,7 @@ from typing import Any
 
 from anymul import backends
 from anymul.backends.base import Device, Kernel, Unsupported
-from anymul.compile.workers import Job, Worker, usable_cores
+from anymul.compile.workers import CompileJob, Worker, usable_cores
 from anymul.core.problem import Problem
 from anymul.dispatch import selection
 from anymul.dispatch.selection import Candidate
@@ -81,20 +81,20 @@ def _yield_to_the_runner() -> None:
     os.nice(10)
 
 
-def _compiled(device_name: str, sample: Sample) -> list[Job]:
+def _compiled(device_name: str, sample: Sample) -> list[CompileJob]:
     """Return the sample's contenders that compile, having filled the cache with them."""
     _yield_to_the_runner()
     problem, jobs = sample.problem(), []
     for _, kernel, config in contenders(sample, backends.find(device_name)):
         try:
             kernel.precompile(problem, config)
-            jobs.append(Job(kernel.name, problem, config))
+            jobs.append(CompileJob(kernel.name, problem, config))
         except Exception as error:
             _skip(f"{config} of {sample}", error)
     return jobs
 
 
-def _prepared(device: Device, seed: int, deadline: float) -> Generator[tuple[Sample, list[Job]]]:
+def _prepared(device: Device, seed: int, deadline: float) -> Generator[tuple[Sample, list[CompileJob]]]:
     """Yield samples with their compiled configs. Only on CUDA does compiling go on while the caller times."""
     overlaps = device.kind == "cuda"
     workers = [Worker({"OPENBLAS_NUM_THREADS": "1"}) for _ in range(max(1, usable_cores() - overlaps))]
@@ -102,7 +102,7 @@ def _prepared(device: Device, seed: int, deadline: float) -> Generator[tuple[Sam
     for worker in workers:
         idle.put(worker)
 
-    def prepare(sample: Sample) -> tuple[Sample, list[Job]]:
+    def prepare(sample: Sample) -> tuple[Sample, list[CompileJob]]:
         worker = idle.get()
         try:
             left = deadline - time.monotonic()
@@ -115,7 +115,7 @@ def _prepared(device: Device, seed: int, deadline: float) -> Generator[tuple[Sam
             idle.put(worker)
 
     source, threads = samples(seed), ThreadPoolExecutor(len(workers))
-    pending: set[Future[tuple[Sample, list[Job]]]] = set()
+    pending: set[Future[tuple[Sample, list[CompileJob]]]] = set()
     try:
         while time.monotonic() < deadline:
             pending |= {threads.submit(prepare, next(source)) for _ in range(3 * len(workers) - len(pending))}
@@ -148,7 +148,7 @@ def collect(device: Device, path: Path, seconds: float, seed: int) -> Counter[st
     return counts
 
 
-def _measured(timer: Worker, device: Device, job: Job) -> float | None:
+def _measured(timer: Worker, device: Device, job: CompileJob) -> float | None:
     """Return the job's seconds, or None if it fails. A process whose device it has spoilt is replaced."""
     try:
         return timer.call(partial(runner.measure, str(device), job), _PATIENCE_SECONDS)

@@ -8,7 +8,7 @@ import numpy as np
 
 from anymul import backends
 from anymul.backends.base import Address, Buffer, Device, Stream, round_up
-from anymul.compile.workers import Job
+from anymul.compile.workers import CompileJob
 from anymul.core.dtypes import DType
 from anymul.core.operands import arguments
 from anymul.core.problem import View
@@ -58,7 +58,7 @@ def probe(device_name: str) -> None:
     device.upload(_memory(device, "result", pool_bytes(device)).address, np.zeros(8, np.uint8))
 
 
-def measure(device_name: str, job: Job) -> float:
+def measure(device_name: str, job: CompileJob) -> float:
     """Return the seconds of one launch in a queue of them. As in the tuner, a GPU's operands are cold."""
     device, problem = backends.find(device_name), job.problem
     kernel = job.kernel_on(device)

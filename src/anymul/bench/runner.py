@@ -73,7 +73,7 @@ def prepare(device: Device, cases: Sequence[Case]) -> Rig:
         with contextlib.suppress(Exception):  # it is reported when its turn comes
             problem, _ = shapes.fold(case.problem)
             kernel, config, _ = selection.choose(problem, device, case.kernel)
-            jobs += [workers.Job(kernel.name, problem, config)] if kernel else []
+            jobs += [workers.CompileJob(kernel.name, problem, config)] if kernel else []
     with ThreadPoolExecutor(1) as background:
         if len(jobs) > 1:
             background.submit(list, workers.precompile(partial(backends.find, str(device)), jobs))

@@ -39,7 +39,7 @@ def compile(
             chosen, config, _ = selection.choose(problem, processor, kernel)
             assert chosen
             parts = panels.parts(problem, chosen, config, settings.scratch_limit())
-            jobs += [workers.Job(chosen.name, part, config) for part in parts]
+            jobs += [workers.CompileJob(chosen.name, part, config) for part in parts]
     else:
         cases = products.select(["1"], processor, dtype, "nn", None, None, rows, precision)
         jobs = [job for case in cases for job in workers.default_set(processor, case.dtype)]

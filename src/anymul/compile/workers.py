@@ -26,7 +26,7 @@ from anymul.core.dtypes import DType
 from anymul.core.problem import Problem
 
 
-class Job(NamedTuple):
+class CompileJob(NamedTuple):
     """A config to compile for a problem."""
 
     kernel: str | Kernel[Any]  # one of the device's own travels by its name
@@ -40,11 +40,11 @@ class Job(NamedTuple):
         self.kernel_on(device()).precompile(self.problem, self.config)
 
 
-def default_set(device: Device, dtype: DType) -> Iterator[Job]:
+def default_set(device: Device, dtype: DType) -> Iterator[CompileJob]:
     """Yield the jobs that build every binary of the dtype's default set, with the kernels taking turns."""
     lists = (zip(itertools.repeat(kernel.name), kernel.default_builds(dtype)) for kernel in device.kernels)
     for builds in itertools.zip_longest(*lists):
-        yield from (Job(name, *build) for name, build in filter(None, builds))
+        yield from (CompileJob(name, *build) for name, build in filter(None, builds))
 
 
 def usable_cores() -> int:
@@ -117,8 +117,8 @@ class Worker:
 
 
 def precompile(
-    device: Callable[[], Device], jobs: Sequence[Job], timeout: float = 120
-) -> Iterator[tuple[Job, str | None]]:
+    device: Callable[[], Device], jobs: Sequence[CompileJob], timeout: float = 120
+) -> Iterator[tuple[CompileJob, str | None]]:
     """Yield each job as it ends, with the reason if it failed. Closing the iterator drops the rest.
 
     `device` is picklable, and gives the device in a child: `partial(backends.find, "cuda:0")`.
@@ -130,7 +130,7 @@ def precompile(
     for worker in workers:
         idle.put(worker)
 
-    def run(job: Job) -> tuple[Job, str | None]:
+    def run(job: CompileJob) -> tuple[CompileJob, str | None]:
         worker = idle.get()
         try:
             return job, worker.call(partial(job.precompile, device), timeout)
@@ -151,7 +151,7 @@ def precompile(
             worker.close()
 
 
-def _kind(job: Job) -> tuple[Any, ...]:
+def _kind(job: CompileJob) -> tuple[Any, ...]:
     layouts = [(view.dtype, view.row_major) for view in job.problem.views]
     return job.kernel, job.config, job.problem.dtype, job.problem.epilogue, *layouts
 

@@ -21,7 +21,7 @@ from anymul.backends.base import Unsupported
 from anymul.core import dtypes, forking, front_ends, shapes
 from anymul.core.contractions import equations, ordering
 from anymul.core.contractions.equations import Axes, Equation
-from anymul.core.contractions.ordering import Step
+from anymul.core.contractions.ordering import PathStep
 from anymul.core.dtypes import DType
 from anymul.core.options import Options
 from anymul.dispatch import pairwise, plan_cache
@@ -33,7 +33,7 @@ _CASTINGS = ("no", "equiv", "safe", "same_kind", "unsafe")
 _LEAST_SUMMED = 2**17  # elements; the library sums fewer before a product with ones has started
 
 
-class Request(NamedTuple):
+class EinsumRequest(NamedTuple):
     """Everything about a call but its arrays. Warm calls pass a plain tuple of these fields."""
 
     subscripts: str | Axes | Equation
@@ -62,12 +62,12 @@ def contract(request: tuple[Any, ...], operands: Sequence[Array], out: Array) ->
             key += (None, SIGNATURES[type(out)](out))  # so that it cannot be taken for an operand
         run = _known_run(key)
     except (KeyError, TypeError, AttributeError):  # a new type, or a path that is a list
-        return _mended(Request(*request), operands, out)
-    run = run or _cache.for_new_shape(key) or _first_of_its_kind(key, Request(*request), operands, out)
+        return _mended(EinsumRequest(*request), operands, out)
+    run = run or _cache.for_new_shape(key) or _first_of_its_kind(key, EinsumRequest(*request), operands, out)
     return run(*operands, out, None)  # type: ignore[call-arg]
 
 
-def _mended(request: Request, operands: Sequence[Array], out: Array) -> Array:
+def _mended(request: EinsumRequest, operands: Sequence[Array], out: Array) -> Array:
     unseen = [x for x in (*operands, out) if type(x) not in SIGNATURES]
     arrays.register(unseen)
     if isinstance(request.optimize, list | tuple):
@@ -81,7 +81,7 @@ def _mended(request: Request, operands: Sequence[Array], out: Array) -> Array:
 
 
 @forking.postponed()
-def _first_of_its_kind(key: Any, request: Request, operands: Sequence[Array], out: Array) -> Run:
+def _first_of_its_kind(key: Any, request: EinsumRequest, operands: Sequence[Array], out: Array) -> Run:
     way = resolve(request, operands, out)
     if not isinstance(way, Contraction):
         return _cache.runs.keep(key, way)
@@ -93,7 +93,7 @@ def _first_of_its_kind(key: Any, request: Request, operands: Sequence[Array], ou
     return run
 
 
-def _by_dtypes(library: Library, request: Request) -> Run:
+def _by_dtypes(library: Library, request: EinsumRequest) -> Run:
     """Return the run for arrays that are not plain, whose signatures may give neither dtypes nor shapes."""
     known: dict[tuple[Any, ...], Contraction] = {}
 
@@ -106,7 +106,7 @@ def _by_dtypes(library: Library, request: Request) -> Run:
     return run
 
 
-def resolve(request: Request, operands: Sequence[Array], out: Array) -> Contraction | Run:
+def resolve(request: EinsumRequest, operands: Sequence[Array], out: Array) -> Contraction | Run:
     """Check what does not depend on sizes. Return the contraction, or a run that converts or hands over."""
     given = operands if out is None else (*operands, out)
     library = arrays.library_of(*given)
@@ -134,7 +134,7 @@ def resolve(request: Request, operands: Sequence[Array], out: Array) -> Contract
     return Contraction(library, request, operands, out, is_plain)
 
 
-def _needs_numpy(given: Sequence[Array], request: Request) -> bool:
+def _needs_numpy(given: Sequence[Array], request: EinsumRequest) -> bool:
     library = arrays.library_of()
     others = [x for x in given if not isinstance(x, np.generic)]
     if any(type(x) not in (np.ndarray, np.memmap) and hasattr(x, "__array_ufunc__") for x in others):
@@ -142,7 +142,7 @@ def _needs_numpy(given: Sequence[Array], request: Request) -> bool:
     return bool(library.front_end(others) or library.front_end_for(request.dtype))
 
 
-def _by_numpy(request: Request, *given: Array) -> Array:
+def _by_numpy(request: EinsumRequest, *given: Array) -> Array:
     """Call NumPy's own function, for object and long double arrays and for types that override it."""
     *operands, out, _ = given
     if request.device is not None or request.kernel is not None:
@@ -165,7 +165,7 @@ class Contraction:
     """The checked calls that differ only in their shapes and strides. It keeps no array."""
 
     def __init__(
-        self, library: Library, request: Request, operands: Sequence[Array], out: Array, is_plain: bool
+        self, library: Library, request: EinsumRequest, operands: Sequence[Array], out: Array, is_plain: bool
     ) -> None:
         """Arrays that are not plain are those that their library must see: to differentiate, say."""
         self.library, self.request, self.is_plain = library, request, is_plain
@@ -242,8 +242,8 @@ class Contraction:
             start += rank + strides
         return found[: len(self.types)], found[-1] if len(found) > len(self.types) else None
 
-    def _is_one_product(self, steps: Sequence[Step], fits: bool) -> bool:
-        return self._call is not None and fits and steps == (Step((0, 1), self.equation),)
+    def _is_one_product(self, steps: Sequence[PathStep], fits: bool) -> bool:
+        return self._call is not None and fits and steps == (PathStep((0, 1), self.equation),)
 
     def trace(self, numbers: Numbers) -> Run | None:
         """Return the run for plain arrays with these sizes, which may be symbolic."""
@@ -261,10 +261,10 @@ class Contraction:
         return self._in_steps(steps, fits)(*given)
 
     @functools.cached_property
-    def _in_steps(self) -> Callable[[Sequence[Step], bool], Run]:
+    def _in_steps(self) -> Callable[[Sequence[PathStep], bool], Run]:
         return functools.lru_cache(maxsize=64)(self._chained)
 
-    def _chained(self, steps: Sequence[Step], fits: bool) -> Run:
+    def _chained(self, steps: Sequence[PathStep], fits: bool) -> Run:
         *earlier, (_, last) = zip(steps, self._runs(steps), strict=True)
         if fits and not earlier:
             return last
@@ -285,12 +285,12 @@ class Contraction:
 
         return run
 
-    def _request(self, equation: Equation, is_last: bool) -> Request:
+    def _request(self, equation: Equation, is_last: bool) -> EinsumRequest:
         options = self.options
         order = options.order if is_last else "K"
-        return Request(equation, True, options.dtype, "unsafe", order, *self.request[-3:])
+        return EinsumRequest(equation, True, options.dtype, "unsafe", order, *self.request[-3:])
 
-    def _runs(self, steps: Sequence[Step]) -> list[Run]:
+    def _runs(self, steps: Sequence[PathStep]) -> list[Run]:
         return [
             (self._pair if len(step.positions) == 2 else self._unary)(step.equation, step is steps[-1])
             for step in steps

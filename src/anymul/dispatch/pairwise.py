@@ -88,7 +88,7 @@ class Arranger(NamedTuple):
 
 
 class PairwiseCall(Call):
-    """The calls of one pairwise `Step` that differ only in their shapes and strides."""
+    """The calls of one pairwise `PathStep` that differ only in their shapes and strides."""
 
     equation: Equation
 

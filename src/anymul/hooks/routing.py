@@ -27,7 +27,7 @@ from anymul.core.options import Options
 from anymul.core.problem import View
 from anymul.dispatch import contractions, selection
 from anymul.dispatch.calls import Call, Numbers
-from anymul.dispatch.contractions import Request
+from anymul.dispatch.contractions import EinsumRequest
 from anymul.dispatch.execution import Allocate, Run
 from anymul.dispatch.plan_cache import PlanCache
 from anymul.dispatch.vendors import LEFT
@@ -154,7 +154,7 @@ class Router(ABC):
         if out is not None and not (out.ndim and out.flags.c_contiguous):
             return NotImplemented
         if b.ndim > 2:
-            return self._contract(Request(Axes((-1,), (-2,)), order="C"), (a, b), out, by_gemm=False)
+            return self._contract(EinsumRequest(Axes((-1,), (-2,)), order="C"), (a, b), out, by_gemm=False)
         if out is not None and not (out.shape == a.shape[:-1] + b.shape[1:] and self.is_apart(out, (a, b))):
             return NotImplemented
         return self.matmul(a, b, out)
@@ -164,7 +164,7 @@ class Router(ABC):
             return NotImplemented
         a, b, axes = (*arguments, keywords.get("axes", 2))[:3]
         try:
-            request = type(axes) in (int, tuple, list) and Request(Axes.of(axes), order="C")
+            request = type(axes) in (int, tuple, list) and EinsumRequest(Axes.of(axes), order="C")
         except _REFUSALS:
             return NotImplemented
         result = self._contract(request, (a, b), None, by_gemm=True) if request else NotImplemented
@@ -185,9 +185,11 @@ class Router(ABC):
                 return NotImplemented
         else:
             return NotImplemented
-        return self._contract(Request(subscripts, order=order), operands, out, by_gemm=is_optimised)
+        return self._contract(EinsumRequest(subscripts, order=order), operands, out, by_gemm=is_optimised)
 
-    def _contract(self, request: Request, operands: Sequence[Array], out: Array, by_gemm: bool) -> Array:
+    def _contract(
+        self, request: EinsumRequest, operands: Sequence[Array], out: Array, by_gemm: bool
+    ) -> Array:
         if (dtype := self.dtype_of(operands, out)) is None:
             return NotImplemented
         signature = self.library.signature
@@ -206,7 +208,12 @@ class Router(ABC):
             return NotImplemented
 
     def _contraction(
-        self, request: Request, operands: Sequence[Array], out: Array, dtype: np.dtype[Any], by_gemm: bool
+        self,
+        request: EinsumRequest,
+        operands: Sequence[Array],
+        out: Array,
+        dtype: np.dtype[Any],
+        by_gemm: bool,
     ) -> contractions.Run:
         """Return the run, or `LEFT`, for arrays with these signatures. Raises if they do not fit together."""
         equation = contractions.equation_of(request.subscripts, tuple(x.ndim for x in operands))

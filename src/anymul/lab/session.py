@@ -141,7 +141,7 @@ def _compile(device: Callable[[], Device], entries: Sequence[KernelReport], shap
             for variant in result.variants:
                 if result.kernel.takes(problem, variant):
                     key = result.kernel, result.kernel.specialisation(problem, variant)
-                    jobs[key] = workers.Job(result.kernel, problem, variant)
+                    jobs[key] = workers.CompileJob(result.kernel, problem, variant)
     by_kernel = {id(result.kernel): result for result in entries}
     for job, error in workers.precompile(device, list(jobs.values())):
         if error:

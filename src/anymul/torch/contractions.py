@@ -9,10 +9,10 @@ from torch import Tensor
 
 from anymul.arrays.torch import is_exotic, native, parse, signature
 from anymul.core.contractions.equations import Equation
-from anymul.dispatch.contractions import Request, Run, contract
+from anymul.dispatch.contractions import EinsumRequest, Run, contract
 
 
-def differentiable(request: Request, otherwise: Run) -> Run:
+def differentiable(request: EinsumRequest, otherwise: Run) -> Run:
     """Return the run of a pairwise step. `otherwise` takes tensors that PyTorch must see for more reasons."""
     dtype = native(parse(request.dtype))
 
@@ -25,7 +25,7 @@ def differentiable(request: Request, otherwise: Run) -> Run:
 
 class Pair(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor, request: Request) -> Tensor:
+    def forward(ctx: Any, a: Tensor, b: Tensor, request: EinsumRequest) -> Tensor:
         needs_a, needs_b, _ = ctx.needs_input_grad
         ctx.save_for_backward(b if needs_a else None, a if needs_b else None)
         # A forced kernel may refuse the derivatives' shapes.

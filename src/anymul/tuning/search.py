@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from anymul import api, backends
 from anymul.backends.base import Device, Kernel
-from anymul.compile.workers import Job, Late, Worker
+from anymul.compile.workers import CompileJob, Late, Worker
 from anymul.core.problem import Problem
 from anymul.dispatch import selection
 from anymul.dispatch.selection import Candidate
@@ -150,9 +150,11 @@ class Tuner(contextlib.AbstractContextManager["Tuner"]):
             self._runner.close()  # it may have written anywhere, or left the device unusable
         return trial
 
-    def _job(self, workload: Workload, candidate: Candidate) -> Job:
+    def _job(self, workload: Workload, candidate: Candidate) -> CompileJob:
         own = any(candidate.kernel is kernel for kernel in self.device.kernels)
-        return Job(candidate.kernel.name if own else candidate.kernel, workload.problem, candidate.config)
+        return CompileJob(
+            candidate.kernel.name if own else candidate.kernel, workload.problem, candidate.config
+        )
 
     def _search(
         self,

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from anymul import backends, settings, timing
-from anymul.compile.workers import Job
+from anymul.compile.workers import CompileJob
 from anymul.core.problem import Problem
 from anymul.dispatch import panels
 from anymul.tuning.harness import Harness
@@ -26,7 +26,7 @@ def _harness(workload: Workload) -> Harness:
     return Harness(backends.find(workload.device), workload.problem, workload.family)
 
 
-def _schedule(workload: Workload, job: Job) -> panels.Schedule:
+def _schedule(workload: Workload, job: CompileJob) -> panels.Schedule:
     kernel = job.kernel_on(backends.find(workload.device))
     schedule = panels.schedule(job.problem, kernel, job.config, settings.scratch_limit())
     assert schedule, "a config is a candidate only if it fits"
@@ -37,7 +37,7 @@ def prepare(workload: Workload) -> None:
     _harness(workload)
 
 
-def try_out(workload: Workload, job: Job, seconds: float) -> tuple[float | None, float, str | None]:
+def try_out(workload: Workload, job: CompileJob, seconds: float) -> tuple[float | None, float, str | None]:
     """Return a launch's time, score and fault. It is timed only if it is right and `seconds` is not 0."""
     harness, schedule = _harness(workload), _schedule(workload, job)
     score, fault = harness.check(schedule)
@@ -46,7 +46,7 @@ def try_out(workload: Workload, job: Job, seconds: float) -> tuple[float | None,
     return timing.race({"": harness.stopwatch(schedule)}, seconds)[""], score, None
 
 
-def race(workload: Workload, jobs: Sequence[Job], seconds: float) -> list[float]:
+def race(workload: Workload, jobs: Sequence[CompileJob], seconds: float) -> list[float]:
     stopwatches = {
         str(i): _harness(workload).stopwatch(_schedule(workload, job)) for i, job in enumerate(jobs)
     }

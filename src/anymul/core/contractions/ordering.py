@@ -16,7 +16,7 @@ T = TypeVar("T")
 Path = tuple[tuple[int, ...], ...]
 
 
-class Step(NamedTuple):
+class PathStep(NamedTuple):
     """Takes the operands at these positions out of the list, and appends their contraction to it.
 
     In a pair no label is repeated, shared labels have one length, and no other is summed unless its length
@@ -51,10 +51,10 @@ def checked(optimize: Any) -> Hashable:
 
 def steps(
     equation: Equation, shapes: Sequence[Sequence[int]], lengths: dict[int, int], optimize: Hashable
-) -> tuple[Step, ...]:
+) -> tuple[PathStep, ...]:
     """Return the steps for operands of these shapes, which may be symbolic."""
     if len(shapes) == 1:
-        return (Step((0,), equation),)
+        return (PathStep((0,), equation),)
     # An axis that is broadcast gets a label of its own, so that it is simply summed over.
     unused = itertools.count(max(len(LETTERS), *lengths, 0) + 1)
     inputs = tuple(
@@ -72,10 +72,10 @@ def steps(
 
 
 @lru_cache(maxsize=1024)
-def summing_last(pair: Equation, labels: Term) -> tuple[Step, ...]:
+def summing_last(pair: Equation, labels: Term) -> tuple[PathStep, ...]:
     """Return the steps of a pair whose product keeps these labels, for a sum of their own."""
     kept = labels + pair.output
-    return Step((0, 1), Equation(pair.inputs, kept)), Step((0,), Equation((kept,), pair.output))
+    return PathStep((0, 1), Equation(pair.inputs, kept)), PathStep((0,), Equation((kept,), pair.output))
 
 
 @deferred
@@ -87,7 +87,9 @@ def _for_class(equation: Equation, labels: Term, sizes: Sequence[int], optimize:
 
 
 @lru_cache(maxsize=4096)
-def _steps(equation: Equation, labels: Term, sizes: Sequence[int], optimize: Hashable) -> tuple[Step, ...]:
+def _steps(
+    equation: Equation, labels: Term, sizes: Sequence[int], optimize: Hashable
+) -> tuple[PathStep, ...]:
     lengths, found = dict(zip(labels, sizes, strict=True)), []
     terms = dict(enumerate(equation.inputs))  # those in the list, by a number that does not change
     numbers = itertools.count(len(terms))
@@ -106,7 +108,7 @@ def _steps(equation: Equation, labels: Term, sizes: Sequence[int], optimize: Has
     def contract(*given: int) -> int:
         taken = sorted(given)
         positions, output = tuple(map(list(terms).index, taken)), needed(taken)
-        found.append(Step(positions, Equation(tuple(map(terms.pop, taken)), output)))
+        found.append(PathStep(positions, Equation(tuple(map(terms.pop, taken)), output)))
         terms[number := next(numbers)] = output
         return number
 
