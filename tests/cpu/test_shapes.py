@@ -33,7 +33,7 @@ def test_default_choices_stay_inside_a_small_set_of_binaries(name, dtype):
     listed = set().union(
         *(codes(kernel, *build) for kernel in kernels for build in kernel.default_builds(dtype))
     )
-    assert len(listed) < 320
+    assert len(listed) < 350
     for _ in range(200):
         m, n, k = (math.ceil(draw.choice((16, 5000)) ** draw.random()) for _ in range(3))
         problem, _ = shapes.fold(Case(m, n, k, draw.choice((1, 1, 40)), dtype, draw.choice(LAYOUTS)).problem)

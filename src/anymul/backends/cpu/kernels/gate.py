@@ -23,6 +23,7 @@ from anymul.backends.cpu.codegen.control import either, loop
 from anymul.backends.cpu.codegen.conversions import convert, convert_operand
 from anymul.backends.cpu.codegen.gathering import TALLEST, lane_pattern
 from anymul.backends.cpu.codegen.ir import Value
+from anymul.backends.cpu.codegen.layouts import SPECIALISED_ELEMENTS
 from anymul.backends.cpu.codegen.matrices import Matrix
 from anymul.backends.cpu.codegen.memory import CACHE_LINE, STREAMED_BYTES, fence_streams
 from anymul.backends.cpu.codegen.microkernel import MicroTile
@@ -35,6 +36,7 @@ from anymul.backends.cpu.kernels.base import (
     TASK_CYCLES,
     CpuConfig,
     CpuKernel,
+    elements,
     grid,
     rough_cycles,
 )
@@ -47,6 +49,7 @@ from anymul.core.symbolic import minimum
 
 _LARGEST = 8  # of M and K
 _LEAST_COLUMNS = 1024
+_LEAST_ELEMENTS = 2 * SPECIALISED_ELEMENTS  # of a plain product, for which other kernels need no compile
 _ACCUMULATORS = 8  # at a time
 _VECTOR, _TABLES = 2.0, 600  # cycles: to find and move one vector; for a task to start
 _IN_ORDER_SHARE = 0.8  # of memory's usual time
@@ -81,6 +84,10 @@ class Gate(CpuKernel[GateConfig]):
     features = Feature.GATHER
 
     def specialisations(self, problem: Problem) -> Iterator[GateConfig]:
+        if Feature.GATHER in problem.features or elements(problem) >= _LEAST_ELEMENTS:
+            yield from self.tunable(problem)
+
+    def tunable(self, problem: Problem) -> Iterator[GateConfig]:
         """Yield a config for a class whose members may be gates. Only `accepts` knows their axes."""
         turned = oriented(problem, transposed := problem.m > problem.n)
         is_gate = 1 < turned.m <= _LARGEST and 1 < turned.k <= _LARGEST and turned.n >= _LEAST_COLUMNS
@@ -90,7 +97,7 @@ class Gate(CpuKernel[GateConfig]):
             yield GateConfig(transposed=transposed)
 
     def candidates(self, problem: Problem) -> Iterable[GateConfig]:
-        configs = [config for config in self.specialisations(problem) if self.accepts(problem, config)]
+        configs = [config for config in self.tunable(problem) if self.accepts(problem, config)]
         require(configs, f"K and one side must be 2 to {_LARGEST}, and the other many whole vectors")
         return configs
 
