@@ -35,6 +35,7 @@ _WAYS = 8  # of a cache, in which rows that are whole pages apart share a few se
 # A contraction's planner has chosen, knowing all the axes. Only B is decoded.
 _NEVER_TURNED = Feature.GATHER | Feature.QUANTIZED
 _SKINNY = 64  # up to this many rows or columns, the other operand may be used too little to repay packing
+_FEW_ROWS = 256  # beside so few, transposing B takes a twentieth of the time or more
 _THIN_BLOCK_KIB = 256
 _HALF_L2_KIB = min(L2_BYTES, loops.B_BLOCK_BYTES) // 2048
 # A guarded integer product: the share of data that fits the first primitive, and the cost of the rest.
@@ -57,10 +58,10 @@ class Blocked(CpuKernel[BlockedConfig]):
             configs = self._defaults_for(groups.typical(problem), False)
             yield from dict.fromkeys(groups.unsplit(problem, config) for config in configs)
             return
-        for transposed in _orientations(problem):
+        for transposed in _orientations(self.isa, problem):
             turned = oriented(problem, transposed)
             # Turned the other way, a skinny product's long operand must not need transposing.
-            is_long = turned.n > _SKINNY or turned.n >= turned.m
+            is_long = turned.n >= turned.m
             if transposed != _is_natural(problem) and is_long and not turned.b.row_major:
                 continue
             yield from self._defaults_for(turned, transposed)
@@ -113,7 +114,7 @@ class Blocked(CpuKernel[BlockedConfig]):
             yield BlockedConfig(*fields, transposed=transposed, split=split, triangle=triangle)
 
     def tunable(self, problem: Problem) -> Iterator[BlockedConfig]:
-        for transposed in () if problem.ragged else _orientations(problem):
+        for transposed in () if problem.ragged else _orientations(self.isa, problem):
             turned = oriented(problem, transposed)
             yield from self._on_amx(turned, transposed, amx.tunable_blocks)
             if amx.is_required(self.isa, problem):
@@ -231,11 +232,16 @@ def _is_natural(problem: Problem) -> bool:
     return not problem.c.row_major and problem.c.column_major and not problem.features & _NEVER_TURNED
 
 
-def _orientations(problem: Problem) -> tuple[bool, ...]:
+def _orientations(isa: InstructionSet, problem: Problem) -> tuple[bool, ...]:
     if problem.features & _NEVER_TURNED:
         return (False,)
     natural = _is_natural(problem)
-    is_skinny = min(problem.m, problem.n) <= _SKINNY and problem.operations > 2**16 * problem.count
+    # A layer's weights need no transposing on the left. Wider tiles would lose that gain at their edge.
+    is_layer = isa.registers == 16 and problem.b.column_major and problem.m <= min(_FEW_ROWS, problem.n // 2)
+    is_layer &= problem.a.nbytes <= L2_BYTES
+    is_skinny = (
+        is_layer or min(problem.m, problem.n) <= _SKINNY
+    ) and problem.operations > 2**16 * problem.count
     return (natural, not natural) if is_skinny else (natural,)
 
 
