@@ -7,6 +7,7 @@ from conformance.targets import CUPY, TORCH, on
 import anymul
 from anymul.accuracy.distances import cdist_fault, nearest_fault, points, semiring_fault
 from anymul.core import symbolic
+from anymul.core.semirings import METRICS
 
 from .checks import check_cdist, check_nearest, check_semiring
 
@@ -40,14 +41,29 @@ def test_jax(platform):
     assert not nearest_fault(*map(np.asarray, found), X, Y, "euclidean")
     traced = jax.jit(lambda x, b: anymul.matmul(x, b, semiring="min_plus"))(x, b)
     assert not semiring_fault(np.asarray(traced), X, B, "min_plus")
-    for function in (anymul.cdist, lambda x, y: anymul.nearest(x, y)[0]):
-        with pytest.raises(ValueError, match="no derivative"):
-            jax.grad(lambda x, function=function: function(x, y).sum())(x)
-        assert "buffer_python" in jax.jit(function).lower(x, y).as_text(), "it would run on the host"
-        stack = jax.numpy.stack([x, 2 * x])
-        for axes, given in (((0, None), (stack, y)), ((None, 0), (y, stack)), ((0, 0), (stack, stack[::-1]))):
-            last = [each if axis is None else each[1] for each, axis in zip(given, axes, strict=True)]
-            np.testing.assert_allclose(jax.vmap(function, axes)(*given)[1], function(*last), 1e-5)
+
+
+@pytest.mark.parametrize("name", ["min_plus", "max_min", "log", "euclidean", "cosine", "chebyshev", "inner"])
+def test_jax_has_the_derivatives_that_pytorch_has(name):
+    jax, torch = pytest.importorskip("jax"), pytest.importorskip("torch")
+    x, y = points("normal", "float32", 6, 9, 4)
+
+    def loss(x, y):
+        total = (anymul.matmul(x.reshape(2, 3, 4), y.T, semiring=name) ** 2).sum()
+        return total + anymul.nearest(x, y, 2, name)[0].sum() if name in METRICS else total
+
+    leaves = [torch.tensor(each, requires_grad=True) for each in (x, y)]
+    expected = torch.autograd.grad(loss(*leaves), leaves)
+    for found, wanted in zip(jax.jit(jax.grad(loss, (0, 1)))(x, y), expected, strict=True):
+        np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=1e-4)
+
+
+def test_jax_differentiates_beside_integers_forward_and_twice():
+    jax = pytest.importorskip("jax")
+    x, y = jax.numpy.array([[3.0, 4.0]]), jax.numpy.array([[0, 0], [3, 4]])
+    assert jax.jacfwd(anymul.cdist)(x, y).ravel().tolist() == pytest.approx([0.6, 0.8, 0, 0])
+    curvature = jax.hessian(lambda x: anymul.nearest(x, y, 2, "sqeuclidean")[0].sum())(x)
+    assert curvature.ravel().tolist() == [4, 0, 0, 4]
 
 
 def test_dask():
@@ -77,6 +93,9 @@ def test_lists_frames_and_mapped_files(tmp_path):
 def test_empty_sizes_out_and_epilogues():
     assert anymul.cdist(X[:0], Y).shape == (0, 150)
     assert not anymul.cdist(X[:, :0], Y[:, :0]).any()
+    assert not anymul.cdist(*[np.ones((2, 0), np.uint8)] * 2, "bit_hamming").any()
+    for metric in ("hamming", "cosine"):  # as in SciPy
+        assert np.isnan(anymul.cdist(X[:, :0], Y[:, :0], metric)).all()
     out = np.empty((150, 21), np.float32).T
     assert anymul.cdist(X, Y, out=out) is out
     assert not cdist_fault(out, X, Y, "euclidean")
@@ -101,6 +120,17 @@ def test_a_plan_names_the_route():
     assert anymul.plan(X, B, semiring="min_plus").kernel == "blocked"
 
 
+def test_a_plan_of_a_search_describes_it_and_runs_it():
+    plan = anymul.plan(np.resize(X, (50, 45)), Y, k=9, metric="cosine")
+    assert "quantised points" in str(plan)
+    assert plan.scratch
+    alone = anymul.tune(X[:1], Y, k=9)
+    assert "every pair" in alone.recipe
+    assert not nearest_fault(*alone(X[1:2], Y), X[1:2], Y, "euclidean")
+    with pytest.raises(ValueError, match="this plan is for"):
+        alone(X, Y)
+
+
 def test_new_shapes_replay_their_planning(monkeypatch):
     x, y = points("normal", "float32", 250, 250, 45)
     traces, trace = [], symbolic._trace
@@ -122,6 +152,8 @@ def test_new_shapes_replay_their_planning(monkeypatch):
         (lambda: anymul.nearest(X, Y, 151), ValueError, "from 1 to the 150 rows of y, not 151"),
         (lambda: anymul.nearest(X, Y, 2.0), TypeError, "k must be an integer"),
         (lambda: anymul.nearest(X, Y, 1, "l2"), ValueError, "metric must be one of"),
+        (lambda: anymul.plan(X, Y, k=151), ValueError, "from 1 to the 150 rows of y, not 151"),
+        (lambda: anymul.plan(X, Y, k=1, modulus=7), TypeError, "nearest has no option 'modulus'"),
         (lambda: anymul.cdist(X, Y, "min_plus"), ValueError, "metric must be one of"),
         (lambda: anymul.cdist(X, Y, "bit_hamming"), TypeError, "uint8 or int8"),
         (lambda: anymul.nearest(X + 0j, Y), TypeError, "real numbers"),

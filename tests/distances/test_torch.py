@@ -52,6 +52,13 @@ def test_float32_gradients_far_from_the_origin(metric, device):
     torch.testing.assert_close(*gradients, check_dtype=False, rtol=1e-5, atol=1e-5)
 
 
+def test_gradients_of_the_log_semiring_on_a_wide_range():
+    a, b, weights = leaves((2, 40, 50), (50, 30), (2, 40, 30))
+    expected = torch.logsumexp(500 * a[..., None] + 500 * b, -2)
+    found = anymul.matmul(500 * a, 500 * b, semiring="log")
+    torch.testing.assert_close(*(torch.autograd.grad(each, (a, b), weights) for each in (found, expected)))
+
+
 def test_ties_and_empty_sums_have_finite_gradients():
     a, b = torch.zeros(2, 4, requires_grad=True), torch.zeros(4, 3)
     anymul.matmul(a, b, semiring="min_plus").sum().backward()

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from anymul import arrays, backends
-from anymul.api.product import matmul
+from anymul import api, arrays, backends
 from anymul.arrays.base import Array, Library
 from anymul.backends.base import Device
 from anymul.core import front_ends, semirings
 from anymul.core.semirings import Semiring
+from anymul.dispatch.plan import Plan
 from anymul.dispatch.semirings import neighbours
 
 _FRONT_ENDS = {"PyTorch": "torch.nearest", "JAX": "jax.nearest"}
@@ -49,7 +49,7 @@ def cdist(
         )
     neighbours.check_widths("cdist", x.shape, y.shape)
     options = {"dtype": dtype, "epilogue": epilogue, "device": device, "kernel": kernel}
-    return matmul(x, y, out, order="C", axes=_BY_ROWS, semiring=metric, **options)
+    return api.matmul(x, y, out, order="C", axes=_BY_ROWS, semiring=metric, **options)
 
 
 def nearest(
@@ -70,8 +70,7 @@ def nearest(
         device: "cpu", "cuda[:i]" or "opencl[:i]"; host arrays are searched there, in blocks.
     """
     semiring = semirings.metric(metric, "nearest")
-    if isinstance(k, bool) or not hasattr(k, "__index__"):
-        raise TypeError(f"nearest: k must be an integer, not {type(k).__name__}")
+    _check_count(k)
     if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
         return front_ends.load("torch.compile").nearest(x, y, k, metric, dtype, device)
     k = operator.index(k)
@@ -91,13 +90,49 @@ def nearest(
     return search(library, x, y, k, semiring, dtype, device)
 
 
+def _check_count(k: object) -> None:
+    if isinstance(k, bool) or not hasattr(k, "__index__"):
+        raise TypeError(f"nearest: k must be an integer, not {type(k).__name__}")
+
+
+def plan(x: Array, y: Array, options: dict[str, Any]) -> Plan:
+    """Prepare `nearest(x, y, **options)`. The plan's call gives the distances and the indices."""
+    if unknown := options.keys() - {"k", "metric", "dtype", "device"}:
+        raise TypeError(f"nearest has no option {unknown.pop()!r}")
+    _check_count(options["k"])
+    k, metric = operator.index(options["k"]), semirings.metric(options.get("metric", "euclidean"), "nearest")
+    x, y = _as_arrays(x, y)
+    neighbours.check(*(shapes := (tuple(x.shape), tuple(y.shape))), k)
+
+    def run(x: Array, y: Array, out: Array, _: object) -> Any:
+        if out is not None:
+            raise TypeError("nearest has no option 'out'")
+        x, y = _as_arrays(x, y)
+        if (given := (tuple(x.shape), tuple(y.shape))) != shapes:
+            raise ValueError(f"this plan is for points of the shapes {shapes}, not {given}")
+        return nearest(x, y, **options)
+
+    library = arrays.library_of(x, y)
+    if library.is_lazy:
+        return Plan(run, "blocks", "the arrays are lazy", recipe="a search of its own for each block")
+    result = neighbours.distance_type(library, x, y, metric, options.get("dtype"))
+    with library.describing():
+        if library.front_end((x, y)):
+            return Plan(run, "search", f"these arrays need {library.name} itself", recipe="as for plain ones")
+        x, y = _addressable(library, x, y)
+        device = backends.find(options["device"]) if options.get("device") else library.device(x)
+        return neighbours.plan(run, device, metric, library.view(x), library.view(y), k, result)
+
+
+def _addressable(library: Library, *points: Array) -> list[Array]:
+    return [x if library.owns(x) and library.addressable(x) else library.adopt(x) for x in points]
+
+
 def search(
     library: Library, x: Array, y: Array, k: int, semiring: Semiring, dtype: Any, device: str | Device | None
 ) -> tuple[Array, Array]:
     """Return `nearest` of checked arrays that need no front end."""
-    x, y = (
-        each if library.owns(each) and library.addressable(each) else library.adopt(each) for each in (x, y)
-    )
+    x, y = _addressable(library, x, y)
     if device is not None and (target := backends.find(device)) is not library.device(x):
         if library.device(x).kind != "cpu" or library.device(y).kind != "cpu":
             raise ValueError(f"nearest: the points are on {library.device(x)}, but device= names {target}")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from anymul import arrays, backends
-from anymul.api import grouped
+from anymul.api import distances, grouped
 from anymul.arrays.base import Array
 from anymul.backends.base import Device
 from anymul.core import front_ends
@@ -69,10 +69,13 @@ def _beside_dynamo(
 def plan(a: Array, b: Array, *, out: Array = None, epilogue: Epilogue | None = None, **options: Any) -> Plan:
     """Prepare `matmul(a, b, **options)` for operands of these shapes, without running it.
 
-    With `offsets=` it prepares `grouped_matmul`.
+    With `offsets=` it prepares `grouped_matmul`, and with `k=` `nearest`.
     """
     if "offsets" in options:
         return grouped.plan(a, b, options.pop("offsets"), out, epilogue, options)
+    if "k" in options:
+        given = {name: value for name, value in (("out", out), ("epilogue", epilogue)) if value is not None}
+        return distances.plan(a, b, options | given)
     if unknown := options.keys() - set(Options._fields):
         raise TypeError(f"matmul has no option {unknown.pop()!r}")
     checked, shapes = Options(**options).checked(), (_shape(a), _shape(b))

@@ -68,6 +68,10 @@ class Query(NamedTuple):
     threshold: Program  # as a `Search` has it
     limit: int  # bytes of scratch
 
+    @property
+    def exact(self) -> str:
+        return f"{self.metric}'s own formula in {self.formula.result.dtype}"
+
 
 class Refiner(ABC):
     """A back end's kernels for single elements. Their sizes may be symbolic."""
@@ -82,6 +86,10 @@ class Refiner(ABC):
     def whole_search(self, query: Query) -> tuple[Any, int] | None:
         """Return the launch and the scratch bytes of a search that the back end cuts into panels itself."""
         return None
+
+    def recipe(self, query: Query) -> str:
+        """Return in words how a search rules columns out, and how it computes the rest."""
+        return f"lower bounds where they help; {query.exact} on the columns that they do not rule out"
 
     @abstractmethod
     def recompute(self, problem: Problem, formula: Formula, everything: bool) -> Any:

@@ -228,6 +228,8 @@ class Planner:
         if empty_sum := a.columns == 0:
             if options.semiring in semirings.SEMIRINGS:
                 raise ValueError(f"matmul: {options.semiring} needs a core dimension of at least 1")
+            if semiring is semirings.HAMMING:  # a share of nothing is 0 / 0, and so is the cosine of zeros
+                semiring = semirings.COSINE
             a, b = (
                 View(self.product, x.resized(k, 1).shape, (0,) * len(x.shape)) for x, k in ((a, -1), (b, -2))
             )

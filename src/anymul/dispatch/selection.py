@@ -94,12 +94,8 @@ def choose(
     library_may = library and not forced and settings.library_allowed()
     if library_may and not device.has_kernels():
         return Choice(None, None, f"anymul has no kernels for {device.name}")
-    require(
-        device.kernels, f"anymul has no kernels for {device.name}, and the library may not take this call"
-    )
-
-    kernels = device.kernels if forced is None else [device.kernel(forced)]
-    candidate, reason, record = preferred(problem, Request(device, tuple(kernels), copied, whole_program))
+    request = Request(device, allowed_kernels(device, forced), copied, whole_program)
+    candidate, reason, record = preferred(problem, request)
     if (path := settings.journal()) and not problem.features & (Feature.GATHER | Feature.GROUPS):
         journal.append(path, device, concrete(problem))
     if library_may and record.get("library") == library:
@@ -110,6 +106,14 @@ def choose(
         return Choice(None, None, reason)
     reason = deferred("kernel=, and then {}".format)(reason) if forced else reason
     return Choice(candidate.kernel, candidate.config, reason)
+
+
+def allowed_kernels(device: Device, forced: str | None) -> tuple[Kernel[Any], ...]:
+    """Return the kernel that is named, or else all the device's. Raises if that leaves none."""
+    require(
+        device.kernels, f"anymul has no kernels for {device.name}, and the library may not take this call"
+    )
+    return tuple(device.kernels) if forced is None else (device.kernel(forced),)
 
 
 def preferred(problem: Problem, request: Request) -> tuple[Candidate, str, records.Record]:

@@ -1,25 +1,27 @@
-"""Semirings and `nearest` for arrays that are traced or sharded.
+"""Semirings and `nearest` for arrays that are traced or sharded, and their derivatives.
 
 In a program for one device they are custom calls, as products are. In any other they run on the host.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from anymul import api, settings
+from anymul.api.slopes import slopes
 from anymul.arrays import jax_private
 from anymul.arrays.base import Array
 from anymul.arrays.jax import LIBRARY, available
 from anymul.backends.base import Device, require
 from anymul.backends.refinement import index_type
-from anymul.core import forking
+from anymul.core import forking, semirings
 from anymul.core.dtypes import DType
 from anymul.core.options import Options
 from anymul.core.semirings import Semiring
@@ -30,27 +32,83 @@ from anymul.dispatch.semirings import neighbours
 from anymul.dispatch.semirings.neighbours import Neighbours
 from anymul.jax import lowering, primitive
 
+_TERMS = 2**24  # of a derivative, that are made at a time
+
 
 def product(a: Array, b: Array, options: Options) -> Array:
-    """Return the product under `options.semiring`, in `options.dtype`."""
-    return _without_derivative(partial(primitive.product, options=options), f"{options.semiring!r}")(a, b)
+    """Return the differentiable product under `options.semiring`, in `options.dtype`."""
+    if a.ndim == 1:
+        return product(a[None], b, options).squeeze(-2 if b.ndim > 1 else -1)
+    if b.ndim == 1:
+        return product(a, b[:, None], options).squeeze(-1)
+    return _product(a, b, options)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _product(a: Array, b: Array, options: Options) -> Array:
+    return primitive.product(a, b, options)
+
+
+@_product.defjvp
+def _product_jvp(options: Options, given: Sequence[Array], changes: Sequence[Array]) -> tuple[Array, Array]:
+    c, semiring = _product(*given, options), semirings.named(str(options.semiring))
+    if not jnp.issubdtype(c.dtype, jnp.floating):
+        return c, _no_change(c)
+    a, b, da, db = _as_floats(c, given, changes)
+    if semiring is semirings.INNER:
+        plain = partial(primitive.product, options=options._replace(semiring=None))
+        return c, plain(da, b) + plain(a, db)
+
+    @jax.checkpoint  # or the reverse mode would keep every term
+    def of_row(row: Sequence[Array]) -> Array:
+        return _change(semiring, row[0], b, row[1], row[2], db)
+
+    rows = [jnp.moveaxis(each, -2, 0) for each in (a, c, da)]
+    count = max(1, _TERMS // max(1, math.prod(rows[1].shape[1:]) * a.shape[-1]))
+    return c, jnp.moveaxis(jax.lax.map(of_row, rows, batch_size=count), 0, -2)
 
 
 def nearest(x: Array, y: Array, k: int, metric: Semiring, dtype: Any, device: Any) -> Neighbours:
     require(device is None, "device= needs arrays on one device, neither traced nor under a mesh")
     x, y = jnp.asarray(x), jnp.asarray(y)
-    result = neighbours.distance_type(LIBRARY, x, y, metric, dtype)
+    return _nearest(x, y, k, metric, neighbours.distance_type(LIBRARY, x, y, metric, dtype))
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(2, 3, 4))
+def _nearest(x: Array, y: Array, k: int, metric: Semiring, result: DType) -> Neighbours:
     search = _on_the_host if primitive.has_sharding_in_its_type(x, y) else _SEARCH.bind
-    return tuple(_without_derivative(partial(search, k=k, metric=metric, result=result), "nearest")(x, y))
+    return tuple(search(x, y, k=k, metric=metric, result=result))
 
 
-def _without_derivative(function: Callable[..., Any], name: str) -> Callable[..., Any]:
-    def refuse(*_: Any) -> NoReturn:
-        raise ValueError(f"{name} has no derivative in JAX; pass its arrays through jax.lax.stop_gradient")
+@_nearest.defjvp
+def _nearest_jvp(
+    k: int, metric: Semiring, result: DType, given: Sequence[Array], changes: Sequence[Array]
+) -> tuple[Neighbours, Neighbours]:
+    """Give the distances the derivatives of the pairs that were found."""
+    distances, indices = found = _nearest(*given, k, metric, result)
+    if result.is_exact:
+        return found, (_no_change(distances), _no_change(indices))
+    x, y, dx, dy = _as_floats(distances, given, changes)
+    return found, (_change(metric, x, y[indices].mT, distances, dx, dy[indices].mT), _no_change(indices))
 
-    guarded = jax.custom_jvp(lambda a, b: function(a, b))
-    guarded.defjvp(refuse)
-    return guarded
+
+def _no_change(integers: Array) -> Array:
+    return np.zeros(integers.shape, jax.dtypes.float0)
+
+
+def _as_floats(result: Array, given: Sequence[Array], changes: Sequence[Array]) -> list[Array]:
+    """Return two operands and their changes, in a type that is at least float32."""
+    dtype = jnp.promote_types(result.dtype, jnp.float32)
+    return [
+        jnp.zeros(each.shape, dtype) if each.dtype == jax.dtypes.float0 else jnp.asarray(each, dtype)
+        for each in (*given, *changes)
+    ]
+
+
+def _change(semiring: Semiring, a: Array, b: Array, c: Array, da: Array, db: Array) -> Array:
+    """Return the change of a row of C, given that row of A."""
+    by_a, by_b = slopes(jnp, semiring, a[..., None], b, c[..., None, :].astype(a.dtype))
+    return (by_a * da[..., None] + by_b * db).sum(-2).astype(c.dtype)
 
 
 def _on_the_host(x: Array, y: Array, *, k: int, metric: Semiring, result: DType) -> Neighbours:

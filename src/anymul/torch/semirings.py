@@ -1,7 +1,6 @@
 """The derivatives of semirings, distances and `nearest`, for autograd and `torch.func`.
 
-Most are sums over the (m, k, n) terms, which are made again a few rows at a time. Tied terms share a
-derivative evenly, as under `torch.amin`, and a Euclidean distance of 0 has none, as under `torch.cdist`.
+Most are sums over the (m, k, n) terms, which are made again a few rows at a time.
 """
 
 from __future__ import annotations
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor
 
 from anymul import api
+from anymul.api.slopes import slopes
 from anymul.arrays.torch import LIBRARY, is_exotic, is_followed, native
 from anymul.arrays.torch_private import TRACING_TYPES, without_autocast
 from anymul.core import semirings
@@ -53,48 +53,15 @@ def nearest(x: Any, y: Any, k: int, metric: Semiring, dtype: Any, device: Any) -
     return torch.where(pairs.isfinite(), distances + (pairs - pairs.detach()), distances), indices
 
 
-def _shares(is_chosen: Tensor, like: Tensor) -> Tensor:
-    return is_chosen.to(like.dtype) / is_chosen.sum(-2, keepdim=True).clamp(min=1)
-
-
-def _slopes(semiring: Semiring, a: Tensor, b: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
-    """Return each element's derivatives by a and by b. All are (..., m, k, n), or broadcast to it."""
-    if semiring is semirings.LOG:
-        is_empty = c == -math.inf
-        weights = torch.where(is_empty, 0, torch.softmax(torch.where(is_empty, 0, a + b), -2))
-        return weights, weights
-    if semiring is semirings.COSINE:
-        p, q = (torch.linalg.vector_norm(each, dim=-2, keepdim=True) for each in (a, b))
-        return ((1 - c) * (a / p) - b / q) / p, ((1 - c) * (b / q) - a / p) / q
-    if not semiring.is_metric:
-        terms = a + b if semiring.multiply == "add" else torch.minimum(a, b)
-        best = terms.amin(-2, keepdim=True) if semiring.add == "minimum" else terms.amax(-2, keepdim=True)
-        weights = _shares(terms == best, terms)
-        if semiring.multiply == "add":
-            return weights, weights
-        left = weights * ((a < b).to(a.dtype) + (a <= b)) / 2
-        return left, weights - left
-    difference = a - b
-    if semiring is semirings.EUCLIDEAN:
-        slope = torch.where(c == 0, 0, difference / torch.where(c == 0, 1, c))
-    elif semiring is semirings.SQEUCLIDEAN:
-        slope = 2 * difference
-    elif semiring is semirings.CHEBYSHEV:
-        slope = difference.sign() * _shares(difference.abs() == c, difference)
-    else:
-        slope = difference.sign() * (semiring is semirings.CITYBLOCK)  # a count of mismatches is flat
-    return slope, -slope
-
-
 def _by_rows(semiring: Semiring, a: Tensor, b: Tensor, c: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Yield some rows at a time, and their `_slopes`."""
+    """Yield some rows at a time, and their `slopes`."""
     working = torch.promote_types(c.dtype, torch.float32)
     a, b, c = (each.to(working) for each in (a, b, c))
     row_terms = math.prod(c.shape[:-2]) * a.shape[-1] * c.shape[-1]
     step = max(1, (_TERMS if a.is_cpu else _TERMS_ON_GPU) // max(1, row_terms))
     for top in range(0, max(1, c.shape[-2]), step):
         rows = slice(top, top + step)
-        yield rows, *_slopes(semiring, a[..., rows, :, None], b[..., None, :, :], c[..., rows, None, :])
+        yield rows, *slopes(torch, semiring, a[..., rows, :, None], b[..., None, :, :], c[..., rows, None, :])
 
 
 def _by_products(semiring: Semiring, a: Tensor, b: Tensor, c: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
@@ -112,6 +79,19 @@ def _by_products(semiring: Semiring, a: Tensor, b: Tensor, c: Tensor, grad: Tens
         weights = torch.where(c == 0, 0, grad / torch.where(c == 0, 1, c)) if is_root else 2 * grad
         own = weights.sum(-1, keepdim=True), weights.sum(-2, keepdim=True)
     return a * own[0] - api.matmul(weights, b.mT), b * own[1] - api.matmul(a.mT, weights)
+
+
+def _by_logarithms(a: Tensor, b: Tensor, c: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the gradients of the log semiring from its own products, one for each sign of `grad`.
+
+    Such a sum of `grad * exp(a + b - c)` cannot overflow. It has no derivative where `grad` is 0.
+    """
+    # A row that had only zeros would leave the fast product.
+    parts = torch.stack([grad, -grad]).clamp(min=torch.finfo(grad.dtype).tiny)
+    logarithms = torch.where(c == -math.inf, c, parts.log() - c)
+    by_a = torch.exp(a + api.matmul(logarithms, b.mT, semiring="log"))
+    by_b = torch.exp(b + api.matmul(a.mT, logarithms, semiring="log"))
+    return by_a[0] - by_a[1], by_b[0] - by_b[1]
 
 
 class _Product(torch.autograd.Function):
@@ -136,6 +116,8 @@ class _Product(torch.autograd.Function):
                 semirings.COSINE,
             ):
                 grad_a, grad_b = _by_products(semiring, a, b, c, grad)
+            elif semiring is semirings.LOG and c.dtype.itemsize >= 4 and not torch.is_grad_enabled():
+                grad_a, grad_b = _by_logarithms(a, b, c, grad)
             else:
                 parts, grad_b = [], grad.new_zeros(())
                 for rows, by_a, by_b in _by_rows(semiring, a, b, c):

@@ -16,6 +16,7 @@ from anymul.core.options import Options
 from anymul.core.problem import View, dense
 from anymul.core.semirings import BIT_HAMMING, INNER, Semiring
 from anymul.dispatch import execution
+from anymul.dispatch.plan import Plan
 from anymul.dispatch.plan_cache import MAX_KINDS, MAX_SHAPES
 from anymul.dispatch.promotion import resolve_types
 from anymul.dispatch.semirings.search import Searcher
@@ -90,6 +91,20 @@ def searcher(device: Device, metric: Semiring, x: View, y: View, result: DType) 
     counts = dtypes.float32 if x.columns <= _EXACT_BYTES else dtypes.float64
     key = device, metric, x.dtype, x.aligned, y.dtype, y.aligned, counts if metric is BIT_HAMMING else result
     return _searchers.get(key) or _searchers.keep(key, Searcher(device, metric, x, y, key[-1]))
+
+
+def plan(
+    run: execution.Run, device: Device, metric: Semiring, x: View, y: View, k: int, result: DType
+) -> Plan:
+    """Return the description of a search, which has this `run`."""
+    if not x.rows:
+        return Plan(run, "none", "the result is empty", device, recipe="none")
+    planner, limit = searcher(device, metric, x, y, result), settings.scratch_limit()
+    reason = f"the sizes and types: the {k} nearest of {y.shape} {y.dtype} to each row of {x.shape} {x.dtype}"
+    recipe = device.refiner.recipe(planner.query(x, y, k, limit))
+    return Plan(
+        run, "search", reason, device, recipe=recipe, scratch=planner.schedule(x, y, k, limit).scratch
+    )
 
 
 def unpacked(library: Library, found: Array, metric: Semiring, result: DType, searched: DType) -> Neighbours:

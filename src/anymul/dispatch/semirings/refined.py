@@ -14,7 +14,7 @@ from functools import cache, partial
 from typing import Any
 
 from anymul import settings
-from anymul.backends.base import Device, Kernel, Launch, Unsupported, require
+from anymul.backends.base import Device, Kernel, Launch, Unsupported
 from anymul.core import dtypes, semirings
 from anymul.core.dtypes import DType
 from anymul.core.epilogue.program import Step
@@ -89,12 +89,8 @@ def choose(
     """Return `selection.choose`, or this kernel where only it serves. `forced` then names its first pass."""
     if Feature.FORMULA not in problem.features or forced == selection.LIBRARY:
         return selection.choose(problem, device, forced, library, copied, whole_program)
-    require(
-        device.kernels, f"anymul has no kernels for {device.name}, and the library may not take this call"
-    )
     kernel, forced = _refined(device), None if forced == Refined.name else forced
-    if forced:
-        device.kernel(forced)  # which raises for an unknown name
+    selection.allowed_kernels(device, forced)  # which raises even where no first pass is needed
     # The log semiring's operands are copies, whose strides follow the panel.
     inner = partial(selection.choose, device=device, forced=forced, copied=copied or problem.semiring is LOG)
     for route in (_route(problem, device), "elements"):
@@ -105,6 +101,18 @@ def choose(
     raise Unsupported(
         f"{problem} does not fit within {settings.scratch_limit()} bytes of scratch on {device}"
     )
+
+
+def first_pass(problem: Problem, device: Device, config: RefinedConfig) -> Problem | None:
+    """Return the tiled product that a formula begins with, if it has one."""
+    found: list[Problem] = []
+
+    def keep(product: Problem) -> Choice:
+        found.append(product)
+        return Choice(config.kernel, config.config, "")
+
+    _Passes(problem, device, keep).add(config.route)
+    return next(iter(found), None)
 
 
 def _route(problem: Problem, device: Device) -> str:

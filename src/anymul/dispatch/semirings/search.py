@@ -43,11 +43,13 @@ class Searcher:
         self.formula = formulas.exact(metric, self.element, dtype)
         self._panel = Traced(self._plan_panel)
 
+    def query(self, x: View, y: View, k: int, limit: int) -> Query:
+        return Query(self.metric, x, y, k, self.formula, formulas.threshold(self.metric, self.dtype), limit)
+
     def schedule(self, x: View, y: View, k: int, limit: int) -> Schedule:
         """Return the launch whose C is (2, m, k): the distances, and then the indices."""
         (m, d), n, refiner = x.shape, y.rows, self.device.refiner
-        threshold = formulas.threshold(self.metric, self.dtype)
-        if whole := refiner.whole_search(Query(self.metric, x, y, k, self.formula, threshold, limit)):
+        if whole := refiner.whole_search(self.query(x, y, k, limit)):
             return Schedule(*whole)
         pairs = min(refiner.bounds_bytes, limit // 2) // self.dtype.itemsize * refiner.pooling(n)
         columns = _whole(n, max(math.isqrt(pairs), pairs // m))

@@ -44,6 +44,9 @@ class CpuRefiner(Refiner):
         search = NeighbourSearch(self.isa, query)
         return search.launch, search.scratch
 
+    def recipe(self, query: Query) -> str:
+        return str(NeighbourSearch(self.isa, query))
+
 
 def _recompute(module: Module, name: str, signature: Signature, formula: Formula, everything: bool) -> None:
     with define_task(module, name, signature) as task:

@@ -94,7 +94,7 @@ class NeighbourSearch:
         self.doubts = self._reserve(self.slices * doubts)
 
     def __str__(self) -> str:
-        exact = f"{self.query.metric}'s own formula in {self.query.formula.result.dtype}"
+        exact = self.query.exact
         if not self.screens:
             return f"{exact} on every pair"
         return f"screened by {', else by '.join(map(str, self.screens))}; {exact} on the survivors"

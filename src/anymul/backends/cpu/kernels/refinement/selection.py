@@ -152,9 +152,9 @@ class _Selector:
         nest, pooled = nests.nest_for(product, self.variant.nest), Variable(0)
 
         @contextmanager
-        def row_of_tiles(top: Value, last_block: Value) -> Iterator[None]:
-            self.top, product.c, pooled.value = top, strip.sums.at(-top), ir.lift(0)
-            height = ir.minimum(points.m - top, rows)
+        def row_of_tiles(row: Value, last_block: Value) -> Iterator[None]:
+            self.top, product.c, pooled.value = row, strip.sums.at(-row), ir.lift(0)
+            height = ir.minimum(points.m - row, rows)
             at_hand = [(i, self._bounds(ir.minimum(i, height - 1))) for i in range(rows * pools_tiles)]
 
             def pool_tile(column: Value, sums: loops.Sums) -> None:
