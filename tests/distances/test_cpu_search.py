@@ -97,6 +97,17 @@ def test_a_row_alone_has_the_same_neighbours(metric):
             np.testing.assert_array_equal(alone, among[:1])
 
 
+@pytest.mark.parametrize(
+    ("metric", "dtype"), [("euclidean", "float32"), ("chebyshev", "float64"), ("bit_hamming", "uint8")]
+)
+def test_rows_as_lanes_find_the_same_centre(metric, dtype, only_screens):
+    for family in FAMILIES if "float" in dtype else ["normal"]:
+        for n, d in ((3, 1), (50, 3), (7, 1100)):
+            x, y = points(family, dtype, 250, n, d)
+            assert_as_unscreened(only_screens, slice(None), x, y, 1, metric)
+            assert "transposed" in anymul.plan(x, y, k=1, metric=metric).recipe
+
+
 @pytest.mark.parametrize("metric", ["chebyshev", "hamming", "bit_hamming"])
 def test_ties_go_to_the_lower_index_across_blocks(metric, only_screens):
     random = np.random.default_rng(0)
@@ -122,6 +133,9 @@ def test_a_screen_gives_way_only_where_it_spares_too_much(monkeypatch):
     monkeypatch.setattr(search.NeighbourSearch, "_search_rows", recording)
     for family in ("normal", "far_from_origin", "nan"):
         assert screens_tried(*points(family, "float32", 24, 2000, 32)) == 1, family
+    x, y = points("normal", "float32", 24, 2000, 32)
+    y[0] *= 1e9  # which is in the centre's sample
+    assert screens_tried(x, y) == 1
     assert screens_tried(*points("tight_clusters", "float32", 24, 2000, 32)) > 1
 
 

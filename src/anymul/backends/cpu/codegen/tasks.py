@@ -128,7 +128,7 @@ class Task:
         """Return the task on other blocks of its arrays, which have this length along an axis."""
         part = copy.copy(self)
         part.a, part.b, part.c, *part.extras = matrices
-        part._extents = {axis: extent}
+        part._extents = self._extents | {axis: extent}
         return part
 
     def tabulated(self, matrix: Matrix, rows: int | None, columns: int | None) -> Matrix:

@@ -14,7 +14,7 @@ from anymul.backends.cpu.isa import InstructionSet
 from anymul.backends.cpu.kernels.blocked.amx import configs as amx
 from anymul.backends.cpu.kernels.blocked.blocking import BlockedConfig, Blocking
 from anymul.backends.cpu.kernels.blocked.kernel import default_tile
-from anymul.backends.cpu.kernels.refinement import elements, points, quantization, selection
+from anymul.backends.cpu.kernels.refinement import assignment, elements, points, quantization, selection
 from anymul.backends.cpu.kernels.refinement.screens import Screen
 from anymul.backends.cpu.kernels.refinement.selection import FIRST_COLUMN
 from anymul.backends.cpu.kernels.refinement.strip import GROUP, WIDEST
@@ -154,6 +154,9 @@ def search(kind: Kind, screen: Screen | None, numbers: Sequence[int]) -> Job:
         else (rest[2].view, rest[3].view)
     )
     arrays = [_Array(a, a.row_stride, 0), _Array(b.T, 0, panel.width * b.row_stride), *rest]
+    if screen and screen.transposed:
+        a, b = b, a
+        arrays[:2] = rest[3], rest[2]._replace(view=b.T)
     views = tuple(each.view for each in arrays)
     if screen is None:
         signature = _signature(kind.dtype, views, epilogue=FIRST_COLUMN)
@@ -169,8 +172,8 @@ def search(kind: Kind, screen: Screen | None, numbers: Sequence[int]) -> Job:
     variant = selection.Variant(kind.metric, kind.formula, kind.threshold, screen, blocking.variant())
     cycles = m * n * (0.3 + blocking.steps * primitive.cycles / blocking.lanes)
     cycles += (4 * m * k + n) * elements.cycles(d)
-    axes = _grid(arrays, panel, round_up(panel.height, blocking.mr), panel.width)
-    code = Code(kind.isa, selection.generate, (signature, variant))
+    axes = _grid(arrays, panel, round_up(panel.height, blocking.nr if screen.transposed else blocking.mr), panel.width)
+    code = Code(kind.isa, (assignment if screen.transposed else selection).generate, (signature, variant))
     return Job(code, views, axes, cycles, FIRST_COLUMN, constants)
 
 

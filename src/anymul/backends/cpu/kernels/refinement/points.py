@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from llvmlite.ir import Module
 
 from anymul.backends.cpu.codegen import ir
-from anymul.backends.cpu.codegen.control import loop, when
+from anymul.backends.cpu.codegen.control import choose, loop, when
 from anymul.backends.cpu.codegen.ir import Index, Value
-from anymul.backends.cpu.codegen.memory import CACHE_LINE, Pointer, Variable
+from anymul.backends.cpu.codegen.matrices import Matrix
+from anymul.backends.cpu.codegen.memory import CACHE_LINE, Pointer, Variable, stack
 from anymul.backends.cpu.codegen.tasks import Signature, Task, define_task
 from anymul.backends.cpu.kernels.base import COLUMNS, DEPTH, ROWS
 from anymul.backends.cpu.kernels.refinement import elements
@@ -89,10 +92,21 @@ class Points:
     def offer(self, row: Value, column: Value, key: Value) -> Value:
         return self.heap(row).offer((key, (self.first + column).cast(key.dtype)))
 
-    def prefetch(self, column: Value, most_bytes: int) -> None:
-        if self.y.row_major:
-            with loop(ir.minimum(self.d * self.y.dtype.itemsize, most_bytes), CACHE_LINE) as offset:
-                (self.y.at(column).start.view(uint8) + offset).prefetch()
+    def offer_all(self, row: Value, left: Value) -> None:
+        """Compute and offer a vector of columns, which follow all that the row was offered before."""
+        count = ir.minimum(self.n - left, lanes := elements.lanes_of(self.formula))
+        found = elements.evaluate_rows(self.formula, self.x.at(row), self.y.at(left), self.d, count)
+        spared = elements.bits_of(~(found >= self.heap(row).farthest.broadcast(lanes)))
+        (distances := stack(found.dtype, lanes)).store(found)
+        with elements.each_bit(spared & ((ir.lift(1) << count) - 1)) as lane:
+            distance, again = distances[lane], partial(self.key, row, left + lane)
+            self.offer(row, left + lane, choose(distance.differs(distance), again, partial(key_of, distance)))
+
+
+def prefetch(point: Matrix, d: Value, most_bytes: int) -> None:
+    if point.row_major:
+        with loop(ir.minimum(d * point.dtype.itemsize, most_bytes), CACHE_LINE) as offset:
+            (point.start.view(uint8) + offset).prefetch()
 
 
 def generate_finish(
@@ -125,6 +139,7 @@ def generate_finish(
 def _settle(points: Points, row: Value, doubts: Doubts) -> None:
     count = doubts.count
     with loop(count) as place:
-        points.prefetch(doubts[ir.minimum(place + 1, count - 1)][2].cast(int64), _FETCHED_BYTES)
+        following = doubts[ir.minimum(place + 1, count - 1)][2].cast(int64)
+        prefetch(points.y.at(following), points.d, _FETCHED_BYTES)
         column = doubts[place][2].cast(int64)
         points.offer(row, column, points.key(row, column))

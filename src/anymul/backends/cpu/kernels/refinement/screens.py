@@ -39,11 +39,12 @@ class Screen(NamedTuple):
     dtype: DType  # of the product
     integers: DType | None = None  # to which the points are quantised; None if it reads them as they are
     largest: tuple[int, int] = (0, 0)  # of x's integers, and of y's
+    transposed: bool = False  # x's rows are the lanes, which serves only k = 1
 
     def __str__(self) -> str:
         if self.integers:
             return f"{self.primitive.name} products of quantised points"
-        return f"{self.primitive.semiring} in {self.primitive.name}"
+        return f"{self.primitive.semiring} in {self.primitive.name}" + ", transposed" * self.transposed
 
 
 def _primitive(

@@ -17,7 +17,7 @@ from typing import Any
 
 from anymul.backends.base import Launch, Stream, ceil_div, round_up
 from anymul.backends.cpu.isa import InstructionSet
-from anymul.backends.cpu.kernels.refinement import elements, jobs, quantization, screens
+from anymul.backends.cpu.kernels.refinement import assignment, elements, jobs, quantization, screens
 from anymul.backends.cpu.kernels.refinement.points import doubts_words
 from anymul.backends.cpu.kernels.refinement.quantization import SAMPLE
 from anymul.backends.cpu.kernels.refinement.screens import Screen
@@ -31,6 +31,7 @@ _LONGEST_SCREENED = 2**16  # beyond this width, a product's error bound would le
 _SHALLOW = 4  # up to this width, the metric's own terms cost no more than a product of integers
 _DEEP = 32  # from this width on, a pair's time goes to its elements
 _FEW_POINTS, _WIDE = 24, 96  # so few on one side repay quantising the other only from this width on
+_ASSIGNED, _TRACKING = 8192, 4  # terms of a row, up to which lanes are rows; and a column's cost in terms
 _PANEL_BYTES = 4 << 20  # of int16 points. Their floats are then still in the L3 cache when they are refined
 _DOUBTS_BYTES = 16 << 20
 _DOUBTING_BLOCKS = 4  # in fewer blocks of columns, the k-th distance does not come down much further
@@ -53,6 +54,8 @@ def _screens(isa: InstructionSet, query: Query) -> Sequence[Screen]:
     direct = screens.direct(isa, metric, formula.element, formula.result.dtype)
     if d > _LONGEST_SCREENED or n <= 2 * query.k or m <= _unscreened_rows(d, bool(direct)):
         return ()
+    if direct and query.k == 1 and m >= assignment.BLOCK // 2 and n * (d + _TRACKING) <= _ASSIGNED:
+        return [direct[0]._replace(transposed=True)]
     is_cheap = d <= _SHALLOW or n < _FEW_POINTS or (m < _FEW_POINTS and d < _WIDE)
     if metric not in screens.QUANTIZABLE or (direct and is_cheap):
         return direct
@@ -186,7 +189,8 @@ class NeighbourSearch:
         for first in range(0, n, self.columns):
             columns, part = min(self.columns, n - first), y + first * right.row_stride * right.dtype.itemsize
             b, job = operand(1, columns, part), self._job(jobs.search, screen, (rows, columns, *numbers))
-            if job(stream, a, b, keys, None, indices, x, part, *more, first):
+            operands = (b, a) if screen and screen.transposed else (a, b)
+            if job(stream, *operands, keys, None, indices, x, part, *more, first):
                 return False
         finish = self._job(jobs.finish, bool(integers), (rows, n, *numbers))
         finish(stream, *results, keys, None, indices, x, y, *more)

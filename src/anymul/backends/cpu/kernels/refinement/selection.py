@@ -18,16 +18,15 @@ from llvmlite.ir import Module
 
 from anymul.backends.base import round_up
 from anymul.backends.cpu.codegen import ir
-from anymul.backends.cpu.codegen.control import choose, first_of, function, loop, when, while_
+from anymul.backends.cpu.codegen.control import first_of, function, loop, when, while_
 from anymul.backends.cpu.codegen.ir import Value
-from anymul.backends.cpu.codegen.memory import CACHE_LINE, Pointer, Variable, stack
+from anymul.backends.cpu.codegen.memory import CACHE_LINE, Pointer, Variable
 from anymul.backends.cpu.codegen.tasks import Signature, Task, define_task
 from anymul.backends.cpu.kernels.base import COLUMNS
 from anymul.backends.cpu.kernels.blocked import loops, nests
 from anymul.backends.cpu.kernels.refinement import elements
 from anymul.backends.cpu.kernels.refinement.elements import bits_of, each_bit, lowest_bit
-from anymul.backends.cpu.kernels.refinement.heap import key_of
-from anymul.backends.cpu.kernels.refinement.points import Points
+from anymul.backends.cpu.kernels.refinement.points import Points, prefetch
 from anymul.backends.cpu.kernels.refinement.screens import (
     Bounds,
     Cutoff,
@@ -35,7 +34,7 @@ from anymul.backends.cpu.kernels.refinement.screens import (
     QuantizedBounds,
     Screen,
 )
-from anymul.backends.cpu.kernels.refinement.strip import GROUP, GROUPS, WIDEST, Strip
+from anymul.backends.cpu.kernels.refinement.strip import GROUP, GROUPS, WIDEST, Allocate, Strip
 from anymul.backends.cpu.runtime.scheduler import WORKSPACE_BYTES
 from anymul.backends.refinement import Formula, index_type
 from anymul.core.dtypes import DType, float32, int32, int64, uint8
@@ -86,34 +85,40 @@ def _begin(task: Task, formula: Formula, k: Value) -> Points:
 def generate_unscreened(module: Module, name: str, signature: Signature, formula: Formula) -> None:
     """Generate the task that computes every pair's distance, and reads y once. Its constant is k."""
     with define_task(module, name, signature) as task:
-        points, lanes = _begin(task, formula, task.constants[0]), elements.lanes_of(formula)
-        distances = stack(formula.result.dtype, lanes)
-        with loop(points.n, lanes) as left:
+        points = _begin(task, formula, task.constants[0])
+        with loop(points.n, elements.lanes_of(formula)) as left:
             task.leave_if_stopped()
-            count, y = ir.minimum(points.n - left, lanes), points.y.at(left)
             with loop(points.m) as row:
-                found = elements.evaluate_rows(formula, points.x.at(row), y, points.d, count)
-                spared = bits_of(~(found >= points.heap(row).farthest.broadcast(lanes)))
-                distances.store(found)
-                with each_bit(spared & ((ir.lift(1) << count) - 1)) as lane:
-                    distance, again = distances[lane], partial(points.key, row, left + lane)
-                    key = choose(distance.differs(distance), again, partial(key_of, distance))
-                    points.offer(row, left + lane, key)
+                points.offer_all(row, left)
 
 
-def generate(module: Module, name: str, signature: Signature, variant: Variant) -> None:
-    """Generate the task that screens its columns a block at a time."""
+@contextmanager
+def define_search(
+    module: Module, name: str, signature: Signature, variant: Variant
+) -> Iterator[tuple[Task, Points, Constants, Allocate]]:
+    """Define a task with a screen. Yield its product, points and constants, and the maker of its arrays."""
     with function(module, name, *[Pointer] * 5) as parameters:
         task, product = Task(signature, parameters), Task(signature._replace(epilogue=None), parameters)
         own = task.constants + len(loops.Constants._fields)
         given = Constants(*(own[index] for index in range(len(Constants._fields))))
-        points = _begin(task, variant.formula, given.k)
-        selector = _Selector(points, variant, task.workspace, given)
+        free = WORKSPACE_BYTES - OWN_BYTES
+
+        def allocate(dtype: DType, count: int) -> Pointer:
+            nonlocal free
+            start, free = free, free + round_up(count * dtype.itemsize, CACHE_LINE)
+            assert free <= WORKSPACE_BYTES
+            return (task.workspace.view(uint8) + start).view(dtype)
+
+        yield product, _begin(task, variant.formula, given.k), given, allocate
+
+
+def generate(module: Module, name: str, signature: Signature, variant: Variant) -> None:
+    """Generate the task that screens its columns a block at a time."""
+    with define_search(module, name, signature, variant) as (product, points, given, allocate):
+        selector = _Selector(points, variant, allocate, given)
         with loop(points.n, given.nc) as left:
-            width = ir.minimum(points.n - left, given.nc)
-            selector.select(
-                product.part(COLUMNS, width, (task.a, task.b.at(0, left), selector.strip.sums)), left
-            )
+            matrices = product.a, product.b.at(0, left), selector.strip.sums
+            selector.select(product.part(COLUMNS, ir.minimum(points.n - left, given.nc), matrices), left)
 
 
 def _above(limit: Value) -> Value:
@@ -123,25 +128,20 @@ def _above(limit: Value) -> Value:
 
 
 class _Selector:
-    def __init__(self, points: Points, variant: Variant, workspace: Pointer, given: Constants) -> None:
+    def __init__(self, points: Points, variant: Variant, allocate: Allocate, given: Constants) -> None:
         self.points, self.variant, self.most_doubts = points, variant, given.most_doubts
         self.is_quantized, rows = variant.screen.integers is not None, variant.nest.rows
         dtype = float32 if self.is_quantized else variant.threshold.dtype
-        self._free = workspace.view(uint8) + (WORKSPACE_BYTES - OWN_BYTES)
-        self.slopes, self.limits, self.estimates = (self._array(dtype, rows) for _ in range(3))
+        self.slopes, self.limits, self.estimates = (allocate(dtype, rows) for _ in range(3))
         # A *place* is `i * WIDEST + column` in the strip. A group has a word, with a bit for each column.
-        self.places, self.words, self.listed = (self._array(int64, rows * GROUPS) for _ in range(3))
-        self.survivors = self._array(int64, _BATCH)
-        self.keys = self._array(index_type(variant.threshold.dtype), _BATCH)
-        self.strip = Strip(self._array, rows, variant.screen.dtype, dtype, points.statistics[1:])
+        self.places, self.words, self.listed = (allocate(int64, rows * GROUPS) for _ in range(3))
+        self.survivors = allocate(int64, _BATCH)
+        self.keys = allocate(index_type(variant.threshold.dtype), _BATCH)
+        self.strip = Strip(allocate, rows, variant.screen.dtype, dtype, points.statistics[1:])
         d = points.d.cast(float32)
         self.share = d * _FINER_CYCLES / elements.cycles(d)  # of the pairs, that may be false alarms
         grace = self.share * (points.m * (points.first + points.n)).cast(float32) * 0.5
         self.credit = Variable(ir.select(given.may_abandon.differs(0), grace, math.inf))
-
-    def _array(self, dtype: DType, count: int) -> Pointer:
-        start, self._free = self._free, self._free + round_up(count * dtype.itemsize, CACHE_LINE)
-        return start.view(dtype)
 
     def select(self, product: Task, left: Value) -> None:
         """Multiply a block of columns, and select from each row of tiles as soon as it is whole."""
@@ -161,6 +161,8 @@ class _Selector:
                 strip.pool_group(at_hand, column >> 6, lambda i, offset: sums[i, offset])  # type: ignore[index]
                 pooled.value += 1
 
+            with when(left.equals(0)), loop(height) as i:  # then every row has survivors
+                prefetch(points.x.at(row + i), points.d, _FETCHED_BYTES)
             nest.on_shallow_tile = pool_tile if pools_tiles else None
             ir.free_registers()  # or LLVM spills the tile's sums for the sake of the deeper loops below
             yield
@@ -297,7 +299,7 @@ class _Selector:
 
         with loop(count, start=-_AHEAD) as index:
             with when(index + _AHEAD < count):
-                points.prefetch(pair(index + _AHEAD)[1], _FETCHED_BYTES)
+                prefetch(points.y.at(pair(index + _AHEAD)[1]), points.d, _FETCHED_BYTES)
             with when(index >= 0):
                 self.keys[index] = points.key(*pair(index))
         with loop(count) as index:
