@@ -5,16 +5,21 @@ Each `..._fault` says how a result breaks the contract, or is None. They are for
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from anymul.accuracy.scoring import Verdict
 from anymul.core import dtypes
+from anymul.core.dtypes import DType
+from anymul.core.semirings import MISMATCHES, Semiring
 
 WIDE = np.longdouble
 EUCLIDEAN_UNITS = 256
 _SUM_UNITS = 16  # the least allowance for a direct formula, as for a product
+_SAMPLED_TERMS = 2**19
 
 Points = tuple[np.ndarray, np.ndarray]
 
@@ -216,3 +221,30 @@ def semiring_fault(result: np.ndarray, a: np.ndarray, b: np.ndarray, semiring: s
             result != exact.astype(float).astype(result.dtype)
         )
         return _first_fault(is_wrong, result, exact, "elements are wrong")
+
+
+class SemiringReference:
+    """Judges a product under a semiring that a main loop takes, on a sample of its matrices' lines."""
+
+    def __init__(self, a: np.ndarray, b: np.ndarray, semiring: Semiring, dtype: DType) -> None:
+        self._semiring, (m, k), n = semiring, a.shape[-2:], b.shape[-1]
+        lines = max(2, math.isqrt(_SAMPLED_TERMS // k))
+        self._rows, self._columns = (np.unique(np.linspace(0, size - 1, lines, dtype=int)) for size in (m, n))
+        a, b = _last_matrix(a)[self._rows], _last_matrix(b)[:, self._columns]
+        self._a, self._b = (x if semiring.is_metric else x.astype(dtype.numpy) for x in (a, b))
+
+    def judge(self, result: np.ndarray) -> Verdict:
+        sample = _last_matrix(result)[np.ix_(self._rows, self._columns)]
+        a, b, name = self._a, self._b, self._semiring.name
+        if self._semiring is MISMATCHES:
+            sample, name = sample / a.shape[-1], "hamming"
+        fault = (
+            cdist_fault(sample, a, b.T, name)
+            if self._semiring.is_metric
+            else semiring_fault(sample, a, b, name)
+        )
+        return Verdict(math.inf, 0, fault) if fault else Verdict(0, 0, "every sampled element is right")
+
+
+def _last_matrix(stack: np.ndarray) -> np.ndarray:
+    return stack[(-1,) * (stack.ndim - 2)]

@@ -10,10 +10,11 @@ from typer import Argument, Option
 from anymul import settings
 from anymul.cli import products
 from anymul.cli.targets import contractions
-from anymul.core import dtypes
-from anymul.core.problem import Problem
-from anymul.dispatch import panels, selection
+from anymul.core import dtypes, semirings
+from anymul.core.problem import Problem, dense
+from anymul.dispatch import panels
 from anymul.dispatch.plan import Plan
+from anymul.dispatch.semirings import neighbours, refined
 
 TARGETS = f"{products.TARGETS} Or a tensor contraction, such as 'abc,cd,be->dea:64,d=24'."
 
@@ -27,6 +28,11 @@ def explain(
     into: products.Into = None,
     modulus: products.Modulus = None,
     rows: products.Rows = products.DECODING_ROWS,
+    semiring: products.SemiringName = None,
+    nearest: Annotated[
+        int | None,
+        Option(help="Search for so many neighbours, of M points among N.", rich_help_panel=products.SHAPES),
+    ] = None,
     precision: products.Precision = "full",
     kernel: products.KernelName = None,
     source: Annotated[bool, Option("--source", help="Print the assembly, PTX or OpenCL C too.")] = False,
@@ -35,7 +41,7 @@ def explain(
     processor = products.find_device(device, target)
 
     def show(problem: Problem, annotated: Callable[[str], str] = str) -> None:
-        chosen, config, reason = selection.choose(problem, processor, kernel)
+        chosen, config, reason = refined.choose(problem, processor, kernel)
         assert chosen
         parts = panels.parts(problem, chosen, config, settings.scratch_limit())
         scratch = max(chosen.scratch(part, config) for part in parts)
@@ -55,7 +61,14 @@ def explain(
 
     if others := [each for each in targets if not contractions.is_contraction(each)]:
         for case in products.select(others, processor, dtype, layout, into, modulus, rows, precision):
-            show(products.problem_of(case))
+            if nearest is None:
+                show(products.under_semiring(products.problem_of(case), semiring))
+                continue
+            metric = semirings.metric(semiring or "euclidean", "nearest")
+            x, y = (dense(case.dtype, (count, case.k)) for count in (case.m, case.n))
+            neighbours.check(x.shape, y.shape, nearest)
+            result = products.under_semiring(products.problem_of(case), metric.name).dtype
+            typer.echo(f"{neighbours.plan(_never, processor, metric, x, y, nearest, result)}\n")
     tensors = contractions.select([each for each in targets if each not in others], processor.kind)
     for tensor, name in itertools.product(tensors, dtype.split(",")):
         for equation, arranged, problem in tensor.products(dtypes.named(name), processor, precision, kernel):

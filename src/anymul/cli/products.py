@@ -10,7 +10,7 @@ from typer import Option
 
 from anymul import backends
 from anymul.arrays import numpy
-from anymul.core import dtypes, shapes
+from anymul.core import dtypes, semirings, shapes
 from anymul.core.options import Options
 from anymul.core.problem import Problem
 from anymul.dispatch import promotion
@@ -36,6 +36,9 @@ Rows = Annotated[str, Option(help="M, for a CSV of layers.", rich_help_panel=SHA
 Sample = Annotated[int | None, Option(min=1, help="Cases for each group.", rich_help_panel=CHOICE)]
 Seed = Annotated[int, Option(min=0, help="For shapes, samples and data.", rich_help_panel=CHOICE)]
 Precision = Annotated[str, Option(help="matmul's precision=.")]
+SemiringName = Annotated[
+    str | None, Option(help="matmul's semiring=, or a metric of cdist.", rich_help_panel=SHAPES)
+]
 KernelName = Annotated[str | None, Option(help="Force this kernel.")]
 
 
@@ -91,6 +94,19 @@ def problem_of(case: "Case") -> Problem:
     options = Options(**case.options)
     product, _, _ = promotion.resolve_types(numpy.LIBRARY, [case.dtype] * 2, None, None, options)
     return shapes.fold(replace(case, into=product).problem)[0]
+
+
+def under_semiring(problem: Problem, name: str | None) -> Problem:
+    """The problem of the same operands under `semiring=name`."""
+    if name is None:
+        return problem
+    options = Options(modulus=problem.modulus, semiring=name).checked()
+    dtype, _, _ = promotion.resolve_types(
+        numpy.LIBRARY, [problem.a.dtype, problem.b.dtype], None, None, options
+    )
+    return replace(
+        problem, c=replace(problem.c, dtype=dtype), dtype=dtype, semiring=semirings.of_product(name, dtype)
+    )
 
 
 def _expand(

@@ -17,6 +17,7 @@ from anymul import backends, records
 from anymul.backends.base import Device
 from anymul.cli import products
 from anymul.core.problem import Problem
+from anymul.dispatch.semirings import refined
 from anymul.records import journal
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ def tune(
     into: products.Into = None,
     modulus: products.Modulus = None,
     rows: products.Rows = products.DECODING_ROWS,
+    semiring: products.SemiringName = None,
     sample: products.Sample = None,
     seed: products.Seed = 0,
     precision: products.Precision = "full",
@@ -56,6 +58,8 @@ def tune(
         processor = products.find_device(device)
         chosen = products.select(targets, processor, dtype, layout, into, modulus, rows, precision, seed=seed)
         work = {processor: list(map(products.problem_of, cases.sample(chosen, sample or len(chosen), seed)))}
+        if semiring:
+            work[processor] = [*filter(None, (_tiled(each, semiring, processor) for each in work[processor]))]
     work = {
         on: list({records.key(problem): problem for problem in problems}.values())
         for on, problems in work.items()
@@ -88,6 +92,11 @@ def tune(
                         _keep(processor, outcomes[-1], export)
     finally:
         _conclude(console, outcomes)
+
+
+def _tiled(problem: Problem, semiring: str, device: Device) -> Problem | None:
+    problem = products.under_semiring(problem, semiring)
+    return refined.tiled_product(problem, device, refined.choose(problem, device).config)
 
 
 def _problems_of(command: list[str]) -> dict[Device, list[Problem]]:

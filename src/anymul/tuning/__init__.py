@@ -16,6 +16,7 @@ def tune(a: Array, b: Array, *, budget: float = 10.0, **options: Any) -> Plan:
     """Find the fastest way to do `matmul(a, b, **options)` within `budget` seconds, and store it.
 
     Later calls with the same dtypes and layouts and nearby sizes use the winner, in any process.
+    A search, which `k=` asks for, has nothing to tune: its plan is returned.
     """
     from anymul.tuning import call
 

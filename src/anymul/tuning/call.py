@@ -12,6 +12,7 @@ from anymul.backends.base import Unsupported
 from anymul.core.problem import Feature
 from anymul.dispatch import plan_cache, selection
 from anymul.dispatch.plan import Plan
+from anymul.dispatch.semirings import refined
 from anymul.tuning.search import Tuner, least_gain
 
 _LIBRARY_SHARE = 0.1  # of the budget
@@ -26,18 +27,20 @@ def tune(a: Array, b: Array, budget: float, options: dict[str, Any]) -> Plan:
     device, problem = plan.device, plan.problem
     if not (device and device.kernels and problem) or options.get("kernel") == selection.LIBRARY:
         return plan  # an empty product, or one that only the library can do
-    if problem.semiring:
-        return plan  # the tuner has no reference to check its candidates against
+    is_alone = options.get("kernel") or options.get("semiring")  # the library has no part in the race
+    if not (problem := refined.tiled_product(problem, device, plan.config)):
+        return plan
     try:
         library = (
             None
-            if options.get("kernel") or problem.features & (Feature.QUANTIZED | Feature.GROUPS)
+            if is_alone or problem.features & (Feature.QUANTIZED | Feature.GROUPS)
             else prepare(kernel=selection.LIBRARY)
         )
     except Unsupported:
         library = None
     share = budget * _LIBRARY_SHARE if library else 0
-    kernels = [device.kernel(options["kernel"])] if options.get("kernel") else None
+    forced = options.get("kernel")
+    kernels = [device.kernel(forced)] if forced and forced != refined.Refined.name else None
     with Tuner(device) as tuner:
         outcome = tuner.tune(problem, deadline - time.monotonic() - share, kernels)
     if outcome.after:

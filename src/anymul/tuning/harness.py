@@ -10,6 +10,7 @@ import numpy as np
 
 from anymul import accuracy
 from anymul.accuracy import Checksum, Poisoned, Reference
+from anymul.accuracy.distances import SemiringReference
 from anymul.accuracy.grouped import GroupedReference, uneven_offsets
 from anymul.backends.base import Device, Stream
 from anymul.core import dtypes
@@ -45,12 +46,16 @@ class Harness:
         lines = None if is_small else 64  # a sample can miss one wrong row
         self._buffers: list[Any] = []
         self._extras: list[object] = []
-        self._reference: Reference | GroupedReference
+        self._reference: Reference | GroupedReference | SemiringReference
         if problem.ragged:
             self._reference = self._grouped(a, b, lines)
+        elif problem.semiring:
+            self._reference = SemiringReference(a, b, problem.semiring, problem.dtype)
         else:
             self._reference = Reference(a, b, problem.dtype, modulus=problem.modulus, lines=lines)
-        is_linear = problem.dtype is not dtypes.bool_ and not (problem.modulus or problem.ragged)
+        is_linear = problem.dtype is not dtypes.bool_ and not (
+            problem.modulus or problem.ragged or problem.semiring
+        )
         # A few rows give no measure of a sum's usual size, and the sample holds them all anyway.
         summed = is_linear and family == "normal" and not is_small and problem.count * problem.m > 64
         self._checksum = Checksum(a, b, problem.dtype) if summed else None

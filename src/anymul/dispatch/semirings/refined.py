@@ -103,8 +103,10 @@ def choose(
     )
 
 
-def first_pass(problem: Problem, device: Device, config: RefinedConfig) -> Problem | None:
-    """Return the tiled product that a formula begins with, if it has one."""
+def tiled_product(problem: Problem, device: Device, config: Any) -> Problem | None:
+    """Return what there is to tune in a problem that has this config: itself, or a formula's first pass."""
+    if not isinstance(config, RefinedConfig):
+        return problem
     found: list[Problem] = []
 
     def keep(product: Problem) -> Choice:

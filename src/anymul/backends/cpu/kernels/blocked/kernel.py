@@ -161,6 +161,8 @@ class Blocked(CpuKernel[BlockedConfig]):
 
     def recipe(self, problem: Problem, config: BlockedConfig) -> str:
         *guarded, last = self._primitives(oriented(problem, config.transposed), config)
+        if problem.semiring:
+            return f"{problem.semiring} in {last.name} arithmetic"
         attempts = [f"{each.name} where the values allow it, else " for each in guarded]
         return f"{''.join(attempts)}{last.name} products summed in {problem.dtype.accumulator}"
 

@@ -172,7 +172,9 @@ def search(kind: Kind, screen: Screen | None, numbers: Sequence[int]) -> Job:
     variant = selection.Variant(kind.metric, kind.formula, kind.threshold, screen, blocking.variant())
     cycles = m * n * (0.3 + blocking.steps * primitive.cycles / blocking.lanes)
     cycles += (4 * m * k + n) * elements.cycles(d)
-    axes = _grid(arrays, panel, round_up(panel.height, blocking.nr if screen.transposed else blocking.mr), panel.width)
+    axes = _grid(
+        arrays, panel, round_up(panel.height, blocking.nr if screen.transposed else blocking.mr), panel.width
+    )
     code = Code(kind.isa, (assignment if screen.transposed else selection).generate, (signature, variant))
     return Job(code, views, axes, cycles, FIRST_COLUMN, constants)
 
