@@ -48,8 +48,8 @@ def test_a_journal_keeps_the_semiring(tmp_path):
     assert journal.read(tmp_path / "journal") == [("cpu", plan.problem)]
 
 
-@pytest.mark.usefixtures("empty_cache")
-def test_a_distance_is_tuned_by_its_first_pass():
-    plan = anymul.tune(X, np.ascontiguousarray(Y.T), semiring="euclidean", budget=6)
+def test_a_distance_is_tuned_by_its_first_pass(tmp_path, set_environment):
+    set_environment(ANYMUL_CACHE_DIR=tmp_path)
+    plan = anymul.tune(X, np.ascontiguousarray(Y.T), semiring="euclidean", budget=20)
     assert "your tuning record" in plan.reason
     assert not cdist_fault(plan(X, np.ascontiguousarray(Y.T)), X, Y, "euclidean")

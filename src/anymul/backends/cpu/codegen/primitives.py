@@ -209,7 +209,7 @@ class Encoder:
         if self._limits:
             values = convert(values, primitive.element)
         elif primitive.semiring is BIT_HAMMING and primitive.element is uint16:  # a byte for each nibble
-            values = values.view(uint8).cast(uint16)
+            values = convert_operand(values, self._dtype, uint8).cast(uint16)
             values = (values | values << 4) & 0x0F0F
         else:
             values = convert_operand(values, self._dtype, primitive.element)
