@@ -54,6 +54,14 @@ def test_bench_checks_and_times_each_case():
     assert result.output.count(" ms; ok") == 10
 
 
+def test_bench_searches_a_file_of_points(tmp_path):
+    np.save(path := tmp_path / "points.npy", distances.points("positive", "float32", 1, 200, 48)[1])
+    words = ["bench", "distances", "--device=cpu", "--budget=0.001", "--peers=none"]
+    output = CliRunner().invoke(app, [*words, f"--data={path}"]).output
+    assert output.count("20x180x48") == output.count(" ms; ok") == 2
+    assert CliRunner().invoke(app, [*words, "--data=positive"]).exit_code == 2
+
+
 def test_verify_reports_a_fault(monkeypatch):
     monkeypatch.setattr(distances, "FAMILIES", {"normal": distances.FAMILIES["normal"]})
     monkeypatch.setattr(distances, "EUCLIDEAN_UNITS", 0)

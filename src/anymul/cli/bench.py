@@ -47,6 +47,7 @@ NumPy or CuPy code, `{JIT}` for JAX's, `{REWRITTEN}` for expressions as one call
 `{QUANTIZED}` for quantised weights, `{DISTANCES}` for
 neighbours and semirings, or `{FUNCTIONS}` for each function through each library. Or tensor contractions:
 `{CONTRACTIONS}`, `{GATES}`, and any such as 'abc,cd->dba:64,d=24'."""
+DATA = f"A list of data families, or for `{DISTANCES}` a .npy file of points."
 ONLY = "A regex on group and product, or a list of programs."
 STEP_COUNT = f"Of a program ({STEPS[PROGRAMS]}), or new sizes for each of M, N and K ({STEPS[NEW_SHAPES]})."
 JOBS = "Programs that start, and run from an empty cache, at once."
@@ -59,7 +60,7 @@ OWN_OPTIONS = {
     JIT: {"only", "budget", "small"},
     REWRITTEN: {"only", "budget", "small"},
     QUANTIZED: {"only", "kernel", "budget", "small"},
-    DISTANCES: {"only", "budget", "small", "peers"},
+    DISTANCES: {"data", "only", "budget", "small", "peers"},
     FUNCTIONS: {"only", "budget"},
     GROUPED: {"only", "budget", "small"},
     INVARIANT: {"only", "budget", "small"},
@@ -76,7 +77,7 @@ def bench(
     device: products.DeviceName = None,
     dtype: products.DTypes = "float32",
     layout: products.Layouts = "nn",
-    data: Annotated[str, Option(help="A list of data families.", rich_help_panel=products.SHAPES)] = "normal",
+    data: Annotated[str, Option(help=DATA, rich_help_panel=products.SHAPES)] = "normal",
     into: products.Into = None,
     modulus: products.Modulus = None,
     rows: products.Rows = products.DECODING_ROWS,
@@ -132,7 +133,8 @@ def bench(
     if alone == FUNCTIONS:
         raise typer.Exit(int(not functions.bench(hardware, only, budget, json_path)))
     if alone == DISTANCES:
-        raise typer.Exit(int(not distances.bench(hardware, only, budget, peers, small, seed, json_path)))
+        passed = distances.bench(hardware, data, only, budget, peers, small, seed, json_path)
+        raise typer.Exit(int(not passed))
     if alone == CONTRACTIONS:
         named = context.get_parameter_source("dtype")
         passed = contractions.bench(

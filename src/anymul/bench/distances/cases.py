@@ -13,6 +13,8 @@ from anymul.arrays.base import Array
 
 Call = Callable[[], Any]
 _TORCH_PAIRS = 2**29  # of one matrix of scores, in PyTorch's search
+_QUERY_SHARE = 10  # one in so many of a file's points is a query
+_KMEANS = "flashlib.primitives.kmeans"
 _P = {"euclidean": 2, "cityblock": 1}
 
 
@@ -24,7 +26,7 @@ class Case(NamedTuple):
     d: int
     k: int = 1
     dtype: str = "float32"
-    data: str = "normal"
+    data: str = "normal"  # or "tight_clusters", or a .npy file of points
 
     def __str__(self) -> str:
         sizes = f"{self.m}x{self.n}x{self.d}" + f" k={self.k}" * (self.function == "nearest")
@@ -56,7 +58,9 @@ _GPU_SEARCHES = (
 _ON_CUDA = (
     *(_search(*sizes, dtype) for dtype in ("float32", "bfloat16") for sizes in _GPU_SEARCHES),
     _search(10_000, 500_000, 128, 10, data="tight_clusters"),
+    _search(10_000, 500_000, 128, 100),
     _search(1, 4_000_000, 128, 10),
+    _search(32, 4_000_000, 128, 10),
     Case("cdist", "euclidean", 8192, 8192, 512),
     Case("cdist", "cityblock", 8192, 8192, 512),
     Case("matmul", "min_plus", 2048, 2048, 2048),
@@ -66,6 +70,16 @@ _ON_CUDA = (
 
 def cases(kind: str) -> tuple[Case, ...]:
     return _ON_CUDA if kind == "cuda" else _ON_CPU
+
+
+def of_file(path: str) -> tuple[Case, ...]:
+    """Return the search of a .npy file's rows for some of them, and the same search of normal points."""
+    shape = np.load(path, mmap_mode="r").shape
+    if len(shape) != 2 or shape[0] < _QUERY_SHARE:
+        raise ValueError(f"{path} must hold a matrix of at least {_QUERY_SHARE} points, not shape {shape}")
+    m = shape[0] // _QUERY_SHARE
+    case = _search(m, shape[0] - m, shape[1], min(10, shape[0] - m))
+    return case._replace(data=path), case
 
 
 def host_peers(case: Case, x: np.ndarray, y: np.ndarray) -> Iterator[tuple[str, Callable[[], Call]]]:
@@ -104,6 +118,12 @@ def cuda_peers(case: Case, x: Array, y: Array) -> Iterator[tuple[str, Callable[[
 
     if case.function == "nearest":
         yield "PyTorch", lambda: search
+        yield "FlashLib", lambda: partial(importlib.import_module("flashlib").flash_knn, x, y, case.k)
+        if case.k == 1:  # its step of k-means, which gives no distances
+            yield (
+                "FlashLib's k-means",
+                lambda: partial(importlib.import_module(_KMEANS).euclid_assign_triton, x[None], y[None]),
+            )
     elif case.function == "cdist":
         yield "PyTorch", lambda: partial(torch.cdist, x, y, _P[case.metric])
     else:

@@ -42,6 +42,9 @@ def _operands(case: Case, seed: int, on_gpu: bool) -> tuple[Array, Array]:
         x, y = (
             centres[random.integers(len(centres), size=len(each))] + _CLUSTER_WIDTH * each for each in (x, y)
         )
+    elif case.data != "normal":
+        points = np.load(case.data)[: case.m + case.n, : case.d].astype(np.float32)
+        x, y = (torch.from_numpy(each).cuda() if on_gpu else each for each in np.split(points, [case.m]))
     return (x.to(getattr(torch, case.dtype)), y.to(getattr(torch, case.dtype))) if on_gpu else (x, y)
 
 
@@ -74,7 +77,8 @@ def _fault(case: Case, x: Array, y: Array, result: Any) -> str | None:
         else:
             gaps = y - x[row] if isinstance(y, np.ndarray) else y.float() - x[row]
             rough = _host((gaps * gaps).sum(1))
-        near = np.union1d(np.argsort(rough, kind="stable")[: case.k + _SHORTLIST], indices)
+        count = min(case.k + _SHORTLIST, case.n)
+        near = np.union1d(np.argpartition(rough, count - 1)[:count], indices)
         places = np.searchsorted(near, indices)
         if fault := distances.nearest_fault(
             found, places, _host(x[row : row + 1]), _host(y[near]), case.metric

@@ -21,6 +21,7 @@ _NEIGHBOURS = 9
 
 def bench(
     device: Device,
+    data: str,
     only: str,
     budget: float | None,
     peers: str,
@@ -33,7 +34,10 @@ def bench(
 
     if peers not in ("", "all", "none"):
         raise typer.BadParameter(f"for {DISTANCES} it is all or none, not {peers!r}", param_hint="--peers")
-    chosen = [case for case in cases.cases(device.kind) if re.search(only, str(case))]
+    if data != "normal" and not (data.endswith(".npy") and Path(data).is_file()):
+        raise typer.BadParameter(f"for {DISTANCES} it is a .npy file, not {data!r}", param_hint="--data")
+    suite = cases.cases(device.kind) if data == "normal" else cases.of_file(data)
+    chosen = [case for case in suite if re.search(only, str(case))]
     if not chosen:
         raise typer.BadParameter(f"no case matches {only!r}", param_hint="--only")
     results = Results(device, json_path)
