@@ -50,6 +50,6 @@ def test_a_journal_keeps_the_semiring(tmp_path):
 
 def test_a_distance_is_tuned_by_its_first_pass(tmp_path, set_environment):
     set_environment(ANYMUL_CACHE_DIR=tmp_path)
-    plan = anymul.tune(X, np.ascontiguousarray(Y.T), semiring="euclidean", budget=20)
+    plan = anymul.tune(X, np.ascontiguousarray(Y.T), semiring="euclidean", budget=8)
     assert "your tuning record" in plan.reason
     assert not cdist_fault(plan(X, np.ascontiguousarray(Y.T)), X, Y, "euclidean")
