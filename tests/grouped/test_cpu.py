@@ -38,6 +38,11 @@ def test_any_sizes(sizes, k, n, kind):
     Grouped(kind[0], "float32", k, n, kind[1], sizes).check(CPU)
 
 
+@pytest.mark.parametrize(("dtype", "k", "bias"), [("float32", 4200, False), ("bfloat16", 45, True)])
+def test_short_groups_read_their_weights_in_place(dtype, k, bias):
+    Grouped("m", dtype, k, 70, "nt", (1, 0, 3) * 30 + (75,), bias).check(CPU, CPU.kernel("ordered"))
+
+
 def test_thousands_of_groups_with_strided_offsets():
     offsets = np.repeat(np.cumsum(np.random.default_rng(0).integers(0, 4, 3000)), 2)[::2]
     a, b = drawn("int32", offsets[-1] + 5, 9), drawn("int32", 3000, 9, 70)

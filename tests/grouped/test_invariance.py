@@ -101,8 +101,9 @@ def test_scratch_in_panels_changes_nothing(set_environment):
     assert_same_bits(multiply(a, b), expected)
 
 
-def test_a_grouped_row():
-    a, b = drawn("float32", 400, 4500), drawn("float32", 3, 4500, 70)
+@pytest.mark.parametrize(("k", "layout"), [(4500, "t"), (2500, "t"), (2500, "n")])
+def test_a_grouped_row(k, layout):
+    a, b = drawn("float32", 400, k), laid_out(drawn("float32", 3, k, 70), layout)
     whole = anymul.grouped_matmul(a, b, [7, 390, 400], batch_invariant=True)
     assert_same_bits(anymul.grouped_matmul(a[99:100], b, [0, 1, 1], batch_invariant=True), whole[99:100])
 
@@ -149,7 +150,8 @@ def test_opencl_refuses():
     ],
 )
 def test_the_kernels_for_few_rows_keep_the_blocked_kernels_order(kernel, dtype, m, k):
-    a, b = drawn(dtype, m, k), laid_out(drawn(dtype, k, 37), "t" if kernel == "ordered" else "n")
+    n = 37 if k > 1000 else 9001  # a task then has several blocks of columns
+    a, b = drawn(dtype, m, k), laid_out(drawn(dtype, k, n), "t" if kernel == "ordered" else "n")
     if dtype == "float32":
         a[0], b[:, 5] = 1e-30, -1e-30  # every sum of these underflows to minus zero
     wide = "float64" if dtype == "float64" else "float32"

@@ -193,7 +193,7 @@ def _call(
 ) -> GroupedCall:
     if out is not None and not library.owns(out):
         raise TypeError(f"grouped_matmul: out must be a {library.name} array, not {type(out).__name__}")
-    stored = [*map(_stored, inputs)]
+    library, stored = library.between_its_operations(), [*map(_stored, inputs)]
     device = plan_cache.common_device(stored if out is None else (*stored, out))
     target = device if options.device is None else backends.find(options.device)
     if target is not device and device.kind != "cpu":

@@ -6,13 +6,14 @@ Along K it takes a block of one group's result.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from llvmlite.ir import Module
 
 from anymul.backends.base import ceil_div, round_up
 from anymul.backends.cpu.codegen import ir
-from anymul.backends.cpu.codegen.control import either, loop, when, while_
+from anymul.backends.cpu.codegen.control import either, loop, while_
 from anymul.backends.cpu.codegen.ir import Index, Value
 from anymul.backends.cpu.codegen.matrices import Matrix
 from anymul.backends.cpu.codegen.memory import Variable
@@ -46,12 +47,18 @@ def typical(problem: Problem) -> Problem:
     return problem.with_views(cut(problem.a, -1), cut(problem.b, -2), lambda view: cut(view, None))
 
 
+def chain(problem: Problem) -> int:
+    """Return the length of a chain. It grows with K alone, so that few are added in a row."""
+    return 64 if problem.k <= 2**12 else 128 if problem.k <= 2**14 else 256
+
+
 def unsplit(problem: Problem, config: BlockedConfig) -> BlockedConfig:
-    """Return the config with K in one slice. Chains grow with K alone, so that few are added in a row."""
-    chain = 64 if problem.k <= 2**12 else 128 if problem.k <= 2**14 else 256
+    """Return the config with K in one slice."""
     if config.on_amx:
         return replace(config, split=0)
-    return replace(config, split=0, chain=chain, depth=round_up(config.depth, chain))
+    # Shallow blocks are wide, and then threads do not wait for each other at the same new pages of C.
+    depth = min(config.depth, typical(problem).k) if problem.ragged == "k" else config.depth
+    return replace(config, split=0, chain=chain(problem), depth=round_up(depth, chain(problem)))
 
 
 def axes(problem: Problem, blocking: Blocking, cycles: float) -> list[Axis]:
@@ -70,7 +77,10 @@ def generate(module: Module, name: str, signature: Signature, variant: loops.Var
     """Generate the task of a product whose offsets cut M, or K."""
     with define_task(module, name, signature) as task:
         task.decode_for(variant.primitive)
-        (_runs_of_rows if ragged == "m" else _run_of_k)(task, variant)
+        if ragged == "m":
+            each_run(task, task.extent(ROWS), lambda part: nest_for(part, variant).generate())
+        else:
+            _run_of_k(task, variant)
 
 
 def _offset(task: Task, group: Index, low: Index, high: Value) -> Value:
@@ -79,7 +89,8 @@ def _offset(task: Task, group: Index, low: Index, high: Value) -> Value:
     return ir.minimum(ir.maximum(offset, low), high)
 
 
-def _runs_of_rows(task: Task, variant: loops.Variant) -> None:
+def each_run(task: Task, tallest: Index, multiply: Callable[[Task], None]) -> None:
+    """Multiply each group's part of the task's rows, `tallest` at a time, and clear the rows of no group."""
     top, count = task.start(ROWS), task.extent(BATCH)
     bottom, group, beyond = top + task.extent(ROWS), Variable(0), Variable(count)
     with while_(lambda: group.value < beyond.value):  # find the first group that ends below the top
@@ -89,11 +100,10 @@ def _runs_of_rows(task: Task, variant: loops.Variant) -> None:
         beyond.value = ir.select(is_above, beyond.value, middle)
     start = Variable(top)
     with while_(lambda: (group.value < count) & (start.value < bottom)):
-        end, row, index = _offset(task, group.value, start.value, bottom), start.value - top, group.value
-        with when(end > start.value):
-            a, *results = (matrix.at(row, 0, index) for matrix in (task.a, task.c, *task.extras))
-            part = task.part(ROWS, end - start.value, (a, task.b.at(batch=index), *results))
-            nest_for(part, variant).generate()
+        end, index = _offset(task, group.value, start.value, bottom), group.value
+        with loop(end, tallest, start=start.value) as row:
+            a, *results = (matrix.at(row - top, 0, index) for matrix in (task.a, task.c, *task.extras))
+            multiply(task.part(ROWS, ir.minimum(end - row, tallest), (a, task.b.at(batch=index), *results)))
         start.value, group.value = end, index + 1
     _clear(task.c.at(start.value - top), bottom - start.value, task.extent(COLUMNS))
 
