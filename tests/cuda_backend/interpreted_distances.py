@@ -70,3 +70,17 @@ def test_rounds_and_panels(monkeypatch):
     monkeypatch.setattr(DEVICE.refiner, "most_neighbours", 32)
     monkeypatch.setattr(DEVICE.refiner, "bounds_bytes", 64)
     check_nearest(NUMPY, *points("integer_valued", "float32", 2, 80, 3), 80, "cityblock")
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine", "inner"])
+@pytest.mark.parametrize("family", ["tight_clusters", "scaled_rows"])
+def test_a_few_rows_are_screened_in_one_pass(family, metric):
+    check_nearest(NUMPY, *points(family, "float32", 2, 270, 20), 3, metric)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_many_rows_are_screened_by_the_product(dtype):
+    x, y = points("normal", dtype, 130, 270, 20)
+    y[264] = y[7] = y[0] = x[129]  # a tie within a pool, and across tiles
+    x[5, 0] = np.nan
+    assert check_nearest(NUMPY, x, y, 1, "euclidean")[1][[5, 129], 0].tolist() == [0, 0]

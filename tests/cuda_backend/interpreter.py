@@ -16,17 +16,11 @@ from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
 from anymul.backends.base import Buffer
-from anymul.backends.cuda.common.device import (
-    accumulators,
-    groups,
-    guard,
-    int8_slices,
-    semirings,
-    split_terms,
-)
+from anymul.backends.cuda.common.device import accumulators, groups, guard, pools, semirings
 from anymul.backends.cuda.common.device.ptx import pdl
+from anymul.backends.cuda.common.device.splitting import int8_slices, split_terms
 from anymul.backends.cuda.device import CudaDevice
-from anymul.backends.cuda.kernels.refinement import device as refinement
+from anymul.backends.cuda.kernels.refinement.device import elements, rounding
 from anymul.backends.cuda.runtime import cards
 from anymul.backends.cuda.steps import Arena, Number, Pointer, Scalar
 from anymul.backends.cuda.toolchain import builtins, compiler
@@ -72,6 +66,11 @@ def _mend_interpreter():
     builder = interpreter.InterpreterBuilder
     builder.cast_impl = builder.create_fp_to_fp = _cast
     builder.create_dot = _dot
+    builder.create_splat = lambda self, kind, x: interpreter.TensorHandle(
+        np.full(kind.shape, x.data[0], x.data.dtype), x.dtype.scalar
+    )
+    builder.create_minnumf = lambda self, x, y: self.binary_op(x, y, np.fmin)
+    builder.create_maxnumf = lambda self, x, y: self.binary_op(x, y, np.fmax)
     for name, function in {"rint": np.rint, "exp": np.exp, "log": np.log, "tanh": np.tanh}.items():
         setattr(libdevice, name, _elementwise(function))
     libdevice.popc = _elementwise(lambda x: np.bitwise_count(x).astype(x.dtype))
@@ -80,7 +79,17 @@ def _mend_interpreter():
     libdevice.erf = lambda x: tl.erf(x)
     # It takes constants as plain Python values.
     builtins.tl = SimpleNamespace(**vars(tl) | {"constexpr": lambda value: value})
-    for module in (int8_slices, groups, guard, split_terms, accumulators, semirings, refinement):
+    for module in (
+        int8_slices,
+        groups,
+        guard,
+        split_terms,
+        accumulators,
+        semirings,
+        pools,
+        elements,
+        rounding,
+    ):
         vars(module).update(
             {name: x.value for name, x in vars(module).items() if isinstance(x, tl.constexpr)}
         )
@@ -157,7 +166,7 @@ class InterpretedDevice(CudaDevice):
         super().__init__(cards.representative(80), "interpreter", 1 << 30, None)
         for kernel in self.kernels:
             kernel.build = _interpreted(kernel)
-        self.refiner.build = deferred(lambda step: lambda stream, *given: interpret([step], *given))
+        self.refiner.build = deferred(lambda steps: lambda stream, *given: interpret(steps, *given))
 
     def allocate(self, nbytes):
         memory = np.full(nbytes + 256, 0xA5, np.uint8)

@@ -57,6 +57,18 @@ class Search(NamedTuple):
     resumes: bool = False  # only columns count that rank after the one just before the extras
 
 
+class Screening(NamedTuple):
+    """A `Search` for a metric of the ordinary product, in which the back end filters too.
+
+    The problem's C holds the distances, and its one extra the indices. The launch takes scratch.
+    """
+
+    problem: Problem
+    metric: Semiring
+    formula: Formula
+    resumes: bool
+
+
 class Query(NamedTuple):
     """A whole call of `nearest`. The launch's C is (2, m, k): the distances, and then the indices."""
 
@@ -78,10 +90,19 @@ class Refiner(ABC):
 
     most_neighbours: int | None = None  # of one search, where it has a limit
     bounds_bytes: int = 16 << 20  # the size of a panel of bounds that serves it best
+    screens = False  # whether it has `screen`
 
     def pooling(self, columns: int) -> int:
         """Return how many of so many columns should share one bound."""
         return 1
+
+    def screened_pairs(self, nbytes: int, rows: int, columns: int, k: int) -> int:
+        """Return the size of a panel whose bounds take so many bytes in `screen`."""
+        raise NotImplementedError
+
+    def screen(self, request: Screening) -> tuple[Any, int]:
+        """Return the launch and its bytes of scratch."""
+        raise NotImplementedError
 
     def whole_search(self, query: Query) -> tuple[Any, int] | None:
         """Return the launch and the scratch bytes of a search that the back end cuts into panels itself."""

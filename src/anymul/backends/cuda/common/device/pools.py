@@ -56,17 +56,25 @@ def _two_least(grids, places, AXIS: tl.constexpr, POOLING: tl.constexpr):
 
 
 @triton.jit
-def two_least(acc, terms, columns, POOLING: tl.constexpr):
+def two_least(values, columns, POOLING: tl.constexpr):
     """Return the two least values of a tile's pools: by the rows of their grids, and then by the columns."""
-    places, _ = tl.broadcast((columns // POOL_STRIDE * 2 + (columns & 1)) & POOLING - 1, acc)
-    grids, places = _as_grids(terms - acc, POOLING), _as_grids(places, POOLING)
+    places, _ = tl.broadcast((columns // POOL_STRIDE * 2 + (columns & 1)) & POOLING - 1, values)
+    grids, places = _as_grids(values, POOLING), _as_grids(places, POOLING)
     return _two_least(grids, places, 3, POOLING) + _two_least(grids, places, 2, POOLING)
 
 
 @triton.jit
-def store(result, rows, pools, least, second, other_least, other_second):
-    """Store what `two_least` gave."""
-    low = least.to(tl.uint32, bitcast=True) | other_least.to(tl.uint32, bitcast=True) & result.pooling - 1
+def store(c, rows, pools, found, POOLING: tl.constexpr):
+    """Store what `two_least` found."""
+    least, second, other_least, other_second = found
+    low = least.to(tl.uint32, bitcast=True) | other_least.to(tl.uint32, bitcast=True) & POOLING - 1
     high = tl.minimum(second, other_second).to(tl.uint32, bitcast=True)
     words = high.to(tl.uint64) << 32 | low.to(tl.uint64)
-    tl.store(result.c.pointer + rows * result.c.row_stride + pools, words, rows < result.c.rows)
+    tl.store(c.pointer + rows * c.row_stride + pools * c.column_stride, words, rows < c.rows)
+
+
+@triton.jit
+def store_tile(c, rows, column, values, POOLING: tl.constexpr):
+    """Pool and store the tile that starts at `column`, in plain Triton."""
+    found = two_least(values, tl.arange(0, values.shape[1])[None, :], POOLING)
+    store(c, rows, column // POOLING + tl.arange(0, values.shape[1] // POOLING)[None, :], found, POOLING)

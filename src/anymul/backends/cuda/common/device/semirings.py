@@ -6,6 +6,7 @@ from triton.language.extra import libdevice
 
 from anymul.backends.cuda.common.device import epilogue
 from anymul.core import problem
+from anymul.numerics.recipes import SHALLOW_FOLD
 
 POOL_STRIDE = tl.constexpr(problem.POOL_STRIDE)
 
@@ -76,11 +77,17 @@ def identities(ROWS: tl.constexpr, COLUMNS: tl.constexpr, recipe: tl.constexpr):
     return tl.full((8, 4, ROWS // 8, COLUMNS // 4), recipe.identity, recipe.accumulator.triton)
 
 
+@triton.constexpr_function
+def steps_back(recipe, depth):
+    """Whether the last stage starts early enough to be whole. A minimum or maximum may take a term twice."""
+    return recipe.algorithm == "semiring" and recipe.identity != 0 and depth > SHALLOW_FOLD
+
+
 @triton.jit
 def multiply_add(a, b, acc, remaining, recipe: tl.constexpr):
     """Add the terms of one stage to `identities`. Only the first `remaining` columns of `a` and `b` count."""
     DEPTH: tl.constexpr = a.shape[1]
-    if recipe.identity != 0:
+    if recipe.identity != 0 and not steps_back(recipe, DEPTH):
         a = tl.where(tl.arange(0, DEPTH)[None, :] < remaining, a, tl.full((), recipe.identity, a.dtype))
     left = a.T.reshape(DEPTH, acc.shape[0], acc.shape[2])[:, :, None, :, None]
     runs = b.T.reshape(DEPTH, acc.shape[3] // POOL_STRIDE, acc.shape[1], POOL_STRIDE).permute(0, 2, 1, 3)

@@ -14,27 +14,27 @@ _MAP_PARAMETERS = tl.constexpr(7)  # a tensor map, then its three sizes and thre
 
 
 @triton.jit
-def _run(CODE: tl.constexpr, KINDS: tl.constexpr, operands):
+def run(CODE: tl.constexpr, KINDS: tl.constexpr, operands):
     return tl.inline_asm_elementwise(CODE, "=r" + KINDS, operands, tl.int32, False, 1)
 
 
 @triton.jit
 def thread_in(WARPS: tl.constexpr):
     """Return the thread's number in a partition that starts at a multiple of this many warps."""
-    return _run("mov.u32 $0, %tid.x;", "", ()) & 32 * WARPS - 1
+    return run("mov.u32 $0, %tid.x;", "", ()) & 32 * WARPS - 1
 
 
 @triton.jit
 def uniform(value):
     """Return a value on which the warp's threads agree, through a shuffle that shows ptxas that they do."""
-    return _run("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", ",r", (value,))
+    return run("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", ",r", (value,))
 
 
 @triton.jit
 def any_bits(words, MASK: tl.constexpr):
     """Whether any of the warp's words has a bit of the mask. A named register takes them to a scalar."""
-    _run("{ .reg .b32 seen; .reg .pred some; mov.b32 seen, 0;", "", ())
-    _run("or.b32 seen, seen, $1;", ",r", (words,))
+    run("{ .reg .b32 seen; .reg .pred some; mov.b32 seen, 0;", "", ())
+    run("or.b32 seen, seen, $1;", ",r", (words,))
     CODE: tl.constexpr = (
         "and.b32 seen, seen, $1; setp.ne.u32 some, seen, 0; vote.sync.any.pred $0, some, -1; }"
     )
@@ -44,18 +44,18 @@ def any_bits(words, MASK: tl.constexpr):
 @gluon.jit
 def ping_pong_wait():
     """Wait for the previous warpgroup's `ping_pong_signal`. Triton's own barriers have lower numbers."""
-    _run("bar.sync $1, 256;", ",r", (8 + thread_in(gl.num_warps()) // 128,))
+    run("bar.sync $1, 256;", ",r", (8 + thread_in(gl.num_warps()) // 128,))
 
 
 @gluon.jit
 def ping_pong_signal():
-    _run("bar.arrive $1, 256;", ",r", (8 + (thread_in(gl.num_warps()) // 128 + 1) % (gl.num_warps() // 4),))
+    run("bar.arrive $1, 256;", ",r", (8 + (thread_in(gl.num_warps()) // 128 + 1) % (gl.num_warps() // 4),))
 
 
 @triton.jit
 def room(NBYTES: tl.constexpr):
     """Return the address of the step's `room`, which unlike static shared memory may pass 48 KB."""
-    return _run("mov.u32 $0, global_smem;", "", ()) + _run("mov.u32 $0, %dynamic_smem_size;", "", ()) - NBYTES
+    return run("mov.u32 $0, global_smem;", "", ()) + run("mov.u32 $0, %dynamic_smem_size;", "", ()) - NBYTES
 
 
 @triton.jit
@@ -70,12 +70,12 @@ def map_address(INDEX: tl.constexpr):
 @triton.jit
 def meet():
     """Order the warp's accesses to shared memory."""
-    _run("bar.warp.sync -1;", "", ())
+    run("bar.warp.sync -1;", "", ())
 
 
 @triton.jit
 def set_up(barrier, arrivals, wanted):
-    _run("@$3 mbarrier.init.shared::cta.b64 [$1], $2;", ",r,r,b", (barrier, arrivals, wanted))
+    run("@$3 mbarrier.init.shared::cta.b64 [$1], $2;", ",r,r,b", (barrier, arrivals, wanted))
 
 
 @triton.jit
@@ -83,16 +83,14 @@ def wait(barrier, phase):
     CODE: tl.constexpr = (
         "{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [$1], $2; @!p bra again; }"
     )
-    _run(CODE, ",r,r", (barrier, phase))
+    run(CODE, ",r,r", (barrier, phase))
 
 
 @triton.jit
 def arrive(barrier):
     """Arrive at an mbarrier once for the whole warp."""
     meet()
-    _run(
-        "{ .reg .pred p; elect.sync _|p, -1; @p mbarrier.arrive.shared::cta.b64 _, [$1]; }", ",r", (barrier,)
-    )
+    run("{ .reg .pred p; elect.sync _|p, -1; @p mbarrier.arrive.shared::cta.b64 _, [$1]; }", ",r", (barrier,))
 
 
 @triton.jit
@@ -102,4 +100,4 @@ def copy(target, source, column, row, nbytes, barrier):
         @p mbarrier.arrive.expect_tx.shared::cta.b64 _, [$6], $5;
         @p cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes
             [$1], [$2, {$3, $4, 0}], [$6]; }"""
-    _run(CODE, ",r,l,r,r,r,r", (target, source, column, row, nbytes, barrier))
+    run(CODE, ",r,l,r,r,r,r", (target, source, column, row, nbytes, barrier))

@@ -1,0 +1,1 @@
+"""The Triton programs that round points, compute single elements and select neighbours."""
