@@ -5,10 +5,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from cuda_backend.processes import run_in_the_interpreter
-from cuda_backend.test_new_shapes import H100, launches, stand_in  # noqa: F401
+from cuda_backend.test_new_shapes import H100, fake, launches, stand_in  # noqa: F401
+from typer.testing import CliRunner
 
 from anymul.arrays.numpy import LIBRARY
 from anymul.backends.cuda.steps import Arena, Pointer
+from anymul.cli import app
 from anymul.core import dtypes
 from anymul.core.operands import Slot
 from anymul.core.options import Options
@@ -27,9 +29,10 @@ def test_results_in_the_interpreter():
 @pytest.mark.parametrize(
     ("architecture", "format", "m", "name"),
     [
-        ("sm_90", "int4", 16, "decoding"),
+        ("sm_90", "int4", 16, "hopper_decoding"),
         ("sm_80", "Q4_K", 1, "decoding"),
-        ("sm_90", "nf4", 2048, "unpacking"),
+        ("sm_90", "nf4", 2048, "hopper_decoding"),
+        ("sm_80", "nf4", 2048, "unpacking"),
     ],
 )
 def test_the_default_choice_compiles_and_does_not_spill(architecture, format, m, name):
@@ -72,3 +75,14 @@ def test_new_shapes_replay_the_launches_of_plain_sizes(dtype, launches):  # noqa
         assert Slot.B not in [x.slot for x in pointers if isinstance(x, Pointer)], "only decoding reads codes"
         kernels.add(plan.kernel)
     assert kernels == {"decoding", "unpacking"}
+
+
+def test_the_commands_take_a_format():
+    def run(*arguments):
+        return CliRunner().invoke(app, [*arguments, "--target", "sm_90", "--dtype", "bf16"]).output
+
+    shown = run("explain", "16x4096x4096", "--weights", "nf4")
+    assert "nf4_float32g64_as_bfloat16" in shown and "hopper_decoding" in shown
+    assert "fp8 products" in run("explain", "4096", "--weights", "w8a8")
+    listed = run("compile", "--weights", "int4", "--list")
+    assert "columns=16" in listed and "columns=256" in listed and "-bias" in listed

@@ -1,7 +1,10 @@
 """Rounding, the importers against each format's own decoder, and the stored format."""
 
+import importlib.util
 import json
 import pickle
+import runpy
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -99,6 +102,32 @@ def test_gptq(bits, k, version, shuffled):
         assert same_bits(Quantized.from_gptq(*parts[:3]).dequantize(), expected)
 
 
+def _module_alone(package, path):
+    """Runs one file of a package that no longer imports as a whole. Install it with `--no-deps`."""
+    spec = importlib.util.find_spec(package) or pytest.skip(f"{package} is not installed")
+    return runpy.run_path(str(Path(spec.origin).parent / path))
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_gptq_as_autogptq_decodes_it(bits, shuffled):
+    """Only its layer without `g_idx` takes a stored zero of all ones back to the 0 that was packed."""
+    path = f"nn_modules/qlinear/qlinear_cuda{'' if shuffled else '_old'}.py"
+    layer, torch = _module_alone("auto_gptq", path)["QuantLinear"](bits, 64, 256, 32, False), TORCH.torch
+    qweight, scales, qzeros, g_idx = weights.gptq(32, 256, 64, bits, shuffled=shuffled)[0]
+    parts = [*map(torch.tensor, (qweight, scales, qzeros & ~0x11111111 if shuffled else qzeros, g_idx))]
+    layer.qweight, layer.scales, layer.qzeros, layer.g_idx = parts
+    assert torch.equal(Quantized.from_gptq(*parts).T.dequantize(), layer(torch.eye(256).half()))
+
+
+def test_awq_as_autoawq_decodes_it():
+    decode, torch = _module_alone("awq", "utils/packing_utils.py")["dequantize_gemm"], TORCH.torch
+    qweight, qzeros = (torch.tensor(octets(n, 12).view(np.int32)) for n in (256, 2))
+    scales = torch.tensor(normal(2, 24, dtype=np.float16))
+    values = Quantized.from_awq(qweight, scales, qzeros).T.dequantize()
+    assert same_bits(values.numpy(), decode(qweight, qzeros, scales, 4, 128).numpy())
+
+
 def test_awq():
     codes, zeros, scales = octets(128, 16) & 15, octets(2, 16) & 15, normal(2, 16, dtype=np.float16)
     qweight, qzeros = (
@@ -158,6 +187,15 @@ def test_mxfp4_as_transformers_decodes_it():
     blocks, scales = torch.tensor(octets(2, 5, 3, 16)), torch.tensor(octets(2, 5, 3) % 240 + 5)
     expected = integration.convert_moe_packed_tensors(blocks, scales)
     assert same_bits(TORCH.get(Quantized.from_mxfp4(blocks, scales).T.dequantize()), TORCH.get(expected))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_block_fp8_as_transformers_decodes_it(dtype):
+    integration, torch = pytest.importorskip("transformers.integrations.finegrained_fp8"), TORCH.torch
+    codes, scales = TORCH.put(normal(256, 384, dtype=E4M3), normal(2, 3))
+    expected = integration.Fp8Dequantize(None)._dequantize_one(codes, scales, getattr(torch, dtype))
+    values = Quantized.from_fp8(codes, scales, dtype=dtype).dequantize()
+    assert same_bits(TORCH.get(values), TORCH.get(expected))
 
 
 def test_the_ends_of_mxfp4s_scales():
@@ -267,3 +305,10 @@ def test_a_damaged_state_is_refused():
     ]:
         with pytest.raises(ValueError, match=message):
             Quantized.from_state(state | change)
+
+
+@pytest.mark.parametrize(("block", "down"), [((1, 128), 130), ((128, 128), 2)])
+def test_fp8_tensors_are_joined_as_on_the_host(block, down):
+    parts = normal(130, 300, dtype=E4M3), normal(3, down).T
+    ours, theirs = (Quantized.from_fp8(*each, block=block) for each in (TORCH.put(*parts), parts))
+    assert ours.header == theirs.header and same_bits(TORCH.get(ours.data), theirs.data)

@@ -6,6 +6,8 @@ from conformance.targets import BACK_ENDS, CUDA, LIBRARIES, NUMPY, OPENCL, on
 
 import anymul
 from anymul import ops, records
+from anymul.backends.cpu.kernels.blocked.kernel import Blocked
+from anymul.dispatch import plan_cache
 from anymul.dispatch.panels import Schedule
 from anymul.records import journal
 from anymul.tuning.harness import Harness
@@ -106,6 +108,22 @@ def test_every_config_of_the_cpu_is_right():
     quantized, x = weights.weight("int4", 70, 2300, BF16), normal(9, 2300, dtype=BF16)
     for kernel in ("dot", "blocked"):
         check(NUMPY, x, quantized, kernel=kernel)
+
+
+@pytest.mark.parametrize(("format", "dtype"), [("int4", BF16), ("Q6_K", np.float32), ("fp8", np.float16)])
+def test_the_cpu_decodes_weights_as_either_operand(format, dtype, monkeypatch):
+    quantized, defaults = weights.weight(format, 70, 2304 + 19, dtype), Blocked.defaults
+    for transposed in (False, True):
+
+        def one_way(kernel, problem, transposed=transposed):
+            return [each for each in defaults(kernel, problem) if each.transposed == transposed]
+
+        monkeypatch.setattr(Blocked, "defaults", one_way)
+        plan_cache.forget()
+        rows = np.eye(quantized.shape[1], dtype=dtype)[::122].copy()
+        assert anymul.plan(rows, quantized.T, kernel="blocked").config.transposed == transposed
+        check(NUMPY, rows, quantized, exactly=True, kernel="blocked")
+    plan_cache.forget()
 
 
 @pytest.mark.parametrize("format", ["int4", "int8", "nvfp4", "fp8", "Q4_K", "Q6_K"])

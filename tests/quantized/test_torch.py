@@ -144,3 +144,10 @@ def test_the_bench(tmp_path):
     outcome = CliRunner().invoke(app, [*arguments, f"--json={tmp_path / 'times.json'}"])
     (result,) = json.loads((tmp_path / "times.json").read_text())["results"]
     assert outcome.exit_code == 0 and result["passed"] and len(result["seconds"]) == 3
+
+
+def test_the_bench_takes_the_layers_of_shapes(tmp_path):
+    arguments = ["bench", "quantized", "3x96x256", "--device=cpu", "--only=int4", "--budget=0"]
+    outcome = CliRunner().invoke(app, [*arguments, f"--json={tmp_path / 'times.json'}"])
+    (result,) = json.loads((tmp_path / "times.json").read_text())["results"]
+    assert outcome.exit_code == 0 and result["passed"] and "3x96x256" in outcome.output

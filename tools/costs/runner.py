@@ -9,7 +9,8 @@ import numpy as np
 from anymul import backends
 from anymul.backends.base import Address, Buffer, Device, Stream, round_up
 from anymul.compile.workers import CompileJob
-from anymul.core.dtypes import DType
+from anymul.core.dtypes import DType, bfloat16
+from anymul.core.encoding import Encoding
 from anymul.core.operands import arguments
 from anymul.core.problem import View
 
@@ -47,6 +48,10 @@ class Pool:
 _pool = cache(Pool)
 
 
+def _filling(view: View) -> DType:
+    return bfloat16 if isinstance(view.dtype, Encoding) else view.dtype.real
+
+
 @cache
 def _memory(device: Device, purpose: str, nbytes: int) -> Buffer:
     return device.allocate(nbytes)
@@ -68,7 +73,7 @@ def measure(device_name: str, job: CompileJob) -> float:
 
     def placed() -> tuple[Address, ...]:
         inputs = (problem.a, problem.b, *problem.extras)
-        a, b, *extras = (_pool(device, view.dtype.real).take(view) for view in inputs)
+        a, b, *extras = (_pool(device, _filling(view)).take(view) for view in inputs)
         return arguments((a, b, result, *extras), scratch)
 
     warm = placed()

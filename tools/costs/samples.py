@@ -11,10 +11,13 @@ from typing import NamedTuple
 
 from anymul.backends.base import round_up
 from anymul.backends.probes import probe
+from anymul.bench.cases import Case
+from anymul.cli.targets.quantized import problem_of
 from anymul.core import dtypes
 from anymul.core.problem import Problem, View
 
 _DTYPE_SHARES = {"bfloat16": 46, "float32": 42, "float64": 5, "complex64": 3, "int8": 4}
+_QUANTIZED = "int4"  # the weights of a bfloat16 layer
 _LAYOUTS = ("nn", "nt", "tn", "tt")
 _WIDTHS = (256, 384, 512, 768, 1024, 1280, 1536, 2048, 2304, 3072, 4096, 5120, 8192, 11008)  # of layers
 
@@ -31,6 +34,8 @@ class Sample(NamedTuple):
     bias: bool = False
 
     def problem(self) -> Problem:
+        if self.dtype == _QUANTIZED:
+            return problem_of(Case(self.m, self.n, self.k, dtype=dtypes.bfloat16), self.dtype)
         single = probe(dtypes.named(self.dtype), self.m, self.n, self.k, self.layouts, self.bias)
         if self.batch == 1:
             return single
@@ -46,7 +51,7 @@ def samples(seed: int) -> Iterator[Sample]:
     """Yield samples without end. The kinds take turns, so that a run may be cut anywhere."""
     draw = random.Random(seed)
     for kind in itertools.cycle(
-        (_odd, _layer, _thin, _aligned, _layer, _stack, _odd, _layer, _deep, _aligned)
+        (_odd, _layer, _thin, _aligned, _layer, _stack, _odd, _layer, _deep, _aligned, _quantized)
     ):
         (dtype,) = draw.choices(list(_DTYPE_SHARES), list(_DTYPE_SHARES.values()))
         yield kind(draw, dtype)
@@ -73,6 +78,10 @@ def _layer(draw: random.Random, dtype: str) -> Sample:
     biased = forward._replace(bias=dtype in ("bfloat16", "float32"))
     gradient = Sample(dtype, 1, outputs, inputs, tokens, "tn")
     return draw.choice((forward, biased, biased, forward._replace(layouts="nn"), gradient))
+
+
+def _quantized(draw: random.Random, dtype: str) -> Sample:
+    return Sample(_QUANTIZED, 1, _size(draw, 1, 4096), draw.choice(_WIDTHS), draw.choice(_WIDTHS), "nt")
 
 
 def _thin(draw: random.Random, dtype: str) -> Sample:

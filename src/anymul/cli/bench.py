@@ -59,7 +59,7 @@ OWN_OPTIONS = {
     ACCELERATE: {"only", "budget", "small"},
     JIT: {"only", "budget", "small"},
     REWRITTEN: {"only", "budget", "small"},
-    QUANTIZED: {"only", "kernel", "budget", "small"},
+    QUANTIZED: {"only", "kernel", "budget", "small", "rows"},
     DISTANCES: {"data", "only", "budget", "small", "peers"},
     FUNCTIONS: {"only", "budget"},
     GROUPED: {"only", "budget", "small"},
@@ -129,7 +129,9 @@ def bench(
     if alone in (ACCELERATE, JIT, REWRITTEN, GROUPED, INVARIANT):
         raise typer.Exit(int(not programs.statements(alone, hardware, only, budget, small, json_path)))
     if alone == QUANTIZED:
-        raise typer.Exit(int(not quantized.bench(hardware, only, kernel, budget, small, json_path)))
+        others = [target for target in targets or [] if target != QUANTIZED]
+        layers = products.select(others, hardware, "bfloat16", "nt", None, None, rows, precision)
+        raise typer.Exit(int(not quantized.bench(hardware, layers, only, kernel, budget, small, json_path)))
     if alone == FUNCTIONS:
         raise typer.Exit(int(not functions.bench(hardware, only, budget, json_path)))
     if alone == DISTANCES:
@@ -231,7 +233,7 @@ def _check_options(context: typer.Context, targets: list[str]) -> str | None:
     """Refuse options that the targets would ignore, and return the target that stands alone, if one does."""
     kinds = [CONTRACTIONS if contractions.is_contraction(target) else target for target in targets]
     alone = next((kind for kind in kinds if kind in OWN_OPTIONS), None)
-    if alone and len(kinds) > 1 and set(kinds) != {CONTRACTIONS}:
+    if alone not in (None, QUANTIZED) and len(kinds) > 1 and set(kinds) != {CONTRACTIONS}:
         raise ValueError(f"{alone} takes no other target beside it")
     for_products = set(context.params) - (OWN_OPTIONS[PROGRAMS] - {"only"}) - {"order"}
     allowed = SHARED_OPTIONS | OWN_OPTIONS[alone] if alone else for_products

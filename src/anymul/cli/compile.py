@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 from anymul import backends, records, settings
 from anymul.cli import products
+from anymul.cli.targets import quantized
 from anymul.compile import cache
 from anymul.dispatch import panels, selection
 
@@ -21,6 +22,7 @@ def compile(
     into: products.Into = None,
     modulus: products.Modulus = None,
     rows: products.Rows = products.DECODING_ROWS,
+    weights: products.Weights = None,
     precision: products.Precision = "full",
     kernel: products.KernelName = None,
     listed: Annotated[bool, Option("--list", help="Print what would be compiled, and stop.")] = False,
@@ -32,17 +34,21 @@ def compile(
     from anymul.compile import workers
 
     processor = products.find_device(device, target)
-    if targets:
-        cases = products.select(targets, processor, dtype, layout, into, modulus, rows, precision)
-        jobs, subject = [], f"{len(cases)} products are"
-        for problem in dict.fromkeys(map(products.problem_of, cases)):
+    cases = products.select(targets or ["1"], processor, dtype, layout, into, modulus, rows, precision)
+    if targets or weights:
+        if weights and not targets:
+            problems = [problem for case in cases for problem in quantized.usual_problems(case, weights)]
+        else:
+            problems = [products.problem_of(case, weights) for case in cases]
+        jobs, subject = [], f"{len(problems)} products are"
+        for problem in dict.fromkeys(problems):
             chosen, config, _ = selection.choose(problem, processor, kernel)
             assert chosen
             parts = panels.parts(problem, chosen, config, settings.scratch_limit())
             jobs += [workers.CompileJob(chosen.name, part, config) for part in parts]
     else:
-        cases = products.select(["1"], processor, dtype, "nn", None, None, rows, precision)
-        jobs = [job for case in cases for job in workers.default_set(processor, case.dtype)]
+        types = dict.fromkeys(case.dtype for case in cases)
+        jobs = [job for each in types for job in workers.default_set(processor, each)]
         jobs = [job for job in jobs if kernel in (None, job.kernel)]
         subject = f"the default set of {dtype}, {len(jobs)} builds, is"
     if listed:

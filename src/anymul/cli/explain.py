@@ -33,6 +33,7 @@ def explain(
         int | None,
         Option(help="Search for so many neighbours, of M points among N.", rich_help_panel=products.SHAPES),
     ] = None,
+    weights: products.Weights = None,
     precision: products.Precision = "full",
     kernel: products.KernelName = None,
     source: Annotated[bool, Option("--source", help="Print the assembly, PTX or OpenCL C too.")] = False,
@@ -62,12 +63,12 @@ def explain(
     if others := [each for each in targets if not contractions.is_contraction(each)]:
         for case in products.select(others, processor, dtype, layout, into, modulus, rows, precision):
             if nearest is None:
-                show(products.under_semiring(products.problem_of(case), semiring))
+                show(products.under_semiring(products.problem_of(case, weights), semiring))
                 continue
             metric = semirings.metric(semiring or "euclidean", "nearest")
             x, y = (dense(case.dtype, (count, case.k)) for count in (case.m, case.n))
             neighbours.check(x.shape, y.shape, nearest)
-            result = products.under_semiring(products.problem_of(case), metric.name).dtype
+            result = products.under_semiring(products.problem_of(case, weights), metric.name).dtype
             typer.echo(f"{neighbours.plan(_never, processor, metric, x, y, nearest, result)}\n")
     tensors = contractions.select([each for each in targets if each not in others], processor.kind)
     for tensor, name in itertools.product(tensors, dtype.split(",")):

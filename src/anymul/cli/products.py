@@ -10,6 +10,7 @@ from typer import Option
 
 from anymul import backends
 from anymul.arrays import numpy
+from anymul.cli.targets import quantized
 from anymul.core import dtypes, semirings, shapes
 from anymul.core.options import Options
 from anymul.core.problem import Problem
@@ -38,6 +39,9 @@ Seed = Annotated[int, Option(min=0, help="For shapes, samples and data.", rich_h
 Precision = Annotated[str, Option(help="matmul's precision=.")]
 SemiringName = Annotated[
     str | None, Option(help="matmul's semiring=, or a metric of cdist.", rich_help_panel=SHAPES)
+]
+Weights = Annotated[
+    str | None, Option(help="B is quantised: a format of `quantize`, such as int4.", rich_help_panel=SHAPES)
 ]
 KernelName = Annotated[str | None, Option(help="Force this kernel.")]
 
@@ -89,8 +93,10 @@ def select(
     return [replace(case, precision=precision) for case in chosen]
 
 
-def problem_of(case: "Case") -> Problem:
-    """The problem that `matmul` would hand to a kernel."""
+def problem_of(case: "Case", weights: str | None = None) -> Problem:
+    """The problem that `matmul` would hand to a kernel. `weights` is the format of a quantised B."""
+    if weights:
+        return quantized.problem_of(case, weights)
     options = Options(**case.options)
     product, _, _ = promotion.resolve_types(numpy.LIBRARY, [case.dtype] * 2, None, None, options)
     return shapes.fold(replace(case, into=product).problem)[0]

@@ -37,6 +37,7 @@ def tune(
     modulus: products.Modulus = None,
     rows: products.Rows = products.DECODING_ROWS,
     semiring: products.SemiringName = None,
+    weights: products.Weights = None,
     sample: products.Sample = None,
     seed: products.Seed = 0,
     precision: products.Precision = "full",
@@ -57,7 +58,8 @@ def tune(
     else:
         processor = products.find_device(device)
         chosen = products.select(targets, processor, dtype, layout, into, modulus, rows, precision, seed=seed)
-        work = {processor: list(map(products.problem_of, cases.sample(chosen, sample or len(chosen), seed)))}
+        sampled = cases.sample(chosen, sample or len(chosen), seed)
+        work = {processor: [products.problem_of(case, weights) for case in sampled]}
         if semiring:
             work[processor] = [*filter(None, (_tiled(each, semiring, processor) for each in work[processor]))]
     work = {

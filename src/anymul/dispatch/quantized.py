@@ -1,7 +1,7 @@
 """Plans `matmul(x, weight.T)` for a `Quantized` weight.
 
-Kernels decode a right operand that is quantised along K. Every other use is the plain product with a
-dequantised copy, which lasts for that call.
+Kernels decode a right operand that is quantised along K, and some multiply two operands of block-scaled fp8.
+Every other use is the plain product with a dequantised copy, which lasts for that call.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from anymul.arrays.quantized import Quantized, storage
 from anymul.backends.base import Device
 from anymul.core import dtypes, front_ends, shapes
 from anymul.core.dtypes import DType
-from anymul.core.encoding import VALUE_TYPES
+from anymul.core.encoding import UNIT, VALUE_TYPES, Scheme
 from anymul.core.epilogue.program import Program, Step
 from anymul.core.epilogue.tracing import Epilogue
 from anymul.core.options import Options
@@ -35,6 +35,7 @@ from anymul.numerics.quantized.rows import Header
 # The epilogue that only rounds float32 sums to a narrower result.
 _ROUNDING = Program(dtypes.float32, (Step("sum", (0,)),), outputs=(0,), scalars=0)
 _NO_ARGUMENTS = Epilogue(lambda acc: acc)
+_FP8_INTERVAL = 128  # of K, after which the fp8 units' sums are scaled
 
 
 def signature(weight: Quantized) -> Hashable:
@@ -67,9 +68,14 @@ def types(
 class QuantizedCall(Call):
     """A call whose B is given to the kernel as the bytes of its rows."""
 
+    alignment = 4  # of each row, in bytes, on any device but the CPU
+
     def __init__(self, header: Header, *arguments: Any) -> None:
-        self.header, self.resolve_types = header, partial(types, header.encoding.decoded)
+        self.header = header
         super().__init__(*arguments)
+
+    def resolve_types(self, *arguments: Any) -> Any:
+        return types(self.header.encoding.decoded, *arguments)
 
     def signature(self, array: Array) -> Hashable:
         return super().signature(array.data if isinstance(array, Quantized) else array)
@@ -82,12 +88,14 @@ class QuantizedCall(Call):
     ) -> tuple[Any, ...]:
         """Return a planner's arguments, with B's bytes viewed as weights."""
         a, rows, *extras = inputs
-        return numbers, variant._replace(may_use_library=False), (a, self._as_weights(rows).T, *extras), *rest
+        b = self._as_weights(rows, self.header).T
+        return numbers, variant._replace(may_use_library=False), (a, b, *extras), *rest
 
-    def _as_weights(self, rows: View) -> View:
-        _, encoding, k = self.header
+    def _as_weights(self, rows: View, header: Header) -> View:
+        _, encoding, k = header
         *outer, (size, stride) = rows.axes() or [(0, 0)]
-        is_aligned = self.device.kind == "cpu" or (rows.aligned and gcd(4, *rows.strides[:-1]) == 4)
+        steps = gcd(self.alignment, *rows.strides[:-1])
+        is_aligned = self.device.kind == "cpu" or (rows.aligned and steps == self.alignment)
         if rows.dtype is not dtypes.uint8 or not outer or size != encoding.row_bytes(k) or stride != 1:
             raise ValueError(
                 f"matmul: the data of a quantised weight must be rows of {encoding.row_bytes(k)} bytes"
@@ -95,6 +103,26 @@ class QuantizedCall(Call):
         if not is_aligned:
             raise ValueError("matmul: the data of a quantised weight must be aligned on its device: copy it")
         return View(encoding, (), (), rows.aligned).with_axes([*outer, (k, 1)])
+
+
+class _PairCall(QuantizedCall):
+    """A call whose A is given as the bytes of its rows too."""
+
+    alignment = UNIT
+
+    def __init__(self, left: Header, right: Header, *arguments: Any) -> None:
+        self.left = left
+        super().__init__(right, *arguments)
+
+    def resolve_types(self, library: Library, inputs: Sequence[DType], *others: Any) -> Any:
+        return super().resolve_types(library, [self.left.encoding.decoded, *inputs[1:]], *others)
+
+    def _with_weights(
+        self, numbers: Any, variant: Any, inputs: Sequence[View], *rest: Any
+    ) -> tuple[Any, ...]:
+        return super()._with_weights(
+            numbers, variant, (self._as_weights(inputs[0], self.left), *inputs[1:]), *rest
+        )
 
 
 class QuantizedPlanner(Planner):
@@ -114,7 +142,8 @@ class QuantizedPlanner(Planner):
 def _on_rows(inner: Run) -> Run:
     def run(a: Array, b: Array, out: Array, epilogue: Epilogue | None) -> Array:
         # The run of another variant is called from within the first, which has taken the rows already.
-        return inner(a, b.data if type(b) is Quantized else b, out, epilogue or _NO_ARGUMENTS)
+        a, b = a.data if type(a) is Quantized else a, b.data if type(b) is Quantized else b
+        return inner(a, b, out, epilogue or _NO_ARGUMENTS)
 
     return run
 
@@ -128,12 +157,14 @@ def resolve(
         return Plan(run, selection.LIBRARY, "these arrays need JAX itself")
     if options.semiring:
         return _by_a_copy(options, "kernels decode only for the plain product")
-    if isinstance(a, Quantized) or not b.is_transposed or options.axes:
+    is_pair = _is_block_fp8(a, False) and _is_block_fp8(b, True) and _may_round_sums(options)
+    if options.axes or not (is_pair or (not isinstance(a, Quantized) and b.is_transposed)):
         return _by_a_copy(options, "kernels decode only the right operand, along K")
-    inputs = a, b.data, *(epilogue.arrays if epilogue else ())
+    inputs = a.data if is_pair else a, b.data, *(epilogue.arrays if epilogue else ())
     given = inputs if out is None else (*inputs, out)
     library = arrays.library_of(*given)
-    if library.name != "PyTorch" and (library.front_end(given) or library.front_end_for(options.dtype)):
+    has_operators = library.name == "PyTorch" and not is_pair
+    if not has_operators and (library.front_end(given) or library.front_end_for(options.dtype)):
         return _by_a_copy(options, f"these arrays need {library.name} itself")
     if not all(map(library.owns, inputs)):
         return Conversion(partial(_adopted, library), options, extras=True)
@@ -148,9 +179,13 @@ def resolve(
     device = plan_cache.common_device(given)
     if options.device is not None and backends.find(options.device) is not device:
         return _by_a_copy(options, "the weight is not on that device")
-    if not _decodes(device) or options.kernel == selection.LIBRARY:
+    if (
+        not _takes(device, Feature.FP8_PAIR if is_pair else Feature.QUANTIZED)
+        or options.kernel == selection.LIBRARY
+    ):
         return _by_a_copy(options, f"no kernel on {device.name} decodes it")
-    call = QuantizedCall(b.header, library.between_its_operations(), device, inputs, out, epilogue, options)
+    arguments = b.header, library.between_its_operations(), device, inputs, out, epilogue, options
+    call = _PairCall(a.header, *arguments) if is_pair else QuantizedCall(*arguments)
     if call.types()[0] not in VALUE_TYPES or call.dtypes[0].is_complex:
         return _by_a_copy(options, "kernels decode only for products of float32, bfloat16 or float16")
     if b.order is not None:
@@ -160,8 +195,23 @@ def resolve(
     return call
 
 
-def _decodes(device: Device) -> bool:
-    return device.has_kernels() and any(Feature.QUANTIZED in kernel.features for kernel in device.kernels)
+def _is_block_fp8(x: Array, is_transposed: bool) -> bool:
+    """Return whether this operand lies as the fp8 units need it: along K, in rows of whole vectors."""
+    if not isinstance(x, Quantized) or x.is_transposed != is_transposed or x.order is not None:
+        return False
+    _, encoding, k = x.header
+    scheme = encoding.scheme
+    is_plain = scheme == Scheme("e4m3", scheme.values, "float32", scheme.group)
+    return is_plain and scheme.group % _FP8_INTERVAL == 0 and encoding.row_bytes(k) % UNIT == 0
+
+
+def _may_round_sums(options: Options) -> bool:
+    """Return whether the caller asked for nothing that the fp8 units' short sums, or split-K, would break."""
+    return options.precision != "native" and not options.batch_invariant
+
+
+def _takes(device: Device, feature: Feature) -> bool:
+    return device.has_kernels() and any(feature in kernel.features for kernel in device.kernels)
 
 
 def _is_traced_by_jax(*given: Array) -> bool:

@@ -57,7 +57,8 @@ class QuantizedLinear(nn.Module):
         return weights if self.weight_order is None else weights[:, self.weight_order.argsort()]
 
     def forward(self, x: Tensor) -> Tensor:
-        bias, order = self.bias, self.weight_order
+        # As attributes, buffers are found only after a failed look-up, which would be a tenth of a step.
+        bias, data, order = self.bias, self._buffers["weight_data"], self._buffers["weight_order"]
         if not x.is_floating_point():
             raise TypeError(f"a quantised layer takes floats, not {x.dtype}")
         if torch.compiler.is_compiling():
@@ -69,12 +70,12 @@ class QuantizedLinear(nn.Module):
                 x if order is None else x.index_select(-1, order),
                 bias if bias is None else bias.to(x.dtype),
             )
-            return quantized.linear(x, self.weight_data, self._header, bias, x.dtype)
+            return quantized.linear(x, data, self._header, bias, x.dtype)
         if lowered := autocast_type(x):
             x = x.to(lowered)
         if bias is not None and bias.dtype is not x.dtype:
             bias = bias.to(x.dtype)
-        weight = Quantized(Header.loads(self._header), self.weight_data, order, True)
+        weight = Quantized(Header.loads(self._header), data, order, True)
         return api.matmul(x, weight, dtype=x.dtype, epilogue=bias_epilogue(bias, None))
 
     def extra_repr(self) -> str:

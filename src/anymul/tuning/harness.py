@@ -16,7 +16,7 @@ from anymul.backends.base import Device, Stream
 from anymul.core import dtypes
 from anymul.core.encoding import Encoding
 from anymul.core.operands import arguments
-from anymul.core.problem import Problem, View
+from anymul.core.problem import Feature, Problem, View
 from anymul.dispatch.panels import Schedule
 from anymul.numerics.quantized import rows
 from anymul.timing import Stopwatch
@@ -35,8 +35,12 @@ class Harness:
 
     def __init__(self, device: Device, problem: Problem, family: str = "normal") -> None:
         self.device, self.problem = device, problem
-        left = _filled(problem.a, family, seed=0)
-        a = _values(left.array, problem.a)
+        if isinstance(problem.a.dtype, Encoding):
+            left, a = _quantized(problem.a.T, problem.a.dtype)
+            a = a.mT
+        else:
+            left = _filled(problem.a, family, seed=0)
+            a = _values(left.array, problem.a)
         if isinstance(problem.b.dtype, Encoding):
             right, b = _quantized(problem.b, problem.b.dtype)
         else:
@@ -131,7 +135,8 @@ class Harness:
     def _allowance(self) -> float:
         """Return the score allowed to arithmetic that is by design less accurate than NumPy's."""
         problem = self.problem
-        operands = {problem.a.dtype, problem.b.dtype.decoded}
+        is_pair = Feature.FP8_PAIR in problem.features
+        operands = {dtypes.float8_e4m3fn} if is_pair else {problem.a.dtype, problem.b.dtype.decoded}
         if problem.dtype.accumulator.real is not dtypes.float32:
             return 0
         if problem.precision == "tf32" or (self.device.kind == "cuda" and operands <= set(dtypes.FP8)):

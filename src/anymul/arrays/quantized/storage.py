@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -12,7 +13,7 @@ from anymul import arrays
 from anymul.arrays.base import Array, Library
 from anymul.core import dtypes
 from anymul.core.dtypes import DType
-from anymul.numerics.quantized import rows
+from anymul.numerics.quantized import importers, rows
 from anymul.numerics.quantized.rows import Header
 
 
@@ -43,6 +44,13 @@ class Storage:
 
     def transposed(self, array: Array) -> Array:
         return array.swapaxes(-1, -2)
+
+    def fp8(
+        self, codes: Array, scales: Array, block: Sequence[int] | None, dtype: str
+    ) -> tuple[Header, Array]:
+        """Return the header and rows of e4m3 values with their blocks' scales."""
+        header, data, _ = importers.fp8(self.to_host(codes), to_host(scales), block, dtype)
+        return header, self.beside(codes, data)
 
 
 class _OnItsDevice(Storage):
@@ -94,6 +102,26 @@ class _PyTorch(_OnItsDevice):
 
     def dequantize(self, header: Header, data: Array, order: Array, dtype: DType) -> Array:
         return super().dequantize(header, data, order, dtype).contiguous()
+
+    def fp8(
+        self, codes: Array, scales: Array, block: Sequence[int] | None, dtype: str
+    ) -> tuple[Header, Array]:
+        """Join the parts on their device, since activations come this way at every step."""
+        torch = self.torch
+        if not isinstance(scales, torch.Tensor) or scales.device != codes.device or scales.numel() == 1:
+            return super().fp8(codes, scales, block, dtype)
+        shapes = (
+            np.broadcast_to(np.zeros((), dtypes.parse(x.dtype).numpy), x.shape) for x in (codes, scales)
+        )
+        header, height = importers.fp8_header(next(shapes), next(shapes), block, dtype)
+        *outer, n, k = codes.shape
+        starts = header.encoding.offsets(k)
+        with torch.inference_mode(False), torch.no_grad():
+            scales = scales.repeat_interleave(min(height, n), -2)[..., :n, :] if height > 1 else scales
+            gaps = starts["scales"] - k, header.encoding.row_bytes(k) - starts["end"]
+            before, after = (codes.new_zeros((*outer, n, gap), dtype=torch.uint8) for gap in gaps)
+            octets = scales.float().flatten().contiguous().view(torch.uint8).view(*outer, n, -1)
+            return header, torch.cat([codes.view(torch.uint8), before, octets, after], -1).contiguous()
 
 
 class _JAX(_OnItsDevice):

@@ -227,7 +227,7 @@ class Quantized:
         cls, weight: Array, scales: Array, *, block: Sequence[int] | None = None, dtype: Any = "float32"
     ) -> Quantized:
         """Import e4m3 values, times a scale for each block of 128 x 128, for each row, or for all."""
-        return cls.of(importers.fp8(to_host(weight), to_host(scales), block, values_type(dtype)), weight)
+        return cls(*storage.of(weight).fp8(weight, scales, block, values_type(dtype)))
 
 
 def check_rows(header: Header, data: Array) -> None:

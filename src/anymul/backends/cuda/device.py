@@ -24,6 +24,7 @@ from anymul.backends.base import (
 from anymul.backends.cuda.kernels.hopper.host import Hopper
 from anymul.backends.cuda.kernels.modular.host import Modular
 from anymul.backends.cuda.kernels.portable.host import General, Portable
+from anymul.backends.cuda.kernels.quantized.hopper import HopperDecoding
 from anymul.backends.cuda.kernels.quantized.host import Decoding, Unpacking
 from anymul.backends.cuda.kernels.refinement.host import CudaRefiner
 from anymul.backends.cuda.kernels.residues.host import Residues
@@ -44,7 +45,18 @@ _RESIDUE_SIDE = 1024
 _MANY_WAVES = 2**15  # along a longer side, a wave more or less hardly matters
 _LONG_SIDES = 2**17, 2**22  # in a program, the first classes of such sides
 _MANY_MATRICES = 2**13  # a tile for each takes so long that even tiny ones repay a compile
-_FAMILIES = (Hopper, Unaligned, Portable, Streaming, General, Residues, Modular, Decoding, Unpacking)
+_FAMILIES = (
+    Hopper,
+    Unaligned,
+    Portable,
+    Streaming,
+    General,
+    Residues,
+    Modular,
+    Decoding,
+    Unpacking,
+    HopperDecoding,
+)
 
 
 @cache

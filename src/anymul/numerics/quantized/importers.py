@@ -232,6 +232,17 @@ def nvfp4(packed: np.ndarray, scales: np.ndarray, overall: np.ndarray, divides: 
 
 
 def fp8(weight: np.ndarray, scales: np.ndarray, block: Sequence[int] | None, dtype: str) -> Packed:
+    header, height = fp8_header(weight, scales, block, dtype)
+    scales = (
+        scales.reshape(1, 1) if scales.size == 1 else scales[..., np.arange(weight.shape[-2]) // height, :]
+    )
+    return _packed("fp8", header.encoding.scheme, weight, scales=scales)
+
+
+def fp8_header(
+    weight: np.ndarray, scales: np.ndarray, block: Sequence[int] | None, dtype: str
+) -> tuple[Header, int]:
+    """Check the parts by their shapes and dtypes alone. Returns the header, and the rows of a block."""
     _check_matrix("the weight", weight, _E4M3, stacks=True)
     *outer, n, k = weight.shape
     if block is None:
@@ -243,7 +254,7 @@ def fp8(weight: np.ndarray, scales: np.ndarray, block: Sequence[int] | None, dty
         scales = np.broadcast_to(scales.reshape(()), (*outer, 1, 1))
     _check("the scales", scales, _FLOATS, (*outer, down, across))
     scheme = Scheme("e4m3", dtype, "float32", _group(k, across, block[1]))
-    return _packed("fp8", scheme, weight, scales=scales[..., np.arange(n) // block[0], :])
+    return Header("fp8", encoding_of(scheme), k), block[0]
 
 
 # GGUF. Each function takes blocks of shape (count, bytes), and gives their codes and fields.

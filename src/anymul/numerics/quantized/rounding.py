@@ -113,6 +113,7 @@ FORMATS = {
     "nvfp4": _Format(_nvfp4, Scheme("e2m1", "", "float8_e4m3fn", 16, block_scales="float32"), True),
     "fp8": _Format(_fp8, Scheme("e4m3", "", "float32", 128)),
 }
+FP8_PAIR = "w8a8"  # to the commands a format too: "fp8", with an x that is likewise
 
 
 def header_for(format: str, dtype: dtypes.DType, k: int, group: int | None = None) -> Header:

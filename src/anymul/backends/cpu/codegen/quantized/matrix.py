@@ -44,9 +44,9 @@ def is_looked_up(encoding: Encoding) -> bool:
     return encoding.levels.bits == 4 and all(x.span % (2 * UNIT) == 0 for x in encoding.fields.values())
 
 
-def decoding_cycles(problem: Problem, element: DType = float32) -> float:
-    """Return the cycles to decode a vector of B to such elements, which are none if it is not quantised."""
-    if not isinstance(encoding := problem.b.dtype, Encoding):
+def decoding_cycles(problem: Problem, element: DType = float32, side: int = 1) -> float:
+    """Return the cycles to decode a vector of one operand to such elements: none if it is not quantised."""
+    if not isinstance(encoding := problem.views[side].dtype, Encoding):
         return 0
     if element is bfloat16:
         return _PAIR_LOOKUP if is_looked_up(encoding) else _DECODING

@@ -8,6 +8,7 @@ import triton.language as tl
 from anymul.backends.cuda.common.device.matrices import batch_offset, convert
 from anymul.backends.cuda.common.device.ptx import halves
 from anymul.backends.cuda.common.device.ptx.pdl import grid_dependency_wait
+from anymul.backends.cuda.toolchain import builtins
 
 
 @triton.constexpr_function
@@ -73,14 +74,14 @@ def _field(matrix, starts, field, k, DEPTH: tl.constexpr, EVERY: tl.constexpr = 
 
 
 @triton.jit
-def _look_up(codes, table: tl.constexpr, FIRST: tl.constexpr, COUNT: tl.constexpr):
+def look_up(codes, table: tl.constexpr, FIRST: tl.constexpr, COUNT: tl.constexpr):
     """Choose among `COUNT` entries of a table, by one bit of the codes at a time."""
     if COUNT == 1:
-        entries = tl.full(codes.shape, table[FIRST], tl.float32)
+        entries = builtins.scalar(table[FIRST], tl.float32)
     else:
-        low = _look_up(codes, table, FIRST, COUNT // 2)
+        low = look_up(codes, table, FIRST, COUNT // 2)
         entries = tl.where(
-            codes & COUNT // 2 != 0, _look_up(codes, table, FIRST + COUNT // 2, COUNT // 2), low
+            codes & COUNT // 2 != 0, look_up(codes, table, FIRST + COUNT // 2, COUNT // 2), low
         )
     return entries
 
@@ -105,7 +106,7 @@ def _in_float32(matrix, starts, k, DEPTH: tl.constexpr):
         bits = (codes << 12 & -0x8000) | (codes << 9 & 0xE00)
         levels, base = bits.to(tl.float16, bitcast=True).to(tl.float32) * 16384.0, 0.0
     elif LEVELS == "nf4":
-        levels, base = _look_up(codes, matrix.encoding.levels.table, 0, 16), 0.0
+        levels, base = look_up(codes, matrix.encoding.levels.table, 0, 16), 0.0
     elif LEVELS == "int8":
         levels, base = (codes.to(tl.int32) ^ 0x4B000080).to(tl.float32, bitcast=True), 8388736.0
     else:

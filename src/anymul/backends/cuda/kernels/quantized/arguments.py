@@ -64,3 +64,14 @@ def with_b_decoded(problem: Problem) -> Problem:
     strides = [stride for _, stride in stack.with_axes(stack.axes()).axes()]
     b = stack.with_axes(list(zip((*problem.batch, problem.n, problem.k), strides, strict=True)))
     return replace(problem, b=b.T)
+
+
+@per_problem
+def as_plain(problem: Problem) -> Problem:
+    """Return a plain product with the same sizes and result, to plan the tiles by."""
+    plain = with_b_decoded(problem)
+    if not isinstance(problem.a.dtype, Encoding):
+        return plain
+    return replace(
+        plain, a=replace(plain.a, dtype=dtypes.bfloat16), b=replace(plain.b, dtype=dtypes.bfloat16)
+    )

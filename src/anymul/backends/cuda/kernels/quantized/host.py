@@ -40,13 +40,13 @@ _PASS_ROWS, _PASS_DEPTH = 32, 128  # of a block of the decoding pass
 _FEW_ROWS = 16
 
 
-class _OfQuantized(CudaKernel[Any]):
+class OfQuantized(CudaKernel[Any]):
     """A tiled kernel's steps for the plain product, with B's decoding added."""
 
     features = Feature.EPILOGUE | Feature.QUANTIZED
     commutes = False
     traceable = True
-    runtime_fields = Tiled.runtime_fields
+    runtime_fields: tuple[str, ...] = Tiled.runtime_fields
     tiled: Tiled[Any]
 
     def recipe(self, problem: Problem, config: Tiling) -> str:
@@ -56,11 +56,11 @@ class _OfQuantized(CudaKernel[Any]):
         require(Feature.QUANTIZED in problem.features, "B is not quantised")
 
 
-class Decoding(_OfQuantized):
+class Decoding(OfQuantized):
     """The portable main loop, which decodes each tile of B as it loads it. It takes any such product."""
 
     name = "decoding"
-    features = _OfQuantized.features | Feature.BATCH_INVARIANCE | Feature.GROUPS
+    features = OfQuantized.features | Feature.BATCH_INVARIANCE | Feature.GROUPS
 
     @cached_property
     def tiled(self) -> Tiled[Any]:  # type: ignore[override]
@@ -120,7 +120,7 @@ class Decoding(_OfQuantized):
         return with_scheduler_steps(product, schedule, [loop])
 
 
-class Unpacking(_OfQuantized):
+class Unpacking(OfQuantized):
     """A pass that decodes B to scratch memory, and then the card's best tiled kernel."""
 
     name = "unpacking"

@@ -1,0 +1,1 @@
+"""The GPU code of the Hopper kernel for quantised operands."""
