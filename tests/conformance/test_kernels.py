@@ -81,7 +81,7 @@ def test_every_layout(target, dtype, shape, layout, pytestconfig):
 
 
 @on(*BACK_ENDS)
-def test_the_shapes_reach_every_kernel(target):
+def test_the_shapes_reach_every_kernel(target, pytestconfig):
     reached = {
         kernel
         for dtype, shape in itertools.product(MAIN_DTYPES, SHAPES.values())
@@ -95,6 +95,8 @@ def test_the_shapes_reach_every_kernel(target):
         "gate",
         "ordered",
     )  # for other operands than these
+    if pytestconfig.getoption("as_card"):
+        others += ("hopper", "unaligned")  # these need sm_90
     assert reached == {
         kernel.name for kernel in target.device.kernels if not any(x in kernel.name for x in others)
     }

@@ -20,6 +20,7 @@ from .kernels import Grouped, assert_meets_the_contract, bits, check_quantised_e
 pytest.importorskip("triton")
 LARGE = (300, 0, 1, 129, 0, 640, 33, 64, 2500)  # enough rows for the Hopper kernel to take runs of K
 SHORT = (3, 0, 1, 40, 0, 16, 5, 17)
+FLOATS = [name for name, dtype in dtypes.BY_NAME.items() if not dtype.is_exact]
 
 
 def test_programs_in_the_interpreter():
@@ -35,7 +36,7 @@ def test_hoppers_grouped_programs_compile(ragged, layout):
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_120"])
-@pytest.mark.parametrize("dtype", [name for name, dtype in dtypes.BY_NAME.items() if not dtype.is_exact])
+@pytest.mark.parametrize("dtype", FLOATS)
 def test_every_m_has_one_kernel_one_recipe_and_one_cut_of_k(architecture, dtype):
     device, orders = backends.target(architecture), set()
     for m, layout in ((1, "nt"), (40, "nn"), (3001, "tn"), (8192, "nt")):
@@ -45,6 +46,12 @@ def test_every_m_has_one_kernel_one_recipe_and_one_cut_of_k(architecture, dtype)
             orders.add((kernel.name, product.recipe))
             assert product.scheduler.splits == 1 or product.scheduler.k_per_split == product.recipe.span
     assert len(orders) == 1
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_one_row_has_a_default_tile_of_eight_columns(dtype):
+    problem = replace(shaped(dtype, 1, 4096, 4096, "nt"), batch_invariant=True)
+    assert any(x.swap and x.columns == 8 for x in backends.target("sm_90").kernel("hopper").defaults(problem))
 
 
 @pytest.mark.gpu
@@ -120,11 +127,29 @@ def test_the_element_guard_keeps_the_contract_and_the_rows_apart(family, mirrore
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", ["float64", "float8_e4m3fn"])
-def test_host_arrays_are_invariant_on_a_gpu(dtype):
-    a, b = drawn(dtype, 300, 2304), laid_out(drawn(dtype, 2304, 256), "t")
-    whole, alone = (anymul.matmul(x, b, device="cuda", batch_invariant=True) for x in (a, a[77:78]))
-    np.testing.assert_array_equal(bits(whole[77:78]), bits(alone))
+@pytest.mark.parametrize("dtype", dtypes.BY_NAME)
+def test_any_groups_of_every_dtype(dtype):
+    device, rng = backends.find("cuda"), np.random.default_rng(0)
+    case = Grouped("m", dtype, 80, 48, "nt", (1,) * 139 + (1500,))
+    for filled in (140, 20, 2):
+        case.offsets[:] = np.sort(rng.integers(0, 1640, filled)).repeat(140 // filled)
+        case.check(device)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_any_rows_of_every_dtype_keep_their_bits(dtype):
+    device, rng = backends.find("cuda"), np.random.default_rng(0)
+    a, b = drawn(dtype, 300, 2304), laid_out(drawn(dtype, 2304, 272), "t")
+
+    def multiply(rows):
+        product = invariant(rows, b)
+        return run(device, *selection.choose(product.problem, device)[:2], product)
+
+    whole = multiply(a)
+    assert_meets_the_contract(whole[:4], a[:4], b)
+    for rows in (rng.permutation(300)[:count] for count in (1, 1, 299)):
+        np.testing.assert_array_equal(bits(multiply(a[rows])), bits(whole[rows]))
 
 
 @pytest.mark.gpu

@@ -150,6 +150,8 @@ def test_opencl_refuses():
     ],
 )
 def test_the_kernels_for_few_rows_keep_the_blocked_kernels_order(kernel, dtype, m, k):
+    if dtype == "bfloat16" and CPU.isa.has("amx-tile"):
+        pytest.skip("only the blocked kernel sums in the order of AMX")
     n = 37 if k > 1000 else 9001  # a task then has several blocks of columns
     a, b = drawn(dtype, m, k), laid_out(drawn(dtype, k, n), "t" if kernel == "ordered" else "n")
     if dtype == "float32":

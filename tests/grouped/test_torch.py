@@ -141,6 +141,9 @@ def test_a_transformers_model(model):
         loss = network(tokens, labels=tokens).loss
         outcomes.append((loss, *torch.autograd.grad(loss, list(network.parameters()))))
     torch.testing.assert_close(*outcomes)
+    from anymul.torch.experts.layer import _is_swiglu
+
+    assert _is_swiglu(network.model.layers[0].mlp.experts) == (model != "GptOss")
 
 
 @pytest.mark.gpu
@@ -171,11 +174,15 @@ def test_experts_gather_their_rows_on_a_gpu(dtype, tokens, is_training, has_bias
     choices = torch.rand(tokens, 7, generator=torch.Generator().manual_seed(0)).topk(3).indices.cuda()
 
     def gate(rows):
-        return rows[..., :136].sin() * rows[..., 136:]
+        return torch.nn.functional.silu(rows[..., :136]) * rows[..., 136:]
+
+    if not has_bias:  # which has passes of its own
+        gate.__name__ = "_default_apply_gate"
 
     def by_anymul(x, shares, *weights):
         names = "gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias"
         flags = {"has_gate": True, "has_bias": has_bias, "is_transposed": False, "_apply_gate": gate}
+        flags["act_fn"] = torch.nn.SiLU()
         return experts_forward(
             SimpleNamespace(**flags, **dict(zip(names, weights, strict=True))), x, choices, shares
         )

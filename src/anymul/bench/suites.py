@@ -33,6 +33,10 @@ TORCH = ("torch",)
 TINY = ("2x2x2", "3x3x3", "4x4x4", "8x8x8", "9x7x17")
 THIN = ("16x600x600", "600x16x600", "600x600x16", "40x40x5000", "3000x40x100")
 BRIEF = ("2x1x4000", "1x1x1000", "1x100x100", "16x16x16", "32x32x32", "200x8x8", "50x40x60")
+UNEVEN_CUBES = ("8400x8200x8300", 10_000, "3000x20000x5000")
+LARGE_LAYERS = ("6144x5120x13824", "8192x14336x4096", "4608x11008x4096", "12288x3584x3584", "3072x7168x5120")
+COMPLEX_STACKS = ("2000x40x40x40", "500x75x90x61", "3000x24x30x50", "200x144x130x100", "800x48x96x64")
+COMPLEX_THIN = ("8448x96x1072", "12x5000x5000", "5000x12x5000", "100000x20x30", "60x70x100000")
 PROGRAM_DATA = ("gaussian_kernel", "gaussian_kernels", "sharp_softmax", "pixels", "nan_rows")
 ROWS = (1, 3, 8, 20, 48, 100, 200, 400, 1000, 2000, 4000)
 STREAMED_BYTES = 256_000_000  # several times any cache, so that main memory sets the pace
@@ -144,6 +148,16 @@ def cuda(seed: int) -> Suites:
         "fp8": grid("fp8", [4096], FP8[:1], ["nt"], peers=("torch._scaled_mm",), careful=True),
         "streaming": filled("streaming", streamed, (bfloat16, *REALS), STREAMED_BYTES, peers=TORCH),
         "odd": grid("odd", (4095, "4096x50257x768", "4096x768x50257"), [bfloat16], peers=TORCH),
+        "uneven": [
+            *grid("float64 {shape}", UNEVEN_CUBES, [float64], **close_race),
+            *grid("{dtype} near 4096³", ["4000x3900x4400"], (int32, int64), peers=cupy),
+            *grid("{dtype} near 4096³", ["4000x3900x4400"], [complex64], **close_race),
+            *grid("large bfloat16 layers", LARGE_LAYERS, [bfloat16], ["nt"], **close_race),
+        ],
+        "complex": [
+            *grid("stacks of {dtype}", COMPLEX_STACKS, (complex64, complex128), peers=TORCH),
+            *grid("thin {dtype}", COMPLEX_THIN, (complex64, complex128), ("nn", "tn"), peers=TORCH),
+        ],
         "random": scattered(200, 16384, (bfloat16, float32), seed, peers=TORCH),
         "small": [
             *grid("small {dtype}", [1024], [float16], ["tt"], **close_race),

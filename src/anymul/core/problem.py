@@ -176,7 +176,8 @@ class Feature(Flag):
     INDEXED_ROWS = auto()  # a grouped product reads A's rows through an index
     MODULUS = auto()
     GATHER = auto()  # M, N or K spans several axes: a view is a `TensorView`
-    QUANTIZED = auto()  # the dtype of B is an `Encoding`. Such a problem has no `transposed()` for a kernel
+    QUANTIZED = auto()  # the dtype of B is an `Encoding`, or that of A once a kernel has transposed it
+    FP8_PAIR = auto()  # both are, of e4m3 with a scale for each run of K
     SEMIRING = auto()  # other operations in the place of multiply and add
     FORMULA = auto()  # a semiring or metric that takes several passes (`dispatch.semirings`)
     POOLING = auto()  # an epilogue that reduces along a row
@@ -260,7 +261,8 @@ class Problem:
             is_distance = self.semiring or any(any(view.strides[-2:]) for view in self.extras)
             asked |= Feature.SYMMETRIC_DISTANCE if is_distance else Feature.SYMMETRIC_EPILOGUE
         asked |= Feature.GATHER if TensorView in map(type, self.views) else Feature(0)
-        asked |= Feature.QUANTIZED if isinstance(self.b.dtype, Encoding) else Feature(0)
+        encoded = sum(isinstance(view.dtype, Encoding) for view in (self.a, self.b))
+        asked |= (Feature(0), Feature.QUANTIZED, Feature.QUANTIZED | Feature.FP8_PAIR)[encoded]
         asked |= Feature.POOLING if self.pooling > 1 else Feature(0)
         if semiring := self.semiring:
             element = element_type(semiring, self.a.dtype, self.b.dtype, self.dtype)

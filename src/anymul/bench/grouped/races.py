@@ -122,12 +122,13 @@ _SHORT = {"bfloat16": "bf16", "float32": "f32"}
 TABLES: dict[tuple[str, str], dict[str, Case]] = {
     ("grouped", "cuda"): {
         **{
-            f"{model}-{rows}": Groups("bfloat16", groups, rows, k, n)
-            for (model, (groups, k, n)), rows in itertools.product(_MODELS.items(), (64, 2048, 32768))
+            f"{short}-{model}-{rows}": Groups(dtype, groups, rows, k, n)
+            for (dtype, short), (model, (groups, k, n)), rows in itertools.product(
+                _SHORT.items(), _MODELS.items(), (64, 2048, 32768)
+            )
         },
         "gradient": Groups("bfloat16", 128, 32768, 2048, 1536, gradient=True),
         "graph": Groups("bfloat16", 500, 200_000, 64, 64),
-        **{f"f32-{rows}": Groups("float32", 128, rows, 2048, 1536) for rows in (512, 32768)},
         "f32-graph": Groups("float32", 500, 200_000, 64, 64),
         "training": Experts("bfloat16", 4096, training=True),
         **{f"decoding-{tokens}": Experts("bfloat16", tokens) for tokens in (1, 16)},

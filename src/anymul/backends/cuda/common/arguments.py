@@ -133,7 +133,6 @@ class ElementGuard(NamedTuple):
 
     a: RowRanges
     b: RowRanges
-    b_intervals: Pointer  # B's words for each interval, which lie as its scales do
     spans: Number
     busy: Pointer  # its word `NATIVE_LEVEL` says whether any element may be rejected
 
@@ -165,6 +164,7 @@ class Schedule(NamedTuple):
     carries: Pointer | None = None  # [block, row, column]: the sum of the spans so far
     ragged_m: bool = False  # then `items` is only an upper bound
     ragged_k: bool = False
+    run: Number | None = None  # tiles side by side in each item of a pooled product
 
 
 class Packing(NamedTuple):
@@ -189,7 +189,7 @@ class Packing(NamedTuple):
     counts: Pointer | None = None
     scales: Pointer | None = None
     scales_pitch: Number | None = None
-    by_row: bool = False  # `statistics` has a word for each of `scales`, for the element guard
+    by_row: bool = False  # each of `scales` is a word of the element guard
     wanted: Pointer | None = None  # [matrix, block of rows]: whether the guard asks for BF16x6
 
 

@@ -93,12 +93,11 @@ def natively(product: TiledProduct[Tiling]) -> tuple[TiledProduct[Tiling], LoopI
     return native, LoopInputs(recipe, a.in_place(None), b.in_place(None), native.schedule(Arena()))
 
 
-def element_guard(product: TiledProduct[Tiling], b: Packing, arena: Arena) -> ElementGuard:
-    """Reserve the words in which inline FP16x3 leaves its rows' statistics. `b` packs its right operand."""
+def element_guard(product: TiledProduct[Tiling], arena: Arena) -> ElementGuard:
+    """Reserve the words in which inline FP16x3 leaves its rows' statistics."""
     spans = ceil_div(product.k, product.recipe.span)
     left, right = (
         RowRanges(arena.reserve(WORD, x.matrices * spans * x.rows), numbers(x.places), Number(x.rows))
         for x in (product.a, product.b)
     )
-    assert b.statistics
-    return ElementGuard(left, right, b.statistics, Number(spans), arena.reserve(WORD, 4))
+    return ElementGuard(left, right, Number(spans), arena.reserve(WORD, 4))

@@ -54,13 +54,9 @@ def reserve(operand: GemmOperand, arena: Arena, with_bf16x6: bool) -> Packing:
     run = min(32 // operand.read_as.real.itemsize, ALIGNMENT // plane.dtype.itemsize)
     made = job(operand, target, plane_count, _block(operand), run)
     if operand.planes > 1 and isinstance(operand.recipe, InlineFp16x3):
-        pitch = (ceil_div(operand.rows, GUARD_BLOCK) + 1) * GUARD_BLOCK  # a group's tile may overhang
-        scales, words = (
-            arena.reserve(x, matrices * made.k_blocks.value * pitch) for x in (dtypes.float32, WORD)
-        )
-        made = made._replace(
-            scales=scales, statistics=words, scales_pitch=Number(pitch, divisor=16), by_row=True
-        )
+        pitch = ceil_div(operand.rows, made.rows) * made.rows
+        words = arena.reserve(WORD, matrices * made.k_blocks.value * pitch)
+        made = made._replace(scales=words, scales_pitch=Number(pitch, divisor=16), by_row=True)
     elif operand.planes > 1:
         made = made._replace(statistics=arena.reserve(WORD, made.total.value))
     if operand.recipe.slices[operand.side] > 1:
@@ -107,4 +103,4 @@ def count_steps(jobs: Sequence[Packing]) -> Iterator[Step]:
     """Yield the launch that counts the int8 slices in use, if an operand can have several."""
     if counted := tuple(job for job in jobs if job.counts):
         grid = sum(volume(job.batch) * ceil_div(job.target.rows.value, ROW_BLOCK) for job in counted)
-        yield Step("common.device.int8_slices.count_slices", (counted,), grid)
+        yield Step("common.device.splitting.int8_slices.count_slices", (counted,), grid)

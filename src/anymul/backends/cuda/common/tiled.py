@@ -175,8 +175,8 @@ class Tiled(CudaKernel[Config]):
     def steps(self, problem: Problem, config: Config, arena: Arena) -> list[Step]:
         # One binary serves a single product and a stack.
         product, a, b, schedule = prepared = self.prepare(problem.batched(), config, arena)
-        if isinstance(product.recipe, InlineFp16x3) and b:
-            return self._guarded_by_element(prepared, element_guard(product, b, arena))
+        if isinstance(product.recipe, InlineFp16x3):
+            return self._guarded_by_element(prepared, element_guard(product, arena))
         if isinstance(product.recipe, Fp16x3) and a and b:
             steps = list(self._guarded(prepared, Float32Guard(product, a, b, arena)))
         else:

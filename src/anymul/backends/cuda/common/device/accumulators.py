@@ -7,7 +7,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_init
 
 from anymul.backends.cuda.common import arguments
-from anymul.backends.cuda.common.device import scheduler, split_terms
+from anymul.backends.cuda.common.device import scheduler
+from anymul.backends.cuda.common.device.splitting import split_terms
 
 ROW_BLOCK = tl.constexpr(arguments.ROW_BLOCK)
 

@@ -3,17 +3,19 @@
 A row's range statistics are a word of bits, each of which only makes the verdict worse. So the word of
 several intervals, or of several rows, is the OR of theirs. docs/internals/proofs.md proves the test.
 
-    | 9 bits: deficit of the intervals with a faint entry | 9 bits: deficit | flags |
+    | 8 bits: scale | 9 bits: deficit of the intervals with a faint entry | 9 bits: deficit | 5 flags |
 
-A deficit is the interval's width less its surplus, as one bit for each 8.
+A deficit is the interval's width less its surplus, as one bit for each 8. Only the packing pass's words,
+which are for single intervals, have a scale.
 """
 
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from anymul.backends.cuda.common.device import guard, split_terms
+from anymul.backends.cuda.common.device import guard
 from anymul.backends.cuda.common.device.matrices import batch_offset
+from anymul.backends.cuda.common.device.splitting import split_terms
 
 _HAS_LOW = tl.constexpr(1)
 _OUT_OF_RANGE = tl.constexpr(2)
@@ -21,6 +23,7 @@ _NOT_ZERO = tl.constexpr(4)
 # Within a span these say that the row is not so. `closed` turns them round.
 _INTEGERS, _ONE_HOT = tl.constexpr(8), tl.constexpr(16)
 _FLAG_BITS, _DEFICIT_BITS = tl.constexpr(5), tl.constexpr(9)
+_STATISTICS = tl.constexpr(2**23 - 1)
 
 
 @triton.jit
@@ -55,21 +58,26 @@ def word(largest, top, strong, faint, has_low, WIDTH: tl.constexpr):
 
 @triton.jit
 def survey(x):
-    """Return the terms of one interval of these rows, and each row's scale and word."""
+    """Return the terms of one interval of these rows, and each row's word with its scale."""
     terms, largest, top = split(x)
     strong = tl.sum((tl.abs(terms[0]) > split_terms.LEAST_STRONG).to(tl.int32), 1)
     has_low = tl.max((terms[1].to(tl.int16, bitcast=True) != 0).to(tl.int32), 1) != 0
     return (
         terms,
-        split_terms.unscaling(top),
-        word(largest, top, strong, faint_count(x, top), has_low, x.shape[1]),
+        split_terms.unscaling(top).to(tl.int32, bitcast=True)
+        | word(largest, top, strong, faint_count(x, top), has_low, x.shape[1]),
     )
+
+
+@triton.jit
+def scale_in(words):
+    return (words & ~_STATISTICS).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def closed(words):
     """Return the words of a whole span, from the OR of its intervals' words."""
-    return tl.where(words != 0, words ^ (_INTEGERS | _ONE_HOT), 0)
+    return tl.where(words & _NOT_ZERO != 0, words & _STATISTICS ^ (_INTEGERS | _ONE_HOT), 0)
 
 
 @triton.jit

@@ -6,10 +6,11 @@ It is in Gluon so that a block changes layout once, after which a few threads ho
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from anymul.backends.cuda.common.device import element_guard, guard, int8_slices, split_terms
+from anymul.backends.cuda.common.device import element_guard, guard
 from anymul.backends.cuda.common.device.layouts import indices
 from anymul.backends.cuda.common.device.matrices import batch_offset, elements_in, load_tile
 from anymul.backends.cuda.common.device.ptx.pdl import grid_dependency_wait
+from anymul.backends.cuda.common.device.splitting import int8_slices, split_terms
 from anymul.backends.cuda.toolchain.builtins import count_of
 
 
@@ -93,10 +94,9 @@ def _pack(job, index):
     number, matrix, row, k = locate_block(job, index.to(job.target.rows.dtype))
     x = read_block(job, matrix, row, k)
     if job.by_row:
-        pair, scales, words = element_guard.survey(x)
+        pair, words = element_guard.survey(x)
         _write(job, matrix, row, k, pair)
-        gl.store(job.scales + _interval_rows(job, matrix, row, k), scales)
-        gl.store(job.statistics + _interval_rows(job, matrix, row, k), words)
+        gl.store(job.scales + _interval_rows(job, matrix, row, k), words)
     elif job.scales is not None:
         stats, top = split_terms.survey(x)
         gl.store(job.statistics + number, stats)

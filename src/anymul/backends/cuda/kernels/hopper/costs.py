@@ -5,6 +5,9 @@ from __future__ import annotations
 from anymul.backends.cuda.common.costs import LoopCosts, Usage, estimate
 from anymul.backends.cuda.common.product import TiledProduct, Tiling
 
+# The constants come from short bursts. At the card's power limit, ping-pong slows down less than other tiles.
+_SUSTAINED_SECONDS, _SUSTAINED_PING_PONG = 250e-6, 0.94
+
 LOOP_COSTS = {
     "direct": LoopCosts(
         start_us=1.81,
@@ -41,6 +44,17 @@ LOOP_COSTS = {
         scalar_store_ps=284,
         strided_store_extra=0.102,
         ragged_store_extra=0.27,
+        sector_store_ps_per_byte=66.2,
+    ),
+    "inline_pairs": LoopCosts(
+        start_us=1.03,
+        multiply_factor=1.44,
+        thin_tile_extra=0.51,
+        fetch_ps_per_byte=20.6,
+        stage_us=0.544,
+        serial_factor=0.535,
+        vector_store_ps_per_byte=35.4,
+        scalar_store_ps=284,
         sector_store_ps_per_byte=66.2,
     ),
     "inline": LoopCosts(
@@ -82,5 +96,6 @@ LOOP_COSTS = {
 
 def seconds(product: TiledProduct[Tiling], usage: Usage) -> float:
     """Estimate the whole product. Recipes of one wgmma for each slice share the constants "direct"."""
-    key = "pairs" if product.config.recipe == "inline_pairs" else product.config.recipe
-    return estimate(product, LOOP_COSTS.get(key, LOOP_COSTS["direct"]), usage)
+    burst = estimate(product, LOOP_COSTS.get(product.config.recipe, LOOP_COSTS["direct"]), usage)
+    is_sustained = usage.ping_pong and product.config.recipe == "narrow" and burst > _SUSTAINED_SECONDS
+    return burst * _SUSTAINED_PING_PONG if is_sustained else burst

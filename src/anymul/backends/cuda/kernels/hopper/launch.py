@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from anymul.backends.base import ceil_div
 from anymul.backends.cuda.common import stores
-from anymul.backends.cuda.common.arguments import OperandDescriptor
+from anymul.backends.cuda.common.arguments import OperandDescriptor, Schedule
 from anymul.backends.cuda.common.product import LoopInputs, TiledProduct
 from anymul.backends.cuda.kernels.hopper import epilogue, resources
 from anymul.backends.cuda.kernels.hopper.arguments import HopperSizes, HopperTiling
-from anymul.backends.cuda.steps import Step, TensorMap
-from anymul.core.symbolic import minimum
+from anymul.backends.cuda.steps import Number, Step, TensorMap
+from anymul.core.symbolic import maximum, minimum
+
+_LONGEST_RUN, _LEAST_WAVES = 16, 32  # of a pooled product's tiles
 
 
 def main_loop(product: TiledProduct[HopperTiling], inputs: LoopInputs) -> Step:
@@ -55,6 +58,8 @@ def main_loop(product: TiledProduct[HopperTiling], inputs: LoopInputs) -> Step:
         stores.result(product, store_sizes.span > 0),
         epilogue.tensor_map(product, store_sizes),
     )
+    if sizes.pooling > 1:
+        schedule = _in_runs(schedule, product.card.sms)
     blocks = minimum(schedule.items.value, product.card.sms * resources.occupancy(product))
     return Step(
         "kernels.hopper.device.main_loop.multiply",
@@ -64,6 +69,17 @@ def main_loop(product: TiledProduct[HopperTiling], inputs: LoopInputs) -> Step:
         cluster=config.cluster,
         room=sizes.room,
     )
+
+
+def _in_runs(schedule: Schedule, sms: int) -> Schedule:
+    """Return the schedule with a run of tiles in each item. Decoding an item takes as long as a short K."""
+    longest = maximum(1, minimum(_LONGEST_RUN, schedule.items.value // (_LEAST_WAVES * sms)))
+    across = ceil_div(schedule.across.value, longest)
+    run, items = (
+        ceil_div(schedule.across.value, across),
+        schedule.items.value // schedule.across.value * across,
+    )
+    return schedule._replace(across=Number(across), items=Number(items), run=Number(run))
 
 
 def _alternates(product: TiledProduct[HopperTiling]) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from anymul.backends.cuda.common import stores
+from anymul.backends.cuda.common import invariance, stores
 from anymul.backends.cuda.common.arguments import WARPGROUP_ROWS
 from anymul.backends.cuda.common.costs import is_ragged
 from anymul.backends.cuda.common.operands import LEAST_WINDOWED_BYTES, GemmOperand
@@ -32,6 +32,8 @@ def holds(rows: int, columns: int, a: GemmOperand, b: GemmOperand, pack: bool) -
     recipe = a.recipe
     if isinstance(recipe, InlineFp16x3):
         return columns <= (128 if rows == 128 else 64) and not (rows > 128 and columns > 32)
+    if columns == 256 and recipe.primitive in dtypes.FP8:  # its halves share the accumulator that is promoted
+        return not invariance.is_asked(a.problem)
     per_element = recipe.accumulator.itemsize // 4 + (recipe.interval > 0) + (recipe.terms > 1)
     per_element += 2 * isinstance(recipe, InlineBf16x6)
     registers, _ = _registers(rows // WARPGROUP_ROWS, can_gather(a) and not pack)

@@ -37,7 +37,7 @@ DEFAULT_TILES: Tiles = {
         Tile(192, 192),
         Tile(128, 192, _WHOLE | Use.PING_PONG),
     ),
-    "pairs": (Tile(128, 128, _SPLIT, essential=_SPLIT), Tile(128, 64), Tile(64, 64)),
+    "pairs": (Tile(128, 128, _SPLIT, essential=_SPLIT), Tile(128, 64), Tile(64, 64, _SPLIT)),
     "tf32": (Tile(128, 256), Tile(192, 128, essential=_WHOLE), Tile(128, 64), Tile(64, 64, _SPLIT, _WHOLE)),
     "digits": (
         Tile(128, 256),
@@ -55,9 +55,10 @@ DEFAULT_TILES: Tiles = {
         Tile(64, 16),
         Tile(64, 64, _SWAPPED | Use.SPLIT_K),
         Tile(128, 64, _SWAPPED | Use.SPLIT_K),
+        Tile(128, 128, _SWAPPED),
     ),
 }
-_NARROW_SWAPPED = tuple(Tile(64, columns, _SWAPPED) for columns in (16, 32))
+_NARROW_SWAPPED = tuple(Tile(64, columns, _SWAPPED) for columns in (8, 16, 32))
 # More tiles for batch-invariant and grouped products, which have recipes of their own.
 ROW_BY_ROW_TILES = shortlist(
     {
@@ -97,8 +98,9 @@ def of(
             base, rows=rows, columns=columns, depth=depth, warps=rows // 16, band=band, turns=turns
         )
         staged = list(_staged(product := TiledProduct(a, b, config, card)))
+        wants_two_blocks = columns <= 16 or (a.problem.ragged == "m" and a.depth <= depth)
         yield from (
-            staged if wanted is None or not is_plain else staged[-1:] if columns <= 16 else staged[:1]
+            staged if wanted is None or not is_plain else staged[-1:] if wants_two_blocks else staged[:1]
         )
         is_wanted = wanted is None or Use.OVERLAP in wanted[base.recipe, rows, columns, base.swap, turns]
         if is_plain and is_wanted and not (a.problem.symmetric or turns or invariance.is_asked(a.problem)):

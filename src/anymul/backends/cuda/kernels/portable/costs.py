@@ -7,7 +7,7 @@ from anymul.backends.cuda.common.product import TiledProduct, Tiling
 from anymul.backends.cuda.toolchain.installation import triton_version
 from anymul.core import dtypes
 
-_FINDING_US = 2  # for a block to read the offsets, and to find a tile among them
+_FINDING_US = 3  # for a block to read the offsets, and to find a tile among them
 
 LOOP_COSTS = {
     "direct": LoopCosts(

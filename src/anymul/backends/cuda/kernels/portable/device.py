@@ -34,6 +34,8 @@ def _multiply_add(a, b, acc, recipe: tl.constexpr):
 def _load_planes(descriptor, offset, row, k, ROWS: tl.constexpr, DEPTH: tl.constexpr, recipe: tl.constexpr):
     rows = tl.arange(0, elements_in(ROWS, 0, descriptor.dtype, descriptor.side))[:, None]
     columns = tl.arange(0, elements_in(DEPTH, 1, descriptor.dtype, descriptor.side))[None, :]
+    if semirings.steps_back(recipe, DEPTH):
+        k = tl.minimum(k, descriptor.source.columns - DEPTH)
     if descriptor.transposed:
         rows, columns = rows.T, columns.T  # Triton copies in vectors only along a tile's last axis
     planes = ()
@@ -188,10 +190,8 @@ def _compute(
         if schedule.partials is not None:
             split_k.store_partial(schedule, item, row, column, rows, columns, total)
         elif POOLING > 1 and result.c.dtype.is_exact:
-            terms = pools.load_terms(result, column + columns)
-            least, second, other_least, other_second = pools.two_least(total, terms, columns, POOLING)
-            places = column // POOLING + tl.arange(0, schedule.columns // POOLING)[None, :]
-            pools.store(result, row + rows, places, least, second, other_least, other_second)
+            values = pools.load_terms(result, column + columns) - total
+            pools.store_tile(result.c, row + rows, column, values, POOLING)
         elif POOLING > 1:
             semirings.store_pooled(result, matrix, row + rows, column, total, POOLING)
         else:

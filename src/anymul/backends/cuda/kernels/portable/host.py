@@ -215,7 +215,9 @@ def loop_step(product: TiledProduct[Tiling], config: Tiling, inputs: LoopInputs)
     blocks = minimum(schedule.items.value, 4 * card.sms + 1) if is_fallback else schedule.items.value
     if schedule.ragged_m:  # each block reads the offsets up to its last tile
         blocks = minimum(minimum(blocks, product.scheduler.items), 2 * _occupancy(product) * card.sms)
-    arguments = a, b, schedule, result, predicate, recipe, config.depth, product.problem.pooling
+    # A semiring's last stage may step back, which takes a K of at least one stage.
+    depth = SHALLOW_FOLD if product.problem.semiring and product.k < config.depth else config.depth
+    arguments = a, b, schedule, result, predicate, recipe, depth, product.problem.pooling
     # Under PDL, blocks that start early would otherwise pile up on whichever SMs fall idle first.
     reserved = 0 if is_fallback else _reserved(ceil_div(blocks, card.sms), card.shared)
     return Step(

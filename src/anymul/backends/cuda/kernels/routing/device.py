@@ -1,4 +1,4 @@
-"""Sorts the choices of a mixture of experts, and adds up each token's results.
+"""Sorts the choices of a mixture of experts, applies its gate, and adds up each token's results.
 
 A choice is one of a token's experts. The sort fills one table:
 
@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from anymul.backends.cuda.common.device.ptx.pdl import grid_dependency_wait
+from anymul.backends.cuda.toolchain.builtins import given
 
 
 @triton.jit
@@ -41,19 +42,62 @@ def sort(choices, table, experts, OWN: tl.constexpr, OTHERS: tl.constexpr):
 
 
 @triton.jit
-def combine(rows, shares, result, places, TOP_K: tl.constexpr, WIDTH: tl.constexpr):
-    """Add up `WIDTH` columns of one token's rows, each times its share. `TOP_K` is at least their number."""
+def _locate(result, WIDTH: tl.constexpr):
+    """Return the block's row of the result, its columns, and which of those are inside."""
     across = tl.cdiv(result.columns, WIDTH)
-    token, columns = tl.program_id(0) // across, tl.program_id(0) % across * WIDTH + tl.arange(0, WIDTH)
-    choices, is_inside = tl.arange(0, TOP_K)[:, None], columns < result.columns
-    is_choice = choices < shares.columns
+    columns = tl.program_id(0) % across * WIDTH + tl.arange(0, WIDTH)
+    return (tl.program_id(0) // across).to(tl.int64), columns, columns < result.columns
+
+
+@triton.jit
+def _load(matrix, row, columns, is_inside):
+    return tl.load(matrix.pointer + row * matrix.row_stride + columns, is_inside, other=0).to(tl.float32)
+
+
+@triton.jit
+def _store(matrix, row, columns, is_inside, values):
+    tl.store(matrix.pointer + row * matrix.row_stride + columns, values.to(matrix.dtype.triton), is_inside)
+
+
+@triton.jit
+def combine(rows, shares, result, places, TOP_K: tl.constexpr, WIDTH: tl.constexpr):
+    """Add up one token's rows, each times its share if those are given."""
+    token, columns, is_inside = _locate(result, WIDTH)
+    total = tl.zeros((WIDTH,), tl.float32)
     grid_dependency_wait()
-    place = tl.load(places + token * shares.columns + choices, is_choice, other=0)
-    share = tl.load(
-        shares.pointer + token * shares.row_stride + choices * shares.column_stride, is_choice, other=0
-    )
-    values = tl.load(
-        rows.pointer + place * rows.row_stride + columns[None, :], is_choice & is_inside[None, :], other=0
-    )
-    total = tl.sum(values.to(tl.float32) * share.to(tl.float32), 0)
-    tl.store(result.pointer + token * result.row_stride + columns, total.to(result.dtype.triton), is_inside)
+    for choice in tl.static_range(TOP_K):
+        values = _load(rows, tl.load(places + token * TOP_K + choice).to(tl.int64), columns, is_inside)
+        if given(shares):
+            values *= _load(shares, token, choice * shares.column_stride, token >= 0)
+        total += values
+    _store(result, token, columns, is_inside, total)
+
+
+@triton.jit
+def swiglu(rows, shares, result, WIDTH: tl.constexpr):
+    """Store `silu(gate) * up`, from the two halves of a row, times the row's share if those are given."""
+    row, columns, is_inside = _locate(result, WIDTH)
+    grid_dependency_wait()
+    gate, up = _load(rows, row, columns, is_inside), _load(rows, row, result.columns + columns, is_inside)
+    values = gate * tl.sigmoid(gate) * up
+    if shares is not None:
+        values *= tl.load(shares + row)
+    _store(result, row, columns, is_inside, values)
+
+
+@triton.jit
+def swiglu_gradient(rows, shares, by_rows, grad, by_shares, WIDTH: tl.constexpr):
+    """Store the gradients of one row of `swiglu`, and of its share."""
+    row, total = tl.program_id(0).to(tl.int64), tl.zeros((WIDTH,), tl.float32)
+    grid_dependency_wait()
+    share = tl.load(shares + row)
+    for first in range(0, grad.columns, WIDTH):
+        columns = first + tl.arange(0, WIDTH)
+        is_inside = columns < grad.columns
+        gate, up = _load(rows, row, columns, is_inside), _load(rows, row, grad.columns + columns, is_inside)
+        sigmoid, incoming = tl.sigmoid(gate), _load(grad, row, columns, is_inside)
+        slope = sigmoid * (1 + gate * (1 - sigmoid))
+        _store(by_rows, row, columns, is_inside, incoming * share * up * slope)
+        _store(by_rows, row, grad.columns + columns, is_inside, incoming * share * gate * sigmoid)
+        total += incoming * gate * sigmoid * up
+    tl.store(by_shares + row, tl.sum(total, 0))

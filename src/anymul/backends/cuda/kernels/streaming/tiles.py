@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from anymul.backends.base import ceil_div
-from anymul.backends.cuda.kernels.streaming.arguments import VECTOR, StreamingConfig
+from anymul.backends.cuda.kernels.streaming.arguments import LINE, VECTOR, StreamingConfig
 from anymul.backends.cuda.kernels.streaming.layout import batch_extents, promotion_interval
 from anymul.core.problem import Feature, Problem
 from anymul.numerics.recipes import Recipe
@@ -21,6 +21,7 @@ _WARPS = 4
 _WHOLE_BUDGETS = (6 << 10, 12 << 10, 24 << 10, 40 << 10)  # bytes in a tile that holds all of K
 _STAGE_BUDGETS = ((13 << 10, 3), (20 << 10, 2))  # bytes in a stage, and stages
 _LINE_BYTES = (1024, 512, 256, 128)  # of K in a stage, beside a long M or N
+_SHALLOW = 8  # the least depth of a stage
 _ACCUMULATOR_REGISTERS = 128
 _OPERAND_REGISTERS = 64
 _KEPT = 2  # ways to share one tile
@@ -37,6 +38,7 @@ def tiles(problem: Problem, waste: int) -> Iterator[StreamingConfig]:
         start if x > SHORT else x if is_small or k <= SHORT else 1 << (x - 1).bit_length() for x in (m, n)
     )
     least = StreamingConfig("native", False, _sharing(problem), rows, columns, k, 1, 1, 1, 1, _WARPS, 1)
+    least = _along_the_batch(problem, least)
     fits = _tile_bytes(problem, least) * waste <= SHARED_BYTES * 7 // 8 and (k <= SHORT or is_small)
     if fits:
         yield from (_grown(problem, least, budget // waste) for budget in _WHOLE_BUDGETS)
@@ -59,6 +61,18 @@ def _sharing(problem: Problem) -> int:
     state = problem.b if gate is problem.a else problem.a
     shared = itertools.takewhile(lambda axis: not state.strides[axis], reversed(range(len(batch))))
     return min(math.prod(batch[axis] for axis in shared), MOST_GATHERED)
+
+
+def _along_the_batch(problem: Problem, tile: StreamingConfig) -> StreamingConfig:
+    """Return the tile with matrices enough to use whole cache lines, if an operand runs across them."""
+    sizes = [x.dtype.itemsize for x in (problem.a, problem.b) if x.batch_strides[-1:] == (1,)]
+    if not sizes or Feature.GATHER in problem.features:
+        return tile
+    for nbytes in (LINE, LINE // 2, LINE // 4):
+        wider = replace(tile, matrices=nbytes // min(sizes))
+        if _tile_bytes(problem, replace(wider, depth=min(problem.k, _SHALLOW))) <= _STAGE_BUDGETS[-1][0]:
+            return wider
+    return tile
 
 
 def _tile_bytes(problem: Problem, tile: StreamingConfig) -> int:

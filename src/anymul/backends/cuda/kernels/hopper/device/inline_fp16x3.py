@@ -12,29 +12,28 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
-from anymul.backends.cuda.common.device import element_guard, guard, split_terms
+from anymul.backends.cuda.common.device import element_guard, guard
 from anymul.backends.cuda.common.device.ptx import warps
+from anymul.backends.cuda.common.device.splitting import split_terms
 from anymul.backends.cuda.kernels.hopper.device import mma
 
 
 @gluon.jit
 def _in_pairs(CODE: gl.constexpr, halves):
-    """Return a word for each two neighbours in a row, which `CODE` makes from the register `both`."""
-    TEXT: gl.constexpr = "{ .reg .b32 both, bound; mov.b32 both, {$1, $2}; " + CODE + " }"
-    even, odd = halves.reshape(halves.shape[0], halves.shape[1] // 2, 2).split()
-    return gl.inline_asm_elementwise(TEXT, "=r,h,h", [even, odd], gl.int32, True, 1)
+    """Return for each two neighbours in a row a zero, and the word that `CODE` makes from `both`."""
+    TEXT: gl.constexpr = "{ .reg .b32 both, bound; mov.b32 both, $2; mov.b32 $1, 0; " + CODE + " }"
+    return gl.inline_asm_elementwise(TEXT, "=r,=r,r", [halves], gl.int32, True, 2)
 
 
 @gluon.jit
 def _survey(x):
-    """Return what `element_guard.survey` does, in half the instructions. The bounds are float16's bits."""
+    """Do as `element_guard.survey`, in half the instructions and with the scales apart."""
     terms, largest, top = element_guard.split(x)
-    ROWS: gl.constexpr = largest.type.layout
-    # A comparison that holds gives 0xFFFF in its half of the word.
+    # The bounds are float16's bits. A comparison that holds gives 0xFFFF in its half of the word.
     masks = _in_pairs(
         "abs.f16x2 both, both; mov.b32 bound, 0x54005400; set.gt.u32.f16x2 $0, both, bound;", terms[0]
     )
-    negated = gl.convert_layout(-gl.sum(masks, 1), ROWS, assert_trivial=True)
+    negated = -gl.sum(masks, 1)
     strong = (2 * negated + (negated >> 16)) & 0xFF
     lows = gl.reduce(_in_pairs("mov.b32 $0, both;", terms[1]), 1, guard.either)
     faint = gl.zeros_like(strong)
@@ -43,11 +42,10 @@ def _survey(x):
     )
     if warps.any_bits(tiny, -1):
         faint = element_guard.faint_count(x, top)
-    has_low = gl.convert_layout(lows, ROWS, assert_trivial=True) != 0
     return (
         terms,
         split_terms.unscaling(top),
-        element_guard.word(largest, top, strong, faint, has_low, x.shape[1]),
+        element_guard.word(largest, top, strong, faint, lows != 0, x.shape[1]),
     )
 
 
@@ -80,9 +78,7 @@ def _add_stage(totals, left, row_scales, column_scales, ring, stage, recipe: gl.
         sums = _now(gl.fma(cross, gl.full_like(cross, recipe.low_weight), leading))
         if piece + 1 < len(totals):
             lower = _start(like, left, ring, stage, piece + 1, 1, 0)
-        sums *= gl.load(
-            column_scales + piece * WIDTH + gl.arange(0, WIDTH, gl.SliceLayout(0, like.type.layout))
-        )[None, :]
+        sums *= column_scales.slice(piece * WIDTH, WIDTH).load(gl.SliceLayout(0, like.type.layout))[None, :]
         added += (_now(gl.fma(sums, row_scales[:, None].broadcast_to(like.shape), totals[piece])),)
     return added
 
@@ -111,26 +107,29 @@ def multiply(
     a_words, b_words = rows * 0, columns * 0
     first = gl.zeros((sizes.rows, sizes.width), gl.float32, LAYOUT)
     second = first
-    interval = (work.b_place * gl.cdiv(schedule.k, sizes.depth) + work.start // sizes.depth).to(
-        gl.int64
-    ) * b.pitch
-    for _ in range(work.start, work.stop, sizes.depth):
-        b_words |= gl.load(schedule.guard.b_intervals + interval + columns, columns < end, other=0)
-        gl.inline_asm_elementwise(
-            "prefetch.global.L1 [$1];", "=r,l", [b.scales + interval + columns], gl.int32, False, 1
-        )
+    column_scales = gl.allocate_shared_memory(
+        gl.float32, [sizes.columns], gl.SwizzledSharedLayout(1, 1, 1, [0])
+    )
+    interval = work.b_place * gl.cdiv(schedule.k, sizes.depth) + work.start // sizes.depth
+    pointers = b.scales + interval.to(gl.int64) * b.pitch + columns
+    coming = gl.load(pointers, columns < end, other=0)
+    for k in range(work.start, work.stop, sizes.depth):
+        column_scales.store(element_guard.scale_in(coming))
+        b_words |= coming
+        pointers += b.pitch
+        coming = gl.load(
+            pointers, (columns < end) & (k + sizes.depth < work.stop), other=0
+        )  # L2 takes half a stage
         stage = mma.await_stage(ring, step, sizes)
         whole = mma.as_matrix(ring.a.index(stage * sizes.groups + GROUP), a.transposed).load(LEFT)
         left, scales, words = _survey(whole)
         a_words |= words
         scales = gl.convert_layout(scales, gl.SliceLayout(1, LAYOUT), assert_trivial=True)
-        column_scales = b.scales + interval + work.column
         if sizes.columns > sizes.width and (not schedule.ragged_m or work.column + sizes.width < end):
             first, second = _add_stage((first, second), left, scales, column_scales, ring, stage, recipe)
         else:
             first = _add_stage((first,), left, scales, column_scales, ring, stage, recipe)[0]
         mma.release(ring, step, sizes)
         step += 1
-        interval += b.pitch
     _report(a_words, b_words, rows, columns, end, work, schedule, recipe)
     return (first, second) if sizes.columns > sizes.width else (first,), step

@@ -25,7 +25,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     tma,
 )
 
-from anymul.backends.cuda.common.device import accumulators, groups, guard, scheduler
+from anymul.backends.cuda.common.device import accumulators, groups, guard, pools, scheduler
 from anymul.backends.cuda.common.device.layouts import indices
 from anymul.backends.cuda.common.device.ptx import warps
 from anymul.backends.cuda.common.device.ptx.pdl import grid_dependency_wait, grid_dependency_wait_after
@@ -58,7 +58,7 @@ def _corner(descriptor, matrix, row, k):
 
 
 @gluon.jit
-def _allocate(descriptor, dtype: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr, DEPTH: gl.constexpr):
+def allocate(descriptor, dtype: gl.constexpr, COUNT: gl.constexpr, ROWS: gl.constexpr, DEPTH: gl.constexpr):
     HEIGHT: gl.constexpr = (DEPTH if descriptor.transposed else ROWS) // (1 + descriptor.compact)
     WIDTH: gl.constexpr = ROWS if descriptor.transposed else DEPTH
     return gl.allocate_shared_memory(dtype, [COUNT, 1, HEIGHT, WIDTH], stage_layout(HEIGHT, WIDTH, dtype))
@@ -203,6 +203,10 @@ def _sum_span(
 ):
     if recipe.algorithm == "inline fp16x3":
         acc, step = inline_fp16x3.multiply(step, work, a, b, schedule, ring, recipe, sizes, ROLE)
+    elif recipe.interval > 0 and sizes.columns == 256:
+        acc, step = mma.by_halves(
+            step, gl.cdiv(work.stop - work.start, sizes.depth), ring, recipe, sizes, ROLE
+        )
     else:
         acc, step = _accumulate(step, work, a, b, schedule, ring, recipe, sizes, ROLE)
     return acc, step
@@ -244,6 +248,44 @@ def _sum_spans(
 
 
 @gluon.jit
+def _refill_b(step, b, column, k, schedule, ring, sizes: gl.constexpr):
+    stage = _await_room(ring, step, sizes)
+    filled = ring.full.index(stage)
+    mbarrier.expect(filled, sizes.columns * sizes.depth * ring.b.dtype.primitive_bitwidth // 8)
+    clusters.copy(b.source, _corner(b, 0, column, k), filled, ring.b.index(stage), step, schedule, 1)
+
+
+@gluon.jit
+def _pool_run(
+    step, work, a, b, schedule, result, ring, recipe: gl.constexpr, sizes: gl.constexpr, ROLE: gl.constexpr
+):
+    """Fetch a run of tiles, or multiply and pool them. Each product overwrites the accumulator."""
+    first, count = work.column * schedule.run, gl.cdiv(schedule.k, sizes.depth)
+    stop, row = gl.minimum(first + schedule.run * sizes.columns, schedule.n), work.row + ROLE * sizes.rows
+    if sizes.groups == ROLE:
+        # If the ring holds whole tiles, A's stages are still in place after its first lap.
+        lap = step + sizes.stages if sizes.stages % count == 0 else step + count * schedule.run
+        for column in range(first, stop, sizes.columns):
+            tile = WorkItem(work.item, 0, work.row, column, 0, schedule.k, 0, 1, 0, 1, 0)
+            for k in range(0, schedule.k, sizes.depth):
+                if step < lap:
+                    _fill(step, a, b, 0, 0, tile, k, schedule, ring, recipe, sizes)
+                else:
+                    _refill_b(step, b, column, k, schedule, ring, sizes)
+                step += 1
+    else:
+        LAYOUT: gl.constexpr = accumulator_layout(sizes.columns, recipe.primitive)
+        acc = gl.zeros((sizes.rows, sizes.columns), gl.float32, LAYOUT)
+        for column in range(first, stop, sizes.columns):
+            terms = pools.load_terms(result, column + gl.arange(0, sizes.columns, gl.SliceLayout(0, LAYOUT)))
+            acc, _, step = mma.by_wgmma(acc, acc, step, count, a, b, ring, recipe, sizes, ROLE)
+            if row < schedule.m:  # the branch also keeps ptxas from holding the last stage until the end
+                acc = terms[None, :] - acc  # in place, since the loop keeps its registers
+                stores.pool(acc, row, column, result)
+    return step
+
+
+@gluon.jit
 def _walk(
     a,
     b,
@@ -262,7 +304,7 @@ def _walk(
     STORE: gl.constexpr = sizes.store
     staging = None
     if given(c_descriptor) and not FETCHES:
-        staging = _allocate(c_descriptor, c_descriptor.source.dtype, STORE.buffers, sizes.rows, STORE.piece)
+        staging = allocate(c_descriptor, c_descriptor.source.dtype, STORE.buffers, sizes.rows, STORE.piece)
     elif STORE.span > 0 and not FETCHES:
         staging = warps.room(sizes.room) + ROLE * STORE.group_bytes
     step = TILE * gl.cdiv(schedule.k, sizes.depth)
@@ -289,12 +331,10 @@ def _walk(
             work = WorkItem(
                 item, matrix, row, column, start, stop, a_place, a_slices, b_place, b_slices, edge
             )
-            if FETCHES:
+            if sizes.pooling > 1:
+                step = _pool_run(step, work, a, b, schedule, result, ring, recipe, sizes, ROLE)
+            elif FETCHES:
                 step = _produce(step, work, a, b, schedule, ring, recipe, sizes)
-            elif sizes.pooling > 1:
-                terms = stores.load_terms(work, result, recipe, sizes)  # they arrive during the product
-                acc, step = _accumulate(step, work, a, b, schedule, ring, recipe, sizes, ROLE)
-                stores.pool(acc[0], terms, work, ROLE % sizes.groups * sizes.rows, result)
             elif (
                 ROLE > 0
                 and schedule.ragged_m
@@ -356,10 +396,10 @@ def multiply(a, b, schedule, result, c_descriptor, predicate, recipe: gl.constex
     fence_async_shared()
     BUFFERS: gl.constexpr = sizes.stages * recipe.stored_terms
     a_type: gl.constexpr = b.source.dtype if sizes.gathers else a.source.dtype
-    left = _allocate(a, a_type, sizes.stages * recipe.left_terms * sizes.groups, sizes.rows, sizes.depth)
-    right = _allocate(b, b.source.dtype, BUFFERS, sizes.columns, sizes.depth)
+    left = allocate(a, a_type, sizes.stages * recipe.left_terms * sizes.groups, sizes.rows, sizes.depth)
+    right = allocate(b, b.source.dtype, BUFFERS, sizes.columns, sizes.depth)
     if sizes.n_remainder > 0:
-        n_remainder = _allocate(b, b.source.dtype, BUFFERS, sizes.n_remainder, sizes.depth)
+        n_remainder = allocate(b, b.source.dtype, BUFFERS, sizes.n_remainder, sizes.depth)
     ring = Ring(left, right, n_remainder, full, empty, ping_pong)
     if given(predicate) or given(schedule.groups):
         grid_dependency_wait()  # otherwise each warp waits only once it has worked out its first tile

@@ -12,7 +12,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from anymul.backends.cuda.common.device import accumulators, split_terms
+from anymul.backends.cuda.common.device import accumulators
+from anymul.backends.cuda.common.device.splitting import split_terms
 from anymul.backends.cuda.kernels.hopper.device import clusters, float64
 from anymul.backends.cuda.toolchain.versions import barrier
 
@@ -89,7 +90,7 @@ def by_wgmma(
             index = stage * recipe.terms + plane
             left += (as_matrix(ring.a.index(index * sizes.groups + ROLE % sizes.groups), a.transposed),)
             right += (_right(ring.b.index(index), b),)
-        keep = n > 0 if recipe.interval > 0 else True
+        keep = n > 0 if recipe.interval > 0 or sizes.pooling > 1 else True
         for order in gl.static_range(recipe.terms - 1, 0, -1):
             for i in gl.static_range(order + 1):
                 keep_low = keep if order == recipe.terms - 1 and i == 0 else True
@@ -116,6 +117,27 @@ def by_wgmma(
         high = warpgroup_mma_wait(0, deps=(high_acc,))
     release(ring, step - 1, sizes)
     return high, low, step + (sizes.tiles_in_flight - 1) * count
+
+
+@gluon.jit
+def by_halves(step, count, ring, recipe: gl.constexpr, sizes: gl.constexpr, GROUP: gl.constexpr):
+    """Return the two halves of a wide fp8 tile, which take turns in the accumulator that is promoted."""
+    HALF: gl.constexpr = sizes.columns // 2
+    acc = gl.zeros((sizes.rows, HALF), gl.float32, accumulator_layout(HALF, recipe.primitive))
+    first, second = acc, acc
+    for _ in range(count):
+        stage = await_stage(ring, step, sizes)
+        left = as_matrix(ring.a.index(stage * sizes.groups + GROUP), False)
+        right = as_matrix(ring.b.index(stage), False)
+        acc = warpgroup_mma(left, right.slice(0, HALF).permute((1, 0)), acc, use_acc=False, is_async=True)
+        acc = warpgroup_mma_wait(0, deps=(acc,))
+        first += acc
+        acc = warpgroup_mma(left, right.slice(HALF, HALF).permute((1, 0)), acc, use_acc=False, is_async=True)
+        acc = warpgroup_mma_wait(0, deps=(acc,))
+        release(ring, step, sizes)
+        second += acc
+        step += 1
+    return (first, second), step
 
 
 @gluon.jit

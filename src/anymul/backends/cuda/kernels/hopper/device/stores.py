@@ -74,23 +74,14 @@ def _by_spans(pieces, matrix, row, column, overlap, result, staging, sizes: gl.c
 
 
 @gluon.jit
-def load_terms(work, result, recipe: gl.constexpr, sizes: gl.constexpr):
-    """Return the terms that `pool` needs for a tile's columns."""
-    LAYOUT: gl.constexpr = gl.SliceLayout(0, accumulator_layout(sizes.columns, recipe.primitive))
-    return pools.load_terms(result, work.column + gl.arange(0, sizes.columns, LAYOUT))
-
-
-@gluon.jit
-def pool(acc, terms, work, top, result):
+def pool(acc, row, column, result):
     """Store the two least values of each pool of a warpgroup's accumulator."""
-    least, second, other_least, other_second = pools.two_least(
-        acc, terms[None, :], _indices(acc)[1], result.pooling
-    )
+    least, second, other_least, other_second = pools.two_least(acc, _indices(acc)[1], result.pooling)
     LAYOUT: gl.constexpr = least.type.layout
     rows, places = _indices(least)
     others = gl.convert_layout(other_least, LAYOUT), gl.convert_layout(other_second, LAYOUT)
-    first = work.column // result.pooling
-    pools.store(result, work.row + top + rows, first + places, least, second, others[0], others[1])
+    found = least, second, others[0], others[1]
+    pools.store(result.c, row + rows, column // result.pooling + places, found, result.pooling)
 
 
 @gluon.jit

@@ -12,17 +12,10 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from anymul.backends.cuda.common.device import (
-    accumulators,
-    epilogue,
-    layouts,
-    scheduler,
-    sectors,
-    split_k,
-    split_terms,
-)
+from anymul.backends.cuda.common.device import accumulators, epilogue, layouts, scheduler, sectors, split_k
 from anymul.backends.cuda.common.device.ptx import threads, warps
 from anymul.backends.cuda.common.device.ptx.pdl import grid_dependency_wait_after
+from anymul.backends.cuda.common.device.splitting import split_terms
 from anymul.backends.cuda.kernels.unaligned.device import row_classes
 
 # Each stage's barriers.

@@ -13,7 +13,7 @@ from anymul.arrays.torch import LIBRARY, signature
 from anymul.arrays.torch_private import in_dual_level, transforms_active
 from anymul.core.options import Options
 from anymul.dispatch import grouped
-from anymul.torch import experts_decoding
+from anymul.torch.experts import decoding, passes
 from anymul.torch.grouped import is_column_major, weights_gradient
 
 
@@ -33,13 +33,13 @@ def experts_forward(
     gate = experts._apply_gate if experts.has_gate else experts.act_fn  # the hook that each model defines
     has_norm, is_invariant = getattr(experts, "has_post_expert_norm", False), is_batch_invariant("torch")
     is_compiling = torch.compiler.is_compiling()
+    is_swiglu = not is_compiling and _is_swiglu(experts)
     if not (has_norm or is_invariant or is_compiling) and (
-        projected := experts_decoding.up(experts.is_transposed, hidden_states, top_k_index, *up)
+        first := decoding.up(experts.is_transposed, is_swiglu, hidden_states, top_k_index, *up)
     ):
-        rows, table = projected
-        if (
-            result := experts_decoding.down(experts.is_transposed, gate(rows), top_k_weights, table, *down)
-        ) is not None:
+        rows = first[0] if is_swiglu else gate(first[0])
+        result = decoding.down(experts.is_transposed, rows, top_k_weights, first[1], *down)
+        if result is not None:
             return result
 
     routes, options = _Routes.of(top_k_index, len(up[0])), Options(batch_invariant=is_invariant)
@@ -51,10 +51,14 @@ def experts_forward(
         rows = api.grouped_matmul(
             hidden_states[routes.sources], up_weights, routes.offsets, **options.keywords()
         )
-    rows = gate(rows + routes.picked(up[1]).to(rows.dtype) if experts.has_bias else rows)
     shares = top_k_weights.reshape(-1, 1)[routes.order]
-    if is_linear := not (experts.has_bias or has_norm):  # then the shares may scale the narrower rows
-        rows = (rows * shares).to(rows.dtype)
+    is_linear = not (experts.has_bias or has_norm)  # then the shares may scale the narrower rows
+    if is_linear and is_swiglu and has_own_rules and passes.take(rows):
+        rows = passes.Swiglu.apply(rows, shares.float())
+    elif is_linear:
+        rows = (gate(rows) * shares).to(rows.dtype)
+    else:
+        rows = gate(rows + routes.picked(up[1]).to(rows.dtype) if experts.has_bias else rows)
     rows = api.grouped_matmul(rows, down_weights, routes.offsets, **options.keywords())
     if experts.has_bias:
         rows = rows + routes.picked(down[1]).to(rows.dtype)
@@ -64,6 +68,12 @@ def experts_forward(
         rows = (rows * (shares * (routes.chosen < len(routes.offsets))[:, None])).to(rows.dtype)
     result = _Summed.apply(rows, routes) if has_own_rules else rows[routes.places].sum(1)
     return result.to(hidden_states.dtype)
+
+
+def _is_swiglu(experts: Any) -> bool:
+    """Whether the gate is `transformers`' default, with SiLU. Under another private name, this says no."""
+    is_default = getattr(getattr(experts, "_apply_gate", None), "__name__", "") == "_default_apply_gate"
+    return experts.has_gate and is_default and type(experts.act_fn).__name__ in ("SiLU", "SiLUActivation")
 
 
 class _Routes(NamedTuple):
@@ -126,6 +136,8 @@ class _Summed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, routes: _Routes) -> Tensor:
         ctx.sources = routes.sources
+        if passes.take(rows):
+            return passes.combine(rows, routes.places)
         return torch.nn.functional.embedding_bag(routes.places, rows, mode="sum")
 
     @staticmethod

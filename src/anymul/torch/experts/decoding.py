@@ -1,8 +1,8 @@
 """A mixture-of-experts layer for a few tokens on CUDA, where the host's time is most of the cost.
 
-It takes four launches beside the model's own gate, and each half is planned once for its tensors' signatures:
+Each half is planned once for its tensors' signatures, and then only allocates and launches:
 
-    sort -> up, gathering its rows -> the model's gate -> down -> combine
+    sort -> up, gathering its rows -> SwiGLU   |   or the model's own gate   |   down -> combine
 """
 
 from __future__ import annotations
@@ -10,7 +10,6 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from anymul.arrays.torch import LIBRARY, signature
@@ -20,8 +19,8 @@ from anymul.core.options import Options
 from anymul.core.problem import dense
 from anymul.dispatch import grouped
 from anymul.dispatch.plan import Plan
+from anymul.torch.experts.passes import TYPES
 
-_TYPES = torch.bfloat16, torch.float16, torch.float32
 _WORD = 4  # bytes of an entry in the sort's table
 _halves: table.Table[Hashable, Callable[..., Any] | None] = table.forgettable(1024)
 _address = Tensor.data_ptr
@@ -32,27 +31,27 @@ def _biased(acc: Any, bias: Any) -> Any:
     return acc + bias
 
 
-def up(is_transposed: bool, *tensors: Tensor) -> tuple[Tensor, Tensor] | None:
+def up(is_transposed: bool, is_swiglu: bool, *tensors: Tensor) -> tuple[Tensor, Tensor] | None:
     """Return the projected rows in the order of their experts, and the sort's table; or None to decline.
 
     The tensors are the tokens, their choices, the weights and any bias.
     """
-    return _call(_plan_up, is_transposed, tensors)
+    return _call(_plan_up, (is_transposed, is_swiglu), tensors)
 
 
 def down(is_transposed: bool, *tensors: Tensor) -> Tensor | None:
     """Return each token's result, or None. The tensors are the rows, shares, table, weights and any bias."""
-    return _call(_plan_down, is_transposed, tensors)
+    return _call(_plan_down, (is_transposed,), tensors)
 
 
-def _call(planner: Callable[..., Any], is_transposed: bool, tensors: tuple[Tensor, ...]) -> Any:
-    key = planner, is_transposed, *map(signature, tensors)
+def _call(planner: Callable[..., Any], flags: tuple[bool, ...], tensors: tuple[Tensor, ...]) -> Any:
+    key = planner, flags, *map(signature, tensors)
     if (half := _halves.get(key)) is None:
         # Only a tensor that nothing follows or traces has a tuple for its signature.
         if not all(type(x) is tuple for x in key[2:]) or not _suits(tensors):
             return None
         with forking.postponed():
-            half = _halves.keep(key, planner(is_transposed, *tensors))
+            half = _halves.keep(key, planner(*flags, *tensors))
     return half and half(*tensors)
 
 
@@ -65,7 +64,7 @@ def _suits(tensors: tuple[Tensor, ...]) -> bool:
     from anymul.backends.cuda.kernels.routing.host import MOST_CHOICES
 
     is_of_one_type = all(x.dtype is rows.dtype for x in tensors[2:] if x.is_floating_point())
-    return rows.dtype in _TYPES and is_of_one_type and by_choice.numel() <= MOST_CHOICES
+    return rows.dtype in TYPES and is_of_one_type and by_choice.numel() <= MOST_CHOICES
 
 
 def _with(bias: tuple[Tensor, ...]) -> Epilogue | None:
@@ -94,7 +93,9 @@ def _multiplier(plan: Plan) -> Callable[..., Tensor]:
     return multiply
 
 
-def _plan_up(is_transposed: bool, tokens: Tensor, choices: Tensor, weights: Tensor, *bias: Tensor) -> Any:
+def _plan_up(
+    is_transposed: bool, is_swiglu: bool, tokens: Tensor, choices: Tensor, weights: Tensor, *bias: Tensor
+) -> Any:
     from anymul.backends.cuda.kernels.routing import host
 
     if len(choices) != len(tokens) or choices.is_floating_point():
@@ -108,11 +109,18 @@ def _plan_up(is_transposed: bool, tokens: Tensor, choices: Tensor, weights: Tens
     b = weights if is_transposed else weights.mT
     multiply = _multiplier(grouped.plan_indexed(tokens, b, sources, offsets, _with(bias)))
     sort = host.sort(device, LIBRARY.view(choices), experts)  # type: ignore[arg-type]
+    dtype, width = LIBRARY.view(tokens).dtype, b.shape[2] // 2
+    gate = is_swiglu and host.swiglu(device, dtype, count, width, False)  # type: ignore[arg-type]
+    allocate_gated = LIBRARY.allocator(dense(dtype, (count, width)), device)
 
     def run(tokens: Tensor, choices: Tensor, weights: Tensor, *bias: Tensor) -> tuple[Tensor, Tensor]:
         on, start = stream(tokens), _address(sorted_ := allocate(tokens))
         sort(on, _address(choices), 0, start, None)
-        return multiply(on, tokens, weights, *map(_address, bias), start + _WORD * experts, start), sorted_
+        rows = multiply(on, tokens, weights, *map(_address, bias), start + _WORD * experts, start)
+        if not gate:
+            return rows, sorted_
+        gate(on, _address(rows), 0, _address(gated := allocate_gated(tokens)), None)
+        return gated, sorted_
 
     return run
 
@@ -126,8 +134,11 @@ def _plan_down(
     if len(rows) != shares.numel() or not shares.is_floating_point():
         return None
     multiply = _multiplier(grouped.plan("m", rows, b, sorted_[:experts], None, _with(bias), Options()))
-    projected, result = (dense(LIBRARY.view(rows).dtype, (len(x), b.shape[2])) for x in (rows, shares))
-    combine = host.combine(device, projected, LIBRARY.view(shares), result)  # type: ignore[arg-type]
+    result, order = (
+        dense(LIBRARY.view(rows).dtype, (len(shares), b.shape[2])),
+        dense(dtypes.int32, tuple(shares.shape)),
+    )
+    combine = host.combine(device, result.dtype, order, result.columns, LIBRARY.view(shares))  # type: ignore[arg-type]
     allocate, stream, places = (
         LIBRARY.allocator(result, device),
         LIBRARY.stream(device),

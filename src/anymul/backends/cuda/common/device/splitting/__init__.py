@@ -1,0 +1,1 @@
+"""Cuts numbers into parts that the tensor cores can multiply."""
