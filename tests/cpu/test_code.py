@@ -54,10 +54,18 @@ def test_the_inner_loop_multiplies_whole_vectors_and_spills_none(name, dtype, in
 @pytest.mark.parametrize("name", ["neon_dot", "avx2"])
 def test_every_family_compiles_without_its_processor(name):
     device = CpuDevice(name)
-    a = dense(dtypes.int16, (50, 3, 1))
+    a, c = (dense(dtypes.int16, (50, 3, n)) for n in (1, 3))
+    stack = Problem(a, a.T, c, dtypes.int16)
+    a, c = (x.with_axes([(50, 1), (3, 50), (x.columns, 150)]) for x in (a, c))
+    gate, state = (dense(dtypes.float32, (4, n)) for n in (4, 2**16))
+    problems = {
+        **dict.fromkeys(("modular", "modular_direct"), replace(stack, modulus=7)),
+        "interleaved": Problem(a, a.T, c, dtypes.int16),
+        "gate": Problem(gate, state, state, dtypes.float32),
+        "ordered": Problem(gate, gate.T, gate, dtypes.float32, batch_invariant=True),
+    }
     for kernel in device.kernels:
-        modulus = 7 if kernel.name.startswith("modular") else None
-        problem = Problem(a, a.T, dense(dtypes.int16, (50, 3, 3)), dtypes.int16, modulus=modulus)
+        problem = problems.get(kernel.name, stack)
         assert "ret" in kernel.source(problem, selection.ranked(problem, kernel)[0][1])
 
 

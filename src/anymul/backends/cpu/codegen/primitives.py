@@ -306,7 +306,8 @@ def fallback_order(isa: InstructionSet, problem: Problem) -> Sequence[Primitive]
 
 def operand_types(problem: Problem) -> tuple[DType, DType]:
     """Return the narrowest types that hold A and B, once they are converted to the product's."""
-    return _effective(problem.a.dtype, problem.dtype), _effective(problem.b.dtype.decoded, problem.dtype)
+    a, b = problem.a.dtype, problem.b.dtype
+    return _effective(a.decoded, problem.dtype), _effective(b.decoded, problem.dtype)
 
 
 def bfloat16_limits(sources: tuple[DType, DType]) -> tuple[Range | None, Range | None]:

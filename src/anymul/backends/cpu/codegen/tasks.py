@@ -86,16 +86,25 @@ class Task:
         self._extents: dict[int, Value] = {}
         self._clean_ups: list[Callable[[], None]] = []
         self.scalars = [] if not self._epilogue else _scalars(self._epilogue, words + len(matrices))
-        if isinstance(self.b.dtype, Encoding):  # then the whole of K comes first
-            b = QuantizedMatrix.of(
-                self.b.start, constants[STRIDES + 1], self.start(DEPTH), self.constants[0], self.dtype
-            )
-            self.b, self.constants = replace(b, batch_stride=self.b.batch_stride), self.constants + 1
+        if isinstance(self.a.dtype, Encoding):
+            self.a = self._quantized(self.a, constants[0]).T
+        if isinstance(self.b.dtype, Encoding):
+            self.b = self._quantized(self.b, constants[STRIDES + 1])
+
+    def _quantized(self, b: Matrix, pitch: Value) -> Matrix:
+        """Return B, or A transposed, as a matrix that decodes. The whole of K then leads the constants."""
+        k, self.constants = self.constants[0], self.constants + 1
+        decoding = QuantizedMatrix.of(b.start, pitch, self.start(DEPTH), k, self.dtype)
+        return replace(decoding, batch_stride=b.batch_stride)
 
     def decode_for(self, primitive: Primitive) -> None:
-        """Have a quantised B decoded to the primitive's elements."""
-        if isinstance(self.b, QuantizedMatrix) and primitive.element is bfloat16:
-            self.b = PairMatrix(**vars(self.b), is_guarded=primitive.is_guarded)
+        """Have a quantised operand decoded to the primitive's elements."""
+        self.a, self.b = (
+            PairMatrix(**vars(x), is_guarded=primitive.is_guarded)
+            if isinstance(x, QuantizedMatrix) and primitive.element is bfloat16
+            else x
+            for x in (self.a, self.b)
+        )
 
     @property
     def epilogue_steps(self) -> int:

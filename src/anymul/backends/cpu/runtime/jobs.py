@@ -103,7 +103,11 @@ class Job:
             table += (axis.steps, axis.step, axis.length, *jumps)
         for view in self.views:
             table += (view.row_stride, view.column_stride, (0, *view.batch_strides)[-1])
-        table += [view.rows for view in self.views if isinstance(view.dtype, Encoding)]
+        table += [  # a quantised operand's K
+            view.rows if side else view.columns
+            for side, view in enumerate(self.views)
+            if isinstance(view.dtype, Encoding)
+        ]
         table += gathering.with_axes(self.views, self.constants)
         table = [threads.pool_address(), math.prod(axis.steps for axis in self.axes), self.cycles, *table]
         pack = _table_layout(len(table)).pack

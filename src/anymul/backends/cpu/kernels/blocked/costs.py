@@ -142,7 +142,7 @@ class Costs:
 
     def _a_packing(self) -> float:
         a, run = self.problem.a, self.blocking.mr if self.blocking.a_is_by_columns else self.span
-        return a.rows * a.columns * self._element_packing(a, run, transposes=False)
+        return a.rows * a.columns * (self._element_packing(a, run, transposes=False) + self._decoding(0))
 
     def _b_packing(self) -> float:
         b, blocking = self.problem.b, self.blocking
@@ -151,8 +151,13 @@ class Costs:
             return b.rows * width * self._element_packing(b, blocking.nr, transposes=False)
         depth = round_up(b.rows, blocking.lanes * blocking.primitive.group)  # whole squares are transposed
         packing = self._element_packing(b, min(depth, blocking.kc), transposes=True)
-        decoding = decoding_cycles(self.problem, blocking.primitive.element)
-        return depth * width * (packing + decoding / (blocking.lanes * blocking.primitive.group))
+        return depth * width * (packing + self._decoding(1))
+
+    def _decoding(self, side: int) -> float:
+        primitive = self.blocking.primitive
+        return decoding_cycles(self.problem, primitive.element, side) / (
+            self.blocking.lanes * primitive.group
+        )
 
     def _element_packing(self, view: View, run: int, transposes: bool) -> float:
         """Return the cycles to pack one element, where `run` of them are read in a row."""

@@ -17,7 +17,7 @@ from anymul.backends.cpu.kernels.base import CpuKernel, grid, less, rough_cycles
 from anymul.backends.cpu.kernels.blocked import groups, lookahead, loops, nests
 from anymul.backends.cpu.kernels.blocked.amx import configs as amx
 from anymul.backends.cpu.kernels.blocked.amx.costs import AmxCosts
-from anymul.backends.cpu.kernels.blocked.blocking import BlockedConfig, Blocking
+from anymul.backends.cpu.kernels.blocked.blocking import BlockedConfig, Blocking, matrix_bytes
 from anymul.backends.cpu.kernels.blocked.costs import SCATTERED_BYTES, Costs
 from anymul.backends.cpu.machine import CORES, L2_BYTES, least_of_class
 from anymul.backends.cpu.runtime.compiler import Code
@@ -32,11 +32,11 @@ _TILES = {
 }
 _NARROW_TILE = (8, 1)
 _WAYS = 8  # of a cache, in which rows that are whole pages apart share a few sets
-# A contraction's planner has chosen, knowing all the axes. Only B is decoded.
-_NEVER_TURNED = Feature.GATHER | Feature.QUANTIZED
 _SKINNY = 64  # up to this many rows or columns, the other operand may be used too little to repay packing
 _FEW_ROWS = 256  # beside so few, transposing B takes a twentieth of the time or more
 _THIN_BLOCK_KIB = 256
+_DEEP_L2_BYTES = 1 << 20
+_SHALLOW_FEATURES = Feature.GATHER | Feature.QUANTIZED | Feature.SEMIRING | Feature.BATCH_INVARIANCE
 _HALF_L2_KIB = min(L2_BYTES, loops.B_BLOCK_BYTES) // 2048
 # A guarded integer product: the share of data that fits the first primitive, and the cost of the rest.
 _FITTING_SHARE, _FALLBACK_SHARE, _ABANDONED_CYCLES = 0.7, 0.35, 3000
@@ -61,8 +61,8 @@ class Blocked(CpuKernel[BlockedConfig]):
         for transposed in _orientations(self.isa, problem):
             turned = oriented(problem, transposed)
             # Turned the other way, a skinny product's long operand must not need transposing.
-            is_long = turned.n >= turned.m
-            if transposed != _is_natural(problem) and is_long and not turned.b.row_major:
+            is_slow = turned.n >= turned.m and not turned.b.row_major
+            if transposed != _is_natural(problem) and is_slow:
                 continue
             yield from self._defaults_for(turned, transposed)
 
@@ -99,6 +99,10 @@ class Blocked(CpuKernel[BlockedConfig]):
         depths, row_bytes = _depths(problem, primitive, chain), problem.n * primitive.packed.itemsize
         # Where all of B's columns fit one block, deeper blocks read longer runs of A's rows.
         fitting = [x for x in depths if a.row_major and x * row_bytes <= _HALF_L2_KIB << 10]
+        # They also halve the passes over a large C, if B's block stays a few tiles wide.
+        is_large = matrix_bytes(problem.c) > 2 * L2_BYTES and L2_BYTES >= _DEEP_L2_BYTES
+        if is_large and a.row_major and not problem.features & _SHALLOW_FEATURES:
+            fitting += depths[:2]
         depth = max(fitting, default=depths[0])
         # Each block of columns packs A again.
         block_kib = (
@@ -231,20 +235,22 @@ def _rows_collide(problem: Problem, config: BlockedConfig) -> bool:
 
 def _is_natural(problem: Problem) -> bool:
     """Return the value of `transposed` with which C runs along its rows."""
-    return not problem.c.row_major and problem.c.column_major and not problem.features & _NEVER_TURNED
+    has_own_order = problem.features & (Feature.GATHER | Feature.QUANTIZED)
+    return not problem.c.row_major and problem.c.column_major and not has_own_order
 
 
 def _orientations(isa: InstructionSet, problem: Problem) -> tuple[bool, ...]:
-    if problem.features & _NEVER_TURNED:
+    if Feature.GATHER in problem.features:  # a contraction's planner has chosen, knowing all the axes
         return (False,)
-    natural = _is_natural(problem)
+    natural, is_quantized = _is_natural(problem), Feature.QUANTIZED in problem.features
     # A layer's weights need no transposing on the left. Wider tiles would lose that gain at their edge.
     is_layer = isa.registers == 16 and problem.b.column_major and problem.m <= min(_FEW_ROWS, problem.n // 2)
     is_layer &= problem.a.nbytes <= L2_BYTES
-    is_skinny = (
-        is_layer or min(problem.m, problem.n) <= _SKINNY
-    ) and problem.operations > 2**16 * problem.count
-    return (natural, not natural) if is_skinny else (natural,)
+    if is_quantized:
+        is_skinny = problem.m <= min(_FEW_ROWS, problem.n)
+    else:
+        is_skinny = is_layer or min(problem.m, problem.n) <= _SKINNY
+    return (natural, not natural) if is_skinny and problem.operations > 2**16 * problem.count else (natural,)
 
 
 def _triangles(problem: Problem) -> tuple[bool, ...]:
