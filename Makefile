@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# The slow half of the tests: every kernel against the contract, and CUDA's compiled or interpreted.
-KERNEL_TESTS := tests/conformance tests/cuda_backend
+# The slow half of the tests: every kernel against the contract and the usual faults, and the GPUs' programs.
+KERNEL_TESTS := tests/conformance tests/faults tests/cuda_backend tests/opencl tests/lab \
+	tests/contractions/test_cuda.py tests/grouped/test_cuda.py tests/quantized/test_cuda.py
 
 .PHONY: demo test lint test-kernels test-neon test-newest-triton
 

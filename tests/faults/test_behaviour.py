@@ -1,7 +1,6 @@
 """The manners of each function beyond the plain product: threads, forks, streams, memory and warnings."""
 
 import multiprocessing
-import tracemalloc
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,8 +9,9 @@ from conformance.cases import assert_same_bits
 from conformance.targets import CUDA, NUMPY, TORCH, on
 
 import anymul
+from anymul.backends.cpu.runtime.compiler import Code
 
-from .ways import EVERY_WAY, each
+from .ways import EVERY_WAY, each, peak_bytes
 
 pytestmark = each(EVERY_WAY)
 
@@ -66,16 +66,8 @@ def test_a_tensor_that_changed_in_place_is_seen_anew(target, way):
 
 
 def test_memory_grows_only_as_the_operands_and_result_do(way):
-    def beyond_the_result(m):
-        a, b = operands(m, 100, 32)
-        way(a, b)
-        tracemalloc.start()
-        try:
-            return -way(a, b).nbytes + tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
-
-    assert beyond_the_result(20_000) < 10 * beyond_the_result(2_000) + 2**20
+    usual, larger = (peak_bytes(way, *operands(m, 100, 32)) for m in (2_000, 20_000))
+    assert larger < 10 * usual + 2**20
 
 
 @on(CUDA)
@@ -89,7 +81,7 @@ def test_a_side_stream_a_graph_and_many_runs(target, way):
             return anymul.linear(a, weight)
 
     expected, late = way(a, b), torch.zeros_like(a)
-    assert all(torch.equal(way(a, b), expected) for _ in range(200))
+    assert all(torch.equal(way(a, b), expected) for _ in range(1000))
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(10**7)
         assert torch.equal(way(late.copy_(a), b), expected)
@@ -98,3 +90,28 @@ def test_a_side_stream_a_graph_and_many_runs(target, way):
             captured = way(late, b)
         graph.replay()
         assert torch.equal(captured, expected)
+
+
+@on(TORCH, CUDA)
+def test_a_warm_call_under_pytorchs_modes(target, way):
+    from torch.utils.flop_counter import FlopCounterMode
+
+    torch, (a, b) = target.torch, target.put(*operands(256, 256, 256))
+    expected = way(a, b)
+    for mode in (
+        torch.no_grad(),
+        torch.inference_mode(),
+        FlopCounterMode(display=False),
+        torch.device("meta"),
+    ):
+        with mode:
+            result = way(a, b)
+        np.testing.assert_allclose(target.get(result), target.get(expected), 1e-4, 1e-4)
+
+
+def test_any_number_of_rows_takes_a_handful_of_binaries(way, monkeypatch):
+    (a, b), binaries = operands(2**14, 48, 64), set()
+    monkeypatch.setattr(Code, "binary", lambda code, binary=Code.binary: binaries.add(code) or binary(code))
+    for m in np.unique(np.geomspace(1, len(a), 60).astype(int)):
+        way(a[:m], b)
+    assert len(binaries) <= 8

@@ -1,17 +1,19 @@
 """The inputs on which matrix libraries have gone wrong, given to each way of asking for a product."""
 
+from functools import partial
+
 import ml_dtypes
 import numpy as np
 import pytest
 from conformance.cases import counting
-from conformance.targets import CUDA, NUMPY, TORCH, on
+from conformance.targets import CUDA, CUPY, NUMPY, TORCH, on
 from conformance.test_host import big_endian, misaligned, read_only
 from numpy.testing import assert_array_equal
 
 import anymul
 from anymul.accuracy.distances import broadcast_product
 
-from .ways import EVERY_WAY, PRODUCTS, each
+from .ways import EVERY_WAY, PRODUCTS, each, nearest, peak_bytes
 
 
 def run(target, way, *hosts, **options):
@@ -134,5 +136,55 @@ def test_offsets_past_32_bits(target, way):
     expected, (left, right, out) = target.get(way(a, b)), memory[:, :384].split(128, 1)
     for operands in ((left.copy_(a), b), (a, right[2:].copy_(b)), (a, out[2:].copy_(b.T).T)):
         np.testing.assert_allclose(target.get(way(*operands)), expected, 1e-5, 1e-4)
-    if way is not EVERY_WAY["nearest"]:
+    if way is not nearest:
         np.testing.assert_allclose(target.get(way(a, b, out=out)), expected, 1e-5, 1e-4)
+
+
+@on(NUMPY, CUDA)
+@each(PRODUCTS)
+def test_dtype_sets_where_integers_wrap(target, way):
+    a, b = np.full((1, 4), 100, np.int8), np.full((4, 1), 100, np.int8)
+    assert run(target, way, a, b).item() == 64
+    assert run(target, way, a, b, dtype="int32").item() == 40_000
+    (out,) = target.put(np.zeros((1, 1), np.int32))
+    # As in NumPy, `einsum` alone lets `out` take part in the promotion, and `tensordot` follows it.
+    is_promoted = way in (PRODUCTS["einsum"], PRODUCTS["tensordot"])
+    assert run(target, way, a, b, out=out).item() == (40_000 if is_promoted else 64)
+
+
+@on(NUMPY, CUDA)
+@each({name: way for name, way in EVERY_WAY.items() if name not in PRODUCTS})
+def test_no_rows(target, way):
+    assert run(target, way, counting(0, 64), counting(64, 9)).shape == (0, 2 if way is nearest else 9)
+
+
+@on(NUMPY, CUPY)
+@each(EVERY_WAY)
+def test_backward_strides_and_a_matrix_with_its_own_transpose(target, way):
+    a, b = counting(128, 128), counting(128, 128)[1:]
+    for left, right in ((a[::-2, ::-2], b[::-2, ::-2]), (a[:64, :64], a[:64, :64].T)):
+        expected = run(target, way, left.copy(), right.copy())
+        np.testing.assert_allclose(run(target, way, left, right), expected, 1e-5, 1e-4)
+        room = np.full((128, 128), np.nan, np.float32)
+        for out in target.put(room[::-2, ::-2], room[:64, :64].copy("F")) * (way is not nearest):
+            np.testing.assert_allclose(run(target, way, left, right, out=out), expected, 1e-5, 1e-4)
+
+
+@each({name: EVERY_WAY[name] for name in ("einsum", "tensordot", "invariant", "min_plus", "log")})
+def test_lists(way):
+    a, b = counting(4, 6, dtype=float), counting(6, 5, dtype=float)
+    assert_array_equal(way(a.tolist(), b.tolist()), way(a, b), strict=True)
+
+
+STACKED = {name: EVERY_WAY[name] for name in ("invariant", "min_plus", "log")} | {
+    "einsum": partial(anymul.einsum, "...ik,...kj->...ij"),
+    "cdist": lambda a, b: anymul.cdist(a, b.mT),
+    "grouped": lambda a, b: anymul.grouped_matmul(a[:, 0, 0], b[:, 0], np.arange(len(a)) + 1),
+}
+
+
+@each(STACKED)
+def test_a_broadcast_operand_is_not_expanded(way):
+    a, b = counting(64, 16, 1, 100), np.broadcast_to(counting(16, 100, 100), (64, 16, 100, 100))
+    assert peak_bytes(way, a, b) < 4 * b[0].nbytes
+    np.testing.assert_allclose(way(a, b)[:2], way(a[:2], b[:2].copy()), 1e-5)

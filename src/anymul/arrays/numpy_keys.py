@@ -85,9 +85,9 @@ def _generate(module: Module, name: str, digest: str, fields: abi.Fields, option
         for index in range(option_count):
             decline_if(item(arguments[0], index).differs(item(known, index)))
         key, length = stack(int64, _WORDS), Variable(0)
-        with loop(count, start=1) as index:
-            array, words = ArrayObject(arguments[index]), key + length.value
-            with either(arguments[index].equals(none) & (length.value < _WORDS)) as (absent, present):
+        with loop(count, start=1) as place:
+            array, words = ArrayObject(arguments[place]), key + length.value
+            with either(arguments[place].equals(none) & (length.value < _WORDS)) as (absent, present):
                 with absent:
                     words[0] = 0
                     length.value += 1

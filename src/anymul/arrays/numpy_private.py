@@ -56,7 +56,7 @@ class Fields(NamedTuple):
 
 
 _WORD = ctypes.sizeof(ctypes.c_size_t)
-FIELDS = Fields(*(_DATA_FIELD + _WORD * x for x in (-1, 1, 2, 3, 5, 6, 1)), number=_DATA_FIELD + _WORD + 4)
+FIELDS = Fields._make([*(_DATA_FIELD + _WORD * x for x in (-1, 1, 2, 3, 5, 6, 1)), _DATA_FIELD + _WORD + 4])
 
 _REPLACE_LOOP = 30  # the place of the public `PyUFunc_ReplaceLoopBySignature` in NumPy's table
 _FASTCALL_WITH_KEYWORDS = 0x80 | 0x02

@@ -130,6 +130,8 @@ class _JAX(Tensors):
 
 
 class _Dask(Tensors):
+    fuses = True
+
     def adopt(self, value: Any) -> Array:
         return importlib.import_module("dask.array").asanyarray(value)
 

@@ -180,7 +180,7 @@ class Contraction:
         if not (request.dtype is None and implied and self.dtype is self._promoted(self.types)):
             self.options = self.options._replace(dtype=self.dtype.name)
         self._call: pairwise.PairwiseCall | None = None
-        self._sums_by_product = False
+        self._sums_by_product = self._may_sum_last = False
         if not is_plain:
             return
         given = operands if out is None else (*operands, out)
@@ -194,6 +194,9 @@ class Contraction:
         keeps_sums = self.dtype.is_exact or self.dtype in (dtypes.float32, dtypes.float64)
         is_on_cpu = target.kind == "cpu" and request.kernel is None
         self._sums_by_product = keeps_sums and is_on_cpu and self.tensors.has_ones
+        self._may_sum_last = self._sums_by_product or (
+            keeps_sums and target.kind == "cuda" and request.kernel is None
+        )
         self._counts = [tuple(map(len, library.signature(x)[-2:])) for x in given]  # type: ignore[index]
         self.equation = self._equation([x.ndim for x in operands])
         if len(operands) == 2 and all(dtype.rank <= self.dtype.rank for dtype in self.types):
@@ -250,7 +253,7 @@ class Contraction:
         steps, fits = self._steps(*self._shapes(numbers))
         if not (self._call and self._is_one_product(steps, fits)):
             return self._in_steps(steps, fits)
-        if self._sums_by_product and (labels := self._call.summed_last(numbers)):
+        if self._may_sum_last and (labels := self._call.summed_last(numbers)):
             return self._in_steps(ordering.summing_last(self.equation, labels), fits)
         return self._call.trace(numbers)
 

@@ -46,7 +46,7 @@ class Plan:
             return None
         narrowest = min(
             problem.dtype,
-            dtypes.promote(problem.a.dtype, problem.b.dtype.decoded),
+            dtypes.promote(problem.a.dtype.decoded, problem.b.dtype.decoded),
             key=lambda dtype: dtype.itemsize,
         )
         arithmetic = 1e6 * problem.operations / device.peak(narrowest)
