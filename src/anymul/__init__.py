@@ -30,7 +30,7 @@ from anymul.core.epilogue.tracing import epilogue
 from anymul.dispatch.plan import Plan
 from anymul.tuning import tune
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Device",
     "Plan",
