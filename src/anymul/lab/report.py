@@ -36,7 +36,8 @@ class KernelReport:
 
     def findings(self) -> Iterator[str]:
         """Yield each fault once, after the variants that have it, and then the notes."""
-        for fault, variants in by_group((fault, str(v)) for v, fault in self.faults.items()).items():
+        failed = sorted(self.faults, key=self.variants.index)  # parallel compiles end in any order
+        for fault, variants in by_group((self.faults[v], str(v)) for v in failed).items():
             which = variants[0] + f" and {len(variants) - 1} more" * (len(variants) > 1)
             yield f"FAILED {which}: {fault}" if which else f"FAILED {fault}"
         yield from (f"NOT CHECKED {gap}" for gap in self.unchecked)
