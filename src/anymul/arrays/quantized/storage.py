@@ -110,10 +110,10 @@ class _PyTorch(_OnItsDevice):
         torch = self.torch
         if not isinstance(scales, torch.Tensor) or scales.device != codes.device or scales.numel() == 1:
             return super().fp8(codes, scales, block, dtype)
-        shapes = (
+        like_codes, like_scales = (
             np.broadcast_to(np.zeros((), dtypes.parse(x.dtype).numpy), x.shape) for x in (codes, scales)
         )
-        header, height = importers.fp8_header(next(shapes), next(shapes), block, dtype)
+        header, height = importers.fp8_header(like_codes, like_scales, block, dtype)
         *outer, n, k = codes.shape
         starts = header.encoding.offsets(k)
         with torch.inference_mode(False), torch.no_grad():
