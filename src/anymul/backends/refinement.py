@@ -85,24 +85,28 @@ class Query(NamedTuple):
         return f"{self.metric}'s own formula in {self.formula.result.dtype}"
 
 
+class Screener(ABC):
+    """A back end's own filter for the metrics of the ordinary product. The sizes may be symbolic."""
+
+    @abstractmethod
+    def pairs(self, nbytes: int, rows: int, columns: int, k: int) -> int:
+        """Return the size of a panel whose bounds take so many bytes."""
+
+    @abstractmethod
+    def screen(self, request: Screening) -> tuple[Any, int]:
+        """Return the launch and its bytes of scratch."""
+
+
 class Refiner(ABC):
     """A back end's kernels for single elements. Their sizes may be symbolic."""
 
     most_neighbours: int | None = None  # of one search, where it has a limit
     bounds_bytes: int = 16 << 20  # the size of a panel of bounds that serves it best
-    screens = False  # whether it has `screen`
+    screener: Screener | None = None
 
     def pooling(self, columns: int) -> int:
         """Return how many of so many columns should share one bound."""
         return 1
-
-    def screened_pairs(self, nbytes: int, rows: int, columns: int, k: int) -> int:
-        """Return the size of a panel whose bounds take so many bytes in `screen`."""
-        raise NotImplementedError
-
-    def screen(self, request: Screening) -> tuple[Any, int]:
-        """Return the launch and its bytes of scratch."""
-        raise NotImplementedError
 
     def whole_search(self, query: Query) -> tuple[Any, int] | None:
         """Return the launch and the scratch bytes of a search that the back end cuts into panels itself."""

@@ -16,7 +16,7 @@ from functools import partial
 from typing import Any
 
 from anymul.backends.base import Device, Launch, Stream, Unsupported
-from anymul.backends.refinement import Query, Screening, Search, index_type, pooled_columns
+from anymul.backends.refinement import Query, Screener, Screening, Search, index_type, pooled_columns
 from anymul.core import dtypes, semirings
 from anymul.core.dtypes import DType
 from anymul.core.epilogue.program import Program
@@ -52,8 +52,8 @@ class Searcher:
         if whole := refiner.whole_search(self.query(x, y, k, limit)):
             return Schedule(*whole)
         nbytes = min(refiner.bounds_bytes, limit // 2)
-        if self._is_screened(m, d):
-            pairs = refiner.screened_pairs(nbytes, m, n, k)
+        if screener := self._screener(m, d):
+            pairs = screener.pairs(nbytes, m, n, k)
         else:
             pairs = nbytes // self.dtype.itemsize * refiner.pooling(n)
         columns = _whole(n, max(math.isqrt(pairs), pairs // m))
@@ -96,11 +96,11 @@ class Searcher:
 
         return Schedule(launch, scratch)
 
-    def _is_screened(self, m: int, d: int) -> bool:
-        """Whether the refiner filters too. For a few rows, one exact pass over y is faster."""
+    def _screener(self, m: int, d: int) -> Screener | None:
+        """Return the filter to use, if any. For a few rows, one exact pass over y is faster."""
         is_product = self.metric in (EUCLIDEAN, SQEUCLIDEAN, COSINE, INNER) and self.element is self.dtype
         is_few = m <= FEW_ROWS and d >= DEEP
-        return self.device.refiner.screens and is_product and d <= _LONGEST_FILTERED and not is_few
+        return self.device.refiner.screener if is_product and d <= _LONGEST_FILTERED and not is_few else None
 
     def _plan_panel(self, numbers: Sequence[int]) -> Schedule:
         m, n, d, k, resumes, x_row, x_column, y_row, y_column, pitch = numbers
@@ -110,9 +110,9 @@ class Searcher:
         results = Placed(found, Slot.C), Placed(replace(found, dtype=index_type(self.dtype)), Slot.EXTRAS)
 
         stages, refiner = Stages(self.device), self.device.refiner
-        if self._is_screened(m, d):
+        if screener := self._screener(m, d):
             problem = problem_of((x, y, *results), self.dtype)
-            return Schedule(*refiner.screen(Screening(problem, self.metric, self.formula, resumes > 0)))
+            return Schedule(*screener.screen(Screening(problem, self.metric, self.formula, resumes > 0)))
         pooling = refiner.pooling(n)
         # The odd element keeps the rows out of each other's cache sets.
         bounds = stages.reserve(self.dtype, (m, n), pooled_columns(n, pooling) + 1)

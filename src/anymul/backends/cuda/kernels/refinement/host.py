@@ -10,37 +10,41 @@ from anymul.backends.cuda.kernels.refinement import launches, screening
 from anymul.backends.cuda.runtime.launcher import launcher
 from anymul.backends.cuda.steps import Arena, Step
 from anymul.backends.cuda.toolchain import cache as cubins
-from anymul.backends.refinement import Formula, Refiner, Screening, Search
+from anymul.backends.refinement import Formula, Refiner, Screener, Screening, Search
 from anymul.core.problem import Problem
 
 if TYPE_CHECKING:
     from anymul.backends.cuda.device import CudaDevice
 
 
+class CudaScreener(Screener):
+    def __init__(self, device: CudaDevice) -> None:
+        self.device = device
+
+    def pairs(self, nbytes: int, rows: int, columns: int, k: int) -> int:
+        return nbytes // 8 * screening.pooling(self.device, rows, columns, k)
+
+    def screen(self, request: Screening) -> tuple[Launch, int]:
+        steps = screening.steps(self.device, request, arena := Arena())
+        return self.device.refiner.build(steps), arena.nbytes
+
+
 class CudaRefiner(Refiner):
     most_neighbours = launches.CAPACITIES[-1]
     bounds_bytes = 1 << 30
-    screens = True
 
     def __init__(self, device: CudaDevice) -> None:
-        self.device = device
+        self.device, self.screener = device, CudaScreener(device)
 
     def pooling(self, columns: int) -> int:
         """A larger pool writes fewer bounds, and computes more distances for each neighbour."""
         return 8 if columns <= 4096 else launches.BATCH
-
-    def screened_pairs(self, nbytes: int, rows: int, columns: int, k: int) -> int:
-        return nbytes // 8 * screening.pooling(self.device, rows, columns, k)
 
     def recompute(self, problem: Problem, formula: Formula, everything: bool) -> Launch:
         return self.build([launches.recompute_step(problem, formula, everything)])
 
     def select(self, search: Search) -> Launch:
         return self.build([launches.select_step(search)])
-
-    def screen(self, request: Screening) -> tuple[Launch, int]:
-        steps = screening.steps(self.device, request, arena := Arena())
-        return self.build(steps), arena.nbytes
 
     def build(self, steps: Sequence[Step]) -> Launch:
         require(all(step.blocks < 2**31 for step in steps), "the result has too many elements for one launch")
