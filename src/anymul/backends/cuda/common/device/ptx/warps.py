@@ -94,10 +94,19 @@ def arrive(barrier):
 
 
 @triton.jit
-def copy(target, source, column, row, nbytes, barrier):
-    """Start to copy a block of the tensor map at `source`, and tell the barrier to wait for its bytes."""
-    CODE: tl.constexpr = """{ .reg .pred p; elect.sync _|p, -1;
-        @p mbarrier.arrive.expect_tx.shared::cta.b64 _, [$6], $5;
-        @p cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes
-            [$1], [$2, {$3, $4, 0}], [$6]; }"""
-    run(CODE, ",r,l,r,r,r,r", (target, source, column, row, nbytes, barrier))
+def expect(barrier, nbytes):
+    """Arrive at a barrier once for the warp, and tell it to wait for this many bytes."""
+    CODE: tl.constexpr = (
+        "{ .reg .pred p; elect.sync _|p, -1; @p mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2; }"
+    )
+    run(CODE, ",r,r", (barrier, nbytes))
+
+
+@triton.jit
+def copy(target, source, column, row, matrix, barrier):
+    """Start to copy a box of the tensor map at `source`."""
+    CODE: tl.constexpr = (
+        "{ .reg .pred p; elect.sync _|p, -1; @p cp.async.bulk.tensor.3d.shared::cluster.global"
+        ".mbarrier::complete_tx::bytes [$1], [$2, {$3, $4, $5}], [$6]; }"
+    )
+    run(CODE, ",r,l,r,r,r,r", (target, source, column, row, matrix, barrier))

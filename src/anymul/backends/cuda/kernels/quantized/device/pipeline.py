@@ -121,14 +121,14 @@ def _fill(ring, memory, starts, row, place, window_k, k, stop, SIDE: gl.constexp
     for box in gl.static_range(OWN.boxes):
         target = memory + ring[0] * sizes.stage_bytes + (OWN.offset + box * OWN.box_bytes)
         column = (k // sizes.depth * OWN.boxes + box) * OWN.width
-        ptx.copy(target, warps.map_address(SIDE), column, row, place, full)
+        warps.copy(target, warps.map_address(SIDE), column, row, place, full)
     if k == window_k:
         for i in gl.static_range(len(starts)):
             first, count = _window(starts[i], k, gl.minimum(k + sizes.window_depth, stop), OWN.fields[i])
             window = memory + ring[2] * sizes.window_bytes + OWN.fields[i].offset
             for j in range(count):
                 at = window + j * (16 * OWN.rows)
-                ptx.copy(at, warps.map_address(2 + SIDE), first + 16 * j, row, place, full)
+                warps.copy(at, warps.map_address(2 + SIDE), first + 16 * j, row, place, full)
             nbytes += count * (16 * OWN.rows)
     return nbytes
 
@@ -142,7 +142,7 @@ def produce(ring, work, source, memory, SIDE: gl.constexpr, sizes: gl.constexpr)
     for k in range(work.start, work.stop, sizes.depth):
         await_empty(ring, memory, sizes)
         nbytes = _fill(ring, memory, starts, row, place, window_k, k, work.stop, SIDE, sizes)
-        ptx.expect(memory + sizes.full + 8 * ring[0], source.box_bytes[SIDE] + nbytes)
+        warps.expect(memory + sizes.full + 8 * ring[0], source.box_bytes[SIDE] + nbytes)
         ring, window_k = advanced(ring, window_k, k, work.stop, sizes)
     if len(starts) > 0 and sizes.window_depth > sizes.depth and not sizes.reduces:
         # After a short window, the next item's first may be in use for longer than its stage.

@@ -89,25 +89,6 @@ def wgmma_wait(PENDING: tl.constexpr):
 
 
 @triton.jit
-def expect(barrier, nbytes):
-    """Arrive at a barrier once for the warp, and tell it to wait for this many bytes."""
-    CODE: tl.constexpr = (
-        "{ .reg .pred p; elect.sync _|p, -1; @p mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2; }"
-    )
-    run(CODE, ",r,r", (barrier, nbytes))
-
-
-@triton.jit
-def copy(target, source, column, row, matrix, barrier):
-    """Start to copy a box of the tensor map at `source`."""
-    CODE: tl.constexpr = (
-        "{ .reg .pred p; elect.sync _|p, -1; @p cp.async.bulk.tensor.3d.shared::cluster.global"
-        ".mbarrier::complete_tx::bytes [$1], [$2, {$3, $4, $5}], [$6]; }"
-    )
-    run(CODE, ",r,l,r,r,r,r", (target, source, column, row, matrix, barrier))
-
-
-@triton.jit
 def prefetch(source, column, row, matrix):
     """Start to bring a box into L2."""
     CODE: tl.constexpr = (

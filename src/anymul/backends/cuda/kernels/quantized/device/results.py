@@ -101,7 +101,7 @@ def reduce(acc, work, top, part, source, result, memory, sizes: gl.constexpr):
         warps.run("bar.sync 8, $1;", ",n", (128 * sizes.groups,))
     _send(acc, buffer + part * sizes.sum_pitch + mma.first_row(top) * 4, height, rank, source, barrier, sizes)
     warps.meet()
-    ptx.expect(barrier, owned * (splits - 1) * (64 * sizes.blocks))  # the bytes of this warp's counterparts
+    warps.expect(barrier, owned * (splits - 1) * (64 * sizes.blocks))  # the bytes of this warp's counterparts
     warps.wait(barrier, 0)
 
     columns = gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))[None, :]

@@ -22,9 +22,8 @@ def fetch(source, corner, warp, target, filled, smem: gl.constexpr):
         group, member = (index // smem.period).to(gl.int32), (index % smem.period).to(gl.int32)
         words = (member * source.pitch + column).to(gl.uint32) // smem.period * 2
         tensor_map = gl.where(member < source.longer_classes, longer, shorter)
-        warps.copy(
-            target + (first + warp) * smem.class_bytes, tensor_map, words, group, smem.copied_bytes, filled
-        )
+        warps.expect(filled, smem.copied_bytes)
+        warps.copy(target + (first + warp) * smem.class_bytes, tensor_map, words, group, 0, filled)
 
 
 @gluon.jit
