@@ -71,7 +71,12 @@ def power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
 
 
-Rounding = Callable[[int], int]
+class Roundings(NamedTuple):
+    """The functions that round a size up to the largest in its class."""
+
+    batch: Callable[[int], int]
+    side: Callable[[int], int]  # M or N
+    depth: Callable[[int], int]  # K
 
 
 class Kernel(ABC, Generic[Config]):
@@ -221,9 +226,9 @@ class Device(ABC):
         """Return the largest size in the class of this one. By default a doubling has eight classes."""
         return round_bits(size, 4)
 
-    def size_classes(self, problem: Problem, whole_program: bool) -> tuple[Rounding, Rounding]:
-        """Return what rounds the sizes of C, and K, up to their class's. Sizes may be symbolic."""
-        return self.round_size, self.round_size
+    def size_classes(self, problem: Problem, whole_program: bool) -> Roundings:
+        """Return the roundings for a problem, whose sizes may be symbolic."""
+        return Roundings(self.round_size, self.round_size, self.round_size)
 
     def least_seconds(self, problem: Problem) -> float:
         """Return a time that no kernel's estimate is below."""

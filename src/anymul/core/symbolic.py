@@ -344,6 +344,8 @@ def maximum(x: Any, y: Any) -> Any:
 
 def item(container: Any, key: Any) -> Any:
     """Return `container[key]`, with no guard on either."""
+    if _current.get() is None:
+        return container[key]
     return _apply("{}[{}]", partial(_untraced, operator.getitem), _gathered(container), _gathered(key))
 
 

@@ -86,9 +86,14 @@ def classify(problem: Problem, device: Device, whole_program: bool) -> tuple[Fam
     family = replace(
         family, batch_invariant=problem.batch_invariant, ragged=problem.ragged, indexed=problem.indexed
     )
-    side, depth = map(deferred, device.size_classes(problem, whole_program))
-    sizes = tuple(size if size == 1 else side(size) for size in (*problem.batch, problem.m, problem.n))
-    sizes += (1 if problem.k == 1 else depth(problem.k),)
+    batch, side, depth = map(deferred, device.size_classes(problem, whole_program))
+    axes = (
+        *((batch, size) for size in problem.batch),
+        (side, problem.m),
+        (side, problem.n),
+        (depth, problem.k),
+    )
+    sizes = tuple(1 if size == 1 else rounded(size) for rounded, size in axes)
     if not levels:
         return family, sizes
 

@@ -4,23 +4,14 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from cuda.bindings import driver as cu
 
-from anymul.backends.base import (
-    Arrangement,
-    Buffer,
-    Device,
-    Rounding,
-    Stream,
-    Unavailable,
-    power_of_two,
-    round_bits,
-    round_up,
-)
+from anymul.backends.base import Arrangement, Buffer, Device, Roundings, Stream, Unavailable
+from anymul.backends.cuda import shape_classes
 from anymul.backends.cuda.kernels.hopper.host import Hopper
 from anymul.backends.cuda.kernels.modular.host import Modular
 from anymul.backends.cuda.kernels.portable.host import General, Portable
@@ -28,7 +19,7 @@ from anymul.backends.cuda.kernels.quantized.hopper import HopperDecoding
 from anymul.backends.cuda.kernels.quantized.host import Decoding, Unpacking
 from anymul.backends.cuda.kernels.refinement.host import CudaRefiner
 from anymul.backends.cuda.kernels.residues.host import Residues
-from anymul.backends.cuda.kernels.streaming.host import Streaming, repays_compile
+from anymul.backends.cuda.kernels.streaming.host import Streaming
 from anymul.backends.cuda.kernels.streaming.tiles import MOST_GATHERED, SHORT
 from anymul.backends.cuda.kernels.unaligned.host import Unaligned
 from anymul.backends.cuda.runtime import cards, driver
@@ -38,13 +29,9 @@ from anymul.core.dtypes import DType
 from anymul.core.problem import Problem
 from anymul.core.symbolic import maximum, minimum
 
-_HOST_BOUND = 2**28  # operations. In a program, the choice for a smaller product hardly matters
 _STREAMED_ELEMENTS = 2**19  # of a state, from which a gate repays a compile of its own
 _LEAST_RUN = 16  # of a stack's matrices, from which its kernels keep up with memory
 _RESIDUE_SIDE = 1024
-_MANY_WAVES = 2**15  # along a longer side, a wave more or less hardly matters
-_LONG_SIDES = 2**17, 2**22  # in a program, the first classes of such sides
-_MANY_MATRICES = 2**13  # a tile for each takes so long that even tiny ones repay a compile
 _FAMILIES = (
     Hopper,
     Unaligned,
@@ -57,32 +44,6 @@ _FAMILIES = (
     Unpacking,
     HopperDecoding,
 )
-
-
-@cache
-def _roundings(is_coarse: bool, exact: int) -> tuple[Rounding, Rounding]:
-    """Return the roundings of a side and of K, which keep sizes up to `exact`.
-
-    Waves decide a choice, so a side's seldom adds a tile. A choice changes only slowly with K.
-    """
-
-    def side(size: int) -> int:
-        if size <= max(exact, SHORT):
-            return size if size <= exact else max(16, power_of_two(size))
-        if is_coarse:
-            if size <= _MANY_WAVES:
-                return round_bits(size, 2)
-            return next((x for x in _LONG_SIDES if size <= x), power_of_two(size))
-        if size <= 256:
-            return round_bits(size, 3)
-        return max(round_up(size, 64 if size <= 1024 else 128), round_bits(size, 4))
-
-    def depth(size: int) -> int:
-        if is_coarse and size > _MANY_WAVES:  # up to a power of four, times two
-            return 1 << ((size - 1).bit_length() | 1)
-        return side(size) if size <= 256 else round_bits(size, 1 if is_coarse else 2)
-
-    return side, depth
 
 
 class CudaDevice(Device):
@@ -100,17 +61,8 @@ class CudaDevice(Device):
         self.kernels = [family(self) for family in _FAMILIES] if card.capability >= cards.OLDEST else []
         self.refiner = CudaRefiner(self)
 
-    def size_classes(self, problem: Problem, whole_program: bool) -> tuple[Rounding, Rounding]:
-        """Return the roundings. They keep short sides exact where the streaming kernel may run."""
-        is_short = minimum(minimum(problem.m, problem.n), problem.k) <= SHORT
-        if is_short and repays_compile(
-            problem, 64 if whole_program and problem.count < _MANY_MATRICES else 1
-        ):
-            exact = 4 * SHORT if maximum(problem.m, problem.n) <= SHORT else SHORT
-            return _roundings(whole_program, exact)
-        if whole_program and problem.operations < _HOST_BOUND:
-            return power_of_two, power_of_two
-        return _roundings(whole_program, 2)
+    def size_classes(self, problem: Problem, whole_program: bool) -> Roundings:
+        return shape_classes.roundings(problem, whole_program)
 
     def arrangement(self, dtype: DType, m: int, n: int, k: int, run: int) -> Arrangement:
         """Stack thin products and quantum gates for `streaming`, copy for `residues`, and else gather."""

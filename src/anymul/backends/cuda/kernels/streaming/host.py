@@ -78,6 +78,7 @@ class Streaming(CudaKernel[StreamingConfig]):
                 for config in thread_partitions(problem, on_unit, _recipes(problem, self.card)[key]):
                     layout = _layout(problem, config, self.card)
                     if layout.loop.shared <= SHARED_BYTES and layout.blocks < 2**31:
+                        yield config  # itself, whose layout is kept
                         yield from (replace(config, splits=splits) for splits in self._splits(layout))
 
     def _units(self, problem: Problem) -> Iterator[tuple[str, bool]]:
@@ -99,7 +100,7 @@ class Streaming(CudaKernel[StreamingConfig]):
         """Return the numbers of split-K slices that give each SM a whole number of blocks."""
         longest = layout.depths // 2
         counts = (min(longest, share * self.card.sms // layout.blocks) for share in (1, 2, 4))
-        return sorted({1, *(count for count in counts if count > 1)})
+        return sorted({count for count in counts if count > 1})
 
     def estimate(self, problem: Problem, config: StreamingConfig) -> float:
         return seconds(_layout(problem, config, self.card), self.card)
