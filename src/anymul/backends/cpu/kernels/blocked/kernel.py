@@ -35,6 +35,7 @@ _WAYS = 8  # of a cache, in which rows that are whole pages apart share a few se
 _SKINNY = 64  # up to this many rows or columns, the other operand may be used too little to repay packing
 _FEW_ROWS = 256  # beside so few, transposing B takes a twentieth of the time or more
 _THIN_BLOCK_KIB = 256
+_STREAMED_BLOCK_KIB = 512  # beside A's rows and B's next block, even a cache of 2 MiB loses by more
 _DEEP_L2_BYTES = 1 << 20
 _SHALLOW_FEATURES = Feature.GATHER | Feature.QUANTIZED | Feature.SEMIRING | Feature.BATCH_INVARIANCE
 _HALF_L2_KIB = min(L2_BYTES, loops.B_BLOCK_BYTES) // 2048
@@ -104,10 +105,9 @@ class Blocked(CpuKernel[BlockedConfig]):
         if is_large and a.row_major and not problem.features & _SHALLOW_FEATURES:
             fitting += depths[:2]
         depth = max(fitting, default=depths[0])
-        # Each block of columns packs A again.
-        block_kib = (
-            _HALF_L2_KIB * 3 // 2 if pack_left and len(_blocks(problem, primitive)) > 1 else _HALF_L2_KIB
-        )
+        block_kib = _HALF_L2_KIB
+        if len(_blocks(problem, primitive)) > 1:  # each block of columns packs A again
+            block_kib = _HALF_L2_KIB * 3 // 2 if pack_left else min(_HALF_L2_KIB, _STREAMED_BLOCK_KIB)
         if is_gathered and problem.m <= _SKINNY:  # the next block is prefetched beside this one
             block_kib = min(block_kib, _THIN_BLOCK_KIB)
         blocks = [(depth, chain, block_kib, pack_left, True)]
