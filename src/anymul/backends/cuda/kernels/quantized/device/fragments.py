@@ -218,6 +218,8 @@ def _pair(unit, SECOND: tl.constexpr, NIBBLE: tl.constexpr, high, scaling, entry
         else:
             if LEVELS == "e4m3":
                 x, y = _from_e4m3(octets)
+            elif LEVELS == "e2m1" and NIBBLE == 1:  # shuffles alone would be the bottleneck
+                x, y = widened(_e2m1(octets, NIBBLE, tl.bfloat16), tl.bfloat16)
             else:
                 x, y = (
                     _shuffled(entry, octets >> 4 * NIBBLE, 32),
