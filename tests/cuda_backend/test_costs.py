@@ -55,6 +55,7 @@ def test_later_tritons_multiply_float64_more_slowly(monkeypatch):
     ("problem", "kernel", "wanted"),
     [
         (shaped("bfloat16", 8192, 8192, 8192), "hopper", {"rows": 128, "columns": 192, "splits": 1}),
+        (shaped("bfloat16", 5000, 5000, 5000), "hopper", {"cluster": 2}),
         (shaped("float32", 4096, 4096, 4096), "hopper", {"recipe": "pairs", "triples": True}),
         (shaped("float32", 85, 7681, 2561), "unaligned", {"recipe": "inline"}),
         (shaped("float32", 4096, 4096, 4096, precision="native"), "portable", {"recipe": "native"}),

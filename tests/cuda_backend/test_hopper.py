@@ -163,6 +163,34 @@ def test_the_config_of_a_large_product_serves_its_panels(hopper, dtype, recipe, 
     check_exactly(case, hopper, replace(config, cluster_rows=2))
 
 
+@pytest.mark.parametrize(
+    ("dtype", "m", "n", "k", "wanted"),
+    [
+        ("bfloat16", 1800, 2312, 2048, {"tail": True}),
+        ("bfloat16", 72, 1000, 4096, {"splits": several, "rows": 128}),
+        ("float32", 200, 264, 4096, {"splits": several, "recipe": "pairs"}),
+    ],
+)
+def test_tiles_that_are_shifted_over_their_neighbours_give_the_same_bits_each_time(
+    hopper, dtype, m, n, k, wanted
+):
+    case = product(dtype, m, n, k, "nt", into="float32")
+    for config in configs(hopper, case, swap=False, **wanted)[:2]:
+        case.check(hopper, config)
+        first = case.run(hopper, config)
+        assert all(np.array_equal(case.run(hopper, config), first) for _ in range(3))
+
+
+@pytest.mark.parametrize("triples", [False, True])
+@pytest.mark.parametrize("splits", [1, several])
+def test_a_shifted_tile_spoils_no_block_that_the_guard_rejects(hopper, triples, splits):
+    case = product("float32", 136, 136, 2048, "nt")
+    case.a[100, ::2] *= 2.0**-30
+    case.b[1::2] = 0
+    config = configs(hopper, case, recipe="pairs", rows=128, columns=128, splits=splits, swap=False)[0]
+    case.check(hopper, replace(config, triples=triples))
+
+
 @pytest.mark.parametrize("layout", ["nn", "tt"])
 @pytest.mark.parametrize("conjugate", [False, True])
 def test_a_complex128_b_is_read_in_place(hopper, layout, conjugate):

@@ -241,7 +241,7 @@ def test_default_choices_stay_within_the_listed_set(dtype):
     dtype, draw = dtypes.named(dtype), random.Random(1)
     jobs = list(workers.default_set(H100, dtype))
     listed = set().union(*(binaries(job.kernel_on(H100), job.problem, job.config) for job in jobs))
-    assert len(listed) <= 340
+    assert len(listed) <= 420
     for _ in range(300):
         problem = probes.probe(dtype, *drawn(draw, 16384)[1:4], *draw.choice(probes.FORMS))
         kernel, config, _ = selection.choose(problem, H100, whole_program=draw.random() < 0.5)

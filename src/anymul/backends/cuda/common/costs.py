@@ -10,6 +10,7 @@ import math
 from typing import Literal, NamedTuple
 
 from anymul.backends.base import ceil_div, round_up
+from anymul.backends.cuda.common.arguments import WARPGROUP_ROWS
 from anymul.backends.cuda.common.operands import GemmOperand
 from anymul.backends.cuda.common.product import TiledProduct, Tiling
 from anymul.core.problem import ALIGNMENT, View
@@ -38,6 +39,7 @@ class LoopCosts(NamedTuple):
     scalar_load_extra: float = 0  # for an operand that is not read in whole vectors
     past_edge_extra: float = 0  # for the part of a tile that lies past the operand's edge
     misaligned_extra: float = 0  # for an operand whose runs do not start on cache lines
+    split_sector_extra: float = 0  # and more, if they start in the middle of sectors
     contention_extra: float = 0  # when every SM is busy
     # Waits, which other blocks on the SM overlap:
     stage_us: float = 0
@@ -107,6 +109,7 @@ class Usage(NamedTuple):
     stores: StorePath
     ping_pong: bool = False
     has_n_remainder: bool = False
+    shifts: bool = False  # a tile at an edge moves inside the operands, if they are large enough
 
 
 def longest(first: float, second: float, third: float = 0, fourth: float = 0) -> float:
@@ -159,7 +162,10 @@ def _busy(
         (product.a, usage.copied_rows, order.cluster_columns),
         (product.b, config.columns, order.cluster_rows),
     ):
-        past_edge = 1 - operand.rows / round_up(operand.rows, rows * order.cluster // sharers)
+        if usage.shifts:
+            past_edge = max(0, 1 - operand.rows / (rows if operand.side else min(rows, WARPGROUP_ROWS)))
+        else:
+            past_edge = 1 - operand.rows / round_up(operand.rows, rows * order.cluster // sharers)
         slowdown, loads = 1 + loop.past_edge_extra * past_edge, rows * config.depth / (32 * config.warps)
         is_in_place = operand.side not in packed
         if is_in_place and operand.plane_type.itemsize == 1 and operand.is_across_k:
@@ -170,6 +176,7 @@ def _busy(
             stalls += loop.complex_load_us * loads
         elif (nbytes := operand.vector * operand.view.dtype.itemsize) >= ALIGNMENT:
             slowdown += loop.misaligned_extra * operand.straddling
+            slowdown += loop.split_sector_extra * (operand.straddling > 1 - _SECTOR_BYTES / 128)
         else:
             slowdown += loop.scalar_load_extra * 4 / max(4, nbytes)
             waits += loop.scalar_load_us * loads / operand.vector

@@ -1,7 +1,7 @@
 """The default tiles: the few that the cost model chooses from, so that there are few binaries.
 
 Each kernel lists its tiles. They were picked greedily, each time the one that most lowered the model's
-estimates over thousands of shapes, until all the other configs together gained about 2%.
+estimates over thousands of shapes, or for 16-bit floats their timings, until all the others gained about 2%.
 """
 
 from __future__ import annotations
@@ -27,6 +27,7 @@ _PROBES = (
     (32, 4096, 4096),
     (1024, 1024, 64),  # one stage
 )
+_MULTICAST_PROBES = ((4344, 4344, 1016), (1016, 1016, 1016))  # whose rows straddle cache lines
 _PAIRED_PROBES = ((512, 512, 512), (64, 64, 1024), (32, 32, 1 << 16))  # for loads of two 16-bit floats
 
 
@@ -39,6 +40,8 @@ class Use(Flag):
     SWAPPED = auto()  # the tile is one of the transposed product
     PING_PONG = auto()
     OVERLAP = auto()  # neighbouring tiles share no sector of C
+    MULTICAST_A = auto()  # clusters of two tiles side by side
+    MULTICAST_B = auto()  # of two above each other, or with both flags of four
 
 
 class Tile(NamedTuple):
@@ -76,6 +79,7 @@ def probed_sizes() -> Iterator[tuple[int, int, int]]:
     for odd in sorted(itertools.product((0, 1), repeat=3), key=sum):
         for m, n, k in _PROBES:
             yield m - odd[0], n - odd[1], k - odd[2]
+    yield from _MULTICAST_PROBES
     for m, n, k in _PAIRED_PROBES:
         for short in ((2, 2, 2), (2, 0, 2)):
             yield m - short[0], n - short[1], k - short[2]

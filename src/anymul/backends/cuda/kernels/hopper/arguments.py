@@ -8,6 +8,8 @@ from anymul.backends.cuda.common.arguments import WARPGROUP_ROWS
 from anymul.backends.cuda.common.product import Tiling
 from anymul.backends.cuda.common.scheduler import TileOrder
 
+SHIFT_GRAIN = 16  # elements: an edge tile moves in such steps, so that a box of any type starts on a vector
+
 
 @dataclass(frozen=True)
 class HopperTiling(Tiling):
@@ -86,3 +88,5 @@ class HopperSizes:
     room: int  # bytes of shared memory for it, past the compiler's
     alternates: bool = False  # two warpgroups take turns at the tensor cores
     pooling: int = 1
+    shifts_rows: bool = False  # see `device.edges`
+    shifts_columns: bool = False

@@ -7,28 +7,29 @@ from anymul.backends.cuda.common.product import TiledProduct, Tiling
 
 # The constants come from short bursts. At the card's power limit, ping-pong slows down less than other tiles.
 _SUSTAINED_SECONDS, _SUSTAINED_PING_PONG = 250e-6, 0.94
+_SUSTAINED_DEPTH = 8192  # with a longer K, its narrower tile loses that gain again
 
 LOOP_COSTS = {
     "direct": LoopCosts(
-        start_us=1.81,
-        multiply_factor=0.925,
-        fetch_ps_per_byte=3.36,
-        past_edge_extra=1.8,
-        misaligned_extra=0.701,
-        contention_extra=2.41,
-        stage_us=0.0578,
-        latency_us=0.557,
-        vector_store_ps_per_byte=20.4,
-        scalar_store_ps=106,
+        start_us=1.85,
+        multiply_factor=0.964,
+        fetch_ps_per_byte=3.13,
+        past_edge_extra=1.29,
+        misaligned_extra=0.516,
+        split_sector_extra=0.61,
+        contention_extra=2.39,
+        latency_us=0.871,
+        vector_store_ps_per_byte=22.2,
+        scalar_store_ps=113,
         strided_store_extra=0.62,
-        cluster_us=0.815,
-        n_remainder_extra=0.196,
-        ragged_store_extra=0.382,
-        ping_pong_store_factor=1.59,
-        sector_store_ps_per_byte=64.9,
-        overlap_saving_share=0.28,
-        shared_sector_extra=0.41,
-        tile_us=0.211,
+        cluster_us=0.37,
+        n_remainder_extra=0.111,
+        ragged_store_extra=0.296,
+        ping_pong_store_factor=1.34,
+        sector_store_ps_per_byte=69.3,
+        overlap_saving_share=0.37,
+        shared_sector_extra=0.393,
+        tile_us=0.245,
     ),
     "pairs": LoopCosts(
         start_us=1.12,
@@ -97,5 +98,5 @@ LOOP_COSTS = {
 def seconds(product: TiledProduct[Tiling], usage: Usage) -> float:
     """Estimate the whole product. Recipes of one wgmma for each slice share the constants "direct"."""
     burst = estimate(product, LOOP_COSTS.get(product.config.recipe, LOOP_COSTS["direct"]), usage)
-    is_sustained = usage.ping_pong and product.config.recipe == "narrow" and burst > _SUSTAINED_SECONDS
-    return burst * _SUSTAINED_PING_PONG if is_sustained else burst
+    gains = usage.ping_pong and product.config.recipe == "narrow" and product.k <= _SUSTAINED_DEPTH
+    return burst * _SUSTAINED_PING_PONG if gains and burst > _SUSTAINED_SECONDS else burst

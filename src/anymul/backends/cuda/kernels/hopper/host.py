@@ -115,5 +115,6 @@ class Hopper(Tiled[HopperTiling]):
             stores=epilogue.store_path(product),
             ping_pong=config.turns,
             has_n_remainder=config.n_remainder > 0,
+            shifts=resources.may_shift(problem, product.recipe),
         )
         return costs.seconds(product, usage)

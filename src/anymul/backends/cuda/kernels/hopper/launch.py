@@ -9,7 +9,7 @@ from anymul.backends.cuda.common import stores
 from anymul.backends.cuda.common.arguments import OperandDescriptor, Schedule
 from anymul.backends.cuda.common.product import LoopInputs, TiledProduct
 from anymul.backends.cuda.kernels.hopper import epilogue, resources
-from anymul.backends.cuda.kernels.hopper.arguments import HopperSizes, HopperTiling
+from anymul.backends.cuda.kernels.hopper.arguments import SHIFT_GRAIN, HopperSizes, HopperTiling
 from anymul.backends.cuda.steps import Number, Step, TensorMap
 from anymul.core.symbolic import maximum, minimum
 
@@ -25,7 +25,7 @@ def main_loop(product: TiledProduct[HopperTiling], inputs: LoopInputs) -> Step:
         config.warpgroup_rows,
     )
     recipe, a, b, schedule, predicate = inputs
-    copied = resources.copied_rows(product)
+    copied, shifts = resources.copied_rows(product), resources.may_shift(product.problem, recipe)
     if product.problem.ragged == "k":
         a, b = _windowed(a), _windowed(b)
     if gathers:
@@ -53,6 +53,8 @@ def main_loop(product: TiledProduct[HopperTiling], inputs: LoopInputs) -> Step:
         room=store_sizes.room(config.warps // 4),
         alternates=config.turns or _alternates(product),
         pooling=product.problem.pooling,
+        shifts_rows=shifts,
+        shifts_columns=shifts and not config.overlap and config.columns % SHIFT_GRAIN == 0,
     )
     result, c_descriptor = (
         stores.result(product, store_sizes.span > 0),

@@ -10,8 +10,8 @@ from anymul.backends.cuda.common.product import TiledProduct
 from anymul.backends.cuda.kernels.hopper import epilogue
 from anymul.backends.cuda.kernels.hopper.arguments import HopperTiling, Role, StoreSizes
 from anymul.core import dtypes
-from anymul.core.problem import TensorView
-from anymul.numerics.recipes import InlineBf16x6, InlineFp16x3, Recipe
+from anymul.core.problem import Problem, TensorView
+from anymul.numerics.recipes import Fp16x3, InlineBf16x6, InlineFp16x3, Recipe
 
 _STRANDED = 12  # SMs that clusters of four may leave out, since a cluster cannot span their groups
 _BARRIER_BYTES = 2048  # with the alignment of what follows them
@@ -61,6 +61,17 @@ def copied_rows(product: TiledProduct[HopperTiling]) -> int:
     if a.is_split_inline or a.maps_transposed or can_gather(a):
         return whole
     return next((rows for rows in (16, 32) if a.rows <= rows), whole)
+
+
+def may_shift(problem: Problem, recipe: Recipe) -> bool:
+    """Whether the tiles at C's edges may overlap their neighbours.
+
+    Other recipes decide something for each tile, or are too slow to wait for TMA. An epilogue's whole matrix
+    may be C itself, where a caller sums slices of K in place.
+    """
+    reads_a_matrix = any(all(view.strides[-2:]) for view in problem.extras)
+    is_uniform = is_plain(recipe) or isinstance(recipe, Fp16x3)
+    return is_uniform and not (problem.ragged or problem.pooling > 1 or reads_a_matrix)
 
 
 def can_gather(operand: GemmOperand) -> bool:

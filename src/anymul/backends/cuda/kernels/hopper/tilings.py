@@ -17,39 +17,51 @@ from anymul.backends.cuda.kernels.hopper.arguments import HopperTiling
 from anymul.backends.cuda.runtime.cards import Card
 from anymul.numerics.recipes import Fp16x3
 
-_COLUMNS = {192: (192, 128, 64), 128: (256, 160, 128, 96, 64, 32), 64: (128, 64, 32, 16, 8)}  # by height
+_COLUMNS = {  # by height
+    192: (192, 160, 128, 96, 64),
+    128: (256, 192, 160, 128, 96, 64, 32),
+    64: (128, 96, 64, 32, 16, 8),
+}
 _PING_PONG_COLUMNS = (192, 128)  # of tiles of 128 rows
 _SWIZZLE_BYTES = 128  # the widest swizzle
 _STAGES = range(3, 17)
 
 _WHOLE, _SPLIT, _SWAPPED = Use.WHOLE, Use.WHOLE | Use.SPLIT_K, Use.WHOLE | Use.SWAPPED
+_MULTICAST = Use.MULTICAST_A | Use.MULTICAST_B
 DEFAULT_TILES: Tiles = {
     "narrow": (
-        Tile(128, 256, _WHOLE | Use.LAST_WAVE | Use.OVERLAP, essential=_WHOLE),
-        Tile(128, 128, _SPLIT, essential=_WHOLE),
+        Tile(128, 256, _WHOLE | Use.LAST_WAVE | Use.OVERLAP | Use.MULTICAST_B, essential=_WHOLE),
+        Tile(128, 128, _SPLIT | _MULTICAST, essential=_WHOLE),
         Tile(64, 64, essential=_WHOLE),
         Tile(64, 32, _SPLIT),
         Tile(64, 8),
-        Tile(64, 128),
+        Tile(64, 128, _SPLIT),
         Tile(128, 64),
-        Tile(128, 160),
-        Tile(192, 128),
-        Tile(192, 192),
+        Tile(128, 96, _WHOLE | _MULTICAST),
+        Tile(128, 96, _SWAPPED),
+        Tile(128, 160, _WHOLE | Use.MULTICAST_B),
+        Tile(192, 128, _WHOLE | Use.MULTICAST_A),
+        Tile(192, 192, _WHOLE | Use.MULTICAST_B),
         Tile(128, 192, _WHOLE | Use.PING_PONG),
     ),
     "pairs": (Tile(128, 128, _SPLIT, essential=_SPLIT), Tile(128, 64), Tile(64, 64, _SPLIT)),
-    "tf32": (Tile(128, 256), Tile(192, 128, essential=_WHOLE), Tile(128, 64), Tile(64, 64, _SPLIT, _WHOLE)),
+    "tf32": (
+        Tile(128, 256, _WHOLE | Use.MULTICAST_B),
+        Tile(192, 128, essential=_WHOLE),
+        Tile(128, 64),
+        Tile(64, 64, _SPLIT, _WHOLE),
+    ),
     "digits": (
-        Tile(128, 256),
-        Tile(128, 128, _SPLIT, essential=_WHOLE),
+        Tile(128, 256, _WHOLE | Use.MULTICAST_B),
+        Tile(128, 128, _SPLIT | _MULTICAST, essential=_WHOLE),
         Tile(64, 64, _SPLIT, essential=_SPLIT),
-        Tile(192, 128),
+        Tile(192, 128, _WHOLE | Use.MULTICAST_A),
         Tile(128, 64),
         Tile(64, 32),
     ),
     "native": (
         Tile(128, 128, _SPLIT | Use.LAST_WAVE, essential=_WHOLE),
-        Tile(128, 64, _SPLIT),
+        Tile(128, 64, _SPLIT | Use.LAST_WAVE),
         Tile(64, 64, _SPLIT, essential=_SPLIT),
         Tile(64, 32, _SPLIT),
         Tile(64, 16),
@@ -157,7 +169,7 @@ def variants(product: TiledProduct[HopperTiling], uses: Use | None) -> Iterator[
         config = replace(config, triples=True)
     for split in (config,) if config.turns or config.overlap else _splits(config, product, uses):
         yield split
-        yield from () if uses else _clusters(split, product)
+        yield from _clusters(split, product, uses)
     if problem.symmetric and config.rows == config.columns and not config.n_remainder:
         config = replace(config, triangle=True)
         yield from _splits(config, TiledProduct(product.a, product.b, config, product.card), uses)
@@ -178,11 +190,19 @@ def _splits(
             yield replace(config, splits=splits, tail=True)
 
 
-def _clusters(config: HopperTiling, product: TiledProduct[HopperTiling]) -> Iterator[HopperTiling]:
+def _is_all_by_tma(product: TiledProduct[HopperTiling]) -> bool:
+    return resources.is_in_place(product) and stores.is_mappable_result(product.problem)
+
+
+def _clusters(
+    config: HopperTiling, product: TiledProduct[HopperTiling], uses: Use | None
+) -> Iterator[HopperTiling]:
     """Yield the config in clusters that multicast an operand whose rows straddle cache lines.
 
     L2 takes twice as long over such a row. Sharing other operands gains nothing.
     """
+    if uses and not (uses & _MULTICAST and (config.splits == 1 or config.tail) and _is_all_by_tma(product)):
+        return
     if (
         not resources.is_plain(product.recipe)
         or config.warps == 4
@@ -191,8 +211,10 @@ def _clusters(config: HopperTiling, product: TiledProduct[HopperTiling]) -> Iter
     ):
         return
     a, b = (x.is_mappable and x.straddling > 0 for x in (product.a, product.b))
-    for rows, columns, gains in ((2, 1, b), (1, 2, a), (2, 2, a or b)):
-        if gains and rows <= product.scheduler.down and columns <= product.scheduler.across:
+    shapes = (2, 1, b, Use.MULTICAST_B), (1, 2, a, Use.MULTICAST_A), (2, 2, a or b, _MULTICAST)
+    for rows, columns, gains, use in shapes:
+        is_wanted = gains and (uses is None or uses & _MULTICAST == use)
+        if is_wanted and rows <= product.scheduler.down and columns <= product.scheduler.across:
             clustered = replace(config, cluster_rows=rows, cluster_columns=columns)
             if resources.fits(TiledProduct(product.a, product.b, clustered, product.card)):
                 yield clustered

@@ -29,7 +29,7 @@ from anymul.backends.cuda.common.device import accumulators, groups, guard, pool
 from anymul.backends.cuda.common.device.layouts import indices
 from anymul.backends.cuda.common.device.ptx import warps
 from anymul.backends.cuda.common.device.ptx.pdl import grid_dependency_wait, grid_dependency_wait_after
-from anymul.backends.cuda.kernels.hopper.device import clusters, inline_fp16x3, mma, stores
+from anymul.backends.cuda.kernels.hopper.device import clusters, edges, inline_fp16x3, mma, stores
 from anymul.backends.cuda.kernels.hopper.device.mma import Ring, accumulator_layout, as_matrix, row_layout
 from anymul.backends.cuda.toolchain.builtins import each, given, stage_layout
 from anymul.backends.cuda.toolchain.versions import barrier, copy_to_shared
@@ -55,6 +55,12 @@ class WorkItem(NamedTuple):
 def _corner(descriptor, matrix, row, k):
     top, left = (k, row) if descriptor.transposed else (row, k)
     return matrix, top // (1 + descriptor.compact), left
+
+
+@gluon.jit
+def _top(row, GROUP: gl.constexpr, schedule, sizes: gl.constexpr):
+    """Return the first row of a warpgroup's part of the tile that is scheduled at `row`."""
+    return edges.shifted(row + GROUP * sizes.rows, schedule.m, sizes.rows, sizes.shifts_rows)
 
 
 @gluon.jit
@@ -118,7 +124,7 @@ def _fill(step, a, b, a_first, b_first, work, k, schedule, ring, recipe: gl.cons
             if sizes.indexed:
                 _gather_rows(a.source, a_first[group], k, block)
             else:
-                _gather(a.source, _corner(a, a_first, work.row + group * sizes.rows, k), block)
+                _gather(a.source, _corner(a, a_first, _top(work.row, group, schedule, sizes), k), block)
         async_copy.mbarrier_arrive(filled)
         barrier()  # the stage must know of every thread's copies before its one arrival
     ROWS: gl.constexpr = sizes.n_remainder + (0 if sizes.gathers else sizes.groups * sizes.copied_rows)
@@ -127,7 +133,7 @@ def _fill(step, a, b, a_first, b_first, work, k, schedule, ring, recipe: gl.cons
     for plane in gl.static_range(recipe.stored_terms):
         index = stage * recipe.stored_terms + plane
         for group in gl.static_range(0 if sizes.gathers or plane >= recipe.left_terms else sizes.groups):
-            corner = _corner(a, a_first + plane, work.row + group * sizes.rows, k)
+            corner = _corner(a, a_first + plane, _top(work.row, group, schedule, sizes), k)
             buffer = ring.a.index((stage * recipe.left_terms + plane) * sizes.groups + group)
             clusters.copy(a.source, corner, filled, buffer, step + group, schedule, 0)
         corner = _corner(b, b_first + plane, work.column, k)
@@ -189,7 +195,8 @@ def _accumulate(
                     k = work.start + done * sizes.depth
                     rows = work.row + ROLE * sizes.rows + gl.arange(0, sizes.rows, gl.SliceLayout(1, LAYOUT))
                     row_scales = accumulators.load_scales(a, schedule, work.a_place, rows, k, recipe)
-                    rows = work.column + gl.arange(0, sizes.columns, gl.SliceLayout(0, LAYOUT))
+                    # In 32 bits, each of these loads would keep an address of its own.
+                    rows = work.column.to(gl.int64) + gl.arange(0, sizes.columns, gl.SliceLayout(0, LAYOUT))
                     column_scales = accumulators.load_scales(b, schedule, work.b_place, rows, k, recipe)
                 length = gl.minimum(count - done, recipe.interval // sizes.depth)
                 high, low, step = mma.by_wgmma(high, low, step, length, a, b, ring, recipe, sizes, ROLE)
@@ -328,6 +335,9 @@ def _walk(
             b_place, b_slices = accumulators.planes_at(b, schedule, matrix, column)
             if schedule.ragged_k:  # zeros before the run make it whole stages, and at least one
                 start = stop - gl.maximum(gl.cdiv(stop - start, sizes.depth), 1) * sizes.depth
+            column = edges.shifted(column, schedule.n, schedule.columns, sizes.shifts_columns)
+            if sizes.shifts_rows and not FETCHES:  # as if the whole tile had moved with this warpgroup
+                row = _top(row, ROLE % sizes.groups, schedule, sizes) - ROLE % sizes.groups * sizes.rows
             work = WorkItem(
                 item, matrix, row, column, start, stop, a_place, a_slices, b_place, b_slices, edge
             )

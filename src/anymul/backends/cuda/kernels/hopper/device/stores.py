@@ -4,7 +4,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
-from anymul.backends.cuda.common.device import epilogue, groups, pools, scheduler, sectors, split_k
+from anymul.backends.cuda.common.device import epilogue, groups, pools, scheduler, sectors
+from anymul.backends.cuda.kernels.hopper.device import edges
 from anymul.backends.cuda.kernels.hopper.device.mma import accumulator_layout, as_matrix
 from anymul.backends.cuda.toolchain.builtins import given
 from anymul.backends.cuda.toolchain.versions import tma_store
@@ -111,7 +112,7 @@ def finish(
         for i in gl.static_range(len(acc)):
             rows, columns = _indices(acc[i])
             columns += i * acc[0].shape[1]
-            split_k.store_partial(schedule, work.item, work.row, work.column, top + rows, columns, acc[i])
+            edges.store_partial(schedule, work, top + rows, columns, acc[i])
     elif given(result):
         pieces = ()
         for i in gl.static_range(len(acc)):
