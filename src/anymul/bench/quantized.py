@@ -153,7 +153,7 @@ def _fp8_pair(case: Case, x: Tensor, kernel: str | None) -> _Contest:
 
 def _humming_layers(values: Tensor, count: int) -> list[Any]:
     """Return copies of Humming's layer in the same format. It needs whole groups and whole tiles."""
-    values = _in_whole_groups(values)
+    values = _in_whole_groups(_in_whole_groups(values).T).T.contiguous()
     (n, k), scheme = values.shape, {"dtype": "uint4", "group_size": _GROUP, "has_zero_point": True}
     make = importlib.import_module("humming.layer").HummingLayer
     layer = make(n, k, scheme, pad_n_to_multiple=128 if n < 8192 else 256, torch_dtype=values.dtype)
