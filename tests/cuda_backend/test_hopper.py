@@ -168,7 +168,7 @@ def test_the_config_of_a_large_product_serves_its_panels(hopper, dtype, recipe, 
     [
         ("bfloat16", 1800, 2312, 2048, {"tail": True}),
         ("bfloat16", 72, 1000, 4096, {"splits": several, "rows": 128}),
-        ("float32", 200, 264, 4096, {"splits": several, "recipe": "pairs"}),
+        ("float16", 200, 264, 4096, {"splits": several}),
     ],
 )
 def test_tiles_that_are_shifted_over_their_neighbours_give_the_same_bits_each_time(
@@ -179,16 +179,6 @@ def test_tiles_that_are_shifted_over_their_neighbours_give_the_same_bits_each_ti
         case.check(hopper, config)
         first = case.run(hopper, config)
         assert all(np.array_equal(case.run(hopper, config), first) for _ in range(3))
-
-
-@pytest.mark.parametrize("triples", [False, True])
-@pytest.mark.parametrize("splits", [1, several])
-def test_a_shifted_tile_spoils_no_block_that_the_guard_rejects(hopper, triples, splits):
-    case = product("float32", 136, 136, 2048, "nt")
-    case.a[100, ::2] *= 2.0**-30
-    case.b[1::2] = 0
-    config = configs(hopper, case, recipe="pairs", rows=128, columns=128, splits=splits, swap=False)[0]
-    case.check(hopper, replace(config, triples=triples))
 
 
 @pytest.mark.parametrize("layout", ["nn", "tt"])

@@ -11,7 +11,7 @@ from anymul.backends.cuda.kernels.hopper import epilogue
 from anymul.backends.cuda.kernels.hopper.arguments import HopperTiling, Role, StoreSizes
 from anymul.core import dtypes
 from anymul.core.problem import Problem, TensorView
-from anymul.numerics.recipes import Fp16x3, InlineBf16x6, InlineFp16x3, Recipe
+from anymul.numerics.recipes import InlineBf16x6, InlineFp16x3, Recipe
 
 _STRANDED = 12  # SMs that clusters of four may leave out, since a cluster cannot span their groups
 _BARRIER_BYTES = 2048  # with the alignment of what follows them
@@ -70,8 +70,7 @@ def may_shift(problem: Problem, recipe: Recipe) -> bool:
     may be C itself, where a caller sums slices of K in place.
     """
     reads_a_matrix = any(all(view.strides[-2:]) for view in problem.extras)
-    is_uniform = is_plain(recipe) or isinstance(recipe, Fp16x3)
-    return is_uniform and not (problem.ragged or problem.pooling > 1 or reads_a_matrix)
+    return is_plain(recipe) and not (problem.ragged or problem.pooling > 1 or reads_a_matrix)
 
 
 def can_gather(operand: GemmOperand) -> bool:

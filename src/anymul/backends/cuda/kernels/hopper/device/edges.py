@@ -4,8 +4,8 @@
     as scheduled   [ group 0  ][ group 1 ][ group 2 ]      42 rows of zeros
     shifted                          [ group 2 ]           10, and 32 rows are computed twice
 
-An element's bits do not depend on its place in a tile, so both tiles store the same. A shifted tile never
-writes split-K's partial sums of its neighbour, and a later launch overwrites whatever is that launch's own.
+An element's bits do not depend on its place in a tile, so both tiles store the same. Under split-K, a shifted
+tile leaves its neighbour's partial sums alone, and the reduction overwrites what whole tiles stored there.
 """
 
 from triton.experimental import gluon

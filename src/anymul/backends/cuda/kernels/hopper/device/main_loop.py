@@ -195,8 +195,7 @@ def _accumulate(
                     k = work.start + done * sizes.depth
                     rows = work.row + ROLE * sizes.rows + gl.arange(0, sizes.rows, gl.SliceLayout(1, LAYOUT))
                     row_scales = accumulators.load_scales(a, schedule, work.a_place, rows, k, recipe)
-                    # In 32 bits, each of these loads would keep an address of its own.
-                    rows = work.column.to(gl.int64) + gl.arange(0, sizes.columns, gl.SliceLayout(0, LAYOUT))
+                    rows = work.column + gl.arange(0, sizes.columns, gl.SliceLayout(0, LAYOUT))
                     column_scales = accumulators.load_scales(b, schedule, work.b_place, rows, k, recipe)
                 length = gl.minimum(count - done, recipe.interval // sizes.depth)
                 high, low, step = mma.by_wgmma(high, low, step, length, a, b, ring, recipe, sizes, ROLE)
