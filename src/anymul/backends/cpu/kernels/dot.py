@@ -51,7 +51,7 @@ from anymul.backends.cpu.runtime.compiler import Code
 from anymul.backends.cpu.runtime.jobs import Job, task_count, useful_threads
 from anymul.backends.cpu.runtime.scheduler import WORKSPACE_BYTES
 from anymul.backends.decomposition import oriented
-from anymul.core.dtypes import bool_, float32, int32
+from anymul.core.dtypes import FP8, bool_, float32, int32
 from anymul.core.problem import Feature, Problem
 from anymul.core.symbolic import deferred, maximum, minimum
 
@@ -64,6 +64,7 @@ _LEAST_SPECIALISED_LANES = 4
 # Cycles, and bytes loaded in one by where the operands' reused part fits.
 _L1_RATE, _L2_RATE, _L3_RATE = 41, 36, 24
 _LEAST_STEP, _LOAD_SHARE, _CONVERTED_LOAD = 3, 0.9, 0.5
+_FP8_LOAD = 4  # cycles to convert a vector, which each tile does again
 _GATHERED_ROW = 25
 _TILE, _ONE_STEP_TILE, _SHUFFLE, _SCATTERED_STORE = 32, 8, 0.15, 1.2
 
@@ -150,6 +151,7 @@ class Dot(CpuKernel[DotConfig]):
             right = reading_cycles(self.isa, b.T, per_step, count)
             right += _CONVERTED_LOAD * (b.dtype is not primitive.element)
             decoding = columns * decoding_cycles(problem, primitive.element)
+            decoding += _FP8_LOAD * (rows * (a.dtype in FP8) + columns * (b.dtype in FP8))
             return max(bound, _LOAD_SHARE * (rows * left + columns * right)) + decoding
 
         (whole, rest), slices = divmod(problem.k, per_step), k_slices(problem, config)

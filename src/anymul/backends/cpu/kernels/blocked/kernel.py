@@ -33,6 +33,7 @@ _TILES = {
 _NARROW_TILE = (8, 1)
 _WAYS = 8  # of a cache, in which rows that are whole pages apart share a few sets
 _SKINNY = 64  # up to this many rows or columns, the other operand may be used too little to repay packing
+_THIN = 16
 _FEW_ROWS = 256  # beside so few, transposing B takes a twentieth of the time or more
 _THIN_BLOCK_KIB = 256
 _STREAMED_BLOCK_KIB = 512  # beside A's rows and B's next block, even a cache of 2 MiB loses by more
@@ -69,8 +70,14 @@ class Blocked(CpuKernel[BlockedConfig]):
 
     def _defaults_for(self, problem: Problem, transposed: bool) -> Iterator[BlockedConfig]:
         yield from self._on_amx(problem, transposed, amx.default_blocks)
-        if not amx.is_required(self.isa, problem):
-            yield from self._vector_defaults(problem, transposed)
+        if amx.is_required(self.isa, problem):
+            return
+        primitives = [fallback_order(self.isa, problem)[0]]
+        # Narrow integers must be checked and packed, which a thin product does not repay.
+        if problem.dtype.is_exact and problem.dtype.itemsize >= 4 and min(problem.m, problem.n) <= _THIN:
+            primitives.append(unguarded(self.isa, problem))
+        for primitive in dict.fromkeys(primitives):
+            yield from self._vector_defaults(problem, primitive, transposed)
 
     def _on_amx(self, problem: Problem, transposed: bool, blocks: amx.Blocks) -> Iterator[BlockedConfig]:
         for primitive in amx_order(self.isa, problem)[:1]:
@@ -80,8 +87,10 @@ class Blocked(CpuKernel[BlockedConfig]):
                 fields = (primitive.name, *amx.TILE, depth, amx.CHAIN, block_kib, True, True)
                 yield BlockedConfig(*fields, transposed=transposed, split=split, triangle=triangle)
 
-    def _vector_defaults(self, problem: Problem, transposed: bool) -> Iterator[BlockedConfig]:
-        primitive, (a, b, *_) = fallback_order(self.isa, problem)[0], problem.views
+    def _vector_defaults(
+        self, problem: Problem, primitive: Primitive, transposed: bool
+    ) -> Iterator[BlockedConfig]:
+        a, b, *_ = problem.views
         is_gathered = Feature.GATHER in problem.features
         # A gate's few rows fill the narrow tile, and leave the wide one no whole row of tiles.
         is_gate = is_gathered and problem.m * parts_of(problem.dtype) == _NARROW_TILE[0]
