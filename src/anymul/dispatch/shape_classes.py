@@ -87,13 +87,13 @@ def classify(problem: Problem, device: Device, whole_program: bool) -> tuple[Fam
         family, batch_invariant=problem.batch_invariant, ragged=problem.ragged, indexed=problem.indexed
     )
     batch, side, depth = map(deferred, device.size_classes(problem, whole_program))
-    axes = (
+    lengths = (
         *((batch, size) for size in problem.batch),
         (side, problem.m),
         (side, problem.n),
         (depth, problem.k),
     )
-    sizes = tuple(1 if size == 1 else rounded(size) for rounded, size in axes)
+    sizes = tuple(1 if size == 1 else rounded(size) for rounded, size in lengths)
     if not levels:
         return family, sizes
 
