@@ -66,8 +66,8 @@ def copied_rows(product: TiledProduct[HopperTiling]) -> int:
 def may_shift(problem: Problem, recipe: Recipe) -> bool:
     """Whether the tiles at C's edges may overlap their neighbours.
 
-    Other recipes decide something for each tile, or are too slow to wait for TMA. An epilogue's whole matrix
-    may be C itself, where a caller sums slices of K in place.
+    Other recipes decide something for each tile, or are too slow to wait for TMA. An epilogue that reads a
+    whole matrix would read the overlap twice.
     """
     reads_a_matrix = any(all(view.strides[-2:]) for view in problem.extras)
     return is_plain(recipe) and not (problem.ragged or problem.pooling > 1 or reads_a_matrix)
