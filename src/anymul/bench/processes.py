@@ -15,10 +15,13 @@ from anymul.compile.workers import Worker
 
 EMPTY, FULL = "empty", "full"
 CACHE_STATES = (EMPTY, FULL)
-# Inductor's pool of compilers would still be starting while another process is timed.
-_DEFAULTS = {"ANYMUL_LIBRARY": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
-# Inductor may name another ptxas when it compiles, so a process that hits its cache has other keys in ours.
-_DEFAULTS |= {"TORCHINDUCTOR_FORCE_DISABLE_CACHES": "1"}
+_DEFAULTS = {
+    "ANYMUL_LIBRARY": "1",
+    # Inductor's pool of compilers would still be starting while another process is timed.
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",
+    # Inductor may name another ptxas when it compiles, so a hit in its cache gives other keys in ours.
+    "TORCHINDUCTOR_FORCE_DISABLE_CACHES": "1",
+}
 
 
 def fresh_process(state: str) -> contextlib.AbstractContextManager[Worker]:
