@@ -23,7 +23,7 @@ from anymul.backends.cpu.codegen.memory import Pointer, Variable
 from anymul.core.dtypes import float64, int64
 from anymul.core.problem import TensorView, View
 
-TALLEST = 2**14  # indices of a task along one side, which leaves its tables room for what it prefetches
+TALLEST = 2**14  # the most indices of a task along one side. Its tables must also hold what it prefetches
 _ENTRIES = 2**15 + 72  # of a table; the odd lines keep the tables out of each other's cache sets
 _AHEAD = 24  # entries past a block's end, for prefetches
 _SPARSEST = 8  # a pattern spreads over at most so many vectors

@@ -29,6 +29,7 @@ class Primitive:
     """One way to compute `accumulator += a * b` on vectors.
 
     A lane of an operand holds `group` elements that are neighbours along K. One such group is a k-step.
+    A chain is the k-steps that are summed in registers between two accumulator promotions.
     """
 
     name: str

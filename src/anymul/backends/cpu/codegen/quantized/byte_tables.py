@@ -15,6 +15,7 @@ from anymul.backends.cpu.codegen.ir import Value, constant
 from anymul.backends.cpu.codegen.memory import Pointer
 from anymul.core.dtypes import float32, uint8, uint16, uint32, uint64
 
+# The code of each entry that `planes` is given.
 ORDER = (
     0,
     1,
@@ -32,7 +33,7 @@ ORDER = (
     13,
     14,
     15,
-)  # the code of each entry that `planes` is given
+)
 
 
 def planes(table: Value, is_bfloat16: bool) -> list[Value]:

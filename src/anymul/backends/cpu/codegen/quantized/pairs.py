@@ -57,7 +57,7 @@ class PairMatrix(QuantizedMatrix):
 
     def _looked_up(self) -> Value:
         def table() -> tuple[Value, Value]:
-            """The permutation takes five bits of each code, so the table is there twice."""
+            """Return the group's 16 weights, and their bfloat16 bits twice: vpermw reads five bits."""
             entries = self._unrounded(constant(self._entries, float32, 16))
             return entries, self._narrowed(entries, 2).view(uint16)
 

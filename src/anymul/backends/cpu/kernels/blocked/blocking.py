@@ -188,7 +188,7 @@ def _task_size(
 
 @lru_cache(maxsize=1024)
 def _grids(team: int, others: int, triangle: bool) -> list[tuple[int, int]]:
-    """Return the ways to cut a matrix, down and across, into tasks that fill whole rounds of the team."""
+    """Return the ways to cut a matrix, down and across, into tasks that `team` threads share evenly."""
     whole_round = team // math.gcd(team, others)
     rounds = (1, 2, 4, 8) if triangle else (1, 3) if team > 4 else (1,)
     counts = {whole_round * each for each in rounds} if others < 4 * team else set()

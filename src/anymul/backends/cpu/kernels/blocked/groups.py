@@ -48,7 +48,7 @@ def typical(problem: Problem) -> Problem:
 
 
 def chain(problem: Problem) -> int:
-    """Return the length of a chain. It grows with K alone, so that few are added in a row."""
+    """Return the interval of accumulator promotion. It grows with K alone, so that few chains are added."""
     return 64 if problem.k <= 2**12 else 128 if problem.k <= 2**14 else 256
 
 

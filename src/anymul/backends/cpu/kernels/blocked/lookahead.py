@@ -124,7 +124,7 @@ class _Queue:
             self._count.value = count + fitting
 
     def fetcher(self, steps: Value) -> Callable[[Value, Value], None]:
-        """Spread the list over so many k-steps, and return a function of a chain's first and its own."""
+        """Return a function that prefetches at k-step `first + step`, with the list spread over `steps`."""
         pace = (self._count.value << _FRACTION_BITS) // steps
 
         def fetch(first: Value, step: Value) -> None:

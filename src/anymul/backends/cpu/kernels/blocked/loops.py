@@ -131,11 +131,12 @@ class LoopNest:
         with when(self.m > first_row), loop(self.k, self.span) as k:  # KC
             task.leave_if_stopped()
             span = ir.minimum(self.k - k, self.span)
+            # A gathered operand's tables cover the next block too, since that is prefetched.
             window = (
                 task.start(DEPTH),
                 k,
                 ir.minimum(self.k - k, 2 * self.span),
-            )  # the next block is prefetched
+            )
             task.a, task.b = a.T.tabulated(*window).T, b.tabulated(*window)
             steps = (span + (self.group - 1)) // self.group
             right = self._right(task.b.at(k), span, steps)
@@ -204,7 +205,7 @@ class LoopNest:
         panels, is_packed = MicroPanels(self.left_rows.start, rows, self.kc), self.given.pack_left.differs(0)
 
         def rows_from(first: Matrix, i: Value) -> list[Matrix]:
-            """A tile that overhangs the block repeats the last row."""
+            """Return a tile's MR rows. One that overhangs the block repeats the last row."""
             return [first.at(ir.minimum(index, height - 1 - i)) for index in range(rows)]
 
         if self.variant.pack_left is None:
@@ -225,9 +226,9 @@ class LoopNest:
     def _shallow_tiles(
         self, row: Value, a_rows: list[Matrix], right: Callable[[Value], Matrix], end: Value, steps: Value
     ) -> Index:
-        """Do a row's whole tiles if K is one short chain, and return where they end.
+        """Multiply a row's whole tiles if K is one short chain, and return the column where they end.
 
-        What a tile does before and after its chain then counts, so these skip all that `_tile` decides.
+        A tile's overhead then counts, so these skip all the branches of `_tile`.
         """
         if not self.is_brief:
             return 0

@@ -40,6 +40,7 @@ from anymul.numerics import crt
 
 _INT32_DEPTH = 2**31 // 128**2
 _LAUNCHES_CYCLES, _RESIDUE_CYCLES = 15_000, 48  # for the passes, and for a residue if a vector were a byte
+# The int8 GEMM's epilogue, which takes each sum to its residue nearest to zero.
 _REDUCE = Program(
     float64,
     (

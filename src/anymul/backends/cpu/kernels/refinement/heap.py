@@ -63,7 +63,7 @@ class Heap:
             self[place] = self._nobody, self._nobody
 
     def offer(self, new: Neighbour) -> Value:
-        """Keep a neighbour in the place of the farthest if it is nearer, and return whether it is."""
+        """Replace the farthest neighbour by `new` if that is nearer, and return whether it was."""
         is_nearer = _ranks_after(self[0], new)
         with when(is_nearer):
             self._replace_top(new, self.k)

@@ -95,6 +95,7 @@ def _statistics(count: int) -> View:
 
 
 def centre(kind: Kind, _: None, numbers: Sequence[int]) -> Job:
+    """Return the job that finds the centre of a sample of y."""
     count, d, *strides = numbers
     views = (*[View(kind.y, (count, d), tuple(strides))] * 2, View(kind.dtype, (1, d), (0, 1)))
     code = Code(kind.isa, quantization.generate_centre, (_signature(kind.dtype, views), kind.metric))
@@ -102,6 +103,7 @@ def centre(kind: Kind, _: None, numbers: Sequence[int]) -> Job:
 
 
 def quantize(kind: Kind, variant: tuple[Screen, DType], numbers: Sequence[int]) -> Job:
+    """Return the job that rounds a panel of points to a screen's integers, and takes their statistics."""
     (screen, dtype), (count, d, *strides, largest) = variant, numbers
     integers, cycles = _integers(screen, count, d), 3 * count * elements.cycles(d)
     given = View(dtype, (count, d), tuple(strides)), View(kind.dtype, (1, d), (0, 1))
@@ -146,6 +148,7 @@ def _grid(arrays: Sequence[_Array], panel: Panel, height: int, width: int) -> li
 
 
 def search(kind: Kind, screen: Screen | None, numbers: Sequence[int]) -> Job:
+    """Return the job that offers a panel of y to the heaps: through a screen, or else every pair."""
     panel = Panel(*numbers)
     (m, n, d, k), rest = panel[:4], _of_points(kind, panel, bool(screen and screen.integers))
     a, b = (
@@ -190,6 +193,7 @@ def _blocking(isa: InstructionSet, screen: Screen, a: View, b: View) -> Blocking
 
 
 def finish(kind: Kind, is_quantized: bool, numbers: Sequence[int]) -> Job:
+    """Return the job that merges each row's slices, settles its doubts, and sorts it."""
     panel = Panel(*numbers)
     rest = _of_points(kind, panel, is_quantized)
     arrays = [*rest[:2], *rest]

@@ -216,7 +216,7 @@ class _Selector:
     def _set_cutoff(self, i: Value, is_first: Value) -> None:
         bounds, heap = self._bounds(i), self.points.heap(self.top + i)
         self.slopes[i], limit = bounds.cutoff(heap)
-        # In the first turn a column loses its ties, so that none can follow k at a distance of 0.
+        # In the first turn a column follows all in the heap and loses ties, so none beats a distance of 0.
         is_settled = heap.farthest.equals(0) & (self.variant.metric is not INNER)
         self.limits[i] = ir.select(is_first, ir.select(is_settled, -math.inf, limit), _above(limit))
         if isinstance(bounds, QuantizedBounds):

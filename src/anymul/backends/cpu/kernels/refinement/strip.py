@@ -115,7 +115,7 @@ class Strip:
         """Return a value that k pools reach, and not many more, by bisection."""
 
         def extreme(join: Join, none: float) -> Value:
-            """Of the finite values."""
+            """Return the least or greatest of the pools' values, leaving out those that are `-none`."""
             found = Variable(ir.constant(none, self.dtype, self.lanes))
             with loop(self.groups) as group:
                 least = self._least(i, group).load(self.lanes)

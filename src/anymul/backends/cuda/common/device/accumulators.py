@@ -15,7 +15,7 @@ ROW_BLOCK = tl.constexpr(arguments.ROW_BLOCK)
 
 @triton.jit
 def planes_at(descriptor, schedule, matrix, row):
-    """Return an operand's `place`, and how many int8 slices the block of rows that holds `row` has."""
+    """Return an operand's `scheduler.place`, and the number of int8 slices in the row block of `row`."""
     at = scheduler.place(descriptor, schedule, matrix)
     count = 1
     if descriptor.counts is not None:
@@ -37,6 +37,7 @@ def slice_pairs(order, a_slices, b_slices):
 
 @triton.jit
 def load_scales(descriptor, schedule, place, rows, k, recipe: tl.constexpr):
+    """Load these rows' FP16x3 scales for the interval of K that holds `k`."""
     k_block = place * tl.cdiv(schedule.k, recipe.interval) + k // recipe.interval
     return tl.load(descriptor.scales + k_block.to(tl.int64) * descriptor.pitch + rows)
 

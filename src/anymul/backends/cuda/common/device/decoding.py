@@ -107,7 +107,7 @@ def _in_float32(matrix, starts, k, DEPTH: tl.constexpr):
         levels, base = bits.to(tl.float16, bitcast=True).to(tl.float32) * 16384.0, 0.0
     elif LEVELS == "nf4":
         levels, base = look_up(codes, matrix.encoding.levels.table, 0, 16), 0.0
-    elif LEVELS == "int8":
+    elif LEVELS == "int8":  # the base is 2^23 + 128, since the XOR also flips the code's sign bit
         levels, base = (codes.to(tl.int32) ^ 0x4B000080).to(tl.float32, bitcast=True), 8388736.0
     else:
         levels = codes.to(tl.float16, bitcast=True).to(tl.float32)

@@ -20,7 +20,7 @@ from anymul.backends.cuda.common.device.splitting import split_terms
 _HAS_LOW = tl.constexpr(1)
 _OUT_OF_RANGE = tl.constexpr(2)
 _NOT_ZERO = tl.constexpr(4)
-# Within a span these say that the row is not so. `closed` turns them round.
+# Inverted within a span, so that OR merges them. `closed` flips them back.
 _INTEGERS, _ONE_HOT = tl.constexpr(8), tl.constexpr(16)
 _FLAG_BITS, _DEFICIT_BITS = tl.constexpr(5), tl.constexpr(9)
 _STATISTICS = tl.constexpr(2**23 - 1)
@@ -34,7 +34,7 @@ def faint_count(x, top):
 
 @triton.jit
 def split(x):
-    """Return the FP16x3 terms of one interval of these rows, and each row's largest magnitude and top."""
+    """Return the FP16x3 terms of one interval, and each row's largest magnitude and scaling exponent."""
     largest = tl.max(tl.abs(x), 1)  # which leaves out a NaN, whose row is NaN in any arithmetic
     top = split_terms.clamped_top(largest.to(tl.int32, bitcast=True))
     return split_terms.to_fp16x3(x, top)[0], largest, top
@@ -82,6 +82,7 @@ def closed(words):
 
 @triton.jit
 def _objects(a, b):
+    """Whether rows with the words `a` fail the test beside those with `b`. `rejects` asks both ways."""
     faint = libdevice.popc(a >> _FLAG_BITS + _DEFICIT_BITS)
     too_faint = (faint > 0) & (faint + libdevice.popc(b >> _FLAG_BITS & (1 << _DEFICIT_BITS) - 1) > 8)
     may_be_exact = (a & b & _INTEGERS != 0) | (b & _ONE_HOT != 0)

@@ -47,6 +47,7 @@ def locate_block(job, index):
 
 @gluon.jit
 def read_block(job, matrix, row, k):
+    """Load a block of the source in coalesced accesses, and return it in `_row_layout`."""
     ROWS: gl.constexpr = elements_in(job.rows, 0, job.dtype, job.side)
     COLUMNS: gl.constexpr = elements_in(job.columns, 1, job.dtype, job.side)
     if job.across_k:
@@ -91,6 +92,7 @@ def _interval_rows(job, matrix, row, k):
 
 @gluon.jit
 def _pack(job, index):
+    """Pack one block: as split terms or int8 slices with their statistics, or else as a plain copy."""
     number, matrix, row, k = locate_block(job, index.to(job.target.rows.dtype))
     x = read_block(job, matrix, row, k)
     if job.by_row:

@@ -1,6 +1,4 @@
-"""The tile scheduler's device side: decodes a work item of an `arguments.Schedule` into a tile and a range of
-K.
-"""
+"""The tile scheduler: decodes a work item of an `arguments.Schedule` into a tile and a range of K."""
 
 import triton
 import triton.language as tl
@@ -8,7 +6,7 @@ import triton.language as tl
 from anymul.backends.cuda.common.device import groups
 from anymul.backends.cuda.common.device.matrices import batch_offset
 
-_GRAIN = tl.constexpr(64)  # of a group's split-K slices
+_GRAIN = tl.constexpr(64)  # a group's split-K slices are multiples of this long
 
 
 @triton.jit

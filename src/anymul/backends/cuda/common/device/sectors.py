@@ -1,8 +1,13 @@
 """Stores a warpgroup's sums in aligned vectors, although the rows of C start anywhere.
 
-Memory takes a part of a word at a third of its rate. So where tiles overlap, each row changes hands at the
-boundary of a sector, and only the ends of C's rows are stored an element at a time. A warp passes its rows
-through shared memory eight at a time, each at its own shift from a boundary.
+Stores of partial words reach a third of memory's bandwidth. So where tiles overlap, they divide each row at
+a sector boundary, and only the ends of C's rows are stored an element at a time:
+
+    sectors of a row   |       |       |       |       |       |
+    tile 0                [====================---]                 = stored, - only computed
+    tile 1                                [----=============]
+
+A warp passes its rows through shared memory eight at a time, each at its own shift from a boundary.
 """
 
 from triton.experimental import gluon

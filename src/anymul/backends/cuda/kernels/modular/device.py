@@ -44,7 +44,10 @@ def _added(limbs, more):
 
 @triton.jit
 def _residue(limbs, modulus):
-    """Add up the lanes, and reduce. A limb's share gives its quotient, or one less (Shoup's method)."""
+    """Return the sum of the lanes' limbs modulo the modulus, by Shoup's multiplication.
+
+    Each limb's precomputed share gives its quotient, or one less.
+    """
     divisor, residue = modulus.value.to(tl.uint64), modulus.start.to(tl.uint64)
     for i in tl.static_range(len(limbs)):
         limb = tl.sum(limbs[i], 1)[:, None].to(tl.uint64) ^ 2**63

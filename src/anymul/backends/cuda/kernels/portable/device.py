@@ -153,6 +153,7 @@ def _compute(
     DEPTH: tl.constexpr,
     POOLING: tl.constexpr,
 ):
+    """Multiply one work item if the guard admits it, and store its tile or its split-K partial sums."""
     rows, columns = tl.arange(0, schedule.rows)[:, None], tl.arange(0, schedule.columns)[None, :]
     if schedule.ragged_m:
         matrix, row, column, start, stop, end = scheduler.locate_in_groups(schedule, cursor, item)

@@ -14,7 +14,7 @@ from anymul.backends.cuda.toolchain.builtins import given
 
 @triton.jit
 def _keys(choices, numbers, experts):
-    """Return what these choices are sorted by. One of no expert that is here comes after all the others."""
+    """Return the sort keys of these choices: the expert, or `experts` for one that is out of range."""
     count, top_k = choices.rows * choices.columns, choices.columns
     pointers = (
         choices.pointer + numbers // top_k * choices.row_stride + numbers % top_k * choices.column_stride

@@ -217,6 +217,7 @@ def _sweep(a, b, memory, origin, grid, thread, digits, loop: tl.constexpr):
 
 @triton.jit
 def _deposit(acc, memory, digits, wanted, store_layout: tl.constexpr, loop: tl.constexpr):
+    """Write a thread's accumulators to shared memory, in the order of C."""
     elements = ()
     for i in tl.static_range(loop.rows):
         if loop.parts == 1:
@@ -301,6 +302,7 @@ def _locate(counts, loop: tl.constexpr):
 
 @gluon.jit
 def multiply(a, b, grid, result, loop: gl.constexpr, store_layout: gl.constexpr):
+    """Compute one tile of C, or one split-K slice of it."""
     THREADS: gl.constexpr = 32 * loop.warps
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, store_layout.vector], [32, 1], [loop.warps, 1], [1, 0])
     thread = gl.arange(0, THREADS, gl.SliceLayout(1, LAYOUT))

@@ -168,7 +168,7 @@ class AmxLoopNest(LoopNest):
                 fetch.advance()
 
     def _keep(self, place: Index, kept: Matrix, height: Value, is_first: Value) -> None:
-        """Add the registers' sums to those that are kept, or have them be the first."""
+        """Promote the registers' sums into `kept`, which the first chain overwrites."""
         is_wide = kept.dtype.itemsize > self.chain_sums.dtype.itemsize
         direct = is_first & (not is_wide)
         target = Pointer.at(

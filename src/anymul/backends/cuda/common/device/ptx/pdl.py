@@ -17,7 +17,7 @@ def grid_dependency_wait():
 
 @triton.jit
 def grid_dependency_wait_after(value):
-    """Wait likewise, but compute `value` first, which the compiler would put off until later."""
+    """Compute `value`, then wait for the previous launch. The compiler would put `value` off until after."""
     if builtins.has_pdl():
         tl.inline_asm_elementwise("// $0 $1", "=r,r", [value], tl.int32, False, 1)
     grid_dependency_wait()

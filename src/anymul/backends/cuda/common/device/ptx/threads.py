@@ -41,7 +41,7 @@ def _word_bytes(dtype):
 
 @triton.constexpr_function
 def _access(nbytes, word):
-    """The type suffix of a load or store."""
+    """Return the type suffix of a load or store."""
     return f"v{nbytes // word}.b{8 * word}" if nbytes > word else f"u{8 * nbytes}"
 
 

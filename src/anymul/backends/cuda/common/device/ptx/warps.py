@@ -15,6 +15,7 @@ _MAP_PARAMETERS = tl.constexpr(7)  # a tensor map, then its three sizes and thre
 
 @triton.jit
 def run(CODE: tl.constexpr, KINDS: tl.constexpr, operands):
+    """Emit PTX with side effects. `KINDS` has the operands' constraints, and `$0` is a 32-bit result."""
     return tl.inline_asm_elementwise(CODE, "=r" + KINDS, operands, tl.int32, False, 1)
 
 
@@ -54,7 +55,10 @@ def ping_pong_signal():
 
 @triton.jit
 def room(NBYTES: tl.constexpr):
-    """Return the address of the step's `room`, which unlike static shared memory may pass 48 KB."""
+    """Return the address of the last `NBYTES` of dynamic shared memory, which the step reserves as `room`.
+
+    Unlike static shared memory, it may pass 48 KB.
+    """
     return run("mov.u32 $0, global_smem;", "", ()) + run("mov.u32 $0, %dynamic_smem_size;", "", ()) - NBYTES
 
 
@@ -69,7 +73,7 @@ def map_address(INDEX: tl.constexpr):
 
 @triton.jit
 def meet():
-    """Order the warp's accesses to shared memory."""
+    """Synchronise the warp, as `__syncwarp` does, which orders its accesses to shared memory."""
     run("bar.warp.sync -1;", "", ())
 
 
@@ -104,7 +108,7 @@ def expect(barrier, nbytes):
 
 @triton.jit
 def copy(target, source, column, row, matrix, barrier):
-    """Start to copy a box of the tensor map at `source`."""
+    """Start a TMA load of a box of the tensor map at `source`."""
     CODE: tl.constexpr = (
         "{ .reg .pred p; elect.sync _|p, -1; @p cp.async.bulk.tensor.3d.shared::cluster.global"
         ".mbarrier::complete_tx::bytes [$1], [$2, {$3, $4, $5}], [$6]; }"

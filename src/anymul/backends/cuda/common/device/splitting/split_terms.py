@@ -5,7 +5,8 @@ import triton.language as tl
 
 from anymul.backends.cuda.common.device import guard
 
-# Biased float32 exponents. A row's largest entry is scaled to 2^14; strong and faint are relative to that.
+# A row's `top` is the biased exponent of its largest entry, which is scaled to 2^14. Entries are strong
+# within `_STRONG` binades below that, and faint beyond `_FAINT`.
 _SCALED_TOP = tl.constexpr(14)
 _STRONG = tl.constexpr(8)
 _FAINT = tl.constexpr(27)
@@ -55,6 +56,7 @@ def scaled_rows(x, top):
 
 @triton.jit
 def _full_stats(x, largest, least, top, strong):
+    """Return the word of range statistics of a block that fails `survey`'s quick test."""
     scaled = scaled_rows(x, top)
     has_low = scaled.to(tl.float16).to(tl.float32) != scaled
     is_faint = _below(_magnitudes(x), (top - _FAINT)[:, None])
@@ -101,7 +103,7 @@ def survey(x):
 
 @triton.jit
 def to_fp16x3(x, top):
-    """Return two float16 terms, and the power of two that takes each row back to its size."""
+    """Return two float16 terms, the low one times 2^11, and the power of two that unscales each row."""
     scaled = scaled_rows(x, top)
     high = scaled.to(tl.float16)
     low = ((scaled - high.to(tl.float32)) * 2048).to(tl.float16)

@@ -6,6 +6,9 @@ To fit the registers, the tile's columns are multiplied in pieces:
 
     tensor cores  | upper 0 | lower 0 | leading 0 | upper 1   | lower 1   | leading 1 |
     warpgroup                         | cross 0   | + leading | + total 0 | cross 1   | + leading, + total 1 |
+
+Of the two split terms, `leading` is A's high times B's high, `upper` A's high times B's low, and `lower` A's
+low times B's high. `cross` is `upper + lower`.
 """
 
 from triton.experimental import gluon
@@ -27,12 +30,13 @@ def _in_pairs(CODE: gl.constexpr, halves):
 
 @gluon.jit
 def _survey(x):
-    """Do as `element_guard.survey`, in half the instructions and with the scales apart."""
+    """Return the terms, scales and words of `element_guard.survey`, in half the instructions."""
     terms, largest, top = element_guard.split(x)
     # The bounds are float16's bits. A comparison that holds gives 0xFFFF in its half of the word.
     masks = _in_pairs(
         "abs.f16x2 both, both; mov.b32 bound, 0x54005400; set.gt.u32.f16x2 $0, both, bound;", terms[0]
     )
+    # With L and H true low and high halves, the negated sum is L + 2^16 (H - L). `strong` is L + H.
     negated = -gl.sum(masks, 1)
     strong = (2 * negated + (negated >> 16)) & 0xFF
     lows = gl.reduce(_in_pairs("mov.b32 $0, both;", terms[1]), 1, guard.either)
@@ -51,7 +55,7 @@ def _survey(x):
 
 @gluon.jit
 def _now(x):
-    """Keep the compiler from putting off the arithmetic of `x`, which would keep its accumulators alive."""
+    """Return `x`, computed at this point. Put off, its arithmetic would keep its accumulators alive."""
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [x], gl.float32, False, 1)
 
 

@@ -26,7 +26,7 @@ class Ring(NamedTuple):
     n_remainder: Any  # B's columns past a power of two
     full: Any
     empty: Any
-    ping_pong: Any  # passes between warpgroups that have tiles of their own
+    ping_pong: Any  # the mbarrier that orders the two warpgroups' main loops
 
 
 @gluon.constexpr_function
@@ -73,7 +73,7 @@ def release(ring, step, sizes: gl.constexpr, pred=True):
 def by_wgmma(
     high, low, step, count, a, b, ring, recipe: gl.constexpr, sizes: gl.constexpr, ROLE: gl.constexpr
 ):
-    """Multiply the next `count` stages, each given back once the one after it is under way.
+    """Multiply the next `count` stages, releasing each once the one after it is under way.
 
     `low` sums the products of the lesser terms, or else the tile's N remainder.
     """
@@ -174,7 +174,7 @@ def _start_commuting_products(like, left, right):
 
 @gluon.jit
 def skip(step, count, ring, sizes: gl.constexpr):
-    """Give the next `count` stages back unread."""
+    """Release the next `count` stages unread."""
     for _ in range(count):
         await_stage(ring, step, sizes)
         release(ring, step, sizes)

@@ -39,6 +39,7 @@ def _values(piece, matrix, row, column, result):
 
 @gluon.jit
 def _by_pieces(pieces, work, row, schedule, result, c_descriptor, staging, sizes: gl.constexpr):
+    """Apply the epilogue to each piece, and store it by TMA or else from the registers."""
     matrix, column = work.matrix, work.column
     for i in gl.static_range(len(pieces)):
         left = column + i * sizes.piece
@@ -65,6 +66,7 @@ def _by_pieces(pieces, work, row, schedule, result, c_descriptor, staging, sizes
 
 @gluon.jit
 def _by_spans(pieces, matrix, row, column, overlap, result, staging, sizes: gl.constexpr):
+    """Apply the epilogue to `sizes.span` pieces at a time, and store them through `sectors`."""
     for first in gl.static_range(0, len(pieces), sizes.span):
         span = ()
         for i in gl.static_range(first, first + sizes.span):

@@ -74,6 +74,7 @@ def _bitonic_merge(keys, indices, RUN: tl.constexpr):
 
 @triton.jit
 def _with_worst(keys, indices, k):
+    """Return the sorted neighbours, and the key and index of the k-th."""
     is_last = tl.arange(0, keys.shape[0]) == k - 1
     return keys, indices, tl.sum(tl.where(is_last, keys, 0)), tl.sum(tl.where(is_last, indices, 0))
 
@@ -115,7 +116,10 @@ def _bounds_at(selection, row, pools):
 
 @triton.jit
 def _unpacked(words):
-    """Return the two values in the screen's words. NaN is a pool of columns that are too large to be near."""
+    """Return the two values in the screen's words.
+
+    NaN, which marks a pool of columns that are too large to be near, becomes a large finite bound.
+    """
     least = tl.minimum(words.to(tl.uint32).to(tl.float32, bitcast=True), 3e38)
     return least, tl.minimum((words >> 32).to(tl.uint32).to(tl.float32, bitcast=True), 3e38)
 

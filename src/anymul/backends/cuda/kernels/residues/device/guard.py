@@ -102,7 +102,7 @@ def _scaled(target, length, mean, lowest):
     A row that is then made of integers is scaled no further than it needs to be.
     """
     is_exact = length <= lowest * target
-    # So short a scale has an exact product with another.
+    # Cut to its high word, a scale has an exact product with another.
     scales = _from_high_word(_high_word(tl.where(is_exact, 1 / lowest, target / length)))
     return scales, tl.where(is_exact, 0, 0.5 * _SLACK / (scales * mean))
 
@@ -168,6 +168,7 @@ def sample_widths(a, b, counted, a_type: tl.constexpr, b_type: tl.constexpr):
 
 @triton.jit
 def _fewest_planes(size, crts):
+    """Return the planes of the smallest CRT basis whose limit holds `size`, or 0 if none does."""
     need = 0
     for i in tl.static_range(count_of(crts) - 1, -1, -1):
         need = tl.where(size <= crts[i].limit, crts[i].planes, need)
@@ -176,6 +177,7 @@ def _fewest_planes(size, crts):
 
 @triton.jit
 def _float_need(a, b, crts):
+    """Return the planes that row blocks with these grades need, or 0 if they need the fallback."""
     error = tl.load(a + 1) + tl.load(b + 1)
     is_accurate = error <= _ALLOWED * _overlap(tl.load(a + 2), tl.load(b + 2))
     return tl.where(is_accurate, _fewest_planes(tl.load(a) * tl.load(b), crts), 0)
@@ -183,6 +185,7 @@ def _float_need(a, b, crts):
 
 @triton.jit
 def _integer_need(a_slices, b_slices, crts, price):
+    """Return the planes that integers of so many slices need, or 0 where the slices' products cost less."""
     need = _fewest_planes(a_slices + b_slices, crts)
     beyond = tl.maximum(a_slices + b_slices - 9, 0)  # orders of slices that fall past 64 bits
     products = a_slices * b_slices - beyond * (beyond + 1) // 2

@@ -29,11 +29,13 @@ def _weighted_sum(values, weights, dtype: tl.constexpr):
 
 @triton.jit
 def _quotient(values, fractions):
+    """Return the sum of the values times fixed-point fractions, rounded to an integer."""
     return _weighted_sum(values, fractions, tl.int32) + (1 << _FRACTION_BITS - 1) >> _FRACTION_BITS
 
 
 @triton.jit
 def _integers(residues, crt, modulus):
+    """Return the sums modulo 2^64, or modulo `modulus` if that is given."""
     terms = residues + (_quotient(residues, crt.fractions),)  # noqa: RUF005
     sums = _weighted_sum(terms, crt.weights, tl.int64)
     if given(modulus):

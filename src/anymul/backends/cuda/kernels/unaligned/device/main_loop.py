@@ -1,8 +1,10 @@
 """The Hopper GEMM in one launch, on operands whose rows start anywhere.
 
-One warpgroup fills a ring of stages with tiles of A and B, by `row_classes`. One converts B's into the terms
-that wgmma reads. The others each read 64 rows of A's into registers, multiply, and store their own
-accumulators.
+    A, B --TMA--> [ ring of stages ] --A--> registers ---------------> wgmma --> epilogue --> C
+                                     --B--> [ two slots of planes ] ----^
+
+The producer warpgroup fills the ring, by `row_classes`. A second warpgroup converts each tile of B into the
+terms that wgmma reads. The consumers each read 64 rows of A, multiply, and store their own accumulators.
 """
 
 from triton.experimental import gluon
@@ -29,9 +31,7 @@ def _barrier(memory, step, KIND: gl.constexpr, sizes: gl.constexpr):
 
 @gluon.jit
 def _await(memory, step, KIND: gl.constexpr, sizes: gl.constexpr):
-    """Wait on a step's barrier. Steps count from `sizes.stages`, so that the stages before the first are
-    empty.
-    """
+    """Wait on a step's barrier. Steps count from `sizes.stages`, so that the ring starts out empty."""
     warps.wait(_barrier(memory, step, KIND, sizes), ~(step // sizes.stages) & 1)
 
 

@@ -2,7 +2,13 @@
 
 Rows that are a `period` apart, 16 bytes' worth of elements, start equally far past a boundary. Each such
 class of rows is one aligned copy, a vector wider than the tile. In shared memory the classes follow one
-another, with each row at its own shift, and threads read them an element at a time.
+another, with each row at its own shift, and threads read them an element at a time. For float32 with
+a pitch of 1 modulo 4:
+
+    class 0  | row 0  xxxxxxxx.... | row 4  xxxxxxxx.... | ...
+    class 1  | row 1  .xxxxxxxx... | row 5  .xxxxxxxx... | ...
+    ...
+    class 3  | row 3  ...xxxxxxxx. | row 7  ...xxxxxxxx. | ...
 """
 
 from triton.experimental import gluon
