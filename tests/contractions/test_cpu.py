@@ -8,8 +8,9 @@ from cuda_backend.products import config_of
 import anymul
 from anymul import backends
 from anymul.accuracy import Reference
+from anymul.backends.cpu.runtime import threads as cpu_threads
 from anymul.bench.contractions import cases
-from anymul.core import dtypes
+from anymul.core import dtypes, table
 
 from . import drawn
 from .kernels import FORMS, Contraction
@@ -67,6 +68,33 @@ def test_matrix_vector_products(target, form, dtype):
     kernel, case = target.device.kernel("dot"), Contraction(form, dtype)
     for config in kernel.legal_configs(case.problem, kernel.defaults):
         case.check(target.device, kernel, config)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize(
+    ("subscripts", "shapes", "dtype"),
+    [
+        ("aibj,ij->ab", [(3, 2, 10923, 32), (2, 32)], "float32"),  # a last task narrower than its tile
+        ("imj,ijn->mn", [(1400, 80, 100), (1400, 100, 32)], "bool"),  # 32 of K to a k-step
+        ("aibj,ijn->abn", [(1000, 4, 100, 10), (4, 10, 32)], "float32"),  # one task could take every row
+    ],
+)
+def test_no_side_overruns_its_table(monkeypatch, subscripts, shapes, dtype, threads):
+    monkeypatch.setattr(cpu_threads, "most_threads", lambda: threads)
+    rng, before = np.random.default_rng(0), anymul.get_num_threads()
+    a, b = (
+        rng.integers(400, size=shape) == 0 if dtype == "bool" else drawn.values(rng, shape, dtype)
+        for shape in shapes
+    )
+    table.forget()
+    try:
+        anymul.set_num_threads(threads)
+        result = anymul.einsum(subscripts, a, b)
+    finally:
+        anymul.set_num_threads(before)
+        table.forget()
+    expected = np.einsum(subscripts, a.astype("f"), b.astype("f"), optimize=True)
+    np.testing.assert_array_equal(result, expected.astype(dtype))
 
 
 @pytest.mark.parametrize("architecture", ["avx512", "neon"])

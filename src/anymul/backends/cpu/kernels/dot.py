@@ -65,7 +65,7 @@ _LEAST_SPECIALISED_LANES = 4
 _L1_RATE, _L2_RATE, _L3_RATE = 41, 36, 24
 _LEAST_STEP, _LOAD_SHARE, _CONVERTED_LOAD = 3, 0.9, 0.5
 _FP8_LOAD = 4  # cycles to convert a vector, which each tile does again
-_GATHERED_ROW = 25
+_COPIED_ROW = 25
 _TILE, _ONE_STEP_TILE, _SHUFFLE, _SCATTERED_STORE = 32, 8, 0.15, 1.2
 
 
@@ -139,7 +139,7 @@ class Dot(CpuKernel[DotConfig]):
         primitive, rows, columns, lanes, _, one_step = self._variant(
             problem, config, self._primitive(problem)
         )
-        a, b, gathers = problem.a, problem.b, _gathers(problem, config)
+        a, b, copies = problem.a, problem.b, _copies_a(problem, config)
         per_step, sums = lanes * primitive.group, rows * parts_of(problem.dtype) * columns
         reused = (problem.m + columns) * (config.split or problem.k) * b.dtype.itemsize
         loaded = (rows * a.dtype.itemsize + columns * b.dtype.itemsize) * per_step
@@ -147,7 +147,7 @@ class Dot(CpuKernel[DotConfig]):
         bound = max(sums * primitive.cycles, loaded / rate, _LEAST_STEP)
 
         def step(count: int) -> float:
-            left = 1 if gathers else reading_cycles(self.isa, a, per_step, count)
+            left = 1 if copies else reading_cycles(self.isa, a, per_step, count)
             right = reading_cycles(self.isa, b.T, per_step, count)
             right += _CONVERTED_LOAD * (b.dtype is not primitive.element)
             decoding = columns * decoding_cycles(problem, primitive.element)
@@ -164,8 +164,8 @@ class Dot(CpuKernel[DotConfig]):
         cycles = TASK_CYCLES + overlapped(tiles * ceil_div(problem.m, rows) * tile, moving)
         sharers = ceil_div(min(CORES, tiles), problem.count * slices)  # each reads the whole of A
         cycles += (sharers - 1) * memory_cycles(a.nbytes, problem.nbytes)
-        return cycles + gathers * sharers * problem.count * problem.m * (
-            problem.k + _GATHERED_ROW
+        return cycles + copies * sharers * problem.count * problem.m * (
+            problem.k + _COPIED_ROW
         ), tiles * slices
 
     def attempts(self, problem: Problem, config: DotConfig) -> Sequence[Job]:
@@ -174,11 +174,11 @@ class Dot(CpuKernel[DotConfig]):
         return [self._job(problem, config, primitive) for primitive in order]
 
     def _job(self, problem: Problem, config: DotConfig, primitive: Primitive) -> Job:
-        gathers = _gathers(problem, config)
+        copies = _copies_a(problem, config)
         steps = ceil_div(problem.k, primitive.lanes(self.isa) * primitive.group) + _ONE_STEP_TILE
         cycles = rough_cycles(problem, primitive, problem.m * problem.n * steps)
-        # Each task gathers or tabulates for itself, so then there is only one for each thread.
-        prepares = gathers or Feature.GATHER in problem.features
+        # Each task copies A or tabulates for itself, so then there is only one for each thread.
+        prepares = copies or Feature.GATHER in problem.features
         tasks = deferred(useful_threads)(cycles) if prepares else task_count(cycles)
         products = problem.count * k_slices(problem, config)
         width = round_up(ceil_div(problem.n, ceil_div(tasks, products)), config.columns)
@@ -187,7 +187,7 @@ class Dot(CpuKernel[DotConfig]):
         axes = grid(problem, config, problem.m, width, ceil_div(products, tasks))
         views = StaticView.of(problem.a), StaticView.of(problem.b.T).T, *map(StaticView.of, problem.views[2:])
         signature = Signature(problem.dtype, views, problem.epilogue)
-        code = Code(self.isa, _generate, (signature, self._variant(problem, config, primitive), gathers))
+        code = Code(self.isa, _generate, (signature, self._variant(problem, config, primitive), copies))
         # The hardware's prefetcher keeps up only where there is little else to do.
         prefetch = less(2, problem.m * parts_of(problem.dtype)) & less(L2_BYTES, problem.b.nbytes)
         ahead = maximum(config.columns, _PREFETCHED_BYTES // maximum(abs(problem.b.column_stride), 1))
@@ -231,7 +231,7 @@ def _variant(
     return _Variant(primitive, rows, min(n, columns), lanes, True, steps <= lanes)
 
 
-def _gathers(problem: Problem, config: DotConfig) -> bool:
+def _copies_a(problem: Problem, config: DotConfig) -> bool:
     """Return whether A is first copied, so that K runs along its rows, or to encode it for a quantised B."""
     a = problem.a
     if Feature.QUANTIZED in problem.features and not (a.row_major and a.dtype is float32):
@@ -241,18 +241,23 @@ def _gathers(problem: Problem, config: DotConfig) -> bool:
     return problem.m * slice_length(problem, config) * a.dtype.itemsize <= WORKSPACE_BYTES
 
 
-def _generate(module: Module, name: str, signature: Signature, variant: _Variant, gathers: bool) -> None:
+def _generate(module: Module, name: str, signature: Signature, variant: _Variant, copies: bool) -> None:
     rows, columns = variant.rows, variant.columns
     with define_task(module, name, signature) as task:
         m, n = map(task.extent, (ROWS, COLUMNS))
         task.decode_for(variant.primitive)
         if isinstance(task.b, PairMatrix):
             task.b = replace(task.b, order=quickest_order(task.b.encoding))
-        task.a, task.b = task.tabulated(task.a, ROWS, DEPTH), task.tabulated(task.b, DEPTH, COLUMNS)
-        task.c = task.tabulated(task.c, ROWS, COLUMNS)
+        # The tile of a narrow last task moves back into the task before, so the tables must start there.
+        first = ir.minimum(n - columns, 0) if variant.is_whole else 0
+        task.a = task.tabulated(task.a, ROWS, DEPTH)
+        task.b, task.c = (
+            task.tabulated(matrix, axis, None).T.tabulated(task.start(COLUMNS), first, n - first).T
+            for matrix, axis in ((task.b, DEPTH), (task.c, ROWS))
+        )
         with loop(task.extent(BATCH)) as batch:
             a, b = task.a.at(batch=batch), task.b.T.at(batch=batch)
-            a = _gathered(task, a, variant) if gathers else a
+            a = _copy_of_a(task, a, variant) if copies else a
             with loop(n, columns) as next_column, loop(m, rows) as row:
                 # A tile that overhangs repeats the last row or column, but a whole one moves back instead.
                 left = [a.at(ir.minimum(row + index, m - 1)) for index in range(rows)]
@@ -261,30 +266,30 @@ def _generate(module: Module, name: str, signature: Signature, variant: _Variant
                     right = list(itertools.accumulate([1] * (columns - 1), type(b).at, initial=b.at(column)))
                 else:
                     right = [b.at(ir.minimum(index, n - 1)) for index in range(columns)]
-                for index, sums in enumerate(_dot_products(task, variant, left, right, row, gathers)):
+                for index, sums in enumerate(_dot_products(task, variant, left, right, row, copies)):
                     with when(row + index < m):
                         task.store(sums, columns if variant.is_whole else n, row + index, column, batch)
 
 
-def _gathered(task: Task, a: Matrix, variant: _Variant) -> Matrix:
+def _copy_of_a(task: Task, a: Matrix, variant: _Variant) -> Matrix:
     """Copy A to the workspace with K along its rows, and return the copy."""
     k, lanes = task.extent(DEPTH), max(1, ir.target.get().vector_bytes // 2 // a.dtype.itemsize)
-    gathered, encode = Matrix(task.workspace.view(a.dtype), k), None
+    copy, encode = Matrix(task.workspace.view(a.dtype), k), None
     if isinstance(task.b, QuantizedMatrix):  # whose decoding keeps the vector units busy
         lanes, element = variant.lanes * variant.primitive.group, variant.primitive.element
         encode = Encoder(variant.primitive, 0, task.dtype, a.dtype, lanes)
         # The odd cache line keeps the rows out of each other's sets.
         line = CACHE_LINE // element.itemsize
-        gathered = Matrix(task.workspace.view(element), (k + (line - 1)) & -line | line)
+        copy = Matrix(task.workspace.view(element), (k + (line - 1)) & -line | line)
     with loop(task.extent(ROWS)) as row, loop(k, lanes) as start:
         values = a.at(row, start).read(lanes, k - start)
         if encode:
-            gathered.at(row, start).start.store(_in_order_of_b(task, encode(values)))
+            copy.at(row, start).start.store(_in_order_of_b(task, encode(values)))
         else:
-            gathered.at(row, start).write(values, k - start)
+            copy.at(row, start).write(values, k - start)
     if encode:
         _check(task, variant, [encode])
-    return gathered
+    return copy
 
 
 def _in_order_of_b(task: Task, values: Value) -> Value:
@@ -297,7 +302,7 @@ def _check(task: Task, variant: _Variant, encoders: Sequence[Encoder]) -> None:
 
 
 def _dot_products(
-    task: Task, variant: _Variant, left: list[Matrix], right: list[Matrix], top: Value, gathers: bool
+    task: Task, variant: _Variant, left: list[Matrix], right: list[Matrix], top: Value, copies: bool
 ) -> list[Value]:
     """Return, for each row of A, a vector of its dot products with the columns of B."""
     primitive, lanes, dtype = variant.primitive, variant.lanes, task.dtype.accumulator
@@ -305,7 +310,7 @@ def _dot_products(
     encoders = [
         Encoder(primitive, side, task.dtype, x.dtype, per_step) for side, x in enumerate((task.a, task.b))
     ]
-    is_encoded = gathers and isinstance(task.b, QuantizedMatrix)
+    is_encoded = copies and isinstance(task.b, QuantizedMatrix)
 
     def read_a(row: Matrix, count: Value | None) -> Value:
         return (

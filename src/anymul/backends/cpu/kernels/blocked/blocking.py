@@ -70,7 +70,10 @@ class Blocking:
         self.steps = ceil_div(problem.k, group)
         self.tiles = ceil_div(problem.m, self.mr) * ceil_div(problem.n, self.nr)
 
-        self.kc = minimum(config.depth, round_up(ceil_div(self.slice, group), self.lanes))
+        # A gathered operand's tables hold two blocks of K.
+        self.tallest = TALLEST if Feature.GATHER in problem.features else sys.maxsize
+        depth = minimum(config.depth, self.tallest // group)
+        self.kc = minimum(depth, round_up(ceil_div(self.slice, group), self.lanes))
         is_exact = problem.dtype.is_exact
         self.chain = minimum(self.kc, primitive.longest_chain) if is_exact else config.chain // group
         self.kc_bytes = self.kc * (primitive.packed.itemsize * max(primitive.slices))
@@ -155,8 +158,7 @@ class Blocking:
         speed = max(1, round(0.5 / self.primitive.cycles))  # as the costs are in a vector unit's products
         a_cost, b_cost = a_cost * speed, b_cost * speed
         sizes = problem.m, problem.n, problem.k, problem.count * self.slices, self.mr, self.nr, self.nc
-        tallest = TALLEST if Feature.GATHER in problem.features else sys.maxsize
-        size = _task_size(*sizes, self.room, tallest, a_cost, b_cost, cycles, config.triangle)
+        size = _task_size(*sizes, self.room, self.tallest, a_cost, b_cost, cycles, config.triangle)
         return item(size, 0), item(size, 1)
 
 
@@ -167,7 +169,7 @@ def _task_size(
 ) -> tuple[int, int]:  # fmt: skip
     """Try a few grids on each of `others` matrices. This runs for each new shape, so it calls little."""
     team, fewest = useful_threads(cycles), -(-n // nc)
-    if team == 1 and fewest == 1 and (m + mr) * nc <= room:
+    if team == 1 and fewest == 1 and (m + mr) * nc <= room and m <= tallest:
         return m, nc
     # The last task is waited for: the more cores, the slower the slowest. A triangle's tasks are uneven.
     tail = 1 - 1 / team if triangle else (team - 1) / 12 if team < 10 else 0.8
