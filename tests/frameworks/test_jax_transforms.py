@@ -125,11 +125,21 @@ def test_scratch_and_order_on_the_stream(draw):
 
 
 @pytest.mark.parametrize("device", ["cpu"])
-def test_an_epilogues_wide_integers_survive_every_rule(draw):
-    a = jnp.full((2, 3, 4), 2**20, "int32")
-    halved = jax.vmap(lambda x: anymul.gemm(x, x.T, alpha=0.5))
-    for function in (halved, jax.jit(halved)):
-        np.testing.assert_array_equal(function(a), np.full((2, 3, 3), 2.0**41))
+@pytest.mark.parametrize("dtype", ["int16", "int32", "uint32"])
+@pytest.mark.parametrize("grouped", [False, True])
+def test_an_epilogues_wide_sums_survive_every_rule(draw, dtype, grouped):
+    value, scaled = (2**14 if dtype == "int16" else 2**20), anymul.epilogue(lambda acc, by: acc * by)
+    a = jnp.full((2, 3, 4), value, dtype)
+
+    def one(x, by=0.5):
+        if grouped:
+            return anymul.grouped_matmul(x, x.T[None], jnp.array([3]), epilogue=scaled(jnp.float32(by)))
+        return anymul.gemm(x, x.T, alpha=by)
+
+    for function in (jax.vmap(one), jax.jit(jax.vmap(one)), jax.vmap(jax.jit(one))):
+        np.testing.assert_array_equal(result := function(a), np.full((2, 3, 3), 2.0 * value**2))
+        assert result.dtype == "float32"
+    assert jax.grad(jax.jit(lambda by: one(a[0], by).sum()))(jnp.float32(1)) == 36.0 * value**2
 
 
 @pytest.mark.parametrize("device", ["cpu"])

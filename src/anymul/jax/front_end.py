@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,7 @@ from anymul.arrays.jax import LIBRARY, available
 from anymul.backends.base import require
 from anymul.core import dtypes, shapes
 from anymul.core.dtypes import DType
+from anymul.core.epilogue.program import Program
 from anymul.core.epilogue.tracing import Epilogue
 from anymul.core.options import Options
 from anymul.core.problem import dense
@@ -70,13 +72,17 @@ def matmul(a: Any, b: Any, out: Any, *, epilogue: Epilogue | None = None, **keyw
         )
         return x if is_read else LIBRARY.cast(x, dtype)
 
-    # An epilogue of integers may need 64 bits on the way to a result that does not.
-    with jax.enable_x64(True) if program and types[0].is_exact and types[1].is_exact else nullcontext():
+    with widening(program, types):
         a, b = narrowed(a, types[0]), narrowed(b, types[1])
         sums = composing.along_axes(OPERATIONS.permute, multiply, a, b, options.axes)
         if epilogue and program:
             return composing.unfused(OPERATIONS, epilogue.with_arrays(extras), sums, program.dtype, result)
         return LIBRARY.cast(sums, result)
+
+
+def widening(program: Program | None, types: Sequence[DType]) -> AbstractContextManager[Any]:
+    """Return the context for a call's steps. An epilogue of integers may need 64 bits on the way."""
+    return jax.enable_x64(True) if program and types[0].is_exact and types[1].is_exact else nullcontext()
 
 
 def is_weak(array: Any) -> bool:

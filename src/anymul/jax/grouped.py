@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -36,25 +36,23 @@ def multiply(
     dtype, program, result = resolve_types(LIBRARY, types, None, epilogue, options, a.shape[1])
     composing.check_invariance(options.keywords(), program is None)
     summed = dtype.accumulator if program and not dtype.is_exact else dtype  # an epilogue gets them unrounded
-    if a.size and b.size:
-        a, b = (
-            LIBRARY.cast(x, dtype)
-            if dtypes.parse(x.dtype).kind != dtype.kind or x.itemsize > dtype.itemsize
-            else x
-            for x in (a, b)
+    available(result)
+    with front_end.widening(program, types):
+        if a.size and b.size:
+            a, b = (
+                LIBRARY.cast(x, dtype) if own.kind != dtype.kind or own.itemsize > dtype.itemsize else x
+                for x, own in zip((a, b), types, strict=False)
+            )
+            sums = _product(a, b, offsets, ragged, options._replace(dtype=summed.name, casting="unsafe"))
+        else:
+            sums = jnp.zeros(shape, summed.numpy)
+        if not (epilogue and program):
+            return sums
+        groups = jnp.searchsorted(offsets, jnp.arange(len(a), dtype=jnp.int32), side="right")
+        epilogue = epilogue.with_arrays(extras)
+        return composing.unfused_by_group(
+            front_end.OPERATIONS, epilogue, sums, groups, len(b), program.dtype, result
         )
-        sums = _product(
-            a, b, offsets, ragged, options._replace(dtype=available(summed).name, casting="unsafe")
-        )
-    else:
-        sums = jnp.zeros(shape, available(summed))
-    if not (epilogue and program):
-        return sums
-    groups = jnp.searchsorted(offsets, jnp.arange(len(a)), side="right")
-    epilogue = epilogue.with_arrays(extras)
-    return composing.unfused_by_group(
-        front_end.OPERATIONS, epilogue, sums, groups, len(b), program.dtype, result
-    )
 
 
 def _product(a: Array, b: Array, offsets: Array, ragged: str, options: Options) -> Array:
@@ -122,12 +120,20 @@ def _lower(context: Any, *given: Any, ragged: str, options: Options) -> Any:
     return jax_private.lowered(call, context, values, types)
 
 
+def _keeping_64_bits(rule: Callable[..., Any]) -> Callable[..., Any]:
+    def kept(*given: Any, ragged: str, options: Options) -> Any:
+        with lowering.keeping_64_bits(options):
+            return rule(*given, ragged=ragged, options=options)
+
+    return kept
+
+
 _PRIMITIVE = jax_private.bilinear_primitive(
     "anymul_grouped_matmul",
-    abstract=_abstract,
-    batched=_batched,
+    abstract=_keeping_64_bits(_abstract),
+    batched=_keeping_64_bits(_batched),
     by_left=_by_left,
     by_right=_by_right,
-    lower=_lower,
+    lower=_keeping_64_bits(_lower),
     integers=1,
 )

@@ -44,8 +44,9 @@ class Views(JAX):
 
 
 def keeping_64_bits(options: Options) -> contextlib.AbstractContextManager[Any]:
-    """Return the context for a rule. An epilogue's integers may have 64 bits while JAX's have 32."""
-    return jax.enable_x64(True) if options.dtype in ("int64", "uint64") else contextlib.nullcontext()
+    """Return the context for a rule. An epilogue's sums may have 64 bits while JAX's arrays have 32."""
+    is_wide = dtypes.named(options.dtype).real.itemsize == 8
+    return jax.enable_x64(True) if is_wide else contextlib.nullcontext()
 
 
 def by_xla(a: Array, b: Array, *, options: Options) -> Array:
