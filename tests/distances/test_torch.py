@@ -107,3 +107,11 @@ def test_accelerate_takes_cdist(device):
         with pytest.raises(RuntimeError, match="same number of columns"):
             torch.cdist(x, inputs[1])
     assert (torch.cdist(x, y) != 109).all()
+
+
+@pytest.mark.parametrize("semiring", ["log", "min_plus", "euclidean"])
+@pytest.mark.parametrize(("m", "n"), [(0, 3), (2, 0)])
+def test_an_empty_result_has_gradients_of_zero(semiring, m, n):
+    a, b = leaves((m, 3), (3, n), dtype=torch.float32)
+    anymul.matmul(a, b, semiring=semiring).sum().backward()
+    assert all(x.grad.shape == x.shape and not x.grad.any() for x in (a, b))

@@ -341,3 +341,24 @@ def test_a_storage_freed_before_the_backward_pass_raises():
     for call in (loss.backward, lambda: anymul.matmul(x, weight)):
         with pytest.raises(RuntimeError, match="storage"):
             call()
+
+
+def test_a_meta_operand_beside_a_real_one_is_refused():
+    x, offsets = torch.ones(4, 4), torch.tensor([4])
+    meta, weight = x.to("meta"), anymul.quantize(x, "int8")
+    for call in (
+        lambda: anymul.grouped_matmul(x, meta[None], offsets),
+        lambda: anymul.grouped_matmul(x, x[None], offsets.to("meta")),
+        lambda: anymul.nearest(x, meta),
+        lambda: anymul.linear(x, weight.to(meta)),
+        lambda: anymul.linear(x, weight, meta[0]),
+        lambda: torch.ops.anymul.matmul(x, meta),
+    ):
+        with pytest.raises(ValueError, match="two devices"):
+            call()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_chain_of_contractions_can_be_traced():
+    traced = torch.jit.trace(lambda x: anymul.einsum("ij,jk,kl", x, x, x), torch.ones(3, 3))
+    assert torch.equal(traced(2 * torch.ones(3, 3)), torch.full((3, 3), 72.0))

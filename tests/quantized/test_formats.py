@@ -73,7 +73,7 @@ def test_extreme_weights_stay_finite(format, dtype):
         (normal(4, 32), "int4", 0, ValueError, "multiple of 16"),
         (normal(4, 32), "mxfp4", 16, ValueError, "groups of 32"),
         (normal(32), "int4", None, ValueError, "must be a matrix"),
-        (normal(0, 32), "int4", None, ValueError, "must be a matrix"),
+        (normal(0, 32), "int4", None, ValueError, "is empty"),
         (octets(4, 32), "int4", None, TypeError, "not uint8"),
         (np.full((4, 32), np.nan), "nf4", None, ValueError, "NaN"),
     ],
@@ -312,3 +312,9 @@ def test_fp8_tensors_are_joined_as_on_the_host(block, down):
     parts = normal(130, 300, dtype=E4M3), normal(3, down).T
     ours, theirs = (Quantized.from_fp8(*each, block=block) for each in (TORCH.put(*parts), parts))
     assert ours.header == theirs.header and same_bits(TORCH.get(ours.data), theirs.data)
+
+
+@pytest.mark.parametrize("target", ["cuda", np.float16, np.dtype("float16")])
+def test_a_weight_moves_only_beside_an_array(target):
+    with pytest.raises(TypeError, match="takes an array"):
+        anymul.quantize(normal(8, 64), "int8").to(target)

@@ -146,6 +146,7 @@ def _fake(
     shape = grouped.result_shape(ragged, a.shape, b.shape, offsets.shape)
     for array in arrays:
         shapes.check_broadcasts(tuple(array.shape), (offsets.shape[0], *shape[-2:]))
+    operators.check_not_meta(a, b, offsets, *arrays)
     return a.new_empty(shape, dtype=native(dtype))
 
 

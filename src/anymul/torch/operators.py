@@ -71,8 +71,16 @@ def _run(a: Tensor, b: Tensor, source: str = "", arrays: Sequence[Tensor] = (), 
         return api.matmul(a, b, epilogue=epilogue, **_options(**named)).contiguous()
 
 
+def check_not_meta(first: Tensor, *others: Tensor | None) -> None:
+    """Raise if only `others` are on the meta device, for which PyTorch returns a fake kernel's garbage."""
+    if not first.is_meta and any(other is not None and other.is_meta for other in others):
+        advice = "a model that was made there is loaded with assign=True"
+        raise ValueError(f"matmul: the tensors are on two devices, {first.device} and meta; {advice}")
+
+
 def _fake(a: Tensor, b: Tensor, source: str = "", arrays: Sequence[Tensor] = (), **named: Any) -> Tensor:
     """Return an empty result, without `shapes.arrange`, which would fix symbolic sizes at their values."""
+    check_not_meta(a, b, *arrays)
     inputs = [dtypes.parse(tensor.dtype) for tensor in (a, b, *arrays)]
     epilogue = text.loads(source, arrays) if source else None
     *_, dtype = resolve_types(LIBRARY, inputs, None, epilogue, options_of(named))
@@ -125,6 +133,7 @@ def _search(
 def _fake_search(
     x: Tensor, y: Tensor, k: int, metric: str, dtype: torch.dtype, device: str | None
 ) -> tuple[Tensor, ...]:
+    check_not_meta(x, y)
     return tuple(x.new_empty((x.shape[0], k), dtype=each) for each in (dtype, torch.int64))
 
 

@@ -18,6 +18,7 @@ from anymul.core.epilogue.tracing import Epilogue
 from anymul.core.options import Options
 from anymul.dispatch import quantized
 from anymul.numerics.quantized.rows import Header
+from anymul.torch import operators
 from anymul.torch.front_end import OPERATIONS
 
 _ORDINARY_TYPES = (*PLAIN_TYPES, *torch_private.TRACING_TYPES)
@@ -48,6 +49,7 @@ def _(x: Tensor, data: Tensor, header: str, bias: Tensor | None, dtype: torch.dt
     if not x.ndim or x.shape[-1] != (k := Header.loads(header).k):
         shape = k, data.shape[0]
         raise ValueError(f"matmul: mismatch in the core dimension of {tuple(x.shape)} @ {shape}")
+    operators.check_not_meta(x, data, bias)
     return x.new_empty((*x.shape[:-1], data.shape[0]))
 
 

@@ -116,7 +116,12 @@ class _Product(torch.autograd.Function):
                 semirings.COSINE,
             ):
                 grad_a, grad_b = _by_products(semiring, a, b, c, grad)
-            elif semiring is semirings.LOG and c.dtype.itemsize >= 4 and not torch.is_grad_enabled():
+            elif (
+                semiring is semirings.LOG
+                and c.dtype.itemsize >= 4
+                and c.numel()
+                and not torch.is_grad_enabled()
+            ):
                 grad_a, grad_b = _by_logarithms(a, b, c, grad)
             else:
                 parts, grad_b = [], grad.new_zeros(())

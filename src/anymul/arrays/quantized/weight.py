@@ -80,6 +80,10 @@ class Quantized:
 
     def to(self, like: Array) -> Quantized:
         """Return the weight in the library and on the device of the array `like`."""
+        if not (hasattr(like, "shape") and hasattr(like, "dtype")) or isinstance(like, type):
+            raise TypeError(
+                f"to() takes an array on the wanted device, not {like!r}; for a dtype, call with_dtype()"
+            )
         data, order = (storage.moved(x, like) for x in (self.data, self.order))
         return Quantized(self.header, data, order, self.is_transposed)
 

@@ -81,6 +81,7 @@ def summing_last(pair: Equation, labels: Term) -> tuple[PathStep, ...]:
 @deferred
 def _for_class(equation: Equation, labels: Term, sizes: Sequence[int], optimize: Hashable) -> Any:
     """Return the steps for the sizes rounded down to three bits, so that one search serves many shapes."""
+    sizes = [*map(operator.index, sizes)]  # under `torch.jit.trace` they are tensors
     dropped = [max(n.bit_length() - 3, 0) for n in sizes]
     rounded = map(operator.lshift, map(operator.rshift, sizes, dropped), dropped)
     return _steps(equation, labels, tuple(rounded), optimize)

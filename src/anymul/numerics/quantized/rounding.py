@@ -138,10 +138,12 @@ def header_for(format: str, dtype: dtypes.DType, k: int, group: int | None = Non
 
 def quantize(weight: np.ndarray, format: str, group: int | None) -> Packed:
     """Return a weight of shape (..., N, K) rounded to a format."""
-    if weight.ndim < 2 or not weight.size:
+    if weight.ndim < 2:
         raise ValueError(
             f"quantize: the weight must be a matrix or a stack of them, not of shape {weight.shape}"
         )
+    if not weight.size:
+        raise ValueError(f"quantize: the weight is empty, with the shape {weight.shape}")
     n, k = weight.shape[-2:]
     header = header_for(format, dtypes.parse(weight.dtype), k, group)
     encoding = header.encoding
