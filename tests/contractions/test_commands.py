@@ -71,3 +71,7 @@ def test_explain_shows_each_step_and_any_copy():
 def test_bad_input_is_named(line, message):
     outcome = run(f"{line} --device cpu")
     assert outcome.exit_code == 1 and message in outcome.output
+
+
+def test_a_contraction_takes_an_abbreviated_dtype():
+    assert "float16" in run("explain ab,bc->ac:8 --dtype fp16 --device cpu").output

@@ -24,6 +24,19 @@ def run(*words, status=0):
     return result.output
 
 
+def test_explain_reads_two_files(tmp_path):
+    a, b = np.ones((3, 50, 70), np.int8), np.ones((30, 70), np.float32).T
+    for name, array in {"a": a, "b": b, "empty": b[:, :0]}.items():
+        np.save(tmp_path / name, array)
+
+    def explain(left, right, status=0):
+        return run("explain", tmp_path / left, tmp_path / right, "--device", "cpu", status=status)
+
+    assert explain("a.npy", "b.npy").strip() == str(anymul.plan(a, b))
+    assert "empty" in explain("a.npy", "empty.npy")
+    assert "mismatch" in explain("b.npy", "a.npy", status=1)
+
+
 def test_explain_says_what_the_call_would_do():
     plan = anymul.plan(np.ones((300, 100), np.int8), np.ones((200, 100), np.int8).T, dtype="int32")
     output = run(
@@ -99,7 +112,11 @@ def test_verify_fails_a_wrong_kernel(monkeypatch):
         ("explain 64 --precision low", "precision"),
         ("compile 64 --target z80", "z80"),
         ("cache --limit lots", "'lots' is not a size"),
+        ("cache --limit 5", "no unit"),
         ("verify --dtype float7", "float7"),
+        ("verify quantized --dtype float7", "float7"),
+        ("explain a.npy", "explain A.npy B.npy"),
+        ("explain a.npy b.npy", "a.npy"),
     ],
 )
 def test_bad_input_gets_one_line(words, cause):

@@ -20,11 +20,14 @@ def probe(dtype: DType, m: int, n: int, k: int, layouts: str, has_bias: bool) ->
     product = dtypes.promote(dtype, dtype)
     a, b = (_matrix(dtype, *part) for part in zip(((m, k), (k, n)), layouts, strict=True))
     problem = Problem(a, b, _matrix(product, (m, n), "n"), product)
-    if has_bias:
-        program, result = Epilogue(_biased, (problem,)).lower(product, [product])
-        bias = problem.c.with_axes([(m, 0), (n, 1)])
-        problem = replace(problem, c=replace(problem.c, dtype=result), epilogue=program, extras=(bias,))
-    return shapes.fold(problem)[0]
+    return shapes.fold(with_bias(problem) if has_bias else problem)[0]
+
+
+def with_bias(problem: Problem) -> Problem:
+    """Return the plain product of two matrices with a row added to each of the result's."""
+    program, result = Epilogue(_biased, (problem,)).lower(problem.dtype, [problem.dtype])
+    bias = problem.c.with_axes([(problem.m, 0), (problem.n, 1)])
+    return replace(problem, c=replace(problem.c, dtype=result), epilogue=program, extras=(bias,))
 
 
 def probes(dtype: DType, m: int, n: int, k: int) -> Iterator[Problem]:

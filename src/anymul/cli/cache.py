@@ -7,6 +7,7 @@ from typer import Option
 
 import anymul.compile.cache as binaries
 from anymul import records, settings
+from anymul.cli.products import parse_size
 
 
 def cache(
@@ -20,7 +21,7 @@ def cache(
     from rich.filesize import decimal
 
     if limit is not None:
-        binaries.set_limit(settings.parse_size(limit))
+        binaries.set_limit(parse_size("--limit", limit))
     if clear:
         binaries.trim(0)
     if clear_records:

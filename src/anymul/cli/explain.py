@@ -2,21 +2,26 @@
 
 import itertools
 from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
 from typer import Argument, Option
 
 from anymul import settings
+from anymul.arrays.numpy import LIBRARY
 from anymul.cli import products
 from anymul.cli.targets import contractions
-from anymul.core import dtypes, semirings
+from anymul.core import semirings, shapes
+from anymul.core.options import Options
 from anymul.core.problem import Problem, dense
 from anymul.dispatch import panels
 from anymul.dispatch.plan import Plan
+from anymul.dispatch.promotion import resolve_types
 from anymul.dispatch.semirings import neighbours, refined
 
-TARGETS = f"{products.TARGETS} Or a tensor contraction, such as 'abc,cd,be->dea:64,d=24'."
+TARGETS = f"{products.TARGETS} Or two .npy files, or a contraction, such as 'abc,cd,be->dea:64,d=24'."
 
 
 def explain(
@@ -60,6 +65,13 @@ def explain(
         if source:
             typer.echo(plan.source())
 
+    if len(targets) == 2 and all(each.lower().endswith((".npy", ".npz")) for each in targets):
+        if weights or nearest:
+            raise ValueError("--weights and --nearest take shapes, not files")
+        options = Options(into and products.parse_dtype(into).name, precision=precision, modulus=modulus)
+        if problem := _problem_of_files(Path(targets[0]), Path(targets[1]), options.checked()):
+            return show(products.under_semiring(problem, semiring))
+        return typer.echo("a matrix is empty, so nothing is multiplied")
     if others := [each for each in targets if not contractions.is_contraction(each)]:
         for case in products.select(others, processor, dtype, layout, into, modulus, rows, precision):
             if nearest is None:
@@ -72,9 +84,26 @@ def explain(
             typer.echo(f"{neighbours.plan(_never, processor, metric, x, y, nearest, result)}\n")
     tensors = contractions.select([each for each in targets if each not in others], processor.kind)
     for tensor, name in itertools.product(tensors, dtype.split(",")):
-        for equation, arranged, problem in tensor.products(dtypes.named(name), processor, precision, kernel):
+        for equation, arranged, problem in tensor.products(
+            products.parse_dtype(name), processor, precision, kernel
+        ):
             typer.echo(f"{'step':<10} {equation}")
             show(problem, arranged.with_copies)
+
+
+def _problem_of_files(left: Path, right: Path, options: Options) -> Problem | None:
+    """Return the product of two files' arrays, of which only the headers are read, or None if it is empty."""
+    from anymul.large import files
+
+    a, b = (replace(LIBRARY.view(files.load(path)), aligned=True) for path in (left, right))
+    dtype, _, _ = resolve_types(LIBRARY, [a.dtype, b.dtype], None, None, options)
+    arranged = shapes.arrange(a, b, None, None)
+    if 0 in (*a.shape, *b.shape):
+        return None
+    c = arranged.as_matrices(arranged.fresh(dtype, "C"))
+    return shapes.fold(Problem(arranged.a, arranged.b, c, dtype, options.precision, modulus=options.modulus))[
+        0
+    ]
 
 
 def _never(*arrays: object) -> NoReturn:

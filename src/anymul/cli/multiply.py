@@ -9,9 +9,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option, echo
 
-from anymul import settings
 from anymul.backends.base import needing_extra
-from anymul.cli.products import parse_dtype
+from anymul.cli.products import parse_dtype, parse_size
 
 # Those that can be caught, and that end a process without a fault in its code. Some systems lack some.
 _ENDING_SIGNALS = "HUP QUIT TERM USR1 USR2 ALRM VTALRM PROF XCPU PWR IO BREAK"
@@ -37,9 +36,7 @@ def multiply(
 
     if output.suffix.lower() != ".npy" and not output.is_dir():
         raise ValueError(f"the result is written in NumPy's format, so {output} should end in .npy")
-    limit = settings.parse_size(memory)
-    if limit < 10**6 and not memory.strip()[-1].isalpha():
-        raise ValueError(f"--memory {memory} has no unit; write {memory}MB or {memory}GB")
+    limit = parse_size("--memory", memory)
     given = {"device": device, "dtype": dtype and _dtype_name(dtype), "modulus": modulus}
     options: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     console = Console(stderr=True)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from anymul import backends
+from anymul import backends, settings
 from anymul.arrays import numpy
 from anymul.cli.targets import quantized
 from anymul.core import dtypes, semirings, shapes
@@ -50,6 +50,14 @@ def parse_dtype(word: str) -> dtypes.DType:
     """The dtype that a word on the command line names, in full or as in `fp16`."""
     name = word.strip().lower()
     return dtypes.named(_ABBREVIATIONS.get(name, name))
+
+
+def parse_size(option: str, text: str) -> int:
+    """The bytes that an option gives. A small number with no unit is more likely a slip than meant."""
+    nbytes = settings.parse_size(text)
+    if 0 < nbytes < 10**6 and not text.strip()[-1].isalpha():
+        raise ValueError(f"{option} {text} has no unit; write {text}MB or {text}GB")
+    return nbytes
 
 
 def find_device(name: str | None, architecture: str | None = None) -> backends.Device:
@@ -130,6 +138,8 @@ def _expand(
         # What is nearly a shape is told the right form by `from_shape`.
         if cases.is_shape(name) or (re.fullmatch(r"\d[\d\s,xX*\u00d7]*", name) and not Path(name).exists()):
             yield cases.from_shape(name, group=str(fields["dtype"]), **fields)
+        elif name.lower().endswith(".npy"):
+            raise ValueError(f"{name} is an array, not a shape; only `anymul explain A.npy B.npy` takes two")
         elif Path(name).exists() or Path(name).suffix:
             yield from cases.from_csv(
                 Path(name), rows, group=f"{Path(name).stem} {fields['dtype']}", **fields

@@ -13,6 +13,7 @@ from typer import Argument, Option
 import anymul
 from anymul import backends
 from anymul.backends.base import Device, Unsupported
+from anymul.cli import products
 from anymul.cli.targets import contractions, distances, grouped, quantized
 from anymul.core import dtypes
 
@@ -65,7 +66,9 @@ def verify(
     has_distances = distances.DISTANCES in (targets or ())
     for hardware in [backends.find(device)] if device else anymul.devices():
         if has_weights:
-            failed |= not quantized.verify(hardware)
+            failed |= not quantized.verify(
+                hardware, [*map(products.parse_dtype, dtype.split(","))] if dtype else ()
+            )
         if tensors:
             failed |= not contractions.verify(contractions.select(tensors, "small"), hardware, dtype)
         if has_distances:
@@ -97,7 +100,6 @@ def verify(
 
 def _cases(target: str, dtype: str | None) -> list["Case"]:
     from anymul.bench import cases
-    from anymul.cli import products
 
     shape, _, own = target.partition(":")
     names = own or dtype

@@ -68,8 +68,8 @@ class Late(ChildProcessError):
 class Worker:
     """A child process that runs picklable functions. One that crashes or hangs is replaced."""
 
-    def __init__(self, environment: Mapping[str, str] = {}) -> None:
-        self._environment = child_environment(environment)
+    def __init__(self, environment: Mapping[str, str] = {}, is_quiet: bool = False) -> None:
+        self._environment, self._is_quiet = child_environment(environment), is_quiet
         self._process: subprocess.Popen[bytes] | None = None
 
     def call(self, function: Callable[[], Any], timeout: float | None = None) -> Any:
@@ -79,6 +79,7 @@ class Worker:
             python_command(f"from {__name__} import _serve; _serve()"),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL if self._is_quiet else None,
             env=self._environment,
         )
         assert process.stdin and process.stdout
@@ -125,7 +126,8 @@ def precompile(
     """
     # Many problems share a binary. One of each kind goes first, so that the others find it in the cache.
     kinds = {_kind(job): job for job in jobs}
-    workers = [Worker() for _ in range(min(usable_cores(), len(kinds)))]
+    # A compiler may print what its error says too.
+    workers = [Worker(is_quiet=True) for _ in range(min(usable_cores(), len(kinds)))]
     idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
     for worker in workers:
         idle.put(worker)

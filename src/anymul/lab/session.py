@@ -145,9 +145,9 @@ def _compile(device: Callable[[], Device], entries: Sequence[KernelReport], shap
     by_kernel = {id(result.kernel): result for result in entries}
     for job, error in workers.precompile(device, list(jobs.values())):
         if error:
-            by_kernel[id(job.kernel)].faults[job.config] = "it did not compile: " + error.removeprefix(
-                f"{CompileError.__name__}: "
-            )
+            kind, _, cause = error.partition(": ")
+            stage = "it did not compile" if kind == CompileError.__name__ else "it could not be built"
+            by_kernel[id(job.kernel)].faults[job.config] = f"{stage}: {cause or error}"
 
 
 def _note_grid_in_threads(result: KernelReport) -> None:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import typer
 
 from anymul.backends.base import Device
+from anymul.cli.products import parse_dtype
 from anymul.cli.targets.results import Results
 from anymul.core import dtypes
 
@@ -100,7 +101,7 @@ def _with_dtypes(chosen: list["Case"], names: str | None) -> list[tuple["Case", 
             "a contraction must have two operands, no diagonal, and no sum over just one of them"
         )
     work = [
-        (case, dtypes.named(name))
+        (case, parse_dtype(name))
         for case in chosen
         for name in (names or ("complex64" if case.group == GATES else "float32,float64")).split(",")
     ]

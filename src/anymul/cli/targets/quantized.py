@@ -14,11 +14,10 @@ from typing import TYPE_CHECKING
 import typer
 
 from anymul import settings
-from anymul.api import affine
 from anymul.backends.base import Device, needing_extra
+from anymul.backends.probes import with_bias
 from anymul.core import dtypes
 from anymul.core.encoding import VALUE_TYPES
-from anymul.core.epilogue.tracing import Epilogue
 from anymul.core.problem import Feature, Problem, View, dense
 from anymul.numerics.quantized import rounding
 from anymul.numerics.quantized.rounding import FP8_PAIR
@@ -50,9 +49,7 @@ def usual_problems(case: Case, format: str) -> Iterator[Problem]:
     """Yield the products of a language model's layers in the case's dtype, without a bias and with one."""
     for m, (n, k) in itertools.product(_USUAL_ROWS, _USUAL_LAYERS):
         yield (problem := problem_of(replace(case, m=m, n=n, k=k), format))
-        bias = problem.c.with_axes([(m, 0), (n, 1)])
-        program, _ = Epilogue(affine.affine, (bias,)).lower(case.dtype, [case.dtype])
-        yield replace(problem, epilogue=program, extras=(bias,))
+        yield with_bias(problem)
 
 
 def bench(
@@ -97,17 +94,19 @@ def bench(
     return all(result.passed for result in results)
 
 
-def verify(device: Device) -> bool:
+def verify(device: Device, types: Sequence[dtypes.DType] = ()) -> bool:
     """Print the score of each format, for few rows and for many, and return whether all of them pass."""
     from anymul.bench.cases import Case
     from anymul.dispatch import panels, selection
     from anymul.tuning.harness import Harness
 
     passed, (n, k) = True, _VERIFIED_LAYER
-    cases = [Case(m, n, k, dtype=dtype) for dtype in (dtypes.float32, dtypes.bfloat16) for m in (4, 600)]
+    cases = [
+        Case(m, n, k, dtype=dtype) for dtype in types or (dtypes.float32, dtypes.bfloat16) for m in (4, 600)
+    ]
     problems = [(format, problem_of(case, format)) for format in rounding.FORMATS for case in cases]
     if any(Feature.FP8_PAIR in kernel.features for kernel in device.kernels):
-        problems += [(FP8_PAIR, problem_of(case, FP8_PAIR)) for case in cases[2:]]
+        problems += [(FP8_PAIR, problem_of(case, FP8_PAIR)) for case in cases if case.dtype in dtypes.HALVES]
     for format, problem in problems:
         kernel, config, _ = selection.choose(problem, device)
         assert kernel, "only the library's product has no kernel"
