@@ -14,7 +14,7 @@ from anymul.core.dtypes import DType, bfloat16, float32, int8, int16, int32
 
 
 class Instruction(NamedTuple):
-    mnemonic: str
+    mnemonic: str  # to look it up by
     feature: str  # that an instruction set needs for it, by LLVM's name
     intrinsic: str  # LLVM's name for it, in which {bits} is the width of a vector
     element: DType

@@ -29,7 +29,7 @@ from anymul.core.epilogue.program import Program, Step
 from anymul.core.problem import Problem, TensorView, View
 from anymul.core.semirings import Semiring, working_type
 
-DEPTH = 2  # the axis of a product's grid that runs along K
+ROWS, COLUMNS, DEPTH, BATCH = range(4)  # the first axes of a product's grid
 STRIDES = 3  # each view's row, column and batch strides lead a task's constants
 _FUNCTIONS, _FUNCTION_STEPS = ("exp", "log", "tanh", "erf", "sin", "cos"), 30
 # An epilogue that abandons its job at the first element that is false.
@@ -47,6 +47,13 @@ class Signature(NamedTuple):
     @staticmethod
     def of(problem: Problem, static: Callable[[View], StaticView] = StaticView.of) -> Signature:
         return Signature(problem.dtype, tuple(map(static, problem.views)), problem.epilogue, problem.semiring)
+
+    @staticmethod
+    def along_k(problem: Problem) -> Signature:
+        """Return the signature for code whose vectors run along K in both operands."""
+        a, b, *rest = problem.views
+        views = StaticView.of(a), StaticView.of(b.T).T, *map(StaticView.of, rest)
+        return Signature(problem.dtype, views, problem.epilogue)
 
     def with_patterns(self, problem: Problem, lanes: int) -> Signature:
         """Return the signature for code whose vectors along N start at multiples of their `lanes`."""

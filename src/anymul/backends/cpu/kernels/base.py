@@ -33,7 +33,6 @@ _PASS_CYCLES = 3000  # to launch one more job
 _REDUCTION_PASSES = 3  # its cost in passes over the partial sums
 _PREFIXES = (64, 256, 1024, 4096, 16384)
 _SETTLED_BYTES = 1 << 17  # a smaller product is over before a look at the start of K would be repaid
-ROWS, COLUMNS, DEPTH, BATCH = range(4)  # the first axes of a product's grid
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +81,11 @@ def slice_length(problem: Problem, config: CpuConfig) -> int:
 
 def _grain(problem: Problem) -> int:
     return LONGEST_RUN if Feature.QUANTIZED in problem.features else _SLICE_GRAIN
+
+
+def lanes_for(length: int, lanes: int) -> int:
+    """Return the lanes of the narrowest vector that holds a tiny side. Fewer than four would gain nothing."""
+    return min(lanes, power_of_two(max(4, length)))
 
 
 def elements(problem: Problem) -> int:

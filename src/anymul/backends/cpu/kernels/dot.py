@@ -29,18 +29,15 @@ from anymul.backends.cpu.codegen.quantized.matrix import (
     decoding_cycles,
 )
 from anymul.backends.cpu.codegen.quantized.pairs import PairMatrix, quickest_order
-from anymul.backends.cpu.codegen.tasks import Signature, Task, define_task
+from anymul.backends.cpu.codegen.tasks import BATCH, COLUMNS, DEPTH, ROWS, Signature, Task, define_task
 from anymul.backends.cpu.kernels.base import (
-    BATCH,
-    COLUMNS,
-    DEPTH,
-    ROWS,
     TASK_CYCLES,
     CpuConfig,
     CpuKernel,
     elements,
     grid,
     k_slices,
+    lanes_for,
     less,
     rough_cycles,
     slice_length,
@@ -60,7 +57,6 @@ _MOST_ROWS = 64
 _LEAST_SHARE = 16  # columns that are worth a core
 _PREFETCHED_BYTES = 6 << 10  # ahead in a quantised B, whose rows may be short
 _TALL_TILES = (6, 4), (8, 3)  # each tile decodes a quantised B again
-_LEAST_SPECIALISED_LANES = 4
 # Cycles, and bytes loaded in one by where the operands' reused part fits.
 _L1_RATE, _L2_RATE, _L3_RATE = 41, 36, 24
 _LEAST_STEP, _LOAD_SHARE, _CONVERTED_LOAD = 3, 0.9, 0.5
@@ -185,8 +181,7 @@ class Dot(CpuKernel[DotConfig]):
         if Feature.GATHER in problem.features:
             width = minimum(width, TALLEST)
         axes = grid(problem, config, problem.m, width, ceil_div(products, tasks))
-        views = StaticView.of(problem.a), StaticView.of(problem.b.T).T, *map(StaticView.of, problem.views[2:])
-        signature = Signature(problem.dtype, views, problem.epilogue)
+        signature = Signature.along_k(problem)
         code = Code(self.isa, _generate, (signature, self._variant(problem, config, primitive), copies))
         # The hardware's prefetcher keeps up only where there is little else to do.
         prefetch = less(2, problem.m * parts_of(problem.dtype)) & less(L2_BYTES, problem.b.nbytes)
@@ -227,7 +222,7 @@ def _variant(
         columns = 2 if (rows, n) == (1, 2) else columns  # half of the tile would be repeats
         return _Variant(primitive, rows, columns, lanes, n >= columns, False)
     if primitive.group == 1:
-        lanes = min(lanes, power_of_two(max(_LEAST_SPECIALISED_LANES, k)))
+        lanes = lanes_for(k, lanes)
     return _Variant(primitive, rows, min(n, columns), lanes, True, steps <= lanes)
 
 

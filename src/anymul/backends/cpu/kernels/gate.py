@@ -28,18 +28,8 @@ from anymul.backends.cpu.codegen.matrices import Matrix
 from anymul.backends.cpu.codegen.memory import CACHE_LINE, STREAMED_BYTES, fence_streams
 from anymul.backends.cpu.codegen.microkernel import MicroTile
 from anymul.backends.cpu.codegen.primitives import Primitive, native
-from anymul.backends.cpu.codegen.tasks import Signature, define_task
-from anymul.backends.cpu.kernels.base import (
-    COLUMNS,
-    DEPTH,
-    ROWS,
-    TASK_CYCLES,
-    CpuConfig,
-    CpuKernel,
-    elements,
-    grid,
-    rough_cycles,
-)
+from anymul.backends.cpu.codegen.tasks import COLUMNS, DEPTH, ROWS, Signature, define_task
+from anymul.backends.cpu.kernels.base import TASK_CYCLES, CpuConfig, CpuKernel, elements, grid, rough_cycles
 from anymul.backends.cpu.machine import L3_BYTES, memory_cycles
 from anymul.backends.cpu.runtime.compiler import Code
 from anymul.backends.cpu.runtime.jobs import Job, task_count

@@ -29,12 +29,8 @@ from anymul.backends.cpu.codegen.matrices import Matrix
 from anymul.backends.cpu.codegen.memory import CACHE_LINE, Variable
 from anymul.backends.cpu.codegen.microkernel import MicroTile, repeated_part
 from anymul.backends.cpu.codegen.primitives import Primitive, for_unpacked
-from anymul.backends.cpu.codegen.tasks import Signature, Task, define_task
+from anymul.backends.cpu.codegen.tasks import BATCH, COLUMNS, DEPTH, ROWS, Signature, Task, define_task
 from anymul.backends.cpu.kernels.base import (
-    BATCH,
-    COLUMNS,
-    DEPTH,
-    ROWS,
     TASK_CYCLES,
     CpuConfig,
     CpuKernel,

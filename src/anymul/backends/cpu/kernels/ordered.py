@@ -22,19 +22,15 @@ from anymul.backends.cpu.codegen import ir
 from anymul.backends.cpu.codegen.control import loop, when
 from anymul.backends.cpu.codegen.conversions import convert_operand
 from anymul.backends.cpu.codegen.ir import Index, Value
-from anymul.backends.cpu.codegen.layouts import StaticView
 from anymul.backends.cpu.codegen.matrices import Matrix
 from anymul.backends.cpu.codegen.memory import CACHE_LINE, Variable
 from anymul.backends.cpu.codegen.microkernel import MicroTile
 from anymul.backends.cpu.codegen.packing import Packer, transpose
 from anymul.backends.cpu.codegen.primitives import Primitive, native
 from anymul.backends.cpu.codegen.quantized.matrix import QuantizedMatrix, decoding_cycles
-from anymul.backends.cpu.codegen.tasks import Signature, Task, define_task
+from anymul.backends.cpu.codegen.tasks import COLUMNS, DEPTH, ROWS, Signature, Task, define_task
 from anymul.backends.cpu.kernels import invariance
 from anymul.backends.cpu.kernels.base import (
-    COLUMNS,
-    DEPTH,
-    ROWS,
     TASK_CYCLES,
     CpuConfig,
     CpuKernel,
@@ -120,9 +116,8 @@ class Ordered(CpuKernel[OrderedConfig]):
             axes = grid(problem, config, ceil_div(problem.m, down), width, problem.count)
         else:
             axes = grid(problem, config, problem.m, width)
-        views = StaticView.of(problem.a), StaticView.of(problem.b.T).T, *map(StaticView.of, problem.views[2:])
         variant = _Variant(primitive, config.rows)
-        arguments = Signature(problem.dtype, views, problem.epilogue), variant, bool(problem.ragged)
+        arguments = Signature.along_k(problem), variant, bool(problem.ragged)
         code, length = (
             Code(self.isa, _generate, arguments),
             slice_length(problem, CpuConfig(split=config.slice)),

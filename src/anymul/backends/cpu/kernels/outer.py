@@ -19,17 +19,8 @@ from anymul.backends.cpu.codegen.matrices import Matrix
 from anymul.backends.cpu.codegen.microkernel import MicroTile
 from anymul.backends.cpu.codegen.packing import Packer
 from anymul.backends.cpu.codegen.primitives import Primitive, for_unpacked
-from anymul.backends.cpu.codegen.tasks import Signature, define_task
-from anymul.backends.cpu.kernels.base import (
-    COLUMNS,
-    ROWS,
-    TASK_CYCLES,
-    CpuConfig,
-    CpuKernel,
-    grid,
-    less,
-    rough_cycles,
-)
+from anymul.backends.cpu.codegen.tasks import COLUMNS, ROWS, Signature, define_task
+from anymul.backends.cpu.kernels.base import TASK_CYCLES, CpuConfig, CpuKernel, grid, less, rough_cycles
 from anymul.backends.cpu.machine import L1_BYTES, L3_BYTES, memory_cycles, overlapped
 from anymul.backends.cpu.runtime.compiler import Code
 from anymul.backends.cpu.runtime.jobs import Job, task_count

@@ -28,19 +28,9 @@ from anymul.backends.cpu.codegen.memory import Pointer
 from anymul.backends.cpu.codegen.microkernel import MicroTile
 from anymul.backends.cpu.codegen.packing import transpose
 from anymul.backends.cpu.codegen.primitives import Primitive, native
-from anymul.backends.cpu.codegen.tasks import Signature, Task, define_task
+from anymul.backends.cpu.codegen.tasks import BATCH, COLUMNS, DEPTH, ROWS, Signature, Task, define_task
 from anymul.backends.cpu.isa import InstructionSet
-from anymul.backends.cpu.kernels.base import (
-    BATCH,
-    COLUMNS,
-    DEPTH,
-    ROWS,
-    TASK_CYCLES,
-    CpuConfig,
-    CpuKernel,
-    grid,
-    rough_cycles,
-)
+from anymul.backends.cpu.kernels.base import TASK_CYCLES, CpuConfig, CpuKernel, grid, rough_cycles
 from anymul.backends.cpu.machine import L1_BYTES, memory_cycles, overlapped
 from anymul.backends.cpu.runtime.compiler import Code
 from anymul.backends.cpu.runtime.jobs import Job, task_count

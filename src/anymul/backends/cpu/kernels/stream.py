@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from llvmlite.ir import Module
 
-from anymul.backends.base import ceil_div, power_of_two, require, round_up
+from anymul.backends.base import ceil_div, require, round_up
 from anymul.backends.cpu.codegen import ir
 from anymul.backends.cpu.codegen.control import each, either, loop, when
 from anymul.backends.cpu.codegen.conversions import convert_operand
@@ -20,17 +20,15 @@ from anymul.backends.cpu.codegen.memory import PAGE, prefetch_span
 from anymul.backends.cpu.codegen.microkernel import MicroTile
 from anymul.backends.cpu.codegen.packing import Packer
 from anymul.backends.cpu.codegen.primitives import Primitive, for_unpacked
-from anymul.backends.cpu.codegen.tasks import Signature, Task, define_task
+from anymul.backends.cpu.codegen.tasks import COLUMNS, DEPTH, ROWS, Signature, Task, define_task
 from anymul.backends.cpu.kernels import invariance
 from anymul.backends.cpu.kernels.base import (
-    COLUMNS,
-    DEPTH,
-    ROWS,
     CpuConfig,
     CpuKernel,
     elements,
     grid,
     k_slices,
+    lanes_for,
     less,
     rough_cycles,
     splits_near,
@@ -48,7 +46,6 @@ _SUMS_START = 2 * _MOST_ROWS * _PACKED_STRIDE
 _CHAINS_PER_SPLIT = 128
 _SHALLOW = 32  # up to this K, the passes over the sums count for more than the length of the runs
 _SUMS_BYTES = min(L2_BYTES // 2, 1 << 20)
-_LEAST_SPECIALISED_LANES = 4
 # Cycles.
 _CONVERTED_ELEMENT, _GATHERED_ELEMENT = 0.2, 0.75  # of A
 _SLICE, _STORED_ROW, _STORED_VECTOR = 150, 20, 7
@@ -206,7 +203,7 @@ def _lanes(lanes: int, n: int, size: int) -> int:
     """Return the lanes of a vector, which are fewer for a large product with a tiny N."""
     if n >= lanes or size < SPECIALISED_ELEMENTS:
         return lanes
-    return min(lanes, power_of_two(max(_LEAST_SPECIALISED_LANES, n)))
+    return lanes_for(n, lanes)
 
 
 def _slowness(problem: Problem, config: StreamConfig, narrow: bool) -> float:

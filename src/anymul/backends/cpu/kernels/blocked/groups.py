@@ -17,8 +17,8 @@ from anymul.backends.cpu.codegen.control import either, loop, while_
 from anymul.backends.cpu.codegen.ir import Index, Value
 from anymul.backends.cpu.codegen.matrices import Matrix
 from anymul.backends.cpu.codegen.memory import Variable
-from anymul.backends.cpu.codegen.tasks import Signature, Task, define_task
-from anymul.backends.cpu.kernels.base import BATCH, COLUMNS, DEPTH, ROWS, grid
+from anymul.backends.cpu.codegen.tasks import BATCH, COLUMNS, DEPTH, ROWS, Signature, Task, define_task
+from anymul.backends.cpu.kernels.base import grid
 from anymul.backends.cpu.kernels.blocked import loops
 from anymul.backends.cpu.kernels.blocked.blocking import BlockedConfig, Blocking
 from anymul.backends.cpu.kernels.blocked.nests import nest_for

@@ -18,8 +18,8 @@ from anymul.backends.cpu.codegen.gathering import TALLEST, GatheredMatrix
 from anymul.backends.cpu.codegen.ir import Value
 from anymul.backends.cpu.codegen.matrices import Matrix
 from anymul.backends.cpu.codegen.memory import CACHE_LINE, Pointer, Variable, stack
-from anymul.backends.cpu.codegen.tasks import Task
-from anymul.backends.cpu.kernels.base import COLUMNS, less
+from anymul.backends.cpu.codegen.tasks import COLUMNS, Task
+from anymul.backends.cpu.kernels.base import less
 from anymul.backends.cpu.kernels.blocked.blocking import Blocking
 from anymul.backends.cpu.kernels.blocked.loops import Constants, LoopNest, Origin, Variant
 from anymul.backends.cpu.machine import L2_BYTES

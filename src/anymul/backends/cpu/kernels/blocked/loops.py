@@ -34,8 +34,7 @@ from anymul.backends.cpu.codegen.memory import CACHE_LINE, Pointer, Variable
 from anymul.backends.cpu.codegen.microkernel import MicroTile
 from anymul.backends.cpu.codegen.packing import MicroPanels, Packer
 from anymul.backends.cpu.codegen.primitives import Primitive
-from anymul.backends.cpu.codegen.tasks import Task
-from anymul.backends.cpu.kernels.base import COLUMNS, DEPTH, ROWS
+from anymul.backends.cpu.codegen.tasks import COLUMNS, DEPTH, ROWS, Task
 from anymul.backends.cpu.kernels.blocked import prefetching
 from anymul.backends.cpu.runtime.scheduler import WORKSPACE_BYTES
 from anymul.core.dtypes import DType, uint8

@@ -15,17 +15,8 @@ from anymul.backends.cpu.codegen.ir import Value
 from anymul.backends.cpu.codegen.layouts import StaticView
 from anymul.backends.cpu.codegen.memory import Variable, prefetch_span
 from anymul.backends.cpu.codegen.microkernel import horizontal_sums
-from anymul.backends.cpu.codegen.tasks import Signature, Task, define_task
-from anymul.backends.cpu.kernels.base import (
-    BATCH,
-    COLUMNS,
-    DEPTH,
-    ROWS,
-    TASK_CYCLES,
-    CpuConfig,
-    CpuKernel,
-    grid,
-)
+from anymul.backends.cpu.codegen.tasks import BATCH, COLUMNS, DEPTH, ROWS, Signature, Task, define_task
+from anymul.backends.cpu.kernels.base import TASK_CYCLES, CpuConfig, CpuKernel, grid
 from anymul.backends.cpu.kernels.modular.remainders import nearest_remainder, non_negative, reduced
 from anymul.backends.cpu.machine import memory_cycles
 from anymul.backends.cpu.runtime.compiler import Code

@@ -17,8 +17,7 @@ from anymul.backends.cpu.codegen.control import loop, when
 from anymul.backends.cpu.codegen.ir import Value
 from anymul.backends.cpu.codegen.matrices import Matrix
 from anymul.backends.cpu.codegen.memory import Variable
-from anymul.backends.cpu.codegen.tasks import Signature
-from anymul.backends.cpu.kernels.base import COLUMNS, ROWS
+from anymul.backends.cpu.codegen.tasks import COLUMNS, ROWS, Signature
 from anymul.backends.cpu.kernels.blocked import nests
 from anymul.backends.cpu.kernels.refinement import elements, selection
 from anymul.backends.cpu.kernels.refinement.heap import distance_of

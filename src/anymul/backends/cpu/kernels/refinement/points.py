@@ -11,8 +11,7 @@ from anymul.backends.cpu.codegen.control import choose, loop, when
 from anymul.backends.cpu.codegen.ir import Index, Value
 from anymul.backends.cpu.codegen.matrices import Matrix
 from anymul.backends.cpu.codegen.memory import CACHE_LINE, Pointer, Variable, stack
-from anymul.backends.cpu.codegen.tasks import Signature, Task, define_task
-from anymul.backends.cpu.kernels.base import COLUMNS, DEPTH, ROWS
+from anymul.backends.cpu.codegen.tasks import COLUMNS, DEPTH, ROWS, Signature, Task, define_task
 from anymul.backends.cpu.kernels.refinement import elements
 from anymul.backends.cpu.kernels.refinement.heap import Heap, distance_of, key_of
 from anymul.backends.cpu.kernels.refinement.screens import Cutoff, QuantizedBounds

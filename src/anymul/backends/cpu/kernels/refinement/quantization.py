@@ -18,8 +18,7 @@ from anymul.backends.cpu.codegen.conversions import convert
 from anymul.backends.cpu.codegen.ir import Index, Value
 from anymul.backends.cpu.codegen.matrices import Matrix
 from anymul.backends.cpu.codegen.memory import Variable, stack
-from anymul.backends.cpu.codegen.tasks import Signature, Task, define_task
-from anymul.backends.cpu.kernels.base import ROWS
+from anymul.backends.cpu.codegen.tasks import ROWS, Signature, Task, define_task
 from anymul.backends.cpu.kernels.refinement.elements import each_bit, halved
 from anymul.core.dtypes import DType, float32, int32, int64
 from anymul.core.semirings import COSINE, INNER, Semiring

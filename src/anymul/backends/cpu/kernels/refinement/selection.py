@@ -21,8 +21,7 @@ from anymul.backends.cpu.codegen import ir
 from anymul.backends.cpu.codegen.control import first_of, function, loop, when, while_
 from anymul.backends.cpu.codegen.ir import Value
 from anymul.backends.cpu.codegen.memory import CACHE_LINE, Pointer, Variable
-from anymul.backends.cpu.codegen.tasks import Signature, Task, define_task
-from anymul.backends.cpu.kernels.base import COLUMNS
+from anymul.backends.cpu.codegen.tasks import COLUMNS, Signature, Task, define_task
 from anymul.backends.cpu.kernels.blocked import loops, nests
 from anymul.backends.cpu.kernels.refinement import elements
 from anymul.backends.cpu.kernels.refinement.elements import bits_of, each_bit, lowest_bit
