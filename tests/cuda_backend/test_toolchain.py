@@ -135,6 +135,16 @@ def test_another_ptxas_at_the_same_path_is_another_key(key, monkeypatch, tmp_pat
     assert key() != before
 
 
+def test_pytorchs_own_ptxas_is_part_of_the_build_and_no_setting(key, monkeypatch, tmp_path):
+    (ptxas := tmp_path / "ptxas").write_bytes(b"release 13.0")
+    without = installation._read_build()
+    monkeypatch.setattr(installation, "_pytorchs_ptxas", lambda: [ptxas])
+    monkeypatch.delenv("TRITON_PTXAS_PATH", raising=False)
+    before = key()
+    monkeypatch.setenv("TRITON_PTXAS_PATH", str(ptxas))
+    assert key() == before and installation._read_build() != without
+
+
 def test_every_file_of_tritons_build_is_found_and_counts(monkeypatch, tmp_path):
     folder = installation.find()
     monkeypatch.setattr(installation, "find", lambda: tmp_path)

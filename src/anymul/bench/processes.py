@@ -19,8 +19,6 @@ _DEFAULTS = {
     "ANYMUL_LIBRARY": "1",
     # Inductor's pool of compilers would still be starting while another process is timed.
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
-    # Inductor may name another ptxas when it compiles, so a hit in its cache gives other keys in ours.
-    "TORCHINDUCTOR_FORCE_DISABLE_CACHES": "1",
 }
 
 

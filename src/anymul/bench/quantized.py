@@ -61,6 +61,7 @@ def cases(device: Device, shapes: Sequence[tuple[int, int, int]], only: str, sma
     found += [Case(x, *shape) for x in FORMATS if x != "int4" for shape in shapes or usual[: len(rows)]]
     if device.architecture == "sm_90" and not small:
         pairs = shapes or [(m, *layer) for layer in _FP8_LAYERS for m in _FP8_ROWS]
+        # `_scaled_mm` misreads the scales unless K is a multiple of four groups.
         found += [
             Case(FP8_PAIR, m, n, k) for m, n, k in pairs if m % 4 == n % _GROUP == k % (4 * _GROUP) == 0
         ]

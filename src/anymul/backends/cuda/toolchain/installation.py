@@ -69,9 +69,20 @@ def _digest(paths: Iterable[Path | str]) -> str:
     return digest.hexdigest()
 
 
+@cache
+def _pytorchs_ptxas() -> list[Path]:
+    """Return the ptxas that some builds of PyTorch bundle, if there is one.
+
+    Inductor names it in `TRITON_PTXAS_PATH` whenever its own cache misses. So it counts as a part of the
+    build, and not as a setting: or a program's second run would compile everything again.
+    """
+    spec = importlib.util.find_spec("torch")
+    return [*Path(spec.origin).parent.glob("bin/ptxas")] if spec and spec.origin else []
+
+
 def _read_build() -> str:
-    folder = _folder()
-    return _digest(path for pattern in _FILES for path in sorted(folder.glob(pattern)))
+    own = (path for pattern in _FILES for path in sorted(_folder().glob(pattern)))
+    return _digest([*own, *_pytorchs_ptxas()])
 
 
 _build = cache(_read_build)
@@ -82,6 +93,8 @@ def _variables() -> list[tuple[str, str, str]]:
     found = []
     for name in sorted(name for name in os.environ if _VARIABLES.match(name) and not _HARMLESS.match(name)):
         value = os.environ[name]
+        if name == "TRITON_PTXAS_PATH" and Path(value) in _pytorchs_ptxas():
+            continue
         tools = (shutil.which(x) or x for x in value.split(os.pathsep) if name.endswith(("_PATH", "_PATHS")))
         found.append((name, value, _digest(filter(os.path.isfile, tools))))
     return found
