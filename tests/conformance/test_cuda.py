@@ -102,6 +102,7 @@ def test_a_graph_replays_on_data_that_needs_another_recipe(torch, dtype, shape):
 def test_a_thousand_runs_on_a_busy_card_give_the_same_bits(torch, dtype, shape):
     a, b, expected = warmed(dtype, shape)
     noise, side = torch.ones(2**22, device="cuda"), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())  # `noise` may lie in the first product's scratch
     differs = torch.zeros_like(expected, dtype=torch.bool)
     for _ in range(1000):
         with torch.cuda.stream(side):
