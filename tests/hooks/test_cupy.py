@@ -181,3 +181,12 @@ def test_cupys_own_functions_are_reached(thresholds, taken):
         assert (cupy.linalg.matrix_power(a, 3).get() == host @ host @ host).all()
         assert (np.matmul(a, a).get() == host @ host).all()
     assert len(taken) == 3
+
+
+def test_a_small_contraction_reaches_no_handler(cupy, a, thresholds, monkeypatch):
+    monkeypatch.setattr("anymul.hooks.routing.outside_dynamo", lambda *_, **__: pytest.fail("it was handled"))
+    small = a[:6, :6]
+    with anymul.accelerate("cupy"):
+        results = cupy.einsum("ij,jk", small, small), cupy.tensordot(small, small, 1)
+    for result in results:
+        np.testing.assert_allclose(result.get(), small.get() @ small.get(), atol=1e-4)

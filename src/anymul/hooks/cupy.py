@@ -81,9 +81,17 @@ def _named(dtype: np.dtype[Any]) -> dtypes.DType:
     return dtypes.named(dtype.name)
 
 
-def _is_small(a: Any, b: Any) -> bool:
+def _is_small_product(arguments: Sequence[Any]) -> bool:
     """Return whether `matmul` or `dot` surely has few multiplications. It takes a fraction of a lookup."""
+    if len(arguments) != 2:
+        return False
+    a, b = arguments
     return type(a) is type(b) is cupy.ndarray and a.size * b.size < _SMALL * (a.shape or (1,))[-1]
+
+
+def _is_small_contraction(arguments: Sequence[Any]) -> bool:
+    """Return the same for `einsum` or `tensordot`, which at most multiply every element by every other."""
+    return math.prod(x.size for x in arguments if type(x) is cupy.ndarray) < _SMALL
 
 
 def _wait() -> None:
@@ -97,10 +105,10 @@ def install(profile: Profile | None) -> Undo:
 
     def replacement(name: str, original: Callable[..., Any], handler: Callable[..., Any]) -> Any:
         handle = functools.partial(routing.outside_dynamo, handler)
-        passes_small = router.has_thresholds and name in ("matmul", "dot")
+        is_small = _is_small_product if name in ("matmul", "dot") else _is_small_contraction
 
         def product(*arguments: Any, **keywords: Any) -> Any:
-            if passes_small and len(arguments) == 2 and _is_small(*arguments):
+            if router.has_thresholds and is_small(arguments):
                 return original(*arguments, **keywords)
             # A name that was imported meanwhile outlasts the undoing.
             result = handle(*arguments, **keywords) if is_installed else NotImplemented
