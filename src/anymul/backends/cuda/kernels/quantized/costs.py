@@ -59,6 +59,7 @@ COSTS = HopperCosts(
 _STRANDED = 20  # SMs that clusters of three or more may leave out
 _IN_FLOAT32 = 1.35  # times the decoding, for weights that are scaled in float32
 _ON_FP8_UNITS = 0.6  # the same, for promoting their sums
+_FP8_FETCH_PS_PER_BYTE = 16  # from L2, which bounds the smaller tiles of two fp8 operands
 
 
 def _stored_bytes(problem: Problem) -> float:
@@ -113,6 +114,9 @@ def hopper_seconds(
     moved = _stored_bytes(problem) + problem.a.nbytes + problem.c.nbytes
     traffic = moved * 1e6 / card.bandwidth * costs.memory_factor
     looping = longest(busy, rounds * (alone + stages * costs.stage_us), traffic)
+    if units == "fp8":
+        fetched = blocks * stages * (config.rows + columns) * config.depth
+        looping = max(looping, fetched * _FP8_FETCH_PS_PER_BYTE / 1e6)
 
     element = costs.sum_ps * config.parts if config.splits else costs.store_ps
     finishing = rounds * (costs.tile_us + costs.split_us * (splits - 1))

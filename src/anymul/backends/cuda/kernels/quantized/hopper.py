@@ -46,6 +46,8 @@ _TILES: _Tiles = {
     "fp8": (
         _ClusterTile(64, 16, 128, warps=4),
         _ClusterTile(64, 64, 128, warps=4),
+        _Tile(128, 64, 128, warps=8, swap=False),
+        _Tile(128, 128, 128, warps=8, swap=False),
         _Tile(256, 128, 128, warps=8, swap=False),
     ),
 }

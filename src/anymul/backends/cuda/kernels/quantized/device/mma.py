@@ -230,7 +230,7 @@ def pass_turn(group):
 def in_fp8(ring, work, source, memory, top, sizes: gl.constexpr):
     """Multiply e4m3 codes on the fp8 units, and promote each stage's sums by its scales, as DeepGEMM does.
 
-    In the large tile, which is the one that is not swapped, the two warpgroups take turns.
+    In the large tiles, which are not swapped, the two warpgroups take turns.
     """
     LEFT: gl.constexpr = sizes.sides[0]
     RIGHT: gl.constexpr = sizes.sides[1]
