@@ -166,7 +166,7 @@ class InterpretedDevice(CudaDevice):
         super().__init__(cards.representative(80), "interpreter", 1 << 30, None)
         for kernel in self.kernels:
             kernel.build = _interpreted(kernel)
-        self.refiner.build = deferred(lambda steps: lambda stream, *given: interpret(steps, *given))
+        self.build = deferred(lambda steps: lambda stream, *given: interpret(steps, *given))
 
     def allocate(self, nbytes):
         memory = np.full(nbytes + 256, 0xA5, np.uint8)

@@ -6,9 +6,7 @@ import pytest
 import anymul
 from anymul.arrays.numpy import LIBRARY
 from anymul.backends import cuda
-from anymul.backends.cuda.common import kernel
 from anymul.backends.cuda.device import CudaDevice
-from anymul.backends.cuda.kernels.refinement import host
 from anymul.core.symbolic import deferred
 from anymul.dispatch import plan_cache
 
@@ -26,8 +24,7 @@ def binaries(monkeypatch):
 
     monkeypatch.setattr(LIBRARY, "device", lambda array: device)
     monkeypatch.setattr(CudaDevice, "context", None)
-    for module in (kernel, host):
-        monkeypatch.setattr(module, "launcher", launcher)
+    monkeypatch.setattr("anymul.backends.cuda.device.launcher", launcher)
     plan_cache.forget()
     yield collected
     plan_cache.forget()

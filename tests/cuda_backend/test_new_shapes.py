@@ -15,6 +15,7 @@ from cuda.bindings import driver as cu
 import anymul
 from anymul import backends
 from anymul.backends import probes
+from anymul.backends.base import Scope
 from anymul.backends.cuda.runtime import driver
 from anymul.backends.cuda.runtime.launcher import launcher
 from anymul.backends.cuda.steps import Arena, Number, Pointer, Scalar, Step, TensorMap
@@ -161,10 +162,10 @@ def problem_from(dtype, numbers):
     return shapes.fold(Problem(*(view.with_axes(view.axes()) for view in views), dtype))[0]
 
 
-def traced(dtype, whole_program=False):
+def traced(dtype, scope=Scope.KERNEL):
     def plan(numbers):
         problem = problem_from(dtype, numbers)
-        kernel, config, _ = selection.choose(problem, H100, whole_program=whole_program)
+        kernel, config, _ = selection.choose(problem, H100, scope=scope)
         return kernel, config, panels.schedule(problem, kernel, config, 2**40)
 
     return symbolic.Traced(plan)
@@ -221,16 +222,16 @@ def test_the_residue_kernels_launches_are_replayed(launches, monkeypatch, dtype,
     assert kernel.name == "residues" and len(paths) <= 3
 
 
-@pytest.mark.parametrize("whole_program", [False, True])
+@pytest.mark.parametrize("scope", Scope)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_thousands_of_lengths_take_few_paths_and_binaries(launches, monkeypatch, dtype, whole_program):
+def test_thousands_of_lengths_take_few_paths_and_binaries(launches, monkeypatch, dtype, scope):
     paths, trace = [], symbolic._trace
     monkeypatch.setattr(symbolic, "_trace", lambda *given: paths.append(None) or trace(*given))
-    planner = traced(dtypes.named(dtype), whole_program)
+    planner = traced(dtypes.named(dtype), scope)
     for m in range(1, 16385, 3):
         planner.run((1, m, 3072, 768, m * 768, 768, 1, 0, 1, 768))[2].launch(0, *ADDRESSES[:4])
-    assert len(paths) <= (12 if whole_program else 24)
-    assert len({name for name, *_ in launches}) <= (14 if whole_program else 32)
+    assert len(paths) <= (12 if scope is Scope.PROGRAM else 24)
+    assert len({name for name, *_ in launches}) <= (14 if scope is Scope.PROGRAM else 32)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
@@ -244,7 +245,7 @@ def test_default_choices_stay_within_the_listed_set(dtype):
     assert len(listed) <= 420
     for _ in range(300):
         problem = probes.probe(dtype, *drawn(draw, 16384)[1:4], *draw.choice(probes.FORMS))
-        kernel, config, _ = selection.choose(problem, H100, whole_program=draw.random() < 0.5)
+        kernel, config, _ = selection.choose(problem, H100, scope=draw.choice([*Scope]))
         if kernel.name != "streaming" and min(problem.m, problem.n, problem.k) > 1:
             assert binaries(kernel, problem, config) <= listed, (problem, config)
 
@@ -271,3 +272,30 @@ def test_neighbouring_shapes_on_the_gpu(dtype, layout, accelerated):
             with anymul.torch.accelerate() if accelerated else contextlib.nullcontext():
                 product = a @ b if accelerated else anymul.matmul(a, b)
             assert torch.equal(product, expected), (count, m, n, k)
+
+
+def _attention(n, keys_first):
+    """Return the numbers of one decoding step's scores, or of its weighted values."""
+    return (512, 1, n, 64, 64, 0, 1, 64 * n, 1, 64) if keys_first else (512, 1, 64, n, n, 0, 1, 64 * n, 64, 1)
+
+
+@pytest.mark.parametrize("keys_first", [False, True])
+@pytest.mark.parametrize("scope", Scope)
+def test_a_growing_sequence_does_not_compile_for_each_length(scope, keys_first):
+    binaries = set()
+    for n in range(1, 130):
+        problem = problem_from(dtypes.bfloat16, _attention(n, keys_first))
+        kernel, config, _ = selection.choose(problem, H100, scope=scope)
+        binaries |= {step.specialisation() for step in kernel.steps(problem, config, Arena())}
+    assert len(binaries) <= 20
+
+
+def test_a_brief_call_has_few_classes_and_a_long_one_the_kernels_own():
+    def choice(m, n, k, scope):
+        return selection.choose(
+            problem_from(dtypes.float32, (1, m, n, k, 0, k, 1, 0, n, 1)), H100, scope=scope
+        )
+
+    reasons = {scope: {choice(m, 900, 700, scope).reason for m in range(130, 1100, 7)} for scope in Scope}
+    assert 2 * len(reasons[Scope.CALL]) < len(reasons[Scope.KERNEL])
+    assert choice(3000, 4100, 3500, Scope.CALL) == choice(3000, 4100, 3500, Scope.KERNEL)

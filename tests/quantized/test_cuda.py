@@ -8,9 +8,11 @@ from cuda_backend.processes import run_in_the_interpreter
 from cuda_backend.test_new_shapes import H100, fake, launches, stand_in  # noqa: F401
 from typer.testing import CliRunner
 
+import anymul
 from anymul.arrays.numpy import LIBRARY
 from anymul.backends.cuda.steps import Arena, Pointer
 from anymul.cli import app
+from anymul.compile import background, cache
 from anymul.core import dtypes
 from anymul.core.operands import Slot
 from anymul.core.options import Options
@@ -86,3 +88,21 @@ def test_the_commands_take_a_format():
     assert "fp8 products" in run("explain", "4096", "--weights", "w8a8")
     listed = run("compile", "--weights", "int4", "--list")
     assert "columns=16" in listed and "columns=256" in listed and "-bias" in listed
+
+
+def test_a_layer_that_compiles_has_its_other_tiles_built_in_the_background(launches, monkeypatch):  # noqa: F811
+    def specialisations(kernel, problem, config):
+        return {step.specialisation() for step in H100.kernel(kernel).steps(problem, config, Arena())}
+
+    def build(device, steps):
+        for listener in cache.miss_listeners:
+            listener()
+
+    started = []
+    monkeypatch.setattr(LIBRARY, "device", lambda array: H100)
+    monkeypatch.setattr(type(H100), "build", build)
+    monkeypatch.setattr(background, "start", lambda device, jobs: started.append(jobs))
+    weight, x = weights.weight("int4", 1024, 1024).with_dtype("float16"), np.empty((5000, 1024), np.float16)
+    plans = [anymul.plan(x[:m], weight.T) for m in (77, 1, 9, 17, 40, 144, 300, 700, 5000)]
+    ahead = set().union(*(specialisations(*job) for job in started[0]))
+    assert all(specialisations(plan.kernel, plan.problem, plan.config) <= ahead for plan in plans)

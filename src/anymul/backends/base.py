@@ -79,6 +79,14 @@ class Roundings(NamedTuple):
     depth: Callable[[int], int]  # K
 
 
+class Scope(Enum):
+    """What a choice of kernel is to make shortest. A wider scope has coarser classes, and fewer binaries."""
+
+    KERNEL = auto()  # the device's time alone, as in a CUDA graph
+    CALL = auto()  # a brief call's time, of which the host's is most
+    PROGRAM = auto()  # that of a program with changing shapes, which also waits for each compile
+
+
 class Kernel(ABC, Generic[Config]):
     """A family of kernels on one device. A config is a frozen dataclass of ints, bools and strings.
 
@@ -116,7 +124,7 @@ class Kernel(ABC, Generic[Config]):
         return self.candidates(problem)
 
     def essentials(self, problem: Problem) -> Iterable[Config]:
-        """Yield the still fewer defaults for a whole program, which waits for each binary that it meets."""
+        """Yield the still fewer defaults that serve every `Scope` but the kernel's."""
         return self.defaults(problem)
 
     def specialisations(self, problem: Problem) -> Iterable[Config]:
@@ -146,6 +154,10 @@ class Kernel(ABC, Generic[Config]):
 
     def host_seconds(self, problem: Problem, config: Config) -> float:
         """Return what a call costs the host beyond one plain launch."""
+        return 0
+
+    def least_gain(self, problem: Problem) -> float:
+        """Return the further seconds by which the kernel must win, if nearby shapes would compile anew."""
         return 0
 
     @abstractmethod
@@ -226,9 +238,13 @@ class Device(ABC):
         """Return the largest size in the class of this one. By default a doubling has eight classes."""
         return round_bits(size, 4)
 
-    def size_classes(self, problem: Problem, whole_program: bool) -> Roundings:
+    def size_classes(self, problem: Problem, scope: Scope) -> Roundings:
         """Return the roundings for a problem, whose sizes may be symbolic."""
         return Roundings(self.round_size, self.round_size, self.round_size)
+
+    def is_brief(self, problem: Problem) -> bool:
+        """Return whether the host takes about as long over a call as the device. Sizes may be symbolic."""
+        return False
 
     def least_seconds(self, problem: Problem) -> float:
         """Return a time that no kernel's estimate is below."""

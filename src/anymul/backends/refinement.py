@@ -100,18 +100,6 @@ class Screener(ABC):
 class Refiner(ABC):
     """A back end's kernels for single elements. Their sizes may be symbolic."""
 
-    most_neighbours: int | None = None  # of one search, where it has a limit
-    bounds_bytes: int = 16 << 20  # the size of a panel of bounds that serves it best
-    screener: Screener | None = None
-
-    def pooling(self, columns: int) -> int:
-        """Return how many of so many columns should share one bound."""
-        return 1
-
-    def whole_search(self, query: Query) -> tuple[Any, int] | None:
-        """Return the launch and the scratch bytes of a search that the back end cuts into panels itself."""
-        return None
-
     def recipe(self, query: Query) -> str:
         """Return in words how a search rules columns out, and how it computes the rest."""
         return f"lower bounds where they help; {query.exact} on the columns that they do not rule out"
@@ -120,9 +108,29 @@ class Refiner(ABC):
     def recompute(self, problem: Problem, formula: Formula, everything: bool) -> Any:
         """Return the launch that computes the elements of C that are NaN, or `everything`."""
 
+
+class WholeRefiner(Refiner):
+    """A refiner that cuts a search into panels itself."""
+
+    @abstractmethod
+    def search(self, query: Query) -> tuple[Any, int]:
+        """Return the launch and its bytes of scratch. The sizes are plain numbers."""
+
+
+class PanelRefiner(Refiner):
+    """A refiner that is given a search one panel at a time."""
+
+    most_neighbours: int | None = None  # of one search, where it has a limit
+    bounds_bytes: int = 16 << 20  # the size of a panel of bounds that serves it best
+    screener: Screener | None = None
+
+    def pooling(self, columns: int) -> int:
+        """Return how many of so many columns should share one bound."""
+        return 1
+
+    @abstractmethod
     def select(self, search: Search) -> Any:
-        """Return the launch of one panel's search. It is needed only where `whole_search` gives None."""
-        raise NotImplementedError
+        """Return the launch of one panel's search."""
 
 
 def index_type(dtype: DType) -> DType:

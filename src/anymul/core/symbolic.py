@@ -305,6 +305,11 @@ def concrete(value: T) -> T:
     return _gathered(value, pin)
 
 
+def present(value: T) -> T:
+    """Return what `concrete` does, but with no guard. A traced function's result must not depend on it."""
+    return _gathered(value, operator.attrgetter("value"))
+
+
 def deferred(function: Callable[P, T]) -> Callable[P, T]:
     """Mark a function that a path calls for each shape, on plain values, and that is not itself traced.
 

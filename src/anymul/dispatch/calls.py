@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, cast
 
 from anymul import settings
 from anymul.arrays.base import Array, Library
-from anymul.backends.base import Device
+from anymul.backends.base import Device, Scope
 from anymul.compile import background
 from anymul.core import front_ends, semirings, shapes
 from anymul.core.dtypes import HALVES, DType
@@ -27,6 +27,22 @@ from anymul.dispatch.semirings import refined
 
 # The shape and then the strides of each array, as its signature has them: A, B, the epilogue's, and `out`.
 Numbers = Sequence[int]
+Template = tuple[View, int, int]  # an array's view, and the counts of its sizes and strides among the numbers
+
+
+def template_of(library: Library, array: Array) -> Template:
+    *_, shape, strides = cast(tuple[Any, ...], library.signature(array))
+    return library.view(array), len(shape), len(strides)
+
+
+def views_of(library: Library, templates: Sequence[Template], numbers: Numbers) -> list[View | None]:
+    """Return each array's view, or None for one that kernels cannot address."""
+    views, start = [], 0
+    for template, rank, count in templates:
+        middle, end = start + rank, start + rank + count
+        views.append(library.view_like(template, tuple(numbers[start:middle]), numbers[middle:end]))
+        start = end
+    return views
 
 
 class Variant(NamedTuple):
@@ -51,17 +67,14 @@ class Call:
         out: Array,
         epilogue: Epilogue | None,
         options: Options,
-        whole_program: bool = False,
+        scope: Scope = Scope.KERNEL,
     ) -> None:
-        """`arrays` are A, B and the epilogue's. `selection.Request` explains `whole_program`."""
+        """`arrays` are A, B and the epilogue's."""
         self.library, self.device, self.options = library, device, options
         self.target = device  # where the kernel runs
-        self.whole_program = whole_program
+        self.scope = scope
         self._has_out = out is not None
-        self._templates: list[tuple[View, int, int]] = []  # with the counts of each array's sizes and strides
-        for array in (*arrays, out) if self._has_out else arrays:
-            *_, shape, strides = cast(tuple[Any, ...], library.signature(array))
-            self._templates.append((library.view(array), len(shape), len(strides)))
+        self._templates = [template_of(library, x) for x in ((*arrays, out) if self._has_out else arrays)]
         self.dtypes = [view.dtype for view, _, _ in self._templates[: len(arrays)]]
         out_dtype = self._templates[-1][0].dtype if self._has_out else None
         # types(k) gives the product's dtype, the epilogue's program and the result's dtype.
@@ -89,13 +102,7 @@ class Call:
         return self.library.signature(array)
 
     def views(self, numbers: Numbers) -> list[View | None]:
-        """Return each array's view, or None for one that kernels cannot address."""
-        views, start = [], 0
-        for template, rank, count in self._templates:
-            middle, end = start + rank, start + rank + count
-            views.append(self.library.view_like(template, tuple(numbers[start:middle]), numbers[middle:end]))
-            start = end
-        return views
+        return views_of(self.library, self._templates, numbers)
 
     def run_for(self, numbers: Numbers, variant: Variant = Variant()) -> Run | None:  # noqa: B008
         """Return `plan(numbers, variant).run`, by replaying its arithmetic."""
@@ -262,13 +269,13 @@ class Planner:
             device,
             options.kernel,
             library.name if library_can else None,
-            whole_program=call.whole_program,
+            scope=call.scope,
         )
         if kernel is None:
             return Plan(self._by_library(), selection.LIBRARY, reason, device, problem)
 
         limit = self.variant.scratch_limit
-        with background.after_a_miss(device, problem):
+        with background.after_a_miss(device, problem, partial(self._expected, problem)):
             schedule = panels.schedule(
                 problem, kernel, config, settings.scratch_limit() if limit is None else limit
             )
@@ -298,6 +305,10 @@ class Planner:
             swapped,
             schedule.launch,
         )
+
+    def _expected(self, problem: Problem) -> background.Jobs:
+        """Return what is worth compiling ahead, if this problem had to compile and has no default set."""
+        return ()
 
     def _by_library(self) -> Run:
         """Return the library's run, which yields to anymul's kernel while settings lower its precision."""

@@ -17,7 +17,7 @@ import numpy as np
 from anymul import arrays, backends
 from anymul.arrays import SIGNATURES, tensors
 from anymul.arrays.base import Array, Library
-from anymul.backends.base import Unsupported
+from anymul.backends.base import Scope, Unsupported
 from anymul.core import dtypes, forking, front_ends, shapes
 from anymul.core.contractions import equations, ordering
 from anymul.core.contractions.equations import Axes, Equation
@@ -200,7 +200,7 @@ class Contraction:
         self._counts = [tuple(map(len, library.signature(x)[-2:])) for x in given]  # type: ignore[index]
         self.equation = self._equation([x.ndim for x in operands])
         if len(operands) == 2 and all(dtype.rank <= self.dtype.rank for dtype in self.types):
-            self._call = pairwise.PairwiseCall(library, device, operands, out, None, self.options)
+            self._call = pairwise.PairwiseCall(library, device, operands, out, None, self.options, Scope.CALL)
             self._call.equation, self._call.target = self.equation, target
 
     def _equation(self, ranks: Sequence[int]) -> Equation:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,7 +27,7 @@ from anymul.core.options import Options
 from anymul.core.problem import Feature, Problem, View, dense
 from anymul.core.symbolic import deferred
 from anymul.dispatch import plan_cache
-from anymul.dispatch.calls import Call, Planner
+from anymul.dispatch.calls import Call, Planner, template_of
 from anymul.dispatch.execution import Run
 from anymul.dispatch.plan import Plan
 from anymul.dispatch.quantized import QuantizedCall, QuantizedPlanner
@@ -222,9 +222,8 @@ class GroupedCall(Call):
         super().__init__(library, device, inputs[:count], *rest)  # only those have a say in the dtypes
         self.ragged = ragged
         for integers in reversed(inputs[count:]):
-            check_offsets_type((view := library.view(integers)).dtype)
-            *_, shape, strides = cast(tuple[Any, ...], library.signature(integers))
-            self._templates.insert(count, (view, len(shape), len(strides)))
+            self._templates.insert(count, template := template_of(library, integers))
+            check_offsets_type(template[0].dtype)
 
     def planner(self, *arguments: Any) -> Planner:
         return _GroupedPlanner(self, *arguments)

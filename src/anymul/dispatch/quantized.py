@@ -6,6 +6,7 @@ Every other use is the plain product with a dequantised copy, which lasts for th
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -15,15 +16,16 @@ from anymul import arrays, backends
 from anymul.arrays import SIGNATURES, tensors
 from anymul.arrays.base import Array, Library
 from anymul.arrays.quantized import Quantized, storage
-from anymul.backends.base import Device
+from anymul.backends.base import Device, Unsupported
+from anymul.compile import background
 from anymul.core import dtypes, front_ends, shapes
 from anymul.core.dtypes import DType
 from anymul.core.encoding import UNIT, VALUE_TYPES, Scheme
 from anymul.core.epilogue.program import Program, Step
 from anymul.core.epilogue.tracing import Epilogue
 from anymul.core.options import Options
-from anymul.core.problem import Feature, Problem, View
-from anymul.core.symbolic import deferred, gcd
+from anymul.core.problem import Feature, Problem, View, dense
+from anymul.core.symbolic import deferred, gcd, present
 from anymul.dispatch import plan_cache, selection
 from anymul.dispatch.calls import Call, Planner
 from anymul.dispatch.execution import Run
@@ -35,6 +37,7 @@ from anymul.numerics.quantized.rows import Header
 # The epilogue that only rounds float32 sums to a narrower result.
 _ROUNDING = Program(dtypes.float32, (Step("sum", (0,)),), outputs=(0,), scalars=0)
 _NO_ARGUMENTS = Epilogue(lambda acc: acc)
+USUAL_ROWS = (1, 2, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)  # which between them meet each tile
 _FP8_INTERVAL = 128  # of K, after which the fp8 units' sums are scaled
 
 
@@ -133,9 +136,32 @@ class QuantizedPlanner(Planner):
         folded, swapped = shapes.fold(problem)
         return folded.transposed() if swapped else folded, False
 
+    def _expected(self, problem: Problem) -> background.Jobs:
+        """Return the same layer's products for other numbers of rows, where a compile takes seconds."""
+        from anymul.compile.workers import CompileJob
+
+        problem, device = present(problem), self.device
+        is_layer = problem.a.row_major and not (problem.batch or Feature.FP8_PAIR in problem.features)
+        if device.kind != "cuda" or not is_layer or self.options.kernel:
+            return ()
+        jobs = []
+        for other in (_with_rows(problem, m) for m in USUAL_ROWS):
+            with contextlib.suppress(Unsupported):
+                kernel, config, _ = selection.choose(other, device)
+                assert kernel, "only the library's product has no kernel"
+                jobs.append(CompileJob(kernel.name, other, config))
+        return tuple(jobs)
+
     def plan(self) -> Plan | None:
         plan = super().plan()
         return plan and replace(plan, run=_on_rows(plan.run))
+
+
+def _with_rows(problem: Problem, m: int) -> Problem:
+    """Return the layer's product for a contiguous x of so many rows."""
+    a, c = (dense(view.dtype, (m, view.columns)) for view in (problem.a, problem.c))
+    extras = tuple(view.resized(-2, m) for view in problem.extras)
+    return replace(problem, a=a.with_axes(a.axes()), c=c.with_axes(c.axes()), extras=extras)
 
 
 @deferred

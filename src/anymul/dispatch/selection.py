@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from anymul import records, settings
-from anymul.backends.base import Device, Kernel, Unsupported, require
+from anymul.backends.base import Device, Kernel, Scope, Unsupported, require
 from anymul.core import table
 from anymul.core.problem import Feature, Problem
 from anymul.core.symbolic import attribute, concrete, deferred, item, pin
@@ -20,8 +20,6 @@ from anymul.records import journal
 
 LIBRARY = "library"
 _LARGE = 2**28  # operations
-# The seconds by which code that is specialised to a shape must win, alone and in a whole program.
-_LEAST_GAINS = 0.5e-6, 50e-6
 
 Code = tuple[Kernel[Any], Any]  # a kernel, and a config with None for its run-time fields
 
@@ -38,14 +36,29 @@ class Candidate(NamedTuple):
     config: Any
 
 
+class _Policy(NamedTuple):
+    """Which of a kernel's lists of configs a scope ranks. The `further` ones cost more binaries."""
+
+    first: tuple[str, ...]
+    further: tuple[str, ...]
+    least_gain: float  # seconds, by which one of those must win
+    hidden_share: float  # of the device's `hidden_seconds`, below which a faster product gains nothing
+
+
+_POLICIES = {
+    Scope.KERNEL: _Policy(("defaults",), ("specialisations",), 0.5e-6, 0),
+    Scope.CALL: _Policy(("essentials",), ("defaults", "specialisations"), 3e-6, 0.5),
+    Scope.PROGRAM: _Policy(("essentials",), ("specialisations",), 50e-6, 1),
+}
+
+
 class Request(NamedTuple):
     """What a caller asks of the choice, beside the problem."""
 
     device: Device
     kernels: tuple[Kernel[Any], ...]
     copied: bool = False  # the config must serve panels that are copied to the device
-    # The call is one of a program's many, of changing shapes, so the host's time and compiles count too.
-    whole_program: bool = False
+    scope: Scope = Scope.KERNEL
 
 
 def ranked(problem: Problem, kernel: Kernel[Any]) -> list[tuple[float, Any]]:
@@ -78,7 +91,7 @@ def choose(
     forced: str | None = None,
     library: str | None = None,
     copied: bool = False,
-    whole_program: bool = False,
+    scope: Scope = Scope.KERNEL,
 ) -> Choice:
     """Choose what runs the problem: a record's config, else the cost model's, else the library's product.
 
@@ -94,7 +107,9 @@ def choose(
     library_may = library and not forced and settings.library_allowed()
     if library_may and not device.has_kernels():
         return Choice(None, None, f"anymul has no kernels for {device.name}")
-    request = Request(device, allowed_kernels(device, forced), copied, whole_program)
+    if scope is Scope.CALL and not device.is_brief(problem):
+        scope = Scope.KERNEL
+    request = Request(device, allowed_kernels(device, forced), copied, scope)
     candidate, reason, record = preferred(problem, request)
     if (path := settings.journal()) and not problem.features & (Feature.GATHER | Feature.GROUPS):
         journal.append(path, device, concrete(problem))
@@ -118,7 +133,7 @@ def allowed_kernels(device: Device, forced: str | None) -> tuple[Kernel[Any], ..
 
 def preferred(problem: Problem, request: Request) -> tuple[Candidate, str, records.Record]:
     """Return the candidate that a record names, or else the cost model's; the reason; and that record."""
-    family, numbers = classify(problem, request.device, request.whole_program)
+    family, numbers = classify(problem, request.device, request.scope)
     key = request, family
     if (classes := _families.get(key)) is None:
         classes = _families.keep(key, _ShapeClasses(request, family))
@@ -149,35 +164,42 @@ class _ShapeClass:
 
     def __init__(self, request: Request, representative: Problem, codes: dict[Code, Code]) -> None:
         self.request, self.representative, self._codes = request, representative, codes
+        self._hidden_seconds = request.device.hidden_seconds * _POLICIES[request.scope].hidden_share
 
     @cached_property
     def ranking(self) -> list[_Ranked]:
         """Fastest first. An entry with no code ends it."""
-        found = self._scored(
-            lambda kernel: kernel.essentials if self.request.whole_program else kernel.defaults
-        )
+        first, further, gain, _ = _POLICIES[self.request.scope]
+        problem, (device, kernels, *_) = self.representative, self.request
+        found = [pair for kernel in kernels for pair in self._scored(kernel, first, 0)]
         best = min((score for score, _ in found), default=math.inf)
-        gain = _LEAST_GAINS[self.request.whole_program]
-        if best - gain > self.request.device.least_seconds(self.representative):
-            found += [(score + gain, x) for score, x in self._scored(lambda kernel: kernel.specialisations)]
+        floor = max(device.least_seconds(problem), self._hidden_seconds)
+        for kernel in kernels:
+            if best - (needed := gain + kernel.least_gain(problem)) > floor:
+                found += self._scored(kernel, further, needed)
         found.sort(key=lambda pair: pair[0])
         return [*(_Ranked(self._code(candidate), candidate) for _, candidate in found), _Ranked(None, None)]
 
-    def _scored(self, source: Callable[[Kernel[Any]], Any]) -> list[tuple[float, Candidate]]:
-        """Return each kernel's configs from this source, with the seconds that each would cost the caller."""
-        problem, (device, kernels, copied, whole_program) = self.representative, self.request
-        found = []
-        for kernel in kernels:
+    def _scored(
+        self, kernel: Kernel[Any], sources: Sequence[str], gain: float
+    ) -> list[tuple[float, Candidate]]:
+        """Return the configs from these lists, each with what it costs the caller plus `gain`."""
+        problem, copied, found = self.representative, self.request.copied, []
+        for source in sources:
             with contextlib.suppress(Unsupported):
-                for config in kernel.legal_configs(problem, source(kernel)):
+                for config in kernel.legal_configs(problem, getattr(kernel, source)):
                     if not copied or kernel.serves_panels(config, copied):
-                        score = estimate = kernel.estimate(problem, config)
-                        if whole_program:
-                            score = max(estimate, device.hidden_seconds) + kernel.host_seconds(
-                                problem, config
-                            )
-                        found.append((score, Candidate(estimate, kernel, config)))
+                        candidate = Candidate(kernel.estimate(problem, config), kernel, config)
+                        found.append((self._seconds(candidate) + gain, candidate))
         return found
+
+    def _seconds(self, candidate: Candidate) -> float:
+        """Return the caller's wait. A product hides its own call's host time, but not a program's."""
+        (estimate, kernel, config), scope = candidate, self.request.scope
+        if scope is Scope.KERNEL:
+            return estimate
+        host = kernel.host_seconds(self.representative, config)
+        return max(estimate + host * (scope is Scope.PROGRAM), self._hidden_seconds + host)
 
     def _code(self, candidate: Candidate) -> Code:
         kernel, config, blanks = candidate.kernel, candidate.config, candidate.kernel.runtime_fields

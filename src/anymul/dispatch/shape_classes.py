@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import NamedTuple
 
-from anymul.backends.base import Device, round_up
+from anymul.backends.base import Device, Scope, round_up
 from anymul.core.dtypes import DType
 from anymul.core.epilogue.program import Program
 from anymul.core.problem import ALIGNMENT, Problem, TensorView, View
@@ -73,20 +73,20 @@ class Family:
         )
 
 
-def classify(problem: Problem, device: Device, whole_program: bool) -> tuple[Family, tuple[int, ...]]:
+def classify(problem: Problem, device: Device, scope: Scope) -> tuple[Family, tuple[int, ...]]:
     """Return the problem's family, and the numbers of its class.
 
     They are the rounded sizes. Where the device has levels of alignment there follow, for each of M, N and K,
     the vector length that fails to divide it (or 0), and then each view's level.
     """
     orders = tuple(map(_memory_order, problem.views))
-    levels = device.alignments[-1:] if whole_program else device.alignments
+    levels = device.alignments if scope is Scope.KERNEL else device.alignments[-1:]
     asked = problem.modulus, problem.symmetric, levels, problem.semiring, problem.pooling
     family = Family(orders, problem.dtype, problem.precision, problem.epilogue, *asked)
     family = replace(
         family, batch_invariant=problem.batch_invariant, ragged=problem.ragged, indexed=problem.indexed
     )
-    batch, side, depth = map(deferred, device.size_classes(problem, whole_program))
+    batch, side, depth = map(deferred, device.size_classes(problem, scope))
     lengths = (
         *((batch, size) for size in problem.batch),
         (side, problem.m),

@@ -19,7 +19,7 @@ import numpy as np
 
 from anymul.api.profile import ANYMUL, Profile
 from anymul.arrays.base import Array, Library
-from anymul.backends.base import Device, Unavailable
+from anymul.backends.base import Device, Scope, Unavailable
 from anymul.core import forking
 from anymul.core.contractions import equations
 from anymul.core.contractions.equations import Axes, Equation
@@ -133,7 +133,7 @@ class Router(ABC):
         given, device = (a, b) if out is None else (a, b, out), self.library.device(a)
         if not (device.has_kernels() and all(map(self.library.addressable, given))):
             return self._cache.runs.keep(key, LEFT)
-        call = Call(self.library, device, (a, b), out, None, Options(order="C"), whole_program=True)
+        call = Call(self.library, device, (a, b), out, None, Options(order="C"), Scope.PROGRAM)
         leaves = self.leaves_product if self.has_thresholds else lambda *_: False
 
         def run_for(numbers: Numbers) -> Run:

@@ -12,7 +12,7 @@ from anymul import settings
 from anymul.arrays import torch_matmul, torch_private
 from anymul.arrays.torch import OnItsThreads, memory_signature, native
 from anymul.arrays.torch_matmul import this_thread
-from anymul.backends.base import Device, Unavailable, require
+from anymul.backends.base import Device, Scope, Unavailable, require
 from anymul.core import dtypes, forking, shapes
 from anymul.core.epilogue.tracing import Epilogue
 from anymul.core.options import Options
@@ -91,7 +91,7 @@ def planner(
             out,
             epilogue,
             Options(precision=precision, batch_invariant=batch_invariant),
-            whole_program=True,
+            Scope.PROGRAM,
         )
         for precision in ("full", "tf32")
     )

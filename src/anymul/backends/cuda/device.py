@@ -3,14 +3,24 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from cuda.bindings import driver as cu
 
-from anymul.backends.base import Arrangement, Buffer, Device, Roundings, Stream, Unavailable
+from anymul.backends.base import (
+    Arrangement,
+    Buffer,
+    Device,
+    Launch,
+    Roundings,
+    Scope,
+    Stream,
+    Unavailable,
+    require,
+)
 from anymul.backends.cuda import shape_classes
 from anymul.backends.cuda.kernels.hopper.host import Hopper
 from anymul.backends.cuda.kernels.modular.host import Modular
@@ -24,6 +34,9 @@ from anymul.backends.cuda.kernels.streaming.tiles import MOST_GATHERED, SHORT
 from anymul.backends.cuda.kernels.unaligned.host import Unaligned
 from anymul.backends.cuda.runtime import cards, driver
 from anymul.backends.cuda.runtime.driver import check
+from anymul.backends.cuda.runtime.launcher import launcher
+from anymul.backends.cuda.steps import Step
+from anymul.backends.cuda.toolchain import cache as cubins
 from anymul.backends.cuda.toolchain import installation
 from anymul.core.dtypes import DType
 from anymul.core.problem import Problem
@@ -32,6 +45,7 @@ from anymul.core.symbolic import maximum, minimum
 _STREAMED_ELEMENTS = 2**19  # of a state, from which a gate repays a compile of its own
 _LEAST_RUN = 16  # of a stack's matrices, from which its kernels keep up with memory
 _RESIDUE_SIDE = 1024
+_BRIEF_OPERATIONS, _BRIEF_BYTES = 2**32, 2**27  # each takes an H100 about 40 us, in float32
 _FAMILIES = (
     Hopper,
     Unaligned,
@@ -47,7 +61,6 @@ _FAMILIES = (
 
 
 class CudaDevice(Device):
-    refiner: CudaRefiner
     kind = "cuda"
     stream = 0  # the default stream
     alignments = (128, 16)  # a cache line, and a vector
@@ -61,8 +74,11 @@ class CudaDevice(Device):
         self.kernels = [family(self) for family in _FAMILIES] if card.capability >= cards.OLDEST else []
         self.refiner = CudaRefiner(self)
 
-    def size_classes(self, problem: Problem, whole_program: bool) -> Roundings:
-        return shape_classes.roundings(problem, whole_program)
+    def size_classes(self, problem: Problem, scope: Scope) -> Roundings:
+        return shape_classes.roundings(problem, scope)
+
+    def is_brief(self, problem: Problem) -> bool:
+        return problem.operations < _BRIEF_OPERATIONS and problem.nbytes < _BRIEF_BYTES
 
     def arrangement(self, dtype: DType, m: int, n: int, k: int, run: int) -> Arrangement:
         """Stack thin products and quantum gates for `streaming`, copy for `residues`, and else gather."""
@@ -88,6 +104,12 @@ class CudaDevice(Device):
         if not self._is_present:
             raise Unavailable(f"{self.architecture} is a target to compile for, and runs nothing")
         return driver.Context(self.index)
+
+    def build(self, steps: Sequence[Step]) -> Launch:
+        """Compile the steps, or load them from the cache, and return their launch."""
+        require(all(step.blocks < 2**31 for step in steps), "the result has too many elements for one launch")
+        capability = self.card.capability
+        return launcher(self.context, steps, cubins.binaries(steps, capability), pdl=capability >= 90)
 
     @property
     def bandwidth(self) -> float:

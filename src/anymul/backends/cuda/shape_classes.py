@@ -4,30 +4,33 @@ from __future__ import annotations
 
 from functools import cache
 
-from anymul.backends.base import Roundings, power_of_two, round_bits, round_up
-from anymul.backends.cuda.kernels.streaming.host import Streaming, repays_compile
+from anymul.backends.base import Roundings, Scope, power_of_two, round_bits, round_up
+from anymul.backends.cuda.kernels.streaming.host import Streaming, may_grow, repays_compile
 from anymul.backends.cuda.kernels.streaming.tiles import SHORT
 from anymul.core.problem import Problem
 from anymul.core.symbolic import maximum, minimum
 
-_HOST_BOUND = 2**28  # operations. In a program, the choice for a smaller product hardly matters
+_HOST_BOUND = 2**28  # operations. Outside a graph, the choice for a smaller product hardly matters
 _MANY_WAVES = 2**15  # along a longer side, a wave more or less matters little
-_LONG_SIDES = 2**17, 2**22  # in a program, the first classes of such sides
+_LONG_SIDES = 2**17, 2**22  # the first coarse classes of such sides
 _MANY_MATRICES = 2**13  # a tile for each takes so long that even tiny ones repay a compile
 _NARROWEST_TILE = 16  # that a product which is all latency gains from
 
 
-def roundings(problem: Problem, whole_program: bool) -> Roundings:
+def roundings(problem: Problem, scope: Scope) -> Roundings:
     """Return the roundings. They keep short sides exact where the streaming kernel compiles them in."""
-    longer = maximum(problem.m, problem.n)
+    longer, is_coarse = maximum(problem.m, problem.n), scope is not Scope.KERNEL
     is_short = minimum(minimum(problem.m, problem.n), problem.k) <= SHORT
-    if is_short and repays_compile(problem, 64 if whole_program and problem.count < _MANY_MATRICES else 1):
+    if is_short and repays_compile(
+        problem, 64 if scope is Scope.PROGRAM and problem.count < _MANY_MATRICES else 1
+    ):
         if problem.features & ~Streaming.features or minimum(longer, problem.k) > SHORT:
-            return _roundings(whole_program, exact=2, is_thin=True)
-        return _roundings(whole_program, 4 * SHORT if longer <= SHORT else SHORT, is_thin=True)
-    if whole_program and problem.operations < _HOST_BOUND:
+            return _roundings(is_coarse, exact=2, is_thin=True)
+        holds_long_k = longer <= SHORT and not may_grow(problem)
+        return _roundings(is_coarse, 4 * SHORT if holds_long_k else SHORT, is_thin=True)
+    if is_coarse and problem.operations < _HOST_BOUND:
         return Roundings(power_of_two, power_of_two, power_of_two)
-    return _roundings(whole_program, exact=2, is_thin=False)
+    return _roundings(is_coarse, exact=2, is_thin=False)
 
 
 @cache

@@ -19,6 +19,7 @@ from anymul.backends.probes import with_bias
 from anymul.core import dtypes
 from anymul.core.encoding import VALUE_TYPES
 from anymul.core.problem import Feature, Problem, View, dense
+from anymul.dispatch.quantized import USUAL_ROWS
 from anymul.numerics.quantized import rounding
 from anymul.numerics.quantized.rounding import FP8_PAIR
 
@@ -28,8 +29,7 @@ if TYPE_CHECKING:
 QUANTIZED = "quantized"
 _VERIFIED_LAYER = 222, 1104  # N and K
 _BUDGET = 0.5  # seconds for a case
-# The products of a format's default set: these rows, with layers of these N and K.
-_USUAL_ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 2048)
+# The N and K of the layers whose products are a format's default set.
 _USUAL_LAYERS = ((4096, 4096), (14336, 4096), (1024, 4096), (3072, 768), (1600, 1600))
 
 
@@ -47,7 +47,7 @@ def problem_of(case: Case, format: str) -> Problem:
 
 def usual_problems(case: Case, format: str) -> Iterator[Problem]:
     """Yield the products of a language model's layers in the case's dtype, without a bias and with one."""
-    for m, (n, k) in itertools.product(_USUAL_ROWS, _USUAL_LAYERS):
+    for m, (n, k) in itertools.product(USUAL_ROWS, _USUAL_LAYERS):
         yield (problem := problem_of(replace(case, m=m, n=n, k=k), format))
         yield with_bias(problem)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 from anymul import settings
 from anymul.arrays import SIGNATURES, register
@@ -15,9 +15,11 @@ from anymul.core.dtypes import DType
 from anymul.core.options import Options
 from anymul.core.problem import View, dense
 from anymul.core.semirings import BIT_HAMMING, INNER, Semiring
+from anymul.core.symbolic import deferred
 from anymul.dispatch import execution
+from anymul.dispatch.calls import Numbers, template_of, views_of
 from anymul.dispatch.plan import Plan
-from anymul.dispatch.plan_cache import MAX_KINDS, MAX_SHAPES
+from anymul.dispatch.plan_cache import MAX_KINDS, PlanCache
 from anymul.dispatch.promotion import resolve_types
 from anymul.dispatch.semirings.search import Searcher
 
@@ -28,18 +30,7 @@ Neighbours = tuple[Array, Array]
 Search = Callable[[Array, Array], Neighbours]
 
 
-class _Kind(NamedTuple):
-    """What the checks found out about one pair of arrays."""
-
-    library: Library
-    device: Device
-    metric: Semiring
-    result: DType
-    views: tuple[View, View]
-
-
-_runs: table.Table[Hashable, Search] = table.forgettable(MAX_SHAPES)
-_kinds: table.Table[Hashable, _Kind] = table.forgettable(MAX_KINDS)
+_cache = PlanCache()
 _searchers: table.Table[Hashable, Searcher] = table.forgettable(MAX_KINDS)
 
 
@@ -52,36 +43,35 @@ def distance_type(library: Library, x: Array, y: Array, metric: Semiring, dtype:
 def known(x: Array, y: Array, k: int, metric: Semiring, dtype: Any) -> Search | None:
     """Return the search for these arrays, if `search` has taken some that differ at most in their sizes."""
     try:
-        key = (left := SIGNATURES[type(x)](x)), (right := SIGNATURES[type(y)](y)), k, metric, dtype
-        if run := _runs.get(key):
-            return run
-        kind = _kinds[left[:-2], right[:-2], metric, dtype]  # type: ignore[index]
-    except (
-        KeyError,
-        TypeError,
-        AttributeError,
-    ):  # a new kind, or arrays that kernels do not take as they are
+        key = (k, metric, dtype), SIGNATURES[type(x)](x), SIGNATURES[type(y)](y)
+        run = _cache.runs.get(key)
+    except (KeyError, TypeError, AttributeError):  # a new type, or a `dtype` that cannot be hashed
         return None
-    check(tuple(x.shape), tuple(y.shape), k)
-    x_view, y_view = (
-        kind.library.view_like(view, tuple(signature[-2]), signature[-1])  # type: ignore[index]
-        for view, signature in zip(kind.views, (left, right), strict=True)
-    )
-    return _runs.keep(key, _plan(kind._replace(views=(x_view, y_view)), k)) if x_view and y_view else None
+    return cast("Search | None", run or _cache.for_new_shape(key))
 
 
 def search(library: Library, x: Array, y: Array, k: int, metric: Semiring, dtype: Any) -> Neighbours:
     """Return the neighbours of checked matrices, which are the library's own and addressable."""
-    left, right = (cast(tuple[Any, ...], library.signature(each)) for each in (x, y))
-    if not (run := _runs.get(key := (left, right, k, metric, dtype))):
-        device, result = library.device(x), distance_type(library, x, y, metric, dtype)
-        if library.device(y) != device:
-            raise ValueError(f"nearest: the arrays are on two devices, {device} and {library.device(y)}")
-        kind = _Kind(library, device, metric, result, (library.view(x), library.view(y)))
-        run = _runs.keep(key, _plan(kind, k))
-        _kinds.keep((left[:-2], right[:-2], metric, dtype), kind)
-        register((x, y))
-    return run(x, y)
+    register((x, y))
+    return (known(x, y, k, metric, dtype) or _first_of_its_kind(library, x, y, k, metric, dtype))(x, y)
+
+
+@forking.postponed()
+def _first_of_its_kind(library: Library, x: Array, y: Array, k: int, metric: Semiring, dtype: Any) -> Search:
+    device, result = library.device(x), distance_type(library, x, y, metric, dtype)
+    if library.device(y) != device:
+        raise ValueError(f"nearest: the arrays are on two devices, {device} and {library.device(y)}")
+    templates = [template_of(library, each) for each in (x, y)]
+
+    def trace(numbers: Numbers) -> Any:
+        left, right = views_of(library, templates, numbers)
+        if not (left and right):
+            return None
+        check(left.shape, right.shape, k)
+        return _planned(library, searcher(device, metric, left, right, result), left, right, k, result)
+
+    key = (k, metric, dtype), library.signature(x), library.signature(y)
+    return cast(Search, _cache.add_kind(key, trace))
 
 
 def searcher(device: Device, metric: Semiring, x: View, y: View, result: DType) -> Searcher:
@@ -115,28 +105,34 @@ def unpacked(library: Library, found: Array, metric: Semiring, result: DType, se
     return -distances if metric is INNER else distances, indices
 
 
-@forking.postponed()
-def _plan(kind: _Kind, k: int) -> Search:
-    library, device, metric, result, views = kind
-    planner = searcher(device, metric, *views, result)
-    fresh = dense(index_type(planner.dtype), (2, views[0].rows, k))
-    if not views[0].rows:
-        empty = [library.allocator(dense(each, (0, k)), device) for each in (result, fresh.dtype)]
-        return lambda x, y: (empty[0](x), library.cast(empty[1](x), dtypes.int64))
+def _planned(library: Library, planner: Searcher, x: View, y: View, k: int, result: DType) -> Search:
+    """Return the search for these sizes, which may be symbolic."""
+    if not x.rows:
+        types = result, index_type(planner.dtype)
+        distances, indices = (library.allocator(dense(each, (0, k)), planner.device) for each in types)
+        return lambda x, y: (distances(x), library.cast(indices(x), dtypes.int64))
+    run = _within(library, planner, x, y, k, settings.scratch_limit())
+    return _unpacking(library, deferred(library.around)(run, planner.device), planner, result)
 
-    def within(limit: int) -> execution.Run:
-        schedule = planner.schedule(*views, k, limit)
-        run = execution.scheduled_run(library, device, schedule, fresh)
-        return execution.or_with_less_memory(run, library.out_of_memory, smaller, schedule.scratch // 2)
 
-    def smaller(limit: int) -> execution.Run | None:
-        try:
-            return within(limit)
-        except Unsupported:
-            return None
+def _within(library: Library, planner: Searcher, x: View, y: View, k: int, limit: int) -> execution.Run:
+    """Return the run that takes at most so much scratch, and less if the allocator refuses."""
+    schedule, fresh = planner.schedule(x, y, k, limit), dense(index_type(planner.dtype), (2, x.rows, k))
+    run = execution.scheduled_run(library, planner.device, schedule, fresh)
+    smaller = library, planner, x, y, k, schedule.scratch // 2
+    return execution.or_with_less_memory(run, library.out_of_memory, _if_it_fits, *smaller)
 
-    run = library.around(within(settings.scratch_limit()), device)
-    return lambda x, y: unpacked(library, run(x, y, None, None), metric, result, planner.dtype)
+
+def _if_it_fits(*arguments: Any) -> execution.Run | None:
+    try:
+        return _within(*arguments)
+    except Unsupported:
+        return None
+
+
+@deferred
+def _unpacking(library: Library, run: execution.Run, planner: Searcher, result: DType) -> Search:
+    return lambda x, y: unpacked(library, run(x, y, None, None), planner.metric, result, planner.dtype)
 
 
 def check(x_shape: tuple[int, ...], y_shape: tuple[int, ...], k: int) -> None:

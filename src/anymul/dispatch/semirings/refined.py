@@ -14,7 +14,7 @@ from functools import cache, partial
 from typing import Any
 
 from anymul import settings
-from anymul.backends.base import Device, Kernel, Launch, Unsupported
+from anymul.backends.base import Device, Kernel, Launch, Scope, Unsupported
 from anymul.core import dtypes, semirings
 from anymul.core.dtypes import DType
 from anymul.core.epilogue.program import Step
@@ -84,15 +84,17 @@ def choose(
     forced: str | None = None,
     library: str | None = None,
     copied: bool = False,
-    whole_program: bool = False,
+    scope: Scope = Scope.KERNEL,
 ) -> Choice:
     """Return `selection.choose`, or this kernel where only it serves. `forced` then names its first pass."""
+    scope = Scope.CALL if problem.semiring else scope
     if Feature.FORMULA not in problem.features or forced == selection.LIBRARY:
-        return selection.choose(problem, device, forced, library, copied, whole_program)
+        return selection.choose(problem, device, forced, library, copied, scope)
     kernel, forced = _refined(device), None if forced == Refined.name else forced
     selection.allowed_kernels(device, forced)  # which raises even where no first pass is needed
     # The log semiring's operands are copies, whose strides follow the panel.
-    inner = partial(selection.choose, device=device, forced=forced, copied=copied or problem.semiring is LOG)
+    copied |= problem.semiring is LOG
+    inner = partial(selection.choose, device=device, forced=forced, copied=copied, scope=scope)
     for route in (_route(problem, device), "elements"):
         first = _Passes(problem, device, inner).add(route)
         config = RefinedConfig(route, first.kernel, first.config)

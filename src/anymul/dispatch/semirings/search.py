@@ -13,17 +13,26 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from anymul.backends.base import Device, Launch, Stream, Unsupported
-from anymul.backends.refinement import Query, Screener, Screening, Search, index_type, pooled_columns
+from anymul.backends.refinement import (
+    PanelRefiner,
+    Query,
+    Screener,
+    Screening,
+    Search,
+    WholeRefiner,
+    index_type,
+    pooled_columns,
+)
 from anymul.core import dtypes, semirings
 from anymul.core.dtypes import DType
 from anymul.core.epilogue.program import Program
 from anymul.core.operands import Slot
 from anymul.core.problem import View
 from anymul.core.semirings import BIT_HAMMING, COSINE, EUCLIDEAN, HAMMING, INNER, SQEUCLIDEAN, Semiring
-from anymul.core.symbolic import Traced
+from anymul.core.symbolic import Traced, deferred, item
 from anymul.dispatch.panels import Schedule
 from anymul.dispatch.semirings import formulas
 from anymul.dispatch.semirings.refined import DEEP, FEW_ROWS
@@ -38,7 +47,8 @@ class Searcher:
     """Plans the searches that differ only in sizes. `x` and `y` give the dtypes and the alignment."""
 
     def __init__(self, device: Device, metric: Semiring, x: View, y: View, dtype: DType) -> None:
-        self.device, self.metric, self.x, self.y, self.dtype = device, metric, x, y, dtype
+        self.device, self.metric, self.dtype = device, metric, dtype
+        self.x, self.y = x.with_axes([]), y.with_axes([])
         self.element = semirings.element_type(metric, x.dtype, y.dtype, dtype)
         self.formula = formulas.exact(metric, self.element, dtype)
         self._panel = Traced(self._plan_panel)
@@ -47,15 +57,31 @@ class Searcher:
         return Query(self.metric, x, y, k, self.formula, formulas.threshold(self.metric, self.dtype), limit)
 
     def schedule(self, x: View, y: View, k: int, limit: int) -> Schedule:
-        """Return the launch whose C is (2, m, k): the distances, and then the indices."""
+        """Return the launch whose C is (2, m, k): distances, and then indices. The sizes may be symbolic."""
         (m, d), n, refiner = x.shape, y.rows, self.device.refiner
-        if whole := refiner.whole_search(self.query(x, y, k, limit)):
-            return Schedule(*whole)
-        nbytes = min(refiner.bounds_bytes, limit // 2)
-        if screener := self._screener(m, d):
-            pairs = screener.pairs(nbytes, m, n, k)
+        if isinstance(refiner, WholeRefiner):
+            whole = deferred(refiner.search)(self.query(x, y, k, limit))
         else:
-            pairs = nbytes // self.dtype.itemsize * refiner.pooling(n)
+            pairs = self._pairs(m, n, d, k, min(self._refiner.bounds_bytes, limit // 2))
+            if m * n <= pairs and k <= (self._refiner.most_neighbours or k):
+                launch, scratch = self._plan_panel((m, n, d, k, 0, *x.strides, *y.strides, k))
+                if scratch <= limit:
+                    return Schedule(_alone(launch, m * k * self.dtype.itemsize), scratch)
+            whole = deferred(self._in_panels)(x, y, k, limit, pairs)
+        return Schedule(item(whole, 0), item(whole, 1))
+
+    @property
+    def _refiner(self) -> PanelRefiner:
+        return cast(PanelRefiner, self.device.refiner)
+
+    def _pairs(self, m: int, n: int, d: int, k: int, nbytes: int) -> int:
+        """Return the size of a panel whose bounds take so many bytes."""
+        if screener := self._screener(m, d):
+            return screener.pairs(nbytes, m, n, k)
+        return nbytes // self.dtype.itemsize * self._refiner.pooling(n)
+
+    def _in_panels(self, x: View, y: View, k: int, limit: int, pairs: int) -> Schedule:
+        (m, d), n, refiner = x.shape, y.rows, self._refiner
         columns = _whole(n, max(math.isqrt(pairs), pairs // m))
         rows = _whole(m, pairs // columns)
         count, strides = min(k, refiner.most_neighbours or k), (*x.strides, *y.strides, k)
@@ -100,7 +126,7 @@ class Searcher:
         """Return the filter to use, if any. For a few rows, one exact pass over y is faster."""
         is_product = self.metric in (EUCLIDEAN, SQEUCLIDEAN, COSINE, INNER) and self.element is self.dtype
         is_few = m <= FEW_ROWS and d >= DEEP
-        return self.device.refiner.screener if is_product and d <= _LONGEST_FILTERED and not is_few else None
+        return self._refiner.screener if is_product and d <= _LONGEST_FILTERED and not is_few else None
 
     def _plan_panel(self, numbers: Sequence[int]) -> Schedule:
         m, n, d, k, resumes, x_row, x_column, y_row, y_column, pitch = numbers
@@ -109,7 +135,7 @@ class Searcher:
         found = View(self.dtype, (), ()).with_axes([(m, pitch), (k, 1)])
         results = Placed(found, Slot.C), Placed(replace(found, dtype=index_type(self.dtype)), Slot.EXTRAS)
 
-        stages, refiner = Stages(self.device), self.device.refiner
+        stages, refiner = Stages(self.device), self._refiner
         if screener := self._screener(m, d):
             problem = problem_of((x, y, *results), self.dtype)
             return Schedule(*screener.screen(Screening(problem, self.metric, self.formula, resumes > 0)))
@@ -159,6 +185,12 @@ class Searcher:
         halves = [x for x in (dtypes.bfloat16, dtypes.float16) if peak(x) > 1.5 * peak(dtypes.float32)]
         exact = [half for half in halves if all(map(half.holds, points))]
         return (exact or halves or [dtypes.float32])[0]
+
+
+@deferred
+def _alone(panel: Launch, indices: int) -> Launch:
+    """Return the launch of a search that is one panel, whose indices start so many bytes into C."""
+    return lambda stream, a, b, c, room: panel(stream, a, b, c, room, c + indices, 0, 1)
 
 
 def _whole(length: int, most: int) -> int:

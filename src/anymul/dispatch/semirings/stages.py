@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from anymul.backends.base import Device, Launch, Stream, round_up
+from anymul.backends.base import Device, Launch, Scope, Stream, round_up
 from anymul.backends.refinement import Formula
 from anymul.core import shapes
 from anymul.core.dtypes import DType
@@ -92,7 +92,8 @@ class Stages:
         choose: Callable[[Problem], Choice] | None,
         scalars: Any,
     ) -> Choice:
-        kernel, config, _ = choice = choose(problem) if choose else selection.choose(problem, self.device)
+        choose = choose or partial(selection.choose, device=self.device, scope=Scope.CALL)
+        kernel, config, _ = choice = choose(problem)
         assert kernel, "only the library's product has no kernel"
         scratch = panels.whole_scratch(problem, kernel, config)
         self._shared = maximum(self._shared, scratch)

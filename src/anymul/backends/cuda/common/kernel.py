@@ -6,7 +6,6 @@ from abc import abstractmethod
 from typing import TYPE_CHECKING
 
 from anymul.backends.base import Config, Kernel, Launch
-from anymul.backends.cuda.runtime.launcher import launcher
 from anymul.backends.cuda.steps import Arena, Step
 from anymul.backends.cuda.toolchain import cache as cubins
 from anymul.backends.cuda.toolchain.binary import Binary
@@ -40,8 +39,7 @@ class CudaKernel(Kernel[Config]):
         return "\n".join(binary.ptx for binary in self.binaries(problem, config))
 
     def build(self, problem: Problem, config: Config) -> Launch:
-        steps, binaries = self._launches(problem, config)[0], self.binaries(problem, config)
-        return launcher(self.device.context, steps, binaries, pdl=self.card.capability >= 90)
+        return self.device.build(self._launches(problem, config)[0])
 
 
 @per_problem

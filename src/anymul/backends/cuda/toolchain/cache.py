@@ -27,14 +27,14 @@ def binaries(steps: Sequence[Step], capability: int) -> list[Binary]:
     """
     compiler = installation.identity()
     keys = [repr((compiler, capability, step.specialisation())) for step in steps]
-    missing = {key: step for key, step in zip(keys, steps, strict=True) if key not in _binaries}
-    fetches = {}
-    with _collector_paused(), ThreadPoolExecutor() as pool:
-        for key, step in reversed(missing.items()):  # the last steps' passes take the longest
-            parsed = threading.Event()
-            fetches[key] = pool.submit(_fetch, key, step, capability, parsed)
-            parsed.wait()
-    _binaries.update({key: fetch.result() for key, fetch in fetches.items()})
+    if missing := {key: step for key, step in zip(keys, steps, strict=True) if key not in _binaries}:
+        fetches = {}
+        with _collector_paused(), ThreadPoolExecutor() as pool:
+            for key, step in reversed(missing.items()):  # the last steps' passes take the longest
+                parsed = threading.Event()
+                fetches[key] = pool.submit(_fetch, key, step, capability, parsed)
+                parsed.wait()
+        _binaries.update({key: fetch.result() for key, fetch in fetches.items()})
     return [_binaries[key] for key in keys]
 
 

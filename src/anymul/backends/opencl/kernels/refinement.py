@@ -15,7 +15,7 @@ from anymul.backends.opencl.codegen.program import Pass, ProgramSource, types_of
 from anymul.backends.opencl.hardware import Hardware
 from anymul.backends.opencl.kernels.base import launch_of
 from anymul.backends.opencl.runtime.pyopencl_internals import replace_events
-from anymul.backends.refinement import SEARCH_SCALARS, Formula, Refiner, Search
+from anymul.backends.refinement import SEARCH_SCALARS, Formula, PanelRefiner, Search
 from anymul.core.dtypes import float64
 from anymul.core.epilogue.program import Program
 from anymul.core.operands import Slot
@@ -90,7 +90,7 @@ KERNEL(GROUP) select_nearest(PARAMETERS) {
 }"""
 
 
-class OpenCLRefiner(Refiner):
+class OpenCLRefiner(PanelRefiner):
     def __init__(self, handle: cl.Device, hardware: Hardware) -> None:
         self.handle, self.hardware = handle, hardware
         self.bounds_bytes = min(

@@ -8,15 +8,14 @@ from anymul.backends.base import Launch, ceil_div, round_up
 from anymul.backends.cpu.codegen import ir
 from anymul.backends.cpu.codegen.control import loop
 from anymul.backends.cpu.codegen.ir import Value
-from anymul.backends.cpu.codegen.layouts import StaticView
-from anymul.backends.cpu.codegen.tasks import Signature, define_task
+from anymul.backends.cpu.codegen.tasks import COLUMNS, DEPTH, ROWS, Signature, define_task
 from anymul.backends.cpu.isa import InstructionSet
-from anymul.backends.cpu.kernels.base import COLUMNS, DEPTH, ROWS, CpuConfig, grid
+from anymul.backends.cpu.kernels.base import CpuConfig, grid
 from anymul.backends.cpu.kernels.refinement import elements
 from anymul.backends.cpu.kernels.refinement.search import NeighbourSearch
 from anymul.backends.cpu.runtime.compiler import Code
 from anymul.backends.cpu.runtime.jobs import Job, task_count
-from anymul.backends.refinement import Formula, Query, Refiner
+from anymul.backends.refinement import Formula, Query, WholeRefiner
 from anymul.core.problem import Problem
 from anymul.core.symbolic import minimum
 
@@ -24,7 +23,7 @@ _GRAIN = 64  # columns, of which a task has a multiple, and of which about one i
 _LOOK = 0.2  # cycles to find that an element is not needed
 
 
-class CpuRefiner(Refiner):
+class CpuRefiner(WholeRefiner):
     def __init__(self, isa: InstructionSet) -> None:
         self.isa = isa
 
@@ -35,12 +34,11 @@ class CpuRefiner(Refiner):
         # Where all is computed, a task's columns of B stay in the cache for each row.
         across = minimum(tasks, ceil_div(n, _GRAIN)) if everything else ceil_div(tasks, m)
         size = ceil_div(m, ceil_div(tasks, across)), round_up(ceil_div(n, across), _GRAIN)
-        a, b, c = problem.views
-        signature = Signature(problem.dtype, (StaticView.of(a), StaticView.of(b.T).T, StaticView.of(c)))
+        signature = Signature.along_k(problem)
         code = Code(self.isa, _recompute, (signature, formula, everything))
         return Job(code, problem.views, grid(problem, CpuConfig(), *size), cycles).launcher()
 
-    def whole_search(self, query: Query) -> tuple[Launch, int]:
+    def search(self, query: Query) -> tuple[Launch, int]:
         search = NeighbourSearch(self.isa, query)
         return search.launch, search.scratch
 

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from anymul.backends.base import Launch, require
+from anymul.backends.base import Launch
 from anymul.backends.cuda.kernels.refinement import launches, screening
-from anymul.backends.cuda.runtime.launcher import launcher
-from anymul.backends.cuda.steps import Arena, Step
-from anymul.backends.cuda.toolchain import cache as cubins
-from anymul.backends.refinement import Formula, Refiner, Screener, Screening, Search
+from anymul.backends.cuda.steps import Arena
+from anymul.backends.refinement import Formula, PanelRefiner, Screener, Screening, Search
 from anymul.core.problem import Problem
 
 if TYPE_CHECKING:
@@ -26,10 +23,10 @@ class CudaScreener(Screener):
 
     def screen(self, request: Screening) -> tuple[Launch, int]:
         steps = screening.steps(self.device, request, arena := Arena())
-        return self.device.refiner.build(steps), arena.nbytes
+        return self.device.build(steps), arena.nbytes
 
 
-class CudaRefiner(Refiner):
+class CudaRefiner(PanelRefiner):
     most_neighbours = launches.CAPACITIES[-1]
     bounds_bytes = 1 << 30
 
@@ -41,12 +38,7 @@ class CudaRefiner(Refiner):
         return 8 if columns <= 4096 else launches.BATCH
 
     def recompute(self, problem: Problem, formula: Formula, everything: bool) -> Launch:
-        return self.build([launches.recompute_step(problem, formula, everything)])
+        return self.device.build([launches.recompute_step(problem, formula, everything)])
 
     def select(self, search: Search) -> Launch:
-        return self.build([launches.select_step(search)])
-
-    def build(self, steps: Sequence[Step]) -> Launch:
-        require(all(step.blocks < 2**31 for step in steps), "the result has too many elements for one launch")
-        capability = self.device.card.capability
-        return launcher(self.device.context, steps, cubins.binaries(steps, capability), capability >= 90)
+        return self.device.build([launches.select_step(search)])

@@ -34,7 +34,7 @@ def recompute_step(problem: Problem, formula: Formula, everything: bool) -> Step
 
 
 def select_step(search: Search) -> Step:
-    """Return the launch of `Refiner.select`."""
+    """Return the launch of `PanelRefiner.select`."""
     problem = search.problem
     bounds, distances, indices = (matrix(problem, slot) for slot in (Slot.C, Slot.EXTRAS, Slot.EXTRAS + 1))
     pools, first = Number(_pools(problem)), Scalar(first_scalar(problem), int64)

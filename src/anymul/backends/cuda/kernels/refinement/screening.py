@@ -45,7 +45,7 @@ def pooling(device: CudaDevice, m: int, n: int, k: int) -> int:
 
 
 def steps(device: CudaDevice, screening: Screening, arena: Arena) -> list[Step]:
-    """Return the launches of `Refiner.screen`."""
+    """Return the launches of `Screener.screen`."""
     problem, metric = screening.problem, screening.metric
     x, y = (launches.matrix(problem, slot) for slot in (Slot.A, Slot.B))
     is_few, rounding = problem.m <= _ONE_TILE_ROWS, _rounding(screening, arena)

@@ -67,4 +67,4 @@ def swiglu_gradient(device: CudaDevice, dtype: DType, count: int, width: int) ->
 
 
 def _build(device: CudaDevice, name: str, arguments: tuple[object, ...], blocks: int) -> Launch:
-    return device.refiner.build([Step(f"kernels.routing.device.{name}", arguments, blocks)])
+    return device.build([Step(f"kernels.routing.device.{name}", arguments, blocks)])

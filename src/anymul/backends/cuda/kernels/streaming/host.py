@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from anymul.backends.base import require
@@ -23,12 +23,29 @@ from anymul.backends.cuda.runtime.cards import Card
 from anymul.backends.cuda.steps import Arena, Step
 from anymul.core import dtypes
 from anymul.core.problem import Feature, Problem, TensorView, per_problem
+from anymul.core.symbolic import deferred, pin
 from anymul.numerics.recipes import Recipe
+
+_HEAD_SIZES = (32, 64, 80, 96, 128, 256)
+_GAIN_PER_LENGTH = 0.25e-6  # seconds. A side that grows to a length compiles for each length on the way
 
 
 def repays_compile(problem: Problem, times: int = 1) -> bool:
     """Whether the product is this many times as large as one that is all latency. Sizes may be symbolic."""
     return problem.nbytes >= times * (1 << 20 if problem.batch else 1 << 18)
+
+
+def may_grow(problem: Problem) -> bool:
+    """Whether it has the form of attention over a sequence, or of a Krylov basis times a vector.
+
+    Sizes may be symbolic.
+    """
+    fixed = _HEAD_SIZES if problem.batch else (1,)
+    return problem.dtype.kind == "f" and pin(deferred(_meet)(fixed, (problem.m, problem.n, problem.k)))
+
+
+def _meet(first: Sequence[int], second: Sequence[int]) -> bool:
+    return not set(first).isdisjoint(second)
 
 
 class Streaming(CudaKernel[StreamingConfig]):
@@ -104,6 +121,18 @@ class Streaming(CudaKernel[StreamingConfig]):
 
     def estimate(self, problem: Problem, config: StreamingConfig) -> float:
         return seconds(_layout(problem, config, self.card), self.card)
+
+    def least_gain(self, problem: Problem) -> float:
+        """Ask more if one short length is compiled in that looks as if it grows. Round ones seldom do."""
+        a, b, c, *_ = problem.views
+        is_exact = min(problem.k, max(problem.m, problem.n)) <= SHORT  # or `tiles` rounds them up
+        sides = (
+            (problem.m, is_exact or 1 in (a.row_stride, c.row_stride)),
+            (problem.n, is_exact or 1 in (b.column_stride, c.column_stride)),
+            (problem.k, True),
+        )
+        uneven = {n for n, is_compiled_in in sides if is_compiled_in and 4 < n <= SHORT and n % 8}
+        return _GAIN_PER_LENGTH * max(uneven) if len(uneven) == 1 and may_grow(problem) else 0
 
     def recipe(self, problem: Problem, config: StreamingConfig) -> str:
         return _recipes(problem, self.card)[config.recipe].name
