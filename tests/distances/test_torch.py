@@ -115,3 +115,12 @@ def test_an_empty_result_has_gradients_of_zero(semiring, m, n):
     a, b = leaves((m, 3), (3, n), dtype=torch.float32)
     anymul.matmul(a, b, semiring=semiring).sum().backward()
     assert all(x.grad.shape == x.shape and not x.grad.any() for x in (a, b))
+
+
+def test_a_search_that_pytorch_must_see_is_planned_once(monkeypatch):
+    x, y = (each.detach() for each in leaves((9, 5), (30, 5), dtype=torch.float32))
+    with torch.autocast("cpu"):
+        expected = anymul.nearest(x, y, 3)
+        monkeypatch.setattr("anymul.dispatch.semirings.neighbours._first_of_its_kind", None)
+        assert all(map(torch.equal, anymul.nearest(x, y, 3), expected))
+        assert torch.equal(anymul.nearest(x[:8], y, 3)[1], expected[1][:8])

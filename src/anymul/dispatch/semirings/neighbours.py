@@ -52,12 +52,16 @@ def known(x: Array, y: Array, k: int, metric: Semiring, dtype: Any) -> Search | 
 
 def search(library: Library, x: Array, y: Array, k: int, metric: Semiring, dtype: Any) -> Neighbours:
     """Return the neighbours of checked matrices, which are the library's own and addressable."""
-    register((x, y))
-    return (known(x, y, k, metric, dtype) or _first_of_its_kind(library, x, y, k, metric, dtype))(x, y)
+    # Not by `known`: under autocast, only this library's signatures show the tensors' memory.
+    key = (k, metric, dtype), library.signature(x), library.signature(y)
+    run: Any = _cache.runs.get(key) or _cache.for_new_shape(key)
+    return (run or _first_of_its_kind(key, library, x, y))(x, y)
 
 
 @forking.postponed()
-def _first_of_its_kind(library: Library, x: Array, y: Array, k: int, metric: Semiring, dtype: Any) -> Search:
+def _first_of_its_kind(key: Any, library: Library, x: Array, y: Array) -> Search:
+    register((x, y))
+    k, metric, dtype = key[0]
     device, result = library.device(x), distance_type(library, x, y, metric, dtype)
     if library.device(y) != device:
         raise ValueError(f"nearest: the arrays are on two devices, {device} and {library.device(y)}")
@@ -70,7 +74,6 @@ def _first_of_its_kind(library: Library, x: Array, y: Array, k: int, metric: Sem
         check(left.shape, right.shape, k)
         return _planned(library, searcher(device, metric, left, right, result), left, right, k, result)
 
-    key = (k, metric, dtype), library.signature(x), library.signature(y)
     return cast(Search, _cache.add_kind(key, trace))
 
 
