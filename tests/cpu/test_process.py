@@ -46,13 +46,15 @@ def test_no_task_outlives_a_call_under_a_storm_of_signals():
 def test_a_handler_that_returns_leaves_the_product_whole_and_may_multiply():
     run("""
         import signal
-        a, small, seen = np.broadcast_to(np.int64(2**40 + 1), (1200, 1200)), np.ones((50, 50)), []
+        a, small, seen = np.broadcast_to(np.int64(2**40 + 1), (2000, 2000)), np.ones((50, 50)), []
         plan, nested = anymul.plan(a, a), anymul.plan(small, small)
         signal.signal(signal.SIGALRM, lambda *_: seen.append(nested(small, small).min()))
         signal.setitimer(signal.ITIMER_REAL, 0.01, 0.01)
-        result = plan(a, a)
+        results = [plan(a, a)]
+        while len(seen) < 3:  # a fast machine ends one product sooner
+            results.append(plan(a, a))
         signal.setitimer(signal.ITIMER_REAL, 0)
-        assert (result == a[0] @ a[0]).all() and len(seen) > 1 and set(seen) == {50}
+        assert all((result == a[0] @ a[0]).all() for result in results) and set(seen) == {50}
     """)
 
 
