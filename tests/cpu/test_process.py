@@ -50,11 +50,9 @@ def test_a_handler_that_returns_leaves_the_product_whole_and_may_multiply():
         plan, nested = anymul.plan(a, a), anymul.plan(small, small)
         signal.signal(signal.SIGALRM, lambda *_: seen.append(nested(small, small).min()))
         signal.setitimer(signal.ITIMER_REAL, 0.01, 0.01)
-        results = [plan(a, a)]
-        while len(seen) < 3:  # a fast machine ends one product sooner
-            results.append(plan(a, a))
+        result = plan(a, a)
         signal.setitimer(signal.ITIMER_REAL, 0)
-        assert all((result == a[0] @ a[0]).all() for result in results) and set(seen) == {50}
+        assert (result == a[0] @ a[0]).all() and len(seen) > 1 and set(seen) == {50}
     """)
 
 

@@ -22,7 +22,7 @@ from anymul.backends.cuda.common.device.splitting import int8_slices, split_term
 from anymul.backends.cuda.device import CudaDevice
 from anymul.backends.cuda.kernels.refinement.device import elements, rounding
 from anymul.backends.cuda.runtime import cards
-from anymul.backends.cuda.steps import Arena, Number, Pointer, Scalar
+from anymul.backends.cuda.steps import Number, Pointer, Scalar
 from anymul.backends.cuda.toolchain import builtins, compiler
 from anymul.core.symbolic import deferred
 
@@ -152,20 +152,9 @@ def interpret(steps, *given):
                 function(*arguments)
 
 
-def _interpreted(kernel):
-    @deferred
-    def build(problem, config):
-        steps = kernel.steps(problem, config, Arena())
-        return lambda stream, *given: interpret(steps, *given)
-
-    return build
-
-
 class InterpretedDevice(CudaDevice):
     def __init__(self):
         super().__init__(cards.representative(80), "interpreter", 1 << 30, None)
-        for kernel in self.kernels:
-            kernel.build = _interpreted(kernel)
         self.build = deferred(lambda steps: lambda stream, *given: interpret(steps, *given))
 
     def allocate(self, nbytes):

@@ -101,9 +101,8 @@ def _problem_of_files(left: Path, right: Path, options: Options) -> Problem | No
     if 0 in (*a.shape, *b.shape):
         return None
     c = arranged.as_matrices(arranged.fresh(dtype, "C"))
-    return shapes.fold(Problem(arranged.a, arranged.b, c, dtype, options.precision, modulus=options.modulus))[
-        0
-    ]
+    problem = Problem(arranged.a, arranged.b, c, dtype, options.precision, modulus=options.modulus)
+    return shapes.fold(problem)[0]
 
 
 def _never(*arrays: object) -> NoReturn:

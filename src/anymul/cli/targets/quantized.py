@@ -29,7 +29,9 @@ if TYPE_CHECKING:
 QUANTIZED = "quantized"
 _VERIFIED_LAYER = 222, 1104  # N and K
 _BUDGET = 0.5  # seconds for a case
-# The N and K of the layers whose products are a format's default set.
+# A format's default set has these rows, with layers of these N and K.
+# In float32, 4 or 8 rows can need a binary of their own.
+_DEFAULT_ROWS = sorted({*USUAL_ROWS, 4, 8})
 _USUAL_LAYERS = ((4096, 4096), (14336, 4096), (1024, 4096), (3072, 768), (1600, 1600))
 
 
@@ -47,7 +49,7 @@ def problem_of(case: Case, format: str) -> Problem:
 
 def usual_problems(case: Case, format: str) -> Iterator[Problem]:
     """Yield the products of a language model's layers in the case's dtype, without a bias and with one."""
-    for m, (n, k) in itertools.product(USUAL_ROWS, _USUAL_LAYERS):
+    for m, (n, k) in itertools.product(_DEFAULT_ROWS, _USUAL_LAYERS):
         yield (problem := problem_of(replace(case, m=m, n=n, k=k), format))
         yield with_bias(problem)
 
